@@ -1,0 +1,31 @@
+"""The build step of the native extension, which setuptools runs at install time."""
+
+import sys
+from pathlib import Path
+
+from setuptools import Extension
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError, LinkError
+
+
+class BuildNative(build_ext):
+    """Builds with OpenMP where the compiler has it, and for one thread where it does not."""
+
+    def build_extension(self, ext: Extension) -> None:
+        ext.depends = [str(header) for header in Path(ext.sources[0]).parent.glob("*.h")]
+        if self.compiler.compiler_type == "msvc":
+            flags = ["/O2"]
+        else:
+            flags = ["-O3", "-fno-math-errno", "-fno-trapping-math"]
+            ext.libraries = ["m"]
+        # Only on Linux does the extension share torch's OpenMP runtime; two runtimes abort.
+        if sys.platform == "linux":
+            ext.extra_compile_args, ext.extra_link_args = [*flags, "-fopenmp"], ["-fopenmp"]
+            try:
+                super().build_extension(ext)
+            except (CompileError, LinkError):
+                self.warn("no OpenMP: the CPU kernels will use one thread")
+            else:
+                return
+        ext.extra_compile_args, ext.extra_link_args = flags, []
+        super().build_extension(ext)

@@ -1,0 +1,65 @@
+"""The back ends of the packed product, and the choice among them."""
+
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from quant_kernels import dense, native
+from quant_kernels.cpu import CpuProduct
+from quant_kernels.packing import PackedWeight
+
+Product = Callable[[Tensor], Tensor]  # x [M, K] to x·Wᵀ [M, N], in x's type
+
+
+class BackendUnavailable(LookupError):
+    """The back end that was asked for cannot run here."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str  # "triton", "cpu" or "reference"
+    detail: str  # what it runs on, or why nothing faster was chosen
+
+    def prepare(self, weight: PackedWeight) -> Product:
+        """Lay `weight` out for this back end, and return its product."""
+        if self.name == "cpu":
+            return CpuProduct(weight)
+        if self.name == "triton":
+            from quant_kernels.triton_matmul import TritonProduct
+
+            return TritonProduct(weight)
+        return lambda x: dense.linear(x.float(), weight.dequantize()).to(x.dtype)
+
+
+def has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def choose_backend(name: str, device: torch.device) -> Backend:
+    """The named back end, or for "auto" the fastest that runs on `device`."""
+    if name == "reference":
+        return Backend(name, "plain torch, as asked")
+    if name == "auto":
+        try:
+            return choose_backend("triton" if device.type == "cuda" else "cpu", device)
+        except BackendUnavailable as reason:
+            return Backend("reference", f"plain torch, which is slower: {reason}")
+    if name == "triton":
+        if not has_triton():
+            raise BackendUnavailable("Triton is not installed (`pip install triton`, on Linux).")
+        if device.type == "cuda":
+            return Backend(name, torch.cuda.get_device_name(device))
+        return Backend(name, "Triton's interpreter, which checks the kernel and is very slow")
+    if name != "cpu":
+        raise BackendUnavailable(f"There is no back end {name!r}: use triton, cpu or reference.")
+    if device.type != "cpu":
+        raise BackendUnavailable(f"The cpu back end cannot run on {device}.")
+    try:
+        library, _ = native.kernels()
+    except LookupError as reason:
+        raise BackendUnavailable(str(reason)) from None
+    threads = "" if library.quant_is_threaded() else ", on one thread (built without OpenMP)"
+    return Backend(name, f"{native.instruction_set()}, activations in int8{threads}")

@@ -1,0 +1,41 @@
+#include "kernels.h"
+#ifdef HAVE_NEON
+#include <arm_neon.h>
+
+#define KERNELS kernels_neon
+#define TARGET
+enum { LANES = 4, ROWS = 4 };
+typedef int32x4_t Ints;
+typedef float32x4_t Floats;
+
+INLINE Ints no_ints(void) { return vdupq_n_s32(0); }
+INLINE Ints load_words(const uint32_t *p) { return vreinterpretq_s32_u32(vld1q_u32(p)); }
+INLINE Ints either(Ints a, Ints b) { return vorrq_s32(a, b); }
+INLINE Floats splat(float x) { return vdupq_n_f32(x); }
+INLINE Floats to_floats(Ints v) { return vcvtq_f32_s32(v); }
+INLINE Floats load_halves(const uint16_t *p) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p))); }
+
+INLINE Ints field(Ints v, int shift, int mask) {
+    uint32x4_t shifted = vshlq_u32(vreinterpretq_u32_s32(v), vdupq_n_s32(-shift));
+    return vandq_s32(vreinterpretq_s32_u32(shifted), vdupq_n_s32(mask));
+}
+
+INLINE Ints small_dot(Ints sum, Ints codes, int32_t quad) {
+    int8x16_t a = vreinterpretq_s8_s32(codes), b = vreinterpretq_s8_s32(vdupq_n_s32(quad));
+#ifdef __ARM_FEATURE_DOTPROD
+    return vdotq_s32(sum, a, b);
+#else
+    int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
+    return vpadalq_s16(sum, pairs);
+#endif
+}
+
+/* NEON multiplies signed bytes, so 8-bit codes go a nibble at a time. */
+INLINE Ints dot(Ints sum, Ints codes, int32_t quad, int bits) {
+    if (bits < 8) return small_dot(sum, codes, quad);
+    sum = small_dot(sum, field(codes, 0, 0x0f0f0f0f), quad);
+    return vmlaq_n_s32(sum, small_dot(no_ints(), field(codes, 4, 0x0f0f0f0f), quad), 16);
+}
+
+#include "isa.h"
+#endif

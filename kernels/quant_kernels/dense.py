@@ -1,0 +1,59 @@
+"""Float products, by the fastest route that keeps float32 sums."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from quant_kernels import native
+
+_STRIP = 512  # rows of a sum that are computed at once: bounds the scratch memory
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, through oneDNN for float32 on a CPU, where torch's default is up to 2.5× slower."""
+    wants_gradient = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+    if (
+        x.is_cpu
+        and x.dtype == torch.float32
+        and x.numel() >= 2**14
+        and weight.numel() >= 2**14
+        and not wants_gradient
+        and torch.backends.mkldnn.is_available()
+    ):
+        return torch.ops.mkldnn._linear_pointwise(x, weight.contiguous(), bias, "none", [], "")
+    return F.linear(x, weight, bias)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """a [M, K] times b [K, N]."""
+    return linear(a, b.T)
+
+
+def add_outer_products(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """total [M, N] += aᵀb for a [tokens, M] and b [tokens, N], with exact float32 products.
+
+    If `a is b`, only the lower triangle of `total` is sure to be complete.
+    """
+    symmetric = a is b
+    library = native.library()
+    if a.is_cpu and a.dtype == b.dtype == torch.bfloat16 and library and library.quant_has_gram():
+        a = a.contiguous()
+        b = a if symmetric else b.contiguous()
+        pointers = a.data_ptr(), b.data_ptr(), total.data_ptr()
+        if not library.quant_gram(*pointers, len(a), *total.shape, torch.get_num_threads()):
+            raise MemoryError("no memory for the packed activations")
+        return
+    left = a.T.float().contiguous()
+    right = left if symmetric else b.T.float().contiguous()
+    for start in range(0, len(left), _STRIP):
+        end = start + _STRIP
+        columns = slice(end if symmetric else None)
+        total[start:end, columns] += linear(left[start:end], right[columns])
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Whether the device multiplies bfloat16 in hardware."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))

@@ -1,0 +1,67 @@
+"""The packed layer, which stands in for a model's `Linear` or `Conv1D`."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from quant_kernels.backends import Product, choose_backend
+from quant_kernels.packing import PackedWeight
+
+
+class PackedLinear(nn.Module):
+    """y = x·Wᵀ + bias for a packed W, for inference. Follows `.to(device)` and `.to(dtype)`."""
+
+    qweight: Tensor
+    qzeros: Tensor
+    scales: Tensor
+    g_idx: Tensor
+    bias: Tensor | None
+
+    def __init__(
+        self, weight: PackedWeight, bias: Tensor | None = None, backend: str = "auto"
+    ) -> None:
+        super().__init__()
+        self.in_features, self.out_features = weight.inputs, weight.outputs
+        self.bits, self.backend = weight.bits, backend
+        for name in ("qweight", "qzeros", "scales", "g_idx"):
+            self.register_buffer(name, getattr(weight, name))
+        self.register_buffer("bias", bias)
+        self._product: Product | None = None  # built at the first call, for the device of the time
+
+    @property
+    def packed(self) -> PackedWeight:
+        return PackedWeight(self.qweight, self.qzeros, self.scales, self.g_idx, self.bits)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """x [..., K] to [..., N], in x's type."""
+        if x.shape[-1] != self.in_features or x.device != self.qweight.device:
+            raise ValueError(
+                f"This layer takes [..., {self.in_features}] on {self.qweight.device}, "
+                f"not {list(x.shape)} on {x.device}."
+            )
+        if self._product is None:
+            self._product = choose_backend(self.backend, x.device).prepare(self.packed)
+        y = self._product(x.reshape(-1, self.in_features))
+        if self.bias is not None:
+            y += self.bias
+        return y.view(*x.shape[:-1], self.out_features)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}, bits={self.bits}, {self.backend=}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # Scales pass as integers, which a cast leaves alone: bfloat16 would change the weights.
+        self.scales = self.scales.view(torch.int16)
+        super()._apply(fn, recurse)
+        self.scales = self.scales.view(torch.float16)
+        self._product = None
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._product = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_product": None}  # it holds raw addresses

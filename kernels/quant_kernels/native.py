@@ -1,0 +1,48 @@
+"""The compiled CPU library: loading it, and choosing its instruction set."""
+
+import ctypes
+import importlib.util
+import os
+from ctypes import c_char_p, c_int, c_int64, c_void_p
+from functools import cache
+
+INSTRUCTION_SETS = ("avx512_vnni", "avx2", "neon", "portable")  # fastest first
+
+
+@cache
+def library() -> ctypes.CDLL | None:
+    """The library, or None if the package was installed without a C compiler."""
+    spec = importlib.util.find_spec("quant_kernels._native")
+    if spec is None:
+        return None
+    loaded = ctypes.CDLL(spec.origin)
+    loaded.quant_kernels.argtypes = [c_char_p]
+    loaded.quant_kernels.restype = c_void_p
+    loaded.quant_matmul.argtypes = [c_void_p] * 4 + [c_int64, c_int]
+    loaded.quant_sweep.argtypes = [c_void_p, c_void_p, c_int]
+    if loaded.quant_has_gram():
+        loaded.quant_gram.argtypes = [c_void_p] * 3 + [c_int64] * 3 + [c_int]
+    return loaded
+
+
+def supported() -> list[str]:
+    """The instruction sets that this build can run on this processor, fastest first."""
+    loaded = library()
+    return [name for name in INSTRUCTION_SETS if loaded and loaded.quant_kernels(name.encode())]
+
+
+def instruction_set() -> str:
+    """The one named by `$QUANT_CPU_ISA`, or else the fastest."""
+    available = supported()
+    name = os.environ.get("QUANT_CPU_ISA") or available[0]
+    if name not in available:
+        raise LookupError(f"QUANT_CPU_ISA={name} cannot run here; choose from {available}.")
+    return name
+
+
+def kernels() -> tuple[ctypes.CDLL, int]:
+    """The library, and the address of the chosen instruction set's kernel table."""
+    loaded = library()
+    if loaded is None:
+        raise LookupError("The native extension was not built; reinstall with a C compiler.")
+    return loaded, loaded.quant_kernels(instruction_set().encode())
