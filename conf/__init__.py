@@ -1,0 +1,1 @@
+"""Hydra configs: one root file per command, and one folder per group."""

@@ -1,0 +1,19 @@
+"""Calibration-based GPTQ quantization of language models."""
+
+from typing import TYPE_CHECKING, Any
+
+from quant.errors import Refusal
+
+if TYPE_CHECKING:
+    from quant.api import load, quantize
+
+__all__ = ["Refusal", "load", "quantize"]
+
+
+def __getattr__(name: str) -> Any:
+    """Import torch and transformers at first use, so that `--help` answers at once."""
+    if name in __all__:
+        from quant import api
+
+        return getattr(api, name)
+    raise AttributeError(f"module 'quant' has no attribute {name!r}")

@@ -10,7 +10,7 @@ _STRIP = 512  # rows of a sum that are computed at once: bounds the scratch memo
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, through oneDNN for float32 on a CPU, where torch's default is up to 2.5× slower."""
+    """`F.linear`, through oneDNN for float32 on a CPU, where torch's default can be far slower."""
     wants_gradient = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
     if (
         x.is_cpu

@@ -73,7 +73,9 @@ class TritonProduct:
         self.one_group_per_tile = torch.equal(tile_groups, weight.g_idx)
         # Neither the interpreter nor a card before Ampere multiplies bfloat16.
         device = weight.qweight.device
-        self.has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] > 7
+        self.has_bfloat16 = (
+            device.type == "cuda" and torch.cuda.get_device_capability(device)[0] > 7
+        )
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.dtype == torch.bfloat16 and not self.has_bfloat16:

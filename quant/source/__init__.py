@@ -1,0 +1,1 @@
+"""A model folder, opened lazily: its checks, its tensors, its blocks."""

@@ -1,0 +1,15 @@
+# Keys that every command takes.
+device: auto          # cpu, cuda or cuda:N
+dtype: auto           # float32, float16 or bfloat16; auto is the model's own where that is fast
+backend: auto         # triton, cpu or reference
+max_memory: null      # a budget for the process, such as 2GiB; null is what is free
+max_gpu_memory: null
+json: false           # print one JSON object on standard output, and all else on standard error
+
+hydra:                # commands choose their own folders, and do their own printing
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: ${quant.sweep_folder:}
+    subdir: .

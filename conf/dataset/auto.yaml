@@ -1,0 +1,8 @@
+# The file at `path` if one is given; else C4; else text sampled from the model.
+name: auto
+path: null            # a file, or for `hub` a dataset's id
+column: null          # the field that holds the text or the chat; null looks for the usual names
+encoding: null        # of a text file; null detects UTF-8, UTF-16, UTF-32 and Windows-1252
+subset: null          # for `hub`: the dataset's configuration
+split: train
+sampling: pack        # `pack` joins short documents; `paper` draws as the GPTQ paper did

@@ -1,0 +1,13 @@
+defaults:
+  - common
+  - _self_
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+checkpoint: ???       # a packed checkpoint, a run's folder, or a float model
+prompt: ???
+max_new_tokens: 128
+chat: false           # send the prompt as a user's message, through the model's template
+temperature: 0.0      # 0 always takes the likeliest token
+top_p: 1.0
+seed: 0

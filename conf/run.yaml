@@ -1,0 +1,31 @@
+defaults:
+  - common
+  - _self_
+  - dataset: auto
+  - method: gptq
+  - target: gptq
+  - eval: default
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+model: HuggingFaceTB/SmolLM2-135M   # a Hub id or a folder
+out: null             # null is outputs/<model>-<hash of the run's identity>
+dry_run: false
+
+wbits: 4              # 2, 3, 4 or 8
+groupsize: auto       # inputs per scale; -1 is a whole row
+sym: false
+
+nsamples: auto
+seqlen: auto
+seed: 0
+
+damp: 0.01            # the first share of the Hessian's mean diagonal that is tried
+act_order: true
+static_groups: true   # false fits each group's grid when the sweep reaches it
+true_sequential: true
+
+wandb:
+  mode: disabled      # offline or online
+  project: quant
+  entity: null

@@ -1,0 +1,110 @@
+"""Continuing a prompt, until any of the model's stop tokens."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import TopPLogitsWarper
+
+
+@dataclass(frozen=True)
+class Continuation:
+    text: str
+    token_ids: list[int]  # the new tokens, with the stop token if one came
+    tokens_per_second: float | None  # after the first token, which pays for the prompt
+    ended_by: str  # "stop token", "length" or "NaN logits"
+
+
+def stop_tokens(model: Any, tokenizer: Any = None) -> list[int]:
+    """Every end-of-text id in the generation config, the config or the tokenizer."""
+    found: list[int] = []
+    for holder in (
+        model.generation_config,
+        model.config,
+        model.config.get_text_config(),
+        tokenizer,
+    ):
+        ids = getattr(holder, "eos_token_id", None)
+        found += ids if isinstance(ids, list | tuple) else [] if ids is None else [ids]
+    return list(dict.fromkeys(found))
+
+
+@torch.no_grad()
+def decode(
+    model: Any,
+    prompts: Tensor,
+    count: int,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    seed: int = 0,
+) -> Iterator[Tensor]:
+    """Up to `count` next tokens [batch] for `prompts` [batch, length], one step at a time.
+
+    Unlike transformers' `generate`, this applies none of the penalties that a model's generation
+    config may hold, which would hide the damage that a sample is there to show.
+    """
+    generator = torch.Generator(model.device).manual_seed(seed)
+    tokens, state = prompts.to(model.device), {}
+    for _ in range(count):
+        output = model(tokens, use_cache=True, logits_to_keep=1, **state)
+        state = {} if output.get("cache") is None else {"cache": output.cache}
+        logits = output.logits[:, -1].float()
+        if logits.isnan().any():
+            raise FloatingPointError("the model's logits are NaN")
+        chosen = (
+            logits.argmax(-1)
+            if temperature == 0
+            else _sample(logits, temperature, top_p, generator)
+        )
+        yield chosen
+        tokens = chosen[:, None] if state else torch.cat([tokens, chosen[:, None]], dim=1)
+
+
+def _sample(logits: Tensor, temperature: float, top_p: float, generator: torch.Generator) -> Tensor:
+    logits = (logits - logits.amax(-1, keepdim=True)) / max(temperature, 1e-6)
+    if top_p < 1:
+        logits = TopPLogitsWarper(top_p)(None, logits)
+    # One draw against the cumulative sum: torch.multinomial draws once for every vocabulary entry.
+    cumulative = logits.softmax(-1).cumsum(-1)
+    draws = torch.rand(len(logits), 1, generator=generator, device=logits.device)
+    return torch.searchsorted(cumulative, (1 - draws) * cumulative[:, -1:])[:, 0]
+
+
+def continue_prompt(
+    model: Any,
+    tokenizer: Any,
+    prompt: list[int],
+    count: int,
+    on_text: Callable[[str], None] | None = None,
+    **sampling: Any,
+) -> Continuation:
+    """Add up to `count` tokens to `prompt`. `on_text` gets each new piece of text as it comes."""
+    stops = stop_tokens(model, tokenizer)
+    # Some tokenizers drop a leading space, so new tokens are decoded behind the prompt's last.
+    lead = prompt[-1:]
+    skip = len(tokenizer.decode(lead, clean_up_tokenization_spaces=False))
+    if "\ufffd" in tokenizer.decode(lead):
+        lead, skip = [], 0
+    new: list[int] = []
+    times, text, shown = [], "", 0
+    ended_by = "length"
+    try:
+        for chosen in decode(model, torch.tensor([prompt]), count, **sampling):
+            new.append(int(chosen))
+            times.append(time.perf_counter())
+            if new[-1] in stops:
+                ended_by = "stop token"
+                break
+            text = tokenizer.decode(lead + new, clean_up_tokenization_spaces=False)[skip:]
+            if on_text and not text.endswith("\ufffd"):  # a character may span several tokens
+                on_text(text[shown:])
+                shown = len(text)
+    except FloatingPointError:
+        ended_by = "NaN logits"
+    if on_text:
+        on_text(text[shown:])
+    speed = (len(new) - 1) / (times[-1] - times[0]) if len(new) > 1 else None
+    return Continuation(text, new, speed, ended_by)

@@ -1,0 +1,101 @@
+"""The Python interface: `quant.load` and `quant.quantize`."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+from quant.config import RunConfig
+from quant.data.named import CORPORA
+from quant.errors import Refusal
+from quant.formats import open_model
+from quant.overrides import compose, flatten
+from quant.pipeline.job import execute
+from quant.source.tokenizer import Tokenizer, load_tokenizer
+
+Location = str | os.PathLike[str]
+
+
+def load(
+    path: Location,
+    device: str | torch.device = "auto",
+    dtype: str | torch.dtype = "auto",
+    backend: str = "auto",
+) -> PreTrainedModel:
+    """A transformers model with packed layers, from a checkpoint or a run's folder.
+
+    A float model's folder or Hub id loads too. Raises `Refusal` if the files are not sound.
+    """
+    dtype = str(dtype).removeprefix("torch.")
+    return open_model(os.fspath(path), str(device), dtype, backend).whole()
+
+
+def quantize(
+    model: Location | PreTrainedModel,
+    calibration: Location | Iterable[Any] | None = None,
+    *,
+    tokenizer: Tokenizer | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Do what `python -m quant.run` does, and return what it writes to results.json.
+
+    `model` is a Hub id, a folder, or a model in memory, which is left unchanged and takes its
+    `tokenizer` along. `calibration` is a dataset's name, a file, token ids [windows, length], or
+    texts, chats or rows. `settings` are the command's keys: `wbits=3`, `eval="none"`,
+    `eval={"windows": 4}`. Load the model with `quant.load(results["checkpoint"])`.
+    """
+    with tempfile.TemporaryDirectory(prefix="quant-") as scratch:
+        given = {"model": _model_location(model, tokenizer, Path(scratch))}
+        given |= _dataset_settings(calibration, Path(scratch))
+        settings = dict(flatten(settings))
+        if twice := given.keys() & settings.keys():
+            raise Refusal(f"{', '.join(twice)} is given twice: as an argument and as a setting.")
+        return execute(compose("run", RunConfig, given | settings))
+
+
+def _model_location(model: Any, tokenizer: Tokenizer | None, scratch: Path) -> str:
+    """Where the model's files are. One in memory is saved first, since runs stream from files."""
+    if not isinstance(model, PreTrainedModel):
+        if tokenizer is not None:
+            raise Refusal("`tokenizer` goes with a model in memory; a folder brings its own.")
+        return os.fspath(model)
+    if tokenizer is None:
+        if not model.name_or_path:
+            raise Refusal("This model does not say where it came from; pass its `tokenizer=`.")
+        tokenizer = load_tokenizer(model.name_or_path)
+    folder = scratch / (Path(model.name_or_path).name or model.config.model_type)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def _dataset_settings(calibration: Any, scratch: Path) -> dict[str, str]:
+    if calibration is None:
+        return {}
+    if isinstance(calibration, str | os.PathLike):
+        is_name = calibration in (*CORPORA, "wikitext", "auto", "self", "none", "hub", "file")
+        return {"dataset" if is_name else "dataset.path": os.fspath(calibration)}
+    rows = list(calibration)
+    if rows and _is_token_ids(rows[0]):
+        path = scratch / "calibration.npy"
+        windows = [torch.as_tensor(row).cpu().flatten() for row in rows]
+        if len({len(window) for window in windows}) > 1:
+            raise Refusal("Windows of token ids must be of one length; or pass the texts.")
+        np.save(path, torch.stack(windows).numpy())
+    else:
+        path = scratch / "calibration.jsonl"
+        lines = (json.dumps(row, default=str) + "\n" for row in rows)
+        path.write_text("".join(lines), encoding="utf-8")
+    return {"dataset.path": str(path)}
+
+
+def _is_token_ids(row: Any) -> bool:
+    if isinstance(row, list | tuple):
+        return bool(row) and isinstance(row[0], int | np.integer)
+    return isinstance(row, torch.Tensor | np.ndarray)

@@ -1,0 +1,169 @@
+"""The settings, typed and checked. Their defaults are in conf/."""
+
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from quant.errors import Refusal
+
+Count = Annotated[int, Field(strict=True, gt=0, le=2**31)]
+Length = Annotated[int, Field(strict=True, ge=2, le=2**31)]
+Seed = Annotated[int, Field(strict=True, ge=0, lt=2**63)]
+Text = Annotated[str, Field(min_length=1)]
+Budget = Annotated[ByteSize, Field(ge=2**20)] | None
+Texts = Annotated[list[Text], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
+Auto = Literal["auto"]
+Part = dict[str, Any]  # a `_target_` and its arguments
+
+
+def _expects(description: str) -> Any:
+    """A field's message to the user, where pydantic would list each way that a union failed."""
+    return Field(description=description)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+
+class DatasetConfig(Settings):
+    name: Literal["auto", "c4", "wikitext2", "ptb", "hub", "file", "self", "none"]
+    path: Text | None
+    column: Text | None
+    encoding: Text | None
+    subset: Text | None
+    split: Text
+    sampling: Literal["pack", "paper"]
+
+    @model_validator(mode="after")
+    def _path_fits_name(self) -> Self:
+        if self.name in ("file", "hub") and self.path is None:
+            example = "texts.jsonl" if self.name == "file" else "owner/name"
+            raise ValueError(f"dataset={self.name} needs a path, as in dataset.path={example}")
+        if self.name not in ("auto", "file", "hub") and self.path is not None:
+            raise ValueError(f"dataset={self.name} takes no dataset.path; give one or the other")
+        return self
+
+
+class MethodConfig(Settings):
+    name: Text
+    grid: Part
+    order: Part | None
+    rounding: Part | None
+
+
+class TargetConfig(Settings):
+    name: Literal["gptq"]
+
+
+class EvalConfig(Settings):
+    datasets: Texts
+    windows: Count | Literal["auto", "all"] = _expects("a positive count, all or auto")
+    seqlen: Length | Auto = _expects("at least 2, or auto")
+    column: Text | None
+    encoding: Text | None
+    prompts: Texts
+    max_new_tokens: Count
+
+
+class WandbConfig(Settings):
+    mode: Literal["disabled", "offline", "online"]
+    project: Text
+    entity: Text | None
+
+
+class CommonConfig(Settings):
+    device: Text
+    dtype: Literal["auto", "float32", "float16", "bfloat16"]
+    backend: Literal["auto", "triton", "cpu", "reference"]
+    max_memory: Budget = _expects("a size such as 2GiB")
+    max_gpu_memory: Budget = _expects("a size such as 5.5GiB")
+    as_json: bool = Field(alias="json")
+
+
+class RunConfig(CommonConfig):
+    model: Text
+    out: Text | None
+    dry_run: bool
+    wbits: Literal[2, 3, 4, 8]
+    groupsize: Annotated[int, Field(strict=True)] | Auto = _expects(
+        "a multiple of 8 (such as 32, 64 or 128), -1 for whole rows, or auto"
+    )
+    sym: bool
+    nsamples: Count | Auto = _expects("a positive count, or auto")
+    seqlen: Length | Auto = _expects("at least 2, or auto")
+    seed: Seed
+    damp: Annotated[float, Field(ge=0, le=100)]
+    act_order: bool
+    static_groups: bool
+    true_sequential: bool
+    dataset: DatasetConfig
+    method: MethodConfig
+    target: TargetConfig
+    eval: EvalConfig
+    wandb: WandbConfig
+
+    @field_validator("groupsize")
+    @classmethod
+    def _possible_group(cls, size: int | str) -> int | str:
+        if isinstance(size, int) and size != -1 and (size <= 0 or size % 8):
+            raise ValueError("impossible group size")
+        return size
+
+
+class EvaluateConfig(CommonConfig):
+    checkpoint: Text
+    reference: Text | None
+    eval: EvalConfig
+
+
+class GenerateConfig(CommonConfig):
+    checkpoint: Text
+    prompt: str
+    max_new_tokens: Count
+    chat: bool
+    temperature: Annotated[float, Field(ge=0)]
+    top_p: Annotated[float, Field(gt=0, le=1)]
+    seed: Seed
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def validate(schema: type[S], values: Any) -> S:
+    """`values` as settings, or one refusal with a line for each key that is wrong."""
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        lines = dict(_explain(schema, problem) for problem in error.errors())
+        raise Refusal("\n".join(lines.values())) from None
+
+
+def _explain(schema: Any, problem: Any) -> tuple[str, str]:
+    """The key that a validation problem is about, and a sentence on it."""
+    path, field = [], None
+    for step in problem["loc"]:
+        if not hasattr(schema, "model_fields"):
+            break
+        path.append(str(step))
+        field = schema.model_fields.get(step)
+        schema = field.annotation if field else None
+    key = ".".join(path)
+    if problem["type"] == "extra_forbidden":
+        return key, f"There is no key {key}."
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+    if isinstance(problem["input"], dict):
+        return key, f"{key}: {reason}."
+    if field and field.description:
+        reason = f"it must be {field.description}"
+    return key, f"{key}={problem['input']} will not do: {reason}."

@@ -1,0 +1,104 @@
+"""The windows that a model is scored on, cut by the GPTQ paper's protocol."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from quant.config import EvalConfig
+from quant.console import Fallbacks
+from quant.data import readers
+from quant.data.corpus import Corpus
+from quant.data.named import CORPORA, Unavailable, named_corpus, python_manual
+from quant.data.windows import all_tokens, check_tokens, window_length
+from quant.errors import Refusal
+from quant.source.model import Source
+from quant.source.tokenizer import leading_tokens, tokenizer_digest
+from quant.tensor_files import cached
+
+AUTO_TOKENS = 32 * 1024
+
+
+@dataclass(frozen=True)
+class TestSet:
+    windows: Tensor  # int64 [windows, length]
+    protocol: dict[str, Any]  # what a perplexity means nothing without
+
+
+def load_test_sets(config: EvalConfig, source: Source, fallbacks: Fallbacks) -> dict[str, TestSet]:
+    """By name; a file goes by its stem, or by its path where two stems are alike."""
+    sets: dict[str, TestSet] = {}
+    for entry in dict.fromkeys(config.datasets):
+        try:
+            name, test_set = _load(entry, config, source, fallbacks)
+        except Unavailable as error:
+            if entry != "auto":
+                raise Refusal(
+                    f"{error} Or score on eval.datasets=[pydoc], or on a file."
+                ) from error
+            fallbacks.add("eval", f"{error} Scoring on Python's manual (pydoc) instead.")
+            name, test_set = _load("pydoc", config, source, fallbacks)
+        check_tokens(test_set.windows, source, name)
+        sets[entry if name in sets else name] = test_set
+    return sets
+
+
+def _load(
+    entry: str, config: EvalConfig, source: Source, fallbacks: Fallbacks
+) -> tuple[str, TestSet]:
+    name, _, split = entry.partition(":")
+    name = "wikitext2" if name in ("auto", "wikitext") else name
+    if spec := CORPORA.get(name):
+        corpus = named_corpus(name, split or spec.scored_split)
+        cut = _cut(corpus, config, source, fallbacks, spec.scored_rows, spec.scored_windows)
+        return f"{name}:{split}" if split else name, cut
+    if entry == "pydoc":
+        return entry, _cut(python_manual(), config, source, fallbacks)
+    if not Path(entry).expanduser().exists():
+        raise Refusal(
+            f"eval.datasets names {entry}, which is neither a file nor one of "
+            f"{', '.join(CORPORA)} and pydoc."
+        )
+    path = readers.existing_file(entry)
+    if not readers.holds_token_ids(path):
+        corpus = readers.file_corpus(path, config.column, config.encoding, fallbacks)
+        return path.stem, _cut(corpus, config, source, fallbacks)
+    windows = readers.read_token_ids(path)
+    if config.seqlen not in ("auto", windows.shape[1]):
+        fallbacks.add("eval", f"{path} is used as given: eval.seqlen does not apply.")
+    if isinstance(config.windows, int):
+        windows = _first(windows, config.windows, entry, fallbacks)
+    return path.stem, TestSet(windows, {"joined_by": None, "bos": "as given"})
+
+
+def _cut(
+    corpus: Corpus,
+    config: EvalConfig,
+    source: Source,
+    fallbacks: Fallbacks,
+    rows: int | None = None,
+    most_windows: int | None = None,
+) -> TestSet:
+    """Join the rows, tokenize once, cut disjoint windows from the start, and drop the tail."""
+    tokenizer, length = source.tokenizer, window_length(config.seqlen, source, "eval.seqlen")
+    key = [corpus.digest, rows, tokenizer_digest(tokenizer)]
+    tokens = cached("tokens", key, lambda: all_tokens(corpus, tokenizer, rows), fallbacks)
+    if len(tokens) < length:
+        raise Refusal(
+            f"Too little text: {corpus.name} has {len(tokens):,} tokens, less than one window of "
+            f"{length:,}. Add text, or lower eval.seqlen."
+        )
+    windows = tokens[: len(tokens) // length * length].view(-1, length)[:most_windows]
+    if config.windows == "auto":
+        windows = windows[: -(-AUTO_TOKENS // length)]
+    elif isinstance(config.windows, int):
+        windows = _first(windows, config.windows, corpus.name, fallbacks)
+    bos = "once, at the start" if leading_tokens(tokenizer) else "none"
+    return TestSet(windows, {"joined_by": corpus.joiner, "bos": bos})
+
+
+def _first(windows: Tensor, count: int, name: str, fallbacks: Fallbacks) -> Tensor:
+    if len(windows) < count:
+        fallbacks.add("eval", f"{name} fills only {len(windows)} of the {count} windows asked for.")
+    return windows[:count]

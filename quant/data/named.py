@@ -1,0 +1,125 @@
+"""Datasets that go by a name: from `$QUANT_DATA_DIR`, which mirrors the Hub, or from the Hub."""
+
+import os
+from dataclasses import dataclass
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from quant import hub
+from quant.config import DatasetConfig
+from quant.data.corpus import Corpus, to_documents
+from quant.data.readers import read_table
+from quant.errors import Refusal, first_line
+from quant.files import digest, file_digest
+
+HUB_ROWS = 10_000  # streamed from the start of a `hub` dataset
+
+
+class Unavailable(Refusal):
+    """A dataset is neither in the mirror nor to be had from the Hub."""
+
+
+@dataclass(frozen=True)
+class Named:
+    repo: str
+    files: dict[str, str]  # by split: one file each, so that a repository is never listed
+    scored_split: str
+    column: str = "text"
+    joiner: str = "\n\n"
+    continuous: bool = True
+    scored_rows: int | None = None
+    scored_windows: int | None = None
+    revision: str | None = None
+
+
+_SPLITS = ("train", "validation", "test")
+CORPORA = {
+    "c4": Named(  # scored as the GPTQ code's "c4-new"
+        "allenai/c4",
+        {
+            "train": "en/c4-train.00000-of-01024.json.gz",
+            "validation": "en/c4-validation.00000-of-00008.json.gz",
+        },
+        scored_split="validation",
+        joiner=" ",
+        continuous=False,
+        scored_rows=1100,
+        scored_windows=256,
+    ),
+    "wikitext2": Named(
+        "Salesforce/wikitext",
+        {split: f"wikitext-2-raw-v1/{split}-00000-of-00001.parquet" for split in _SPLITS},
+        scored_split="test",
+    ),
+    "ptb": Named(  # as "ptb-new"
+        "ptb-text-only/ptb_text_only",
+        {split: f"penn_treebank/{split}/0000.parquet" for split in _SPLITS},
+        scored_split="test",
+        column="sentence",
+        joiner=" ",
+        revision="refs/convert/parquet",  # the main branch needs a loading script
+    ),
+}
+
+
+def _in_mirror(*parts: str) -> Path | None:
+    mirror = os.environ.get("QUANT_DATA_DIR")
+    path = Path(mirror, *parts).expanduser() if mirror else None
+    return path if path and path.exists() else None
+
+
+def named_corpus(name: str, split: str) -> Corpus:
+    spec = CORPORA[name]
+    if split not in spec.files:
+        raise Refusal(f"{name} has no split {split}. Choose from {', '.join(spec.files)}.")
+    file = spec.files[split]
+    try:
+        path = _in_mirror(spec.repo, file) or hub.fetch(spec.repo, file, "dataset", spec.revision)
+    except hub.Unreachable as error:
+        raise Unavailable(
+            f"Cannot get {name} ({error}). Put {spec.repo}/{file} under $QUANT_DATA_DIR."
+        ) from error
+
+    @cache
+    def documents() -> Any:
+        table = read_table(path)
+        if spec.column not in table.column_names:
+            raise Refusal(f"{path} has no column {spec.column}. Replace it with the Hub's file.")
+        return table[spec.column]
+
+    return Corpus(name, digest(name, file_digest(path)), documents, spec.joiner, spec.continuous)
+
+
+def hub_corpus(config: DatasetConfig) -> Corpus:
+    """The first rows of any dataset on the Hub, in the mirror, or in a folder."""
+    from datasets import load_dataset
+    from datasets.exceptions import DatasetsError
+    from huggingface_hub import HfApi
+
+    name = str(config.path)
+    folder = Path(name).expanduser() if Path(name).expanduser().is_dir() else _in_mirror(name)
+    try:
+        if folder is None:
+            HfApi().dataset_info(name, timeout=hub.TIMEOUT)  # `datasets` would retry for minutes
+        stream = load_dataset(
+            str(folder or name), config.subset, split=config.split, streaming=True
+        )
+        rows = list(islice(stream, HUB_ROWS))
+    except hub.HUB_ERRORS as error:
+        raise Unavailable(f"Cannot get the dataset {name} ({hub.reason(error)}).") from error
+    except (DatasetsError, ValueError, RuntimeError) as error:
+        raise Refusal(
+            f"Cannot load {name}: {first_line(error)}. Check dataset.subset and dataset.split."
+        ) from error
+    documents = to_documents(rows, config.column, name)
+    return Corpus(name, digest(documents), lambda: documents)
+
+
+def python_manual() -> Corpus:
+    """Real English that needs no download: the help topics that come with Python."""
+    from pydoc_data.topics import topics
+
+    documents = [topics[name] for name in sorted(topics)]
+    return Corpus("pydoc", digest(documents), lambda: documents)

@@ -1,0 +1,56 @@
+"""Where a model runs, and in which type."""
+
+from dataclasses import dataclass
+
+import torch
+
+from quant.errors import Refusal
+from quant_kernels import Backend, BackendUnavailable, choose_backend
+from quant_kernels.dense import has_fast_bfloat16
+
+DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    dtype: torch.dtype
+    backend: Backend
+
+
+def choose_runtime(device: str, dtype: str, backend: str, stored: torch.dtype) -> Runtime:
+    """Resolve the three settings, for a model whose weights are `stored` in that type."""
+    place = _device(device)
+    if dtype != "auto" and dtype not in DTYPES:
+        raise Refusal(f"There is no dtype={dtype}. Choose from auto, {', '.join(DTYPES)}.")
+    try:
+        kernels = choose_backend(backend, place)
+    except BackendUnavailable as error:
+        raise Refusal(f"backend={backend} cannot run: {error} Use backend=auto.") from None
+    return Runtime(place, DTYPES.get(dtype) or _fast_dtype(stored, place), kernels)
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+    except RuntimeError as error:
+        raise Refusal(f"There is no device={name}. Use cpu, cuda or cuda:N.") from error
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda":
+        raise Refusal(f"device={name} is not supported. Use cpu, cuda or cuda:N.")
+    if (device.index or 0) >= torch.cuda.device_count():
+        count = torch.cuda.device_count()
+        raise Refusal(f"device={name}, but torch sees {count} GPUs. Use device=cpu.")
+    return torch.device(
+        "cuda", torch.cuda.current_device() if device.index is None else device.index
+    )
+
+
+def _fast_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
+    """The stored type where it is fast, else float32: never one with a narrower range."""
+    if stored == torch.bfloat16 and has_fast_bfloat16(device):
+        return stored
+    return stored if stored == torch.float16 and device.type == "cuda" else torch.float32

@@ -1,0 +1,85 @@
+"""Writing files whole or not at all, and naming things by their content."""
+
+import hashlib
+import json
+import os
+import shutil
+import sys
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from quant.errors import Refusal, first_line
+
+
+@contextmanager
+def written_aside(path: Path) -> Iterator[Path]:
+    """A name beside `path` for a file or folder, which becomes `path` once it is on the disk."""
+    aside = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield aside
+        for file in aside.iterdir() if aside.is_dir() else [aside]:
+            if file.is_file():
+                with file.open("rb+") as handle:
+                    os.fsync(handle.fileno())
+        aside.replace(path)
+    except OSError as error:
+        reason = error.strerror or first_line(error)
+        raise Refusal(f"Cannot write {path}: {reason}. Mend that, and run again.") from error
+    finally:
+        if aside.exists():
+            remove(aside)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink()
+
+
+def to_json(value: Any) -> str:
+    """Strict JSON: a number that is not finite becomes null."""
+    finite = json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
+    return json.dumps(finite, indent=2) + "\n"
+
+
+def write_json(path: Path, value: Any) -> None:
+    with written_aside(path) as aside:
+        aside.write_text(to_json(value), encoding="utf-8")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A file that holds one JSON object."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise Refusal(f"Cannot read {path}: {first_line(error)}. Restore the file.") from error
+    if not isinstance(value, dict):
+        raise Refusal(f"{path} should hold a JSON object. Restore the file.")
+    return value
+
+
+def digest(*values: Any) -> str:
+    """A hash of values that JSON can hold."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True, default=str).encode())
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as handle:
+        return hashlib.file_digest(handle, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+def cache_folder() -> Path:
+    """`$QUANT_CACHE_DIR`, or our folder in the user's cache."""
+    if chosen := os.environ.get("QUANT_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    if sys.platform == "darwin":
+        return Path.home() / "Library" / "Caches" / "quant"
+    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
+    return Path(base or Path.home() / ".cache") / "quant"

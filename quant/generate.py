@@ -1,0 +1,41 @@
+"""Continue a prompt, streaming the text.
+
+  python -m quant.generate checkpoint=my-run prompt="Once upon a time"
+  python -m quant.generate checkpoint=my-run chat=true prompt="What's up?" temperature=0.7
+
+  checkpoint=      a packed checkpoint, a run's folder, or a float model
+  max_new_tokens=  128 by default
+  chat=            true applies the model's chat template
+  temperature=     0 always takes the likeliest token
+  json=            true prints one JSON object
+
+`--cfg job` lists every key; docs/configuration.md explains them.
+"""
+
+import sys
+
+from quant.cli import Command, Results
+from quant.config import GenerateConfig
+from quant.console import printable, say
+
+
+def _work(config: GenerateConfig) -> Results:
+    from quant.pipeline.sampling import generate_from_checkpoint
+
+    return generate_from_checkpoint(
+        config, on_text=lambda text: print(printable(text), end="", flush=True)
+    )
+
+
+def _describe(results: Results) -> str:
+    """The text has been streamed, so standard output lacks only its line end."""
+    speed = results["tokens_per_second"]
+    rate = f", {speed:.1f} a second" if speed else ""
+    say(f"\n[{len(results['token_ids'])} tokens{rate}; ended by {results['ended_by']}]")
+    return ""
+
+
+COMMAND = Command("generate", __doc__, GenerateConfig, _work, _describe)
+
+if __name__ == "__main__":
+    sys.exit(COMMAND.main())

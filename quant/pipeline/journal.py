@@ -1,0 +1,112 @@
+"""A run's folder: who may write it, and the finished blocks that let a killed run go on.
+
+journal/run.json              the version of this layout, and the run's identity
+journal/block-N.safetensors   a finished block's tensors, with its records
+journal/records.json          all blocks' records, which outlast their tensors
+model/                        the checkpoint, which appears whole or not at all
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from quant.errors import Refusal, some
+from quant.files import read_json, remove, write_json
+from quant.overrides import flatten
+from quant.tensor_files import load_tensors, save_tensors
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A finished block."""
+
+    tensors: dict[str, Tensor]  # those that the checkpoint holds in place of the source's
+    record: dict[str, Any]  # `layers`, `fallbacks` and `seconds`
+
+
+def check_apart(out: Path, source: Path) -> None:
+    """Refuse a run folder that would write into the model's own."""
+    here, there = out.resolve(), source.resolve()
+    if here.is_relative_to(there) or there.is_relative_to(here / "model"):
+        raise Refusal(f"out={out} would write into the source model, {source}. Choose another out.")
+    blocker = next((path for path in (here, *here.parents) if path.exists()), here)
+    if not blocker.is_dir():
+        raise Refusal(
+            f"out={out} cannot be a folder, since {blocker} is a file. Choose another out."
+        )
+
+
+class Journal:
+    def __init__(self, out: Path, identity: dict[str, Any]) -> None:
+        self.out, self.identity = out, json.loads(json.dumps(identity))
+        self.checkpoint, self._folder = out / "model", out / "journal"
+        self._header, self._records = self._folder / "run.json", self._folder / "records.json"
+
+    def check(self) -> None:
+        """Refuse a folder that holds anything but this very run."""
+        remedy = "Choose another out, or delete that folder."
+        if not self._header.exists():
+            for path in (self.checkpoint, self.out / "results.json"):
+                if path.exists():
+                    raise Refusal(f"{path} exists, and is not from this run. {remedy}")
+            return
+        header = read_json(self._header)
+        if header.get("version") != VERSION:
+            raise Refusal(
+                f"{self.out} was written by a newer release. Upgrade, or choose another out."
+            )
+        theirs, ours = dict(flatten(header.get("identity", {}))), dict(flatten(self.identity))
+        if changed := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]:
+            raise Refusal(f"{self.out} holds a run with another {some(changed)}. {remedy}")
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Hold the folder against other runs."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self._folder / "lock", timeout=0)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise Refusal(
+                f"Another run is writing {self.out}. Wait, or choose another out."
+            ) from None
+        try:
+            self.check()
+            for folder in (self.out, self._folder):
+                for leftover in folder.glob(".*.????????.partial"):
+                    remove(leftover)
+            write_json(self._header, {"version": VERSION, "identity": self.identity})
+            yield
+        finally:
+            lock.release()
+
+    def _entry_path(self, index: int) -> Path:
+        return self._folder / f"block-{index:04}.safetensors"
+
+    def read(self, index: int) -> Entry | None:
+        found = load_tensors(self._entry_path(index))
+        return Entry(*found) if found else None
+
+    def write(self, index: int, entry: Entry) -> None:
+        save_tensors(self._entry_path(index), entry.tensors, entry.record)
+
+    def finished(self) -> list[dict[str, Any]] | None:
+        """Every block's record, if the checkpoint has been written."""
+        done = self.checkpoint.exists() and self._records.exists()
+        return read_json(self._records)["blocks"] if done else None
+
+    @contextmanager
+    def closing(self, records: list[dict[str, Any]]) -> Iterator[None]:
+        """Around the writing of the checkpoint, which makes the blocks' files redundant."""
+        write_json(self._records, {"blocks": records})
+        yield
+        for path in self._folder.glob("block-*.safetensors"):
+            path.unlink()

@@ -1,0 +1,53 @@
+"""From a method's config to the solver's parts."""
+
+from dataclasses import fields
+from typing import Any
+
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+
+from quant.config import Part, RunConfig
+from quant.errors import Refusal, first_line
+from quant.solver import Method
+
+_DUTIES = {"grid": "fit", "order": "permutation", "rounding": "round"}  # the method each part needs
+
+
+def build_method(config: RunConfig) -> Method:
+    parts = {name: _build(name, getattr(config.method, name)) for name in _DUTIES}
+    if not config.act_order:
+        parts["order"] = None
+    knobs = config.model_dump(include={"damp", "static_groups", "true_sequential"})
+    return Method(**parts, **knobs)
+
+
+def _build(name: str, settings: Part | None) -> Any:
+    if settings is None:
+        return None
+    try:
+        part = instantiate(settings, _convert_="all")
+    except InstantiationException as error:
+        raise Refusal(
+            f"Cannot build method.{name}: {first_line(error.__cause__ or error)}."
+        ) from error
+    if not callable(getattr(part, _DUTIES[name], None)):
+        raise Refusal(f"method.{name}._target_ must name a class with a `{_DUTIES[name]}` method.")
+    return part
+
+
+def describe(method: Method) -> dict[str, Any]:
+    """All that the method does, defaults included. What is switched off is left out."""
+    described = {}
+    for field in fields(method):
+        value = getattr(method, field.name)
+        if field.name in _DUTIES and value is not None:
+            kind = type(value)
+            plain = bool | int | float | str | list | tuple
+            arguments = {k: v for k, v in vars(value).items() if isinstance(v, plain)}
+            module = (
+                "quant.solver" if kind.__module__.startswith("quant.solver.") else kind.__module__
+            )
+            value = {"_target_": f"{module}.{kind.__qualname__}", **arguments}
+        if value is not None:
+            described[field.name] = value
+    return described

@@ -1,0 +1,65 @@
+"""Forward passes through a block that stop at a matrix, hand over its input, and later go on.
+
+Sequential quantization needs each stage's inputs for all batches before the next stage can run.
+Pausing each batch's pass there, as a greenlet, means that nothing is computed twice. A paused pass
+holds its intermediate tensors, so those that do not fit in memory start again for each stage,
+with the same result.
+"""
+
+from collections.abc import Iterable
+from functools import partial
+
+from greenlet import getcurrent, greenlet
+from torch import Tensor, nn
+
+from quant.pipeline.replay import Stream
+
+
+class _Pass(greenlet):
+    stop_at: str | None = None
+
+
+def _pause_if_wanted(name: str, _: nn.Module, args: tuple[Tensor, ...]) -> None:
+    current = getcurrent()
+    if isinstance(current, _Pass) and current.stop_at == name and current.parent is not None:
+        current.parent.switch(args[0])
+
+
+class Passes:
+    """A stream's passes through one block. The first `keep` batches stay paused between stages."""
+
+    def __init__(
+        self, block: nn.Module, index: int, matrices: Iterable[str], stream: Stream, keep: int
+    ) -> None:
+        self.block, self.index, self.stream, self.keep = block, index, stream, keep
+        self._paused: dict[int, _Pass] = {}
+        for name in matrices:
+            block.get_submodule(name).register_forward_pre_hook(partial(_pause_if_wanted, name))
+
+    def inputs(self, batch: int, name: str) -> Tensor | None:
+        """What the matrix `name` is given, [tokens, inputs]; None if the batch never reaches it."""
+        resumed = batch in self._paused
+        value = self._run(batch, name)
+        if batch in self._paused:
+            return value.reshape(-1, value.shape[-1])
+        return self.inputs(batch, name) if resumed else None  # it may have been passed earlier
+
+    def release(self, batch: int) -> None:
+        """Be done with a batch for now."""
+        if batch >= self.keep and batch in self._paused:
+            self._paused.pop(batch).throw()
+
+    def finish(self) -> None:
+        """Run every pass to its end, which moves the stream on to the next block."""
+        for batch in range(len(self.stream)):
+            self.stream.hidden[batch] = self._run(batch, None)
+
+    def _run(self, batch: int, stop_at: str | None) -> Tensor:
+        current = self._paused.pop(batch, None)
+        arguments = () if current else (self.block, self.stream.hidden[batch])
+        current = current or _Pass(self.stream.call(batch, self.index).run)
+        current.stop_at = stop_at
+        value = current.switch(*arguments)
+        if not current.dead:
+            self._paused[batch] = current
+        return value

@@ -1,0 +1,140 @@
+"""Running a model one block at a time, with no knowledge of its architecture.
+
+The model's own forward pass runs with stubs for blocks. Run from the front, it yields the first
+block's input and every block's other arguments. With stubs that return given hidden states, it
+yields their logits.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quant.pipeline.store import Store
+from quant.source.model import Source
+from quant.source.skeleton import Dense
+
+LOGITS_AT_ONCE = 6 * 2**20
+
+
+class _Captured(Exception):
+    """Ends a forward pass that has reached its last stub."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a block is given besides the hidden states: masks, positions, rotary tables."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @classmethod
+    def split(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, "Call"]:
+        rest = {key: value for key, value in kwargs.items() if key != "hidden_states"}
+        return args[0] if args else kwargs["hidden_states"], cls(args[1:], rest)
+
+    def run(self, block: nn.Module, hidden: Tensor) -> Tensor:
+        return hidden_of(block(hidden, *self.args, **self.kwargs))
+
+
+def hidden_of(output: Any) -> Tensor:
+    return output if isinstance(output, Tensor) else output[0]
+
+
+@dataclass
+class Stream:
+    """All windows' hidden states as they enter a block, in batches [windows, length, width]."""
+
+    hidden: Store
+    calls: dict[int, list[Call]]  # each block's arguments, by the number of windows in the batch
+
+    def __len__(self) -> int:
+        return len(self.hidden)
+
+    def call(self, batch: int, index: int) -> Call:
+        return self.calls[self.hidden.shape(batch)[0]][index]
+
+    def advance(self, block: nn.Module, index: int) -> None:
+        """Pass every batch through the block that has that index."""
+        for batch in range(len(self)):
+            self.hidden[batch] = self.call(batch, index).run(block, self.hidden[batch])
+
+
+def batch_size(length: int, device: torch.device) -> int:
+    """Windows at a time. It does not depend on the memory budget, since float sums depend on it."""
+    return max(1, (4096 if device.type == "cuda" else 1024) // length)
+
+
+class Shell:
+    """The parts of a model before and after its blocks. Holds their weights while it lives."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._stub: list[Any] = [None]  # a cell: a bound method would keep the weights in a cycle
+        cell = self._stub
+        self.model = source.shell(lambda *args, **kwargs: cell[0](*args, **kwargs))
+        head = self.model.get_output_embeddings()
+        if type(head) is nn.Linear:
+            head.forward = Dense(head).forward  # type: ignore[method-assign]
+
+    def run(self, tokens: Tensor, stub: Any) -> Tensor:
+        """Logits [windows, length, vocabulary], with `stub(index, ...)` as the blocks."""
+        self._stub[0] = stub
+        try:
+            return self.model(tokens.to(self.source.runtime.device), use_cache=False).logits
+        finally:
+            self._stub[0] = None
+
+    @cached_property
+    def _extras(self) -> int | None:
+        """How many values a block returns behind the hidden states; None if it returns no tuple."""
+        outputs = []
+
+        def first_block(index: int, *args: Any, **kwargs: Any) -> None:
+            outputs.append(self.source.own_block(index)(*args, **kwargs))
+            raise _Captured
+
+        with suppress(_Captured):
+            self.run(torch.zeros(1, 2, dtype=torch.int64), first_block)
+        return None if isinstance(outputs[0], Tensor) else len(outputs[0]) - 1
+
+    def enter(self, tokens: Tensor) -> tuple[Tensor, list[Call]]:
+        """The first block's input for `tokens` [windows, length], and each block's arguments."""
+        inputs, calls, extras = [], [], self._extras
+
+        def record(index: int, *args: Any, **kwargs: Any) -> Any:
+            hidden, call = Call.split(args, kwargs)
+            inputs.append(hidden)
+            calls.append(call)
+            if len(calls) == len(self.source.block_names):
+                raise _Captured
+            return _as_output(hidden, extras)
+
+        with suppress(_Captured):
+            self.run(tokens, record)
+        return inputs[0], calls
+
+    def embed(self, windows: Tensor, store: Store) -> Stream:
+        """Fill `store` with the first block's inputs for `windows` [windows, length]."""
+        stream = Stream(store, {})
+        for tokens in windows.split(batch_size(windows.shape[1], store.device)):
+            hidden, calls = self.enter(tokens)
+            store.append(hidden)
+            stream.calls.setdefault(len(tokens), calls)
+        return stream
+
+    def logits(self, hidden: Tensor) -> Iterator[Tensor]:
+        """The logits [tokens, vocabulary] of the last block's output [tokens, width], in chunks."""
+        extras = self._extras
+        for chunk in hidden.split(max(16, LOGITS_AT_ONCE // self.source.vocabulary)):
+            output = _as_output(chunk[None], extras)
+            tokens = torch.zeros(1, len(chunk), dtype=torch.int64)
+            yield self.run(tokens, lambda *_, output=output, **__: output)[0]
+
+
+def _as_output(hidden: Tensor, extras: int | None) -> Any:
+    return hidden if extras is None else (hidden, *[None] * extras)

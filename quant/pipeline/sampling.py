@@ -1,0 +1,85 @@
+"""Text from a model folder: a run's samples, and the `generate` command."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from quant.config import CommonConfig, EvalConfig, GenerateConfig
+from quant.console import Fallbacks, progress
+from quant.data.corpus import encode_document
+from quant.data.windows import check_tokens
+from quant.errors import Refusal
+from quant.formats import open_model
+from quant.pipeline import needs
+from quant.pipeline.memory import HEADROOM, Budget
+from quant.source.model import Source
+from quant_eval.generation import continue_prompt
+
+STREAMED_SAMPLE = 8  # tokens in a sample, when each token must read the whole model from the disk
+
+
+def encode_prompt(source: Source, prompt: str, chat: bool = False) -> list[int]:
+    """The prompt's tokens, which leave room for at least one more."""
+    tokenizer = source.tokenizer
+    prompt = prompt.encode("utf-8", "replace").decode()  # arguments may hold undecodable bytes
+    ids = encode_document(
+        tokenizer, [{"role": "user", "content": prompt}] if chat else prompt, True
+    )
+    if not ids and tokenizer.bos_token_id is None:
+        raise Refusal("The prompt is empty, and this model has no BOS token to start from.")
+    ids = ids or [tokenizer.bos_token_id]
+    check_tokens(torch.tensor(ids), source, "The prompt")
+    return ids
+
+
+def _runnable(source: Source, config: CommonConfig, fallbacks: Fallbacks) -> tuple[Any, bool]:
+    """The model, and whether it fits in memory. If not, it loads each block for each token."""
+    if needs.whole(source) <= HEADROOM * Budget.measure(config, source.runtime.device).on_device:
+        return source.whole(), True
+    fallbacks.add(
+        "memory", "The model does not fit in memory, so it generates slowly, from the disk."
+    )
+    return source.shell(
+        lambda index, *args, **kwargs: source.own_block(index)(*args, **kwargs)
+    ), False
+
+
+def _room(source: Source, prompt: list[int], wanted: int, fallbacks: Fallbacks) -> int:
+    if source.context is None or len(prompt) + wanted <= source.context + 1:
+        return wanted
+    fallbacks.add("length", f"Text ends at the model's context of {source.context:,} tokens.")
+    return source.context + 1 - len(prompt)
+
+
+def samples(
+    source: Source, settings: EvalConfig, config: CommonConfig, fallbacks: Fallbacks
+) -> list[dict[str, Any]]:
+    """The likeliest continuation of each prompt."""
+    if not settings.prompts:
+        return []
+    model, resident = _runnable(source, config, fallbacks)
+    prompts, count = settings.prompts, settings.max_new_tokens
+    if not resident:
+        prompts, count = prompts[:1], min(count, STREAMED_SAMPLE)
+        fallbacks.add("samples", f"There is one sample only, of {count} tokens.")
+    found = []
+    for prompt in progress(prompts, "Samples"):
+        ids = encode_prompt(source, prompt)
+        result = continue_prompt(model, source.tokenizer, ids, _room(source, ids, count, fallbacks))
+        found.append({"prompt": prompt, **asdict(result)})
+    return found
+
+
+def generate_from_checkpoint(
+    config: GenerateConfig, on_text: Callable[[str], None]
+) -> dict[str, Any]:
+    fallbacks = Fallbacks()
+    source = open_model(config.checkpoint, config.device, config.dtype, config.backend)
+    ids = encode_prompt(source, config.prompt, config.chat)
+    count = _room(source, ids, config.max_new_tokens, fallbacks)
+    model, _ = _runnable(source, config, fallbacks)
+    sampling = config.model_dump(include={"temperature", "top_p", "seed"})
+    result = continue_prompt(model, source.tokenizer, ids, count, on_text, **sampling)
+    return asdict(result) | source.backend_record | {"fallbacks": fallbacks.records}

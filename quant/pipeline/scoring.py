@@ -1,0 +1,119 @@
+"""Scoring a folder beside its float model, one block and one chunk of logits at a time."""
+
+from itertools import repeat
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quant.config import CommonConfig, EvaluateConfig
+from quant.console import Fallbacks, progress
+from quant.data.evaluation import TestSet, load_test_sets
+from quant.data.windows import check_tokens
+from quant.errors import Refusal
+from quant.files import cache_folder
+from quant.formats import open_model
+from quant.pipeline import needs
+from quant.pipeline.memory import Budget
+from quant.pipeline.replay import Shell, batch_size
+from quant.pipeline.sampling import encode_prompt, samples
+from quant.pipeline.store import Store
+from quant.source.model import Source
+from quant.tensor_files import cached, tensor_digest
+from quant_eval.perplexity import Scorer
+
+MAX_CACHED_BYTES = 2**28  # of a float baseline: the last block's outputs, from which logits follow
+
+
+def evaluate_checkpoint(config: EvaluateConfig) -> dict[str, Any]:
+    """The `evaluate` command."""
+    fallbacks, runtime = Fallbacks(), (config.device, config.dtype, config.backend)
+    model = open_model(config.checkpoint, *runtime)
+    reference = open_model(config.reference, *runtime) if config.reference else None
+    if reference and reference.vocabulary != model.vocabulary:
+        raise Refusal(
+            f"The reference has {reference.vocabulary} tokens and the checkpoint "
+            f"{model.vocabulary}. Name the model that the checkpoint was made from."
+        )
+    test_sets = load_test_sets(config.eval, model, fallbacks)
+    for name, test_set in test_sets.items():
+        check_tokens(test_set.windows, reference or model, name)
+    for prompt in config.eval.prompts:
+        encode_prompt(model, prompt)
+    return {
+        "eval": score_all(model, reference, test_sets, config, cache_folder(), fallbacks),
+        "samples": samples(model, config.eval, config, fallbacks),
+        **model.backend_record,
+        "fallbacks": fallbacks.records,
+    }
+
+
+@torch.no_grad()
+def score_all(
+    model: Source,
+    reference: Source | None,
+    test_sets: dict[str, TestSet],
+    config: CommonConfig,
+    scratch: Path,
+    fallbacks: Fallbacks,
+) -> dict[str, dict[str, Any]]:
+    """Each test set's scores, with its protocol. Activations that do not fit go under `scratch`."""
+    results = {}
+    for name, test_set in test_sets.items():
+        windows, device = test_set.windows, model.runtime.device
+        budget = Budget.measure(config, device)
+        budget.reserve(needs.scoring(model, windows), "Scoring")
+        own, theirs = (
+            Store(budget.place(needs.hidden(model, windows)), device, scratch) for _ in range(2)
+        )
+        _run_blocks(model, windows, own, name)
+        if reference:
+            _baseline(reference, windows, theirs, f"{name}, reference", fallbacks)
+        scores = _compare(windows, (model, own), (reference, theirs) if reference else None, name)
+        counts = {"tokens": windows.numel(), "windows": len(windows), "seqlen": windows.shape[1]}
+        results[name] = scores | counts | test_set.protocol
+    return results
+
+
+def _run_blocks(model: Source, windows: Tensor, store: Store, label: str) -> None:
+    """Leave the last block's outputs in `store`."""
+    stream = Shell(model).embed(windows, store)
+    for index in progress(range(len(model.block_names)), label):
+        stream.advance(model.block(index), index)
+
+
+def _baseline(
+    model: Source, windows: Tensor, store: Store, label: str, fallbacks: Fallbacks
+) -> None:
+    """`_run_blocks`, through the cache where the outputs are small."""
+    if store.place is None or model.packed or needs.hidden(model, windows) > MAX_CACHED_BYTES:
+        return _run_blocks(model, windows, store, label)
+
+    def compute() -> Tensor:
+        _run_blocks(model, windows, store, label)
+        return torch.cat([batch.cpu() for batch in store])
+
+    key = [model.fingerprint, tensor_digest(windows), model.runtime.dtype, store.device.type]
+    outputs = cached("baselines", key, compute, fallbacks)
+    if not len(store):
+        for batch in outputs.split(batch_size(windows.shape[1], store.device)):
+            store.append(batch)
+
+
+def _compare(
+    windows: Tensor, model: tuple[Source, Store], reference: tuple[Source, Store] | None, label: str
+) -> dict[str, Any]:
+    def logits(source: Source, store: Store) -> Any:
+        shell = Shell(source)
+        return (shell.logits(hidden[:-1]) for batch in store for hidden in batch)
+
+    scorer = Scorer()
+    theirs = logits(*reference) if reference else repeat(repeat(None))
+    rows = zip(progress(windows, f"{label}, logits"), logits(*model), theirs, strict=False)
+    for window, own_chunks, their_chunks in rows:
+        targets = window[1:]
+        for own, other in zip(own_chunks, their_chunks, strict=False):
+            scorer.add(targets[: len(own)], own, other)
+            targets = targets[len(own) :]
+    return scorer.result()

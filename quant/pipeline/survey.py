@@ -1,0 +1,101 @@
+"""One short pass through the float model, before any work: it checks the weights, proves that
+replaying the blocks is the model's own computation, and sees which matrices share an input."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quant.errors import Refusal
+from quant.pipeline.replay import Call, Shell, hidden_of
+from quant.source.model import Source
+
+TOKENS = 16
+
+Stage = tuple[str, ...]  # matrices that read the same input, by their names within the block
+
+
+@dataclass(frozen=True)
+class BlockPlan:
+    stages: list[Stage]  # in the order in which they run
+
+
+def survey(source: Source) -> list[BlockPlan]:
+    """Each block's plan. Refuses a model whose replay is not its forward pass."""
+    shell, dtype = Shell(source), source.runtime.dtype
+    _check_finite(shell.model, "")
+    shape = (2, 2, min(TOKENS, source.context or TOKENS))
+    tokens, others = torch.randint(
+        source.vocabulary, shape, generator=torch.Generator().manual_seed(0)
+    )
+    expected, _ = shell.enter(tokens)
+    _, calls = shell.enter(others)  # a run reuses one batch's arguments for all
+    plans: list[BlockPlan] = []
+
+    def watch(index: int, *args: Any, **kwargs: Any) -> Any:
+        nonlocal expected
+        name, (hidden, _) = source.block_names[index], Call.split(args, kwargs)
+        _check_same(expected, hidden, dtype, f"the input of {name}", in_order=index == len(plans))
+        block = source.block(index)
+        _check_finite(block, f"{name}.")
+        replayed, plan = _trace(block, list(source.matrices(index)), calls[index], hidden.clone())
+        output = source.own_block(index)(*args, **kwargs)
+        expected = hidden_of(output).clone()
+        if not expected.isfinite().all():
+            raise Refusal(f"The output of {name} is not finite in {dtype}. Use dtype=float32.")
+        _check_same(expected, replayed, dtype, f"the output of {name}")
+        plans.append(plan)
+        return output
+
+    logits = shell.run(tokens, watch)
+    replayed = torch.stack([torch.cat(list(shell.logits(window))) for window in expected])
+    _check_same(
+        logits, replayed, dtype, "the logits", in_order=len(plans) == len(source.block_names)
+    )
+    return plans
+
+
+def _trace(
+    block: nn.Module, names: list[str], call: Call, hidden: Tensor
+) -> tuple[Tensor, BlockPlan]:
+    """Run the block, and group its matrices by the tensor that they are given."""
+    inputs: dict[str, Tensor] = {}
+    for name in names:
+
+        def note(_: nn.Module, args: tuple[Tensor], name: str = name) -> None:
+            inputs.setdefault(name, args[0])
+
+        block.get_submodule(name).register_forward_pre_hook(note)
+    output = call.run(block, hidden)
+    stages: dict[Any, Stage] = {}
+    for name in [*inputs, *(name for name in names if name not in inputs)]:
+        key = id(inputs[name]) if name in inputs else name
+        stages[key] = (*stages.get(key, ()), name)
+    return output, BlockPlan(list(stages.values()))
+
+
+def _check_finite(module: nn.Module, prefix: str) -> None:
+    for name, child in module.named_modules():
+        tensors = dict(child.named_parameters(recurse=False)) | vars(child)
+        for attribute, tensor in tensors.items():
+            is_weight = isinstance(tensor, Tensor) and attribute in ("weight", "bias")
+            if is_weight and not tensor.is_meta and not all(x.isfinite() for x in tensor.aminmax()):
+                raise Refusal(
+                    f"{prefix}{name}.{attribute} holds a NaN or an infinity in {tensor.dtype}. "
+                    "Download the model again, or use dtype=float32 if it overflowed."
+                )
+
+
+def _check_same(
+    own: Tensor, replayed: Tensor, dtype: torch.dtype, what: str, in_order: bool = True
+) -> None:
+    tolerance = max(1e-3, 8 * torch.finfo(dtype).eps)
+    if in_order and own.shape == replayed.shape:
+        own, replayed = own.float().nan_to_num(neginf=0), replayed.float().nan_to_num(neginf=0)
+        if ((own - replayed).norm(dim=-1) <= tolerance * own.norm(dim=-1)).all():
+            return
+    raise Refusal(
+        f"Running this model one block at a time does not reproduce {what}, so its blocks "
+        "exchange more than their hidden states. This architecture cannot be quantized yet."
+    )

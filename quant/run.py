@@ -1,0 +1,35 @@
+"""Quantize a model, save it, load it again and score it.
+
+  python -m quant.run wbits=4 dataset=c4
+  python -m quant.run model=openai-community/gpt2 wbits=3 dataset.path=texts.jsonl out=my-run
+  python -m quant.run -m wbits=2,3,4
+
+  model=      a Hub id or a folder
+  wbits=      2, 3, 4 or 8
+  groupsize=  inputs per scale, or -1 for whole rows
+  method=     rtn or gptq
+  dataset=    c4, wikitext2, ptb, hub, self or auto; dataset.path=FILE for your own text
+  eval=       default, full or none
+  out=        the run's folder; the same command resumes it
+  dry_run=    true checks everything, and prints the plan
+
+`--cfg job` lists every key; docs/configuration.md explains them.
+"""
+
+import sys
+
+from quant.cli import Command, Results, in_sweep
+from quant.config import RunConfig
+from quant.summary import describe_run
+
+
+def _work(config: RunConfig) -> Results:
+    from quant.pipeline.job import execute
+
+    return execute(config, out_is_parent=in_sweep())
+
+
+COMMAND = Command("run", __doc__, RunConfig, _work, describe_run)
+
+if __name__ == "__main__":
+    sys.exit(COMMAND.main())

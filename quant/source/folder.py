@@ -1,0 +1,90 @@
+"""Finding a model's folder, and reading its configuration."""
+
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import StrictDataclassError
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
+
+from quant import hub
+from quant.errors import Refusal, first_line
+from quant.files import read_json
+from quant.source.shards import WEIGHT_FILES, shard_names
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+
+
+def locate(name: str) -> Path:
+    """The folder of a model given by folder, by run folder or by Hub id, downloading if need be."""
+    path = Path(name).expanduser()
+    for folder in (path, path / "model"):
+        if (folder / "config.json").is_file():
+            return folder
+    if path.exists():
+        raise Refusal(
+            f"{name} is not a model folder: it has no config.json. Name the folder that has."
+        )
+    try:
+        return _download(name)
+    except (hub.Unreachable, *hub.HUB_ERRORS) as error:
+        raise Refusal(
+            f"Cannot find the model {name}: there is no such folder, and it cannot be had from the "
+            f"Hub ({hub.reason(error)}). Check the name, or `hf auth login` for a gated model."
+        ) from error
+
+
+def _download(repo: str) -> Path:
+    """Fetch the small files and one kind of weights: repositories often hold several."""
+    folder = hub.fetch(repo, "config.json").parent
+    try:
+        hub.probe(repo, "config.json")
+    except hub.Unreachable:
+        return folder  # an earlier download, which the shard checks will judge
+
+    def download(patterns: list[str]) -> None:
+        if not all((folder / name).exists() for name in patterns):
+            snapshot_download(repo, allow_patterns=patterns, ignore_patterns=["*/*"])
+
+    download(_SMALL_FILES)
+    for single, index in WEIGHT_FILES:
+        shards = shard_names(folder / index) if (folder / index).exists() else [single]
+        download(shards)
+        if any((folder / shard).exists() for shard in shards):
+            break
+    return folder
+
+
+def read_config(folder: Path) -> tuple[PreTrainedConfig, dict[str, Any] | None]:
+    """The model's configuration, and apart from it any quantization settings."""
+    settings = read_json(folder / "config.json").get("quantization_config")
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except (
+        OSError,
+        ValueError,
+        TypeError,
+        KeyError,
+        AttributeError,
+        StrictDataclassError,
+    ) as error:
+        raise Refusal(
+            f"transformers cannot use {folder / 'config.json'}: {first_line(error)}. "
+            "Only architectures that transformers ships are run, never a model's own code."
+        ) from error
+    vars(config).pop("quantization_config", None)
+    if settings is None and (folder / "quantize_config.json").exists():
+        settings = {"quant_method": "gptq", **read_json(folder / "quantize_config.json")}
+    if not isinstance(settings, dict | None):
+        raise Refusal(f"quantization_config in {folder / 'config.json'} is not an object.")
+    return config, settings
+
+
+def read_generation_config(folder: Path, config: PreTrainedConfig) -> GenerationConfig:
+    path = folder / "generation_config.json"
+    if not path.exists():
+        return GenerationConfig.from_model_config(config)
+    try:
+        return GenerationConfig.from_dict(read_json(path))
+    except (ValueError, TypeError) as error:
+        raise Refusal(f"Cannot use {path}: {first_line(error)}. Mend or remove it.") from error

@@ -1,0 +1,114 @@
+"""The tensors in a folder's safetensors or `.bin` shards: checked at once, read on demand."""
+
+import pickle
+import zipfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from quant.errors import Refusal, first_line, some
+from quant.files import read_json
+
+WEIGHT_FILES = (  # a single file, and the index of a sharded one; the first kind found is used
+    ("model.safetensors", "model.safetensors.index.json"),
+    ("pytorch_model.bin", "pytorch_model.bin.index.json"),
+)
+_UNREADABLE = (OSError, SafetensorError, RuntimeError, EOFError, ValueError, KeyError, IndexError)
+
+
+@dataclass(frozen=True)
+class Stored:
+    file: Path
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    nbytes: int
+
+
+def _weight_map(index: Path) -> dict[str, str]:
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+        raise Refusal(f"{index} has no weight_map from tensors to files. Download it again.")
+    if outside := [name for name in files.values() if Path(name).name != name]:
+        raise Refusal(f"{index} names {outside[0]}, but shards must lie in the model's folder.")
+    return files
+
+
+def shard_names(index: Path) -> list[str]:
+    return sorted(set(_weight_map(index).values()))
+
+
+def _mapped(file: Path) -> dict[str, Tensor]:
+    """A shard's tensors, mapped and not read. Touched pages stay resident until all are dropped."""
+    if file.suffix == ".safetensors":
+        return load_file(file)
+    tensors = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    if not isinstance(tensors, dict):
+        raise ValueError("it does not hold a state dict")
+    return {name: value for name, value in tensors.items() if isinstance(value, Tensor)}
+
+
+def _inspect(file: Path) -> dict[str, Stored] | str:
+    """What a shard holds, or what is wrong with it."""
+    if not file.is_file():
+        return "is missing"
+    try:
+        with file.open("rb") as handle:
+            if handle.read(23) == b"version https://git-lfs":
+                return "is a Git LFS pointer (run `git lfs pull`)"
+        return {
+            k: Stored(file, tuple(v.shape), v.dtype, v.nbytes) for k, v in _mapped(file).items()
+        }
+    except pickle.UnpicklingError:
+        return "is damaged, or holds objects other than tensors, which are never unpickled"
+    except _UNREADABLE as error:
+        return f"is damaged or cut short ({first_line(error)})"
+
+
+class Shards:
+    """`stored` describes every tensor, under its name on disk."""
+
+    def __init__(self, folder: Path) -> None:
+        self.files, promised = self._find(folder)
+        self.stored: dict[str, Stored] = {}
+        problems = []
+        for file in self.files:
+            found = _inspect(file)
+            if isinstance(found, str):
+                problems.append(f"{file.name} {found}")
+                continue
+            self.stored |= found
+            if lost := [k for k, name in promised.items() if name == file.name and k not in found]:
+                problems.append(f"{file.name} lacks {some(lost)}")
+        if problems:
+            raise Refusal(f"In {folder}, {'; '.join(problems)}. Download or copy the model again.")
+
+    @staticmethod
+    def _find(folder: Path) -> tuple[list[Path], dict[str, str]]:
+        for single, index in WEIGHT_FILES:
+            if (folder / single).exists():
+                return [folder / single], {}
+            if (folder / index).exists():
+                files = [folder / name for name in shard_names(folder / index)]
+                return files, _weight_map(folder / index)
+        if len(others := list(folder.glob("*.safetensors"))) == 1:
+            return others, {}
+        names = ", ".join(name for pair in WEIGHT_FILES for name in pair)
+        raise Refusal(f"{folder} has no weights: it needs one of {names}.")
+
+    def read(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """Copies of the named tensors, so that no shard stays mapped."""
+
+        def file_of(name: str) -> Path:
+            return self.stored[name].file
+
+        tensors = {}
+        for file, wanted in groupby(sorted(names, key=file_of), key=file_of):
+            mapped = _mapped(file)
+            tensors |= {name: mapped[name].detach().clone() for name in wanted}
+        return tensors
