@@ -1,0 +1,152 @@
+"""Damaged models and checkpoints are refused by name, before any work."""
+
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from transformers.models.llama.modeling_llama import LlamaModel
+
+import naive
+import quant
+import tiny
+from quant import Refusal
+
+UP = "model.layers.1.mlp.up_proj"
+
+
+def change_tensors(folder, change):
+    state = {name: tensor.clone() for name, tensor in naive.tensors(folder).items()}
+    change(state)
+    save_file(state, Path(folder) / "model.safetensors")
+
+
+def test_every_bad_shard_is_named_at_once(run, tmp_path):
+    folder = tiny.save("llama", tmp_path / "source", shard="100KB")
+    first, second, *_, last = sorted(folder.glob("*.safetensors"))
+    first.write_text("version https://git-lfs.github.com/spec/v1\n")
+    second.write_bytes(second.read_bytes()[:-10])
+    last.unlink()
+    names = f"{first.name} is a Git LFS.*{second.name} is damaged.*{last.name} is missing"
+    with pytest.raises(Refusal, match=names):
+        run(folder)
+    assert not Path("out").exists()
+
+
+class Trap:
+    def __reduce__(self):
+        return Path.touch, (Path("sprung"),)
+
+
+def only_a_pickle(folder):
+    (folder / "model.safetensors").unlink()
+    (folder / "pytorch_model.bin").write_bytes(pickle.dumps(Trap(), protocol=2))
+
+
+def own_code(folder):
+    (folder / "code.py").write_text("open('sprung', 'w')")
+    tiny.edit_json(folder / "config.json", model_type="new", auto_map={"AutoConfig": "code.C"})
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda f: (f / "config.json").unlink(), "no config.json"),
+        (lambda f: (f / "config.json").write_text("{"), "Cannot read"),
+        (lambda f: (f / "model.safetensors").unlink(), "has no weights"),
+        (lambda f: [p.unlink() for p in f.glob("tokenizer*")], "tokenizer"),
+        (lambda f: tiny.edit_json(f / "config.json", intermediate_size=80), "calls for"),
+        (lambda f: tiny.edit_json(f / "config.json", hidden_size="wide"), "config.json"),
+        (
+            lambda f: tiny.edit_json(
+                f / "config.json", quantization_config={"quant_method": "fp8"}
+            ),
+            "fp8",
+        ),
+        (lambda f: change_tensors(f, lambda s: s.pop(f"{UP}.weight")), f"lacks {UP}"),
+        (lambda f: change_tensors(f, lambda s: s[f"{UP}.weight"][3, 4].fill_(torch.nan)), UP),
+        (only_a_pickle, "never unpickled"),
+        (own_code, "own code"),
+    ],
+)
+def test_damaged_models(run, llama, damage, message):
+    folder = shutil.copytree(llama, Path("source"))
+    damage(folder)
+    with pytest.raises(Refusal, match=message):
+        run(folder)
+    assert not Path("out").exists()
+    assert not Path("sprung").exists()
+
+
+def test_overflow_is_not_called_a_singular_hessian(run, llama):
+    folder = shutil.copytree(llama, Path("source"))
+    change_tensors(folder, lambda state: state["model.embed_tokens.weight"][7].mul_(0))
+    change_tensors(folder, lambda state: state["model.layers.1.input_layernorm.weight"].fill_(6e4))
+    with pytest.raises(Refusal, match=r"model\.layers\.1.*dtype=float32") as refusal:
+        run(folder, dtype="float16")
+    assert "singular" not in str(refusal.value)
+
+
+def test_a_model_that_cannot_be_replayed(run, monkeypatch):
+    forward = LlamaModel.forward
+
+    def with_a_step_between_blocks(model, *args, **kwargs):
+        hook = model.layers[1].register_forward_pre_hook(lambda _, given: (given[0] * 2,))
+        try:
+            return forward(model, *args, **kwargs)
+        finally:
+            hook.remove()
+
+    monkeypatch.setattr(LlamaModel, "forward", with_a_step_between_blocks)
+    with pytest.raises(Refusal, match=r"input of model\.layers\.1"):
+        run()
+
+
+def test_the_source_is_never_the_output(run, llama):
+    folder = shutil.copytree(llama, Path("parent/model"))
+    Path("link").symlink_to(folder)
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    for out in (folder, "parent", "link", folder / "inside"):
+        with pytest.raises(Refusal, match="source model"):
+            run(folder, out=out)
+    with pytest.raises(Refusal, match="not from this run"):
+        run(out="parent")
+    assert before == {path: path.read_bytes() for path in folder.iterdir()}
+
+
+def other_settings(**changes):
+    def damage(folder):
+        settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+        tiny.edit_json(folder / "config.json", quantization_config=settings | changes)
+
+    return damage
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (other_settings(group_size=64), "group_size=64"),
+        (other_settings(bits=3), "bits=3"),
+        (other_settings(checkpoint_format="marlin"), "marlin"),
+        (lambda f: change_tensors(f, lambda s: s.pop(f"{UP}.qzeros")), f"{UP}.qzeros is missing"),
+        (lambda f: change_tensors(f, lambda s: s[f"{UP}.g_idx"][0].fill_(9)), f"{UP}.g_idx"),
+        (lambda f: change_tensors(f, lambda s: s[f"{UP}.scales"].fill_(torch.inf)), f"{UP}.scales"),
+        (
+            lambda f: change_tensors(f, lambda s: s.update({f"{UP}.bias": torch.ones(96)})),
+            f"{UP}.bias",
+        ),
+    ],
+)
+def test_damaged_checkpoints(run, damage, message):
+    folder = Path(run()["checkpoint"])
+    damage(folder)
+    with pytest.raises(Refusal, match=message):
+        quant.load(folder, "cpu")
+
+
+def test_a_checkpoint_is_not_quantized_again(run):
+    with pytest.raises(Refusal, match="already quantized"):
+        run(run()["checkpoint"], out="twice")

@@ -1,0 +1,161 @@
+"""The commands, as users type them."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import naive
+import tiny
+from quant import evaluate, generate
+from quant import run as run_command
+from quant.config import GenerateConfig
+from quant.overrides import compose
+
+
+@pytest.fixture
+def small(llama, text_file):
+    return [f"model={llama}", f"dataset.path={text_file}", "nsamples=8", "seqlen=32", "device=cpu"]
+
+
+def test_a_real_process_prints_one_json_object(small):
+    arguments = [*small, "json=true", "eval.windows=2", "out=my run [1], final"]
+    done = subprocess.run([sys.executable, "-m", "quant.run", *arguments], capture_output=True)
+    assert done.returncode == 0, done.stderr
+    results = json.loads(done.stdout)
+    assert results == json.loads(Path("my run [1], final/results.json").read_text())
+    assert len(results["samples"]) == 3
+    assert results["eval"]["pydoc"]["tokens"] == 256
+    assert sorted(path.name for path in Path().iterdir()) == ["cache", "my run [1], final"]
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("wbit=4", "Did you mean wbits?"),
+        ("eval.window=4", "Did you mean eval.windows?"),
+        ("+colour=red", "no key colour"),
+        ("wbits=5", "2, 3, 4 or 8"),
+        ("wbits=2,3", "add -m"),
+        ("wbits", "key=value"),
+        ("groupsize=0", "-1 for whole rows"),
+        ("groupsize=7", "multiple of 8"),
+        ("groupsize=4096", "widest layer"),
+        ("damp=-1", "damp=-1"),
+        ("nsamples=0", "positive"),
+        ("seqlen=999", "at most 128"),
+        ("method=magic", "Choose from"),
+        ("method.grid._target_=no.such.Grid", "Cannot build method.grid"),
+        ("dataset=c4", "takes no dataset.path"),
+        ("dataset.path=nothing.txt", "no file nothing.txt"),
+        ("eval.datasets=[nothing]", "neither a file"),
+        ("model=./no folder", "Cannot find the model"),
+        ("model=nobody/nothing", "Cannot find the model"),
+        ("device=cuda:99", "device=cpu"),
+        ("max_memory=lots", "2GiB"),
+        ("max_memory=10MiB", "Raise max_memory"),
+    ],
+)
+def test_bad_input_gets_one_message(command, small, argument, message):
+    code, out, err = command(run_command, *small, argument)
+    assert (code, out) == (1, "")
+    assert message in err.splitlines()[-1]
+    assert not Path("outputs").exists()
+
+
+def test_a_sweep_goes_on_after_a_refusal(command, small):
+    code, out, err = command(run_command, "-m", *small, "wbits=5,2,8", "eval=none", "out=sweep")
+    assert code == 1
+    assert "job 0 failed" in err
+    widths = [
+        json.loads(p.read_text())["config"]["wbits"] for p in Path("sweep").glob("*/results.json")
+    ]
+    assert sorted(widths) == [2, 8]
+    assert out.count("Checkpoint: ") == 2
+
+
+def test_evaluate_repeats_the_runs_figures(command, run, llama, text_file):
+    results = run(**{"eval.datasets": [text_file], "eval.windows": 3})
+    scoring = [f"eval.datasets=[{text_file}]", "eval.windows=3", "json=true", "device=cpu"]
+    _, scored, _ = command(evaluate, "checkpoint=out/model", f"reference={llama}", *scoring)
+    assert (scored["eval"], scored["backend"]) == (results["eval"], results["backend"])
+    _, alone, _ = command(evaluate, f"checkpoint={llama}", *scoring)
+    assert alone["eval"]["prose"]["perplexity"] == results["eval"]["prose"]["float_perplexity"]
+    assert alone["eval"]["prose"]["kl"] is None
+
+
+def test_evaluation_follows_the_papers_protocol(command, llama, text_file):
+    ids = torch.tensor(tiny.tokenizer()(text_file.read_text(encoding="utf-8")).input_ids)
+    windows = ids[: len(ids) // 100 * 100].view(-1, 100)
+    scoring = [f"checkpoint={llama}", "eval.windows=all", "eval.seqlen=100", "device=cpu"]
+    score = command(evaluate, *scoring, f"eval.datasets=[{text_file}]", "json=true")[1]["eval"][
+        "prose"
+    ]
+    assert score["tokens"] == windows.numel()
+    assert score["perplexity"] == pytest.approx(
+        naive.perplexity(tiny.model("llama"), windows), rel=1e-4
+    )
+    Path("short.txt").write_text("the cat")
+    assert "less than one window" in command(evaluate, *scoring, "eval.datasets=[short.txt]")[2]
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    ["Hello, world", "What's up", "xin chào", "${x} \\${y} [a]=b\\", '"a" "b"', "null", "12"],
+)
+def test_generation_is_that_of_transformers(command, llama, prompt):
+    ids = tiny.tokenizer()(prompt, return_tensors="pt").input_ids
+    expected = tiny.model("llama").generate(ids, max_new_tokens=6, do_sample=False)[
+        0, ids.shape[1] :
+    ]
+    arguments = f"checkpoint={llama}", f"prompt={prompt}", "max_new_tokens=6", "device=cpu"
+    _, results, _ = command(generate, *arguments, "json=true")
+    assert results["token_ids"] == expected.tolist()
+    assert results["text"] == tiny.tokenizer().decode(expected)
+    assert results["tokens_per_second"] > 0
+
+
+@given(st.text("${}\\'\", a?=é", min_size=4))
+def test_any_text_passes_through_hydra(text):
+    assert compose("generate", GenerateConfig, {"checkpoint": "x", "prompt": text}).prompt == text
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
+def test_every_stop_token_reaches_the_checkpoint_and_is_obeyed(command, run, llama, file):
+    def generated(folder):
+        arguments = f"checkpoint={folder}", "prompt=the cat", "chat=true", "max_new_tokens=9"
+        return command(generate, *arguments, "json=true")[1]
+
+    ids = generated(run()["checkpoint"])["token_ids"]
+    folder = shutil.copytree(llama, Path("source"))
+    tiny.edit_json(folder / file, eos_token_id=[2, ids[4]])
+    stopped = generated(run(folder, out="stops")["checkpoint"])
+    assert (stopped["token_ids"], stopped["ended_by"]) == (
+        ids[: ids.index(ids[4]) + 1],
+        "stop token",
+    )
+    assert json.loads(Path("stops/model/generation_config.json").read_text())["eos_token_id"] == [
+        2,
+        ids[4],
+    ]
+
+
+def test_generation_ends_at_the_context_and_streams_from_disk(command, gpt2, monkeypatch):
+    arguments = f"checkpoint={gpt2}", "prompt=" + "x" * 120, "max_new_tokens=50", "json=true"
+    resident = command(generate, *arguments)[1]
+    monkeypatch.setattr("quant.pipeline.needs.whole", lambda _: 2**60)
+    streamed = command(generate, *arguments)[1]
+    assert resident["token_ids"] == streamed["token_ids"]
+    assert len(streamed["token_ids"]) == 8
+    assert [note["kind"] for note in streamed["fallbacks"]] == ["length", "memory"]
+
+
+def test_help_needs_no_torch():
+    script = "import sys, quant.__main__ as m; m.main(); assert 'torch' not in sys.modules"
+    assert b"wbits" in subprocess.check_output([sys.executable, "-c", script, "run", "--help"])

@@ -1,0 +1,167 @@
+"""Every back end of the packed product, against a float64 product of the plain codes."""
+
+import copy
+import subprocess
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quant_kernels import WIDTHS, PackedLinear, PackedWeight, backends, dense, native
+
+needs_triton = pytest.mark.skipif(not backends.has_triton(), reason="Triton is not installed")
+needs_native = pytest.mark.skipif(not native.library(), reason="built without a C compiler")
+PLACES = [
+    ("reference", "cpu"),
+    pytest.param("cpu", "cpu", marks=needs_native),
+    pytest.param("triton", "cpu", marks=needs_triton),
+    pytest.param("triton", "cuda", marks=[needs_triton, pytest.mark.gpu]),
+]
+
+
+def random_weight(outputs, inputs, size, bits, shuffled=False):
+    """A packed weight, and the float64 matrix that it stands for."""
+    groups = torch.arange(inputs) // size
+    groups = groups[torch.randperm(inputs)] if shuffled else groups
+    codes = torch.randint(2**bits, (outputs, inputs))
+    zeros = torch.randint(2**bits, (outputs, int(groups.max()) + 1))
+    scales = ((torch.rand(zeros.shape) + 0.5) / 2**bits).half()
+    matrix = (codes - zeros[:, groups]) * scales.double()[:, groups]
+    return PackedWeight.from_codes(codes, scales, zeros, groups, bits), matrix
+
+
+def distance(y, expected):
+    return float((y.cpu().double() - expected).norm() / expected.norm())
+
+
+@pytest.mark.parametrize(("backend", "device"), PLACES)
+@pytest.mark.parametrize("bits", WIDTHS)
+@pytest.mark.parametrize(
+    ("batch", "outputs", "inputs", "size", "shuffled"),
+    [
+        (1, 64, 128, 64, False),  # even tiles
+        (3, 48, 80, 32, False),  # a short last group
+        (19, 17, 96, 32, True),  # act-order with dynamic groups
+        (70, 33, 50, 50, False),  # whole rows; more rows than one chunk or tile
+        (2, 5, 40, 16, False),  # groups shorter than a step
+    ],
+)
+def test_awkward_shapes(backend, device, bits, batch, outputs, inputs, size, shuffled):
+    weight, matrix = random_weight(outputs, inputs, size, bits, shuffled)
+    x, bias = torch.randn(batch, inputs), torch.randn(outputs)
+    y = PackedLinear(weight, bias, backend).to(device)(x.to(device))
+    assert distance(y, x.double() @ matrix.T + bias) < (0.015 if backend == "cpu" else 1e-5)
+
+
+@pytest.mark.parametrize(("backend", "device"), PLACES)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_types_strided_input_and_no_input(backend, device, dtype):
+    weight, matrix = random_weight(40, 96, 32, 3)
+    layer = PackedLinear(weight, backend=backend).to(device, dtype)
+    x = torch.randn(2, 96, 3).to(device, dtype).transpose(1, 2)
+    y = layer(x)
+    assert (y.dtype, y.shape) == (dtype, (2, 3, 40))
+    assert distance(y, x.cpu().double() @ matrix.T) < 0.02
+    assert layer(x[:0]).shape == (0, 3, 40)
+    assert torch.equal(layer.scales.cpu(), weight.scales)
+
+
+@needs_native
+@pytest.mark.parametrize("isa", native.supported())
+@given(
+    bits=st.sampled_from(WIDTHS),
+    batch=st.integers(1, 20),
+    outputs=st.integers(1, 40),
+    inputs=st.integers(1, 200),
+    size=st.sampled_from([8, 32, 64, 200]),
+    shuffled=st.booleans(),
+)
+def test_each_instruction_set_is_exact_where_int8_is(
+    isa, bits, batch, outputs, inputs, size, shuffled
+):
+    torch.manual_seed(inputs)
+    weight, matrix = random_weight(outputs, inputs, size, bits, shuffled)
+    x = torch.randint(-1, 2, (batch, inputs)) * 127.0  # also the worst case for saturation
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("QUANT_CPU_ISA", isa)
+        y = PackedLinear(weight, backend="cpu")(x)
+    torch.testing.assert_close(y.double(), x.double() @ matrix.T, rtol=1e-5, atol=0.01)
+
+
+@needs_native
+def test_threads_change_nothing_and_nan_is_not_hidden():
+    layer = PackedLinear(random_weight(100, 128, 32, 4)[0], backend="cpu")
+    x = torch.randn(70, 128)
+    x[3, 5] = torch.nan
+    alone = layer(x)
+    torch.set_num_threads(3)
+    try:
+        together = copy.deepcopy(layer)(x)
+    finally:
+        torch.set_num_threads(1)
+    assert alone.isnan().all(1).nonzero().tolist() == [[3]]
+    assert torch.equal(alone.nan_to_num(), together.nan_to_num())
+
+
+def test_wrong_width_is_refused_before_a_kernel_reads_it():
+    with pytest.raises(ValueError, match="64"):
+        PackedLinear(random_weight(8, 64, 32, 4)[0])(torch.zeros(2, 32))
+
+
+def test_without_the_extension_auto_says_why_it_is_slower(monkeypatch):
+    monkeypatch.setattr(native, "library", lambda: None)
+    chosen = backends.choose_backend("auto", torch.device("cpu"))
+    assert chosen.name == "reference"
+    assert "C compiler" in chosen.detail
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("tokens", "m", "n"), [(1, 1, 1), (301, 70, 33), (520, 600, 64)])
+def test_outer_products_are_summed_in_float32(dtype, tokens, m, n):
+    a, b = torch.randn(tokens, m).to(dtype), torch.randn(tokens, n).to(dtype)
+    cross, square = torch.ones(m, n), torch.zeros(m, m)
+    dense.add_outer_products(cross, a, b)
+    dense.add_outer_products(square, a, a)
+    assert distance(cross, 1 + a.double().T @ b.double()) < 1e-6
+    assert distance(square.tril(), (a.double().T @ a.double()).tril()) < 1e-6
+
+
+def compile_for(capability, kernel, pointers, constants):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    kinds = dict.fromkeys(kernel.arg_names, "i32") | dict.fromkeys(constants, "constexpr")
+    source = triton.compiler.ASTSource(kernel, kinds | pointers, constants)
+    return triton.compile(source, target=GPUTarget("cuda", capability, 32))
+
+
+@needs_triton
+@pytest.mark.parametrize("capability", [75, 80, 90])
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_triton_product_compiles(capability, bits):
+    from quant_kernels.triton_matmul import matmul_kernel, tiling
+
+    kind = "*bf16" if capability == 90 else "*fp16"
+    pointers = {"x_ptr": kind, "y_ptr": kind, "scales_ptr": "*fp16", "zeros_ptr": "*u8"}
+    pointers |= {"words_ptr": "*i32", "groups_ptr": "*i32"}
+    for batch, ordered in ((1, True), (512, False)):
+        constants = {"N": 4096, "K": 4096, "BITS": bits, "ONE_GROUP_PER_TILE": ordered}
+        compiled = compile_for(capability, matmul_kernel, pointers, constants | tiling(batch))
+        assert f"sm_{capability}" in compiled.asm["ptx"]
+        assert capability < 80 or "mma" in compiled.asm["ptx"]
+
+
+@needs_triton
+@pytest.mark.parametrize("capability", [75, 80, 90])
+def test_triton_sweep_compiles_without_spills(capability, tmp_path):
+    from triton import knobs
+
+    from quant_kernels.triton_sweep import BLOCK_ROWS, sweep_kernel
+
+    pointers = {name: "*fp32" for name in sweep_kernel.arg_names if name.endswith("_ptr")}
+    constants = {"COLUMNS": 128, "TOP": 15, "BLOCK_COLUMNS": 128, "BLOCK_ROWS": BLOCK_ROWS}
+    compiled = compile_for(capability, sweep_kernel, pointers | {"codes_ptr": "*u8"}, constants)
+    (tmp_path / "sweep.cubin").write_bytes(compiled.asm["cubin"])
+    usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", "sweep.cubin"])
+    assert b"STACK:0 " in usage
