@@ -2,9 +2,11 @@ defaults:
   - common
   - _self_
   - dataset: auto
-  - method: gptq
+  - method: plus
   - target: gptq
   - eval: default
+  - without: nothing    # takes one part out of the method
+  - experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
@@ -15,6 +17,11 @@ dry_run: false
 wbits: 4              # 2, 3, 4 or 8
 groupsize: auto       # inputs per scale; -1 is a whole row
 sym: false
+bpw: null             # a budget in stored bits per weight, met by mixing widths; replaces wbits
+overrides: []         # PATTERN:BITS or PATTERN:BITS:GROUPSIZE; the first match wins
+skip: []              # patterns of matrices to leave in float
+head_bits: null
+embedding_bits: null
 
 nsamples: auto
 seqlen: auto

@@ -53,6 +53,8 @@ def quantize(
     with tempfile.TemporaryDirectory(prefix="quant-") as scratch:
         given = {"model": _model_location(model, tokenizer, Path(scratch))}
         given |= _dataset_settings(calibration, Path(scratch))
+        if isinstance(rules := settings.get("overrides"), dict):
+            settings["overrides"] = [f"{pattern}:{bits}" for pattern, bits in rules.items()]
         settings = dict(flatten(settings))
         if twice := given.keys() & settings.keys():
             raise Refusal(f"{', '.join(twice)} is given twice: as an argument and as a setting.")

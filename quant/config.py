@@ -22,7 +22,12 @@ Text = Annotated[str, Field(min_length=1)]
 Budget = Annotated[ByteSize, Field(ge=2**20)] | None
 Texts = Annotated[list[Text], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
 Auto = Literal["auto"]
+Width = Literal[2, 3, 4, 8]
 Part = dict[str, Any]  # a `_target_` and its arguments
+
+
+def is_group_size(size: int) -> bool:
+    return size == -1 or (size > 0 and size % 8 == 0)
 
 
 def _expects(description: str) -> Any:
@@ -57,9 +62,16 @@ class DatasetConfig(Settings):
 
 class MethodConfig(Settings):
     name: Text
-    grid: Part
+    weighting: Part | None
+    scaling: Part | None
     order: Part | None
+    target: Part | None
+    grid: Part
     rounding: Part | None
+    refinement: Part | None
+    guidance: Part | None
+    tuning: Part | None
+    distillation: Part | None
 
 
 class TargetConfig(Settings):
@@ -95,7 +107,12 @@ class RunConfig(CommonConfig):
     model: Text
     out: Text | None
     dry_run: bool
-    wbits: Literal[2, 3, 4, 8]
+    wbits: Width
+    bpw: Annotated[float, Field(gt=0)] | None
+    overrides: Texts
+    skip: Texts
+    head_bits: Width | None
+    embedding_bits: Width | None
     groupsize: Annotated[int, Field(strict=True)] | Auto = _expects(
         "a multiple of 8 (such as 32, 64 or 128), -1 for whole rows, or auto"
     )
@@ -116,7 +133,7 @@ class RunConfig(CommonConfig):
     @field_validator("groupsize")
     @classmethod
     def _possible_group(cls, size: int | str) -> int | str:
-        if isinstance(size, int) and size != -1 and (size <= 0 or size % 8):
+        if isinstance(size, int) and not is_group_size(size):
             raise ValueError("impossible group size")
         return size
 

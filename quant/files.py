@@ -72,7 +72,7 @@ def digest(*values: Any) -> str:
 
 def file_digest(path: Path) -> str:
     with path.open("rb") as handle:
-        return hashlib.file_digest(handle, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(handle, xxhash.xxh3_128).hexdigest()
 
 
 def cache_folder() -> Path:

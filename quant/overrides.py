@@ -21,7 +21,7 @@ from quant.errors import Refusal, first_line
 CONFIGS = "pkg://quant_conf"
 TEXT_KEYS = {"prompt", "model", "checkpoint", "reference", "out"}
 TEXT_KEYS |= {"dataset.path", "dataset.column", "eval.column"}
-TEXT_LIST_KEYS = {"eval.datasets", "eval.prompts"}
+TEXT_LIST_KEYS = {"eval.datasets", "eval.prompts", "overrides", "skip"}
 
 
 def _sweep_folder(*, _root_: DictConfig) -> str:
@@ -49,6 +49,11 @@ def _items(text: str) -> list[str]:
     return [_quoted(_unquoted(item.strip())) for item in found if item.strip()]
 
 
+def _settable(key: str) -> str:
+    """A part's arguments are listed by its class and not in YAML, so Hydra must let them be added."""
+    return f"++{key}" if re.fullmatch(r"method\.\w+\.[\w.]+", key) else key
+
+
 def protect(argument: str, sweep: bool) -> str:
     """Quote a free-text or path value, since Hydra's grammar rejects most ordinary text."""
     key, equals, value = argument.partition("=")
@@ -58,7 +63,7 @@ def protect(argument: str, sweep: bool) -> str:
         listed = [",".join(_items(text)) for text in lists] if lists else [_quoted(value)]
         return f"{key}=" + ",".join(f"[{items}]" for items in listed)
     if name not in TEXT_KEYS or not equals or (value == "null" and name != "prompt"):
-        return argument
+        return _settable(key) + equals + value
     if sweep and name not in ("prompt", "out"):
         return f"{key}={','.join(_items(value))}"
     return f"{key}={_quoted(_unquoted(value))}"
@@ -90,7 +95,7 @@ def _load(command: str, overrides: list[str]) -> DictConfig:
 
 def compose(command: str, schema: type[S], settings: Mapping[str, Any]) -> S:
     """The command's defaults, with `settings` (nested, or under dotted keys) laid over them."""
-    overrides = [f"{key}={_literal(value)}" for key, value in flatten(settings)]
+    overrides = [f"{_settable(key)}={_literal(value)}" for key, value in flatten(settings)]
     try:
         return to_settings(schema, _load(command, overrides))
     except HydraException as error:

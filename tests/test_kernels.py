@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quant_kernels import WIDTHS, PackedLinear, PackedWeight, backends, dense, native
+from quant_kernels.attention import causal_attention
 
 needs_triton = pytest.mark.skipif(not backends.has_triton(), reason="Triton is not installed")
 needs_native = pytest.mark.skipif(not native.library(), reason="built without a C compiler")
@@ -125,6 +126,22 @@ def test_outer_products_are_summed_in_float32(dtype, tokens, m, n):
     dense.add_outer_products(square, a, a)
     assert distance(cross, 1 + a.double().T @ b.double()) < 1e-6
     assert distance(square.tril(), (a.double().T @ a.double()).tril()) < 1e-6
+
+
+@pytest.mark.skipif(not native.bfloat16_library(), reason="needs AVX-512 bfloat16 instructions")
+@pytest.mark.parametrize(
+    ("heads", "shared", "length", "width"), [(1, 1, 1, 32), (6, 2, 77, 64), (3, 3, 160, 96)]
+)
+def test_attention(heads, shared, length, width):
+    q, k, v = (
+        torch.randn(2, length, n, width).mul(2).bfloat16().transpose(1, 2)
+        for n in (heads, shared, shared)
+    )
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        q.double(), k.double(), v.double(), is_causal=True, scale=0.2, enable_gqa=True
+    )
+    assert distance(causal_attention(q, k, v, 0.2), expected.transpose(1, 2)) < 0.003
+    assert causal_attention(q, k[:, :, :-1], v[:, :, :-1], 0.2) is None
 
 
 def compile_for(capability, kernel, pointers, constants):

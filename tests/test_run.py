@@ -158,7 +158,7 @@ def test_offloading_changes_nothing(run, tmp_path, monkeypatch, dtype):
     roomy = run(folder, **settings)
     monkeypatch.setattr(memory.Budget, "place", lambda *_: None)
     monkeypatch.setattr(walk, "MAX_PAUSED_BYTES", 0)
-    monkeypatch.setattr(walk, "MAX_SHARD_BYTES", 1000)
+    monkeypatch.setattr("quant.pipeline.entries.MAX_SHARD_BYTES", 1000)
     tight = run(folder, out="tight", **settings)
     assert same_weights(roomy, tight)
     assert roomy["eval"] == tight["eval"]
@@ -169,10 +169,10 @@ def test_offloading_changes_nothing(run, tmp_path, monkeypatch, dtype):
 def interrupt_after_first_block(patch):
     write = Journal.write
 
-    def interrupted(journal, index, entry):
-        if index == 1:
+    def interrupted(journal, index, entry, kind="block"):
+        if (index, kind) == (1, "block"):
             raise KeyboardInterrupt
-        write(journal, index, entry)
+        write(journal, index, entry, kind)
 
     patch.setattr(Journal, "write", interrupted)
 

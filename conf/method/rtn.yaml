@@ -1,6 +1,14 @@
 # Round to nearest: the baseline, which needs no calibration.
+# Every method has these parts, and null switches one off. docs/methods.md explains them.
 name: rtn
+weighting: null
+scaling: null
+order: null
+target: null
 grid:
   _target_: quant.solver.MinMaxGrid
-order: null
 rounding: null
+refinement: null
+guidance: null
+tuning: null
+distillation: null

@@ -47,7 +47,8 @@ def decode(
     config may hold, which would hide the damage that a sample is there to show.
     """
     generator = torch.Generator(model.device).manual_seed(seed)
-    tokens, state = prompts.to(model.device), {}
+    tokens = prompts.to(model.device)
+    state: dict[str, Any] = {}
     for _ in range(count):
         output = model(tokens, use_cache=True, logits_to_keep=1, **state)
         state = {} if output.get("cache") is None else {"cache": output.cache}

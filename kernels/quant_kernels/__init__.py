@@ -1,13 +1,14 @@
 """Packed weights, and the kernels that make and multiply them."""
 
 from quant_kernels.backends import Backend, BackendUnavailable, choose_backend
-from quant_kernels.layer import PackedLinear
+from quant_kernels.layer import PackedEmbedding, PackedLinear
 from quant_kernels.packing import WIDTHS, PackedWeight, pack, unpack
 
 __all__ = [
     "WIDTHS",
     "Backend",
     "BackendUnavailable",
+    "PackedEmbedding",
     "PackedLinear",
     "PackedWeight",
     "choose_backend",

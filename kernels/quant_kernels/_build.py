@@ -16,7 +16,7 @@ class BuildNative(build_ext):
         if self.compiler.compiler_type == "msvc":
             flags = ["/O2"]
         else:
-            flags = ["-O3", "-fno-math-errno", "-fno-trapping-math"]
+            flags = ["-O3", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"]
             ext.libraries = ["m"]
         # Only on Linux does the extension share torch's OpenMP runtime; two runtimes abort.
         if sys.platform == "linux":

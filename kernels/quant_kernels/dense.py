@@ -35,8 +35,8 @@ def add_outer_products(total: Tensor, a: Tensor, b: Tensor) -> None:
     If `a is b`, only the lower triangle of `total` is sure to be complete.
     """
     symmetric = a is b
-    library = native.library()
-    if a.is_cpu and a.dtype == b.dtype == torch.bfloat16 and library and library.quant_has_gram():
+    library = native.bfloat16_library()
+    if a.is_cpu and a.dtype == b.dtype == torch.bfloat16 and library:
         a = a.contiguous()
         b = a if symmetric else b.contiguous()
         pointers = a.data_ptr(), b.data_ptr(), total.data_ptr()

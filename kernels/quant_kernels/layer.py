@@ -1,4 +1,4 @@
-"""The packed layer, which stands in for a model's `Linear` or `Conv1D`."""
+"""The packed layers, which stand in for a model's `Linear`, `Conv1D` or `Embedding`."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -65,3 +65,28 @@ class PackedLinear(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_product": None}  # it holds raw addresses
+
+
+class PackedEmbedding(nn.Module):
+    """Rows of a packed matrix [vocabulary, width], looked up by the model's own embedding module.
+
+    Only the rows that are asked for are unpacked. The module keeps any scaling that it applies.
+    """
+
+    def __init__(self, table: PackedLinear, embedding: nn.Embedding) -> None:
+        super().__init__()
+        self.table, self.lookup = table, embedding
+        like = torch.empty(0, dtype=embedding.weight.dtype, device=table.qweight.device)
+        del embedding.weight
+        embedding.register_buffer("weight", like, persistent=False)
+        embedding.padding_idx = None
+
+    @property
+    def weight(self) -> Tensor:
+        """Empty, for code that asks an embedding for its type or device."""
+        return self.lookup.weight
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        rows, positions = tokens.unique(return_inverse=True)
+        weight = self.table.packed.dequantize(rows).to(self.weight.dtype)
+        return torch.func.functional_call(self.lookup, {"weight": weight}, (positions,))

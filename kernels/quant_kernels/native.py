@@ -3,7 +3,7 @@
 import ctypes
 import importlib.util
 import os
-from ctypes import c_char_p, c_int, c_int64, c_void_p
+from ctypes import c_char_p, c_float, c_int, c_int64, c_void_p
 from functools import cache
 
 INSTRUCTION_SETS = ("avx512_vnni", "avx2", "neon", "portable")  # fastest first
@@ -20,9 +20,16 @@ def library() -> ctypes.CDLL | None:
     loaded.quant_kernels.restype = c_void_p
     loaded.quant_matmul.argtypes = [c_void_p] * 4 + [c_int64, c_int]
     loaded.quant_sweep.argtypes = [c_void_p, c_void_p, c_int]
-    if loaded.quant_has_gram():
+    if loaded.quant_has_bfloat16():
         loaded.quant_gram.argtypes = [c_void_p] * 3 + [c_int64] * 3 + [c_int]
+        loaded.quant_attention.argtypes = [c_void_p] * 4 + [c_int64] * 5 + [c_float, c_int]
     return loaded
+
+
+def bfloat16_library() -> ctypes.CDLL | None:
+    """The library, if its bfloat16 kernels can run on this processor."""
+    loaded = library()
+    return loaded if loaded and loaded.quant_has_bfloat16() else None
 
 
 def supported() -> list[str]:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 WIDTHS = (2, 3, 4, 8)
+_ALL = slice(None)
 
 
 def word_count(codes: int, bits: int) -> int:
@@ -85,7 +86,7 @@ class PackedWeight:
         """uint8 [G, N]."""
         return unpack(self.qzeros.T, self.bits, self.outputs).T
 
-    def dequantize(self) -> Tensor:
-        """The matrix itself, in float32 [N, K]."""
-        group = self.g_idx.long()
-        return ((self.codes().float() - self.zeros()[group]) * self.scales[group]).T
+    def dequantize(self, rows: Tensor | slice = _ALL) -> Tensor:
+        """The matrix itself, or some of its rows, in float32 [N, K]."""
+        group, codes = self.g_idx.long(), unpack(self.qweight[:, rows], self.bits, self.inputs)
+        return ((codes.float() - self.zeros()[:, rows][group]) * self.scales[:, rows][group]).T

@@ -46,10 +46,10 @@ def load_calibration(
     name = config.dataset.name
     if name == "auto" and config.dataset.path:
         name = "file"
-    if name in ("auto", "none") and config.method.rounding is None:
+    if name in ("auto", "none") and config.method.rounding is None and config.bpw is None:
         return Calibration("none", torch.empty(0, 0, dtype=torch.int64))
     if name == "none":
-        raise Refusal(f"method={config.method.name} needs text. Name a dataset, or use method=rtn.")
+        raise Refusal("dataset=none goes only with method=rtn at a fixed width. Name a dataset.")
     try:
         wanted = "c4" if name == "auto" else name
         calibration = _load(wanted, config, source, widest, free_bytes, fallbacks)

@@ -15,8 +15,8 @@ from quant.source.tokenizer import separator
 from quant_eval.generation import decode
 from quant_kernels.dense import linear
 
-DOCUMENT = 256  # tokens: many short documents in a batch are far quicker than a few long ones
-BATCH = 64
+DOCUMENT = 128  # tokens: many short documents in a batch are far quicker than a few long ones
+BATCH = 128
 MAX_MINUTES = 20
 _SHARE_OF_PEAK = 0.3  # of the matrix product's speed that batched decoding is taken to reach
 _OTHERS = "Use dataset=c4, dataset=wikitext2, or your own text with dataset.path=FILE."

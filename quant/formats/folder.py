@@ -21,13 +21,12 @@ def write_folder(
     path: Path,
     source: Source,
     parts: Iterable[dict[str, Tensor]],
-    settings: dict[str, Any],
+    changes: dict[str, Any],
     shard_bytes: int,
 ) -> None:
-    """Write the tensors of `parts`, one shard at a time, with all else that a loader needs."""
-    config = read_json(source.folder / "config.json") | {"quantization_config": settings}
-    if source.weights.untied:
-        config["tie_word_embeddings"] = False
+    """Write the tensors of `parts`, one shard at a time, and the config with its `changes`."""
+    config = read_json(source.folder / "config.json") | changes
+    settings = changes["quantization_config"]
     generation = source.skeleton.generation_config.to_diff_dict()
     generation.pop("_from_model_config", None)  # or transformers may derive it afresh
     with written_aside(path) as aside:

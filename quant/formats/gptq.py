@@ -61,9 +61,27 @@ def _shifted_zeros(weight: PackedWeight, offset: int) -> Tensor:
     return pack(zeros.T, weight.bits).T.contiguous()
 
 
-def settings(scheme: Scheme, reordered: bool, details: dict[str, Any]) -> dict[str, Any]:
-    """The `quantization_config`. `reordered` says that groups are not runs of inputs."""
+def settings(
+    scheme: Scheme,
+    schemes: Mapping[str, Scheme | None],
+    packed_head: bool,
+    reordered: bool,
+    details: dict[str, Any],
+) -> dict[str, Any]:
+    """The `quantization_config`: `scheme`, and a rule for each of `schemes` that is another or None.
+
+    `reordered` says that groups are not runs of inputs.
+    """
     name = "gptq" if scheme.symmetric else "gptq_v2"
+    rules: dict[str, Any] = {}
+    for module, own in schemes.items():
+        if own is None:
+            rules[f"-:{re.escape(module)}$"] = {}
+        elif own != scheme:
+            rules[f"+:{re.escape(module)}$"] = {"bits": own.bits, "group_size": own.group_size}
+    exceptions: dict[str, Any] = {"dynamic": rules} if rules else {}
+    if None in schemes.values():  # transformers reads no rules, but does match these names' ends
+        exceptions["modules_in_block_to_quantize"] = [[k] for k, own in schemes.items() if own]
     return {
         "quant_method": "gptq",
         "bits": scheme.bits,
@@ -72,7 +90,8 @@ def settings(scheme: Scheme, reordered: bool, details: dict[str, Any]) -> dict[s
         "sym": scheme.symmetric,
         "checkpoint_format": name,
         "format": name,
-        "lm_head": False,
+        "lm_head": packed_head,
+        **exceptions,
         "pack_dtype": "int32",
         "meta": {"quantizer": [f"quant:{version('quant')}"], **details},
     }

@@ -1,101 +1,135 @@
 """Quantizing one block: for each stage, gather statistics, solve, and put the result in place."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from quant import solver
 from quant.console import Fallbacks
 from quant.errors import Refusal, some
-from quant.formats import gptq
+from quant.pipeline.guides import Guide, read_guide
 from quant.pipeline.passes import Passes
-from quant.pipeline.preflight import Plan
+from quant.pipeline.plan import Plan
+from quant.pipeline.probes import Stage
 from quant.pipeline.replay import Stream
-from quant.pipeline.survey import Stage
+from quant.pipeline.tune import tune_block
 
-Record = dict[str, Any]
+
+@dataclass(frozen=True)
+class Streams:
+    """The calibration windows as they enter a block."""
+
+    quantized: Stream  # through the quantized blocks before it
+    original: Stream | None  # through the float blocks, where the method compares the two
+    keep: int  # the batches of each that may stay paused between stages
 
 
 def quantize_block(
-    plan: Plan, index: int, stream: Stream | None, keep: int, fallbacks: Fallbacks
-) -> tuple[dict[str, Tensor], list[Record]]:
-    """The block's packed tensors and a record of each matrix. Moves `stream` past the block."""
-    source, method, stages = plan.source, plan.method, plan.blocks[index].stages
-    block, prefix = source.block(index), source.block_names[index]
-    keep = keep if method.true_sequential else 0
-    passes = Passes(block, index, source.matrices(index), stream, keep) if stream else None
-    tensors: dict[str, Tensor] = {}
-    records: list[Record] = []
+    plan: Plan, index: int, streams: Streams | None, fallbacks: Fallbacks
+) -> dict[str, solver.Solution]:
+    """The solution for each of the block's matrices, by full name. Moves `streams` past it."""
+    source, method, layout = plan.source, plan.method, plan.blocks[index]
+    block, prefix, guide = source.block(index), source.block_names[index], read_guide(plan, index)
+    own = original = None
+    if streams:
+        keep = streams.keep if method.true_sequential else 0
+        own = Passes(block, index, layout, streams.quantized, keep)
+        if streams.original:
+            original = Passes(source.block(index), index, layout, streams.original, keep)
 
+    def replace_weights(solved: dict[str, solver.Solution]) -> None:
+        for name, solution in solved.items():
+            _weight(block, name.removeprefix(f"{prefix}.")).copy_(solution.weight())
+
+    stages = [s for s in layout.stages if any(f"{prefix}.{name}" in plan.schemes for name in s)]
+    solutions: dict[str, solver.Solution] = {}
     for together in [[stage] for stage in stages] if method.true_sequential else [stages]:
-        for stage, statistics in _gather(passes, together).items():
-            names = [f"{prefix}.{name}" for name in stage]
-            hessian = statistics.hessian() if statistics else None
-            if passes and not statistics:
-                fallbacks.add("rtn", f"No token reached {some(names)}: rounded to nearest.")
-            curvature = _factor(hessian, method, some(names), fallbacks)
-            for name, local in zip(names, stage, strict=True):
-                layer: Any = block.get_submodule(local)
-                weight = layer.weight.float()
-                result = solver.solve(
-                    weight, curvature, plan.scheme, method, source.runtime.backend.name
-                )
-                rounded = result.dequantize()
-                if not rounded.isfinite().all():
-                    raise Refusal(f"The weights of {name} are too large for float16 scales.")
-                records.append(
-                    {
-                        "name": name,
-                        "bits": plan.scheme.bits,
-                        "damping": curvature.damping if curvature else None,
-                        "attempts": curvature.attempts if curvature else 0,
-                        "dead_inputs": 0
-                        if hessian is None
-                        else int((hessian.diagonal() == 0).sum()),
-                        "error": solver.relative_error(weight, rounded, hessian),
-                    }
-                )
-                tensors |= gptq.tensors(name, result.pack(plan.scheme.bits), plan.scheme)
-                layer.weight.copy_(rounded)
-    if passes:
-        passes.finish()
-    return tensors, records
+        gathered = _gather(together, own, original if method.target else None, guide) if own else {}
+        for stage in together:
+            names = [name for name in stage if f"{prefix}.{name}" in plan.schemes]
+            weights = {f"{prefix}.{name}": _weight(block, name).float() for name in names}
+            if own and stage not in gathered:
+                fallbacks.add("rtn", f"No token reached {some(weights)}: rounded to nearest.")
+            fold, fishers = plan.fold(index, stage), [guide.fisher(name) for name in names]
+            ties = fold.channels if fold else None
+            solved = solve_stage(plan, weights, gathered.pop(stage, None), fallbacks, ties, fishers)
+            replace_weights(solved)
+            solutions |= solved
+
+    if original:
+        original.finish()
+    if own and original and method.tuning and solutions:
+        own.restart()
+        wanted = original.stream.hidden
+        solutions = tune_block(plan, method.tuning, index, solutions, own.stream, wanted, guide)
+        replace_weights(solutions)
+    if own:
+        own.finish()
+    return solutions
 
 
-def _gather(passes: Passes | None, stages: list[Stage]) -> dict[Stage, solver.Statistics | None]:
-    """The statistics of each stage's input, summed in the order of the batches."""
-    found: dict[Stage, solver.Statistics | None] = dict.fromkeys(stages)
-    if passes is None:
-        return found
-    for batch in range(len(passes.stream)):
+def _weight(block: nn.Module, name: str) -> Any:
+    return block.get_submodule(name).weight
+
+
+def _gather(
+    stages: list[Stage], own: Passes, original: Passes | None, guide: Guide
+) -> dict[Stage, solver.Statistics]:
+    """The statistics of each stage that a token reaches, summed in the order of the batches."""
+    found: dict[Stage, solver.Statistics] = {}
+    for batch in range(len(own.stream)):
+        tokens = own.stream.tokens(batch)
         for stage in stages:
-            if (y := passes.inputs(batch, stage[0])) is not None:
-                statistics = found[stage] = found[stage] or solver.Statistics(y.shape[1], y.device)
-                statistics.add(y)
-        passes.release(batch)
+            if (y := own.inputs(batch, stage[0])) is None:
+                continue
+            if stage not in found:
+                found[stage] = solver.Statistics(y.shape[1], y.device)
+            if len(y) != tokens.stop - tokens.start:  # an expert: the float model routes otherwise
+                found[stage].add(y)
+                continue
+            x = original.inputs(batch, stage[0]) if original else None
+            x = x if x is not None and x.shape == y.shape else None
+            residual = gap = None
+            if stage[0] in own.layout.writers and (original or guide.method.weighting):
+                residual = own.residual(batch)
+                gap = original.residual(batch) - residual if original and x is not None else None
+            found[stage].add(y, x, gap, guide.token_weights(stage, tokens, residual))
+        for passes in filter(None, (own, original)):
+            passes.release(batch)
     return found
 
 
-def _factor(
-    hessian: Tensor | None, method: solver.Method, names: str, fallbacks: Fallbacks
-) -> solver.Curvature | None:
-    """The curvature that the named matrices share, or None if they are rounded to nearest."""
-    if hessian is None:
-        return None
-    if not hessian.isfinite().all():
-        raise Refusal(
-            f"The inputs of {names} hold a NaN or an infinity, which no damping can mend. "
-            "If the model runs in float16, use dtype=float32."
-        )
-    if method.rounding is None:
-        return None
-    if dead := int((hessian.diagonal() == 0).sum()):
-        fallbacks.add("dead", f"{dead} inputs of {names} were always 0: rounded to nearest.")
-    try:
-        curvature = solver.factor(hessian, method.damp, method.order)
-    except solver.SingularHessian as error:
-        fallbacks.add("rtn", f"The Hessian of {names} is {error}: rounded to nearest.")
-        return None
-    if curvature.attempts > 1:
-        fallbacks.add("damping", f"The Hessian of {names} needed damping {curvature.damping:g}.")
-    return curvature
+def solve_stage(
+    plan: Plan,
+    weights: dict[str, Tensor],
+    statistics: solver.Statistics | None,
+    fallbacks: Fallbacks,
+    ties: Tensor | None = None,
+    fishers: Sequence[Tensor | None] = (),
+) -> dict[str, solver.Solution]:
+    """`solver.solve` on the named matrices, with every retry and fallback put on record."""
+    method, names = plan.method, some(weights)
+    matrices = [(weight, plan.schemes[name]) for name, weight in weights.items()]
+    solutions = None
+    if statistics:
+        if not statistics.hessian().isfinite().all():
+            raise Refusal(
+                f"The inputs of {names} hold a NaN or an infinity, which no damping can mend. "
+                "If the model runs in float16, use dtype=float32."
+            )
+        if method.rounding and (dead := int((statistics.hessian().diagonal() == 0).sum())):
+            fallbacks.add("dead", f"{dead} inputs of {names} were always 0: rounded to nearest.")
+        try:
+            solutions = solver.solve(
+                matrices, statistics, method, ties, fishers, plan.source.runtime.backend.name
+            )
+        except solver.SingularHessian as error:
+            fallbacks.add("rtn", f"The Hessian of {names} is {error}: rounded to nearest.")
+    solutions = solutions or [solver.nearest(*matrix, method.grid) for matrix in matrices]
+    if solutions[0].attempts > 1:
+        fallbacks.add("damping", f"The Hessian of {names} needed damping {solutions[0].damping:g}.")
+    if not all(solution.quantized.scales.isfinite().all() for solution in solutions):
+        raise Refusal(f"The weights of {names} are too large for float16 scales. Skip them.")
+    return dict(zip(weights, solutions, strict=True))

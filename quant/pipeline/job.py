@@ -14,12 +14,15 @@ from quant.console import Fallbacks, say
 from quant.errors import Refusal, first_line
 from quant.files import write_json
 from quant.formats import open_model
+from quant.pipeline.entries import save_checkpoint
 from quant.pipeline.memory import peak_resident_bytes
-from quant.pipeline.preflight import Plan, preflight
+from quant.pipeline.plan import Plan
+from quant.pipeline.preflight import preflight
 from quant.pipeline.sampling import samples
 from quant.pipeline.scoring import score_all
 from quant.pipeline.tracking import Tracker
-from quant.pipeline.walk import save, walk
+from quant.pipeline.walk import walk
+from quant.pipeline.widths import allocated
 from quant.summary import describe_plan
 
 SCHEMA = 1  # of results.json
@@ -38,7 +41,8 @@ def execute(config: RunConfig, out_is_parent: bool = False) -> dict[str, Any]:
 
         out = plan.journal.out
         with plan.journal.claimed(), closing(Tracker(config, out, fallbacks)) as tracker:
-            results |= _quantize(plan, tracker, fallbacks)
+            plan = allocated(plan, fallbacks)
+            results = _planned(plan, fallbacks) | _quantize(plan, tracker, fallbacks)
             if not (out / "results.json").exists():  # so that a failed evaluation loses nothing
                 write_json(
                     out / "results.json", results | {"peak_memory_bytes": peak_resident_bytes()}
@@ -95,12 +99,12 @@ def _quantize(plan: Plan, tracker: Tracker, fallbacks: Fallbacks) -> dict[str, A
             resumed += was_done
             tracker.block(record)
         with plan.journal.closing(records):
-            save(plan)
+            save_checkpoint(plan)
     for record in records:
         for note in record["fallbacks"]:
             fallbacks.add(**note)
     return {
-        "resumed_blocks": resumed,
+        "resumed_blocks": min(resumed, len(plan.blocks)),
         "seconds": {"quantize": sum(record["seconds"] for record in records)},
         "layers": [layer for record in records for layer in record["layers"]],
     }

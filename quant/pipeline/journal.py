@@ -2,12 +2,14 @@
 
 journal/run.json              the version of this layout, and the run's identity
 journal/block-N.safetensors   a finished block's tensors, with its records
+journal/guide-N.safetensors   the end loss's gradients at a block, for `method=tuned`
+journal/widths.json           the widths that were chosen for `bpw`
 journal/records.json          all blocks' records, which outlast their tensors
 model/                        the checkpoint, which appears whole or not at all
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -88,15 +90,22 @@ class Journal:
         finally:
             lock.release()
 
-    def _entry_path(self, index: int) -> Path:
-        return self._folder / f"block-{index:04}.safetensors"
+    def _entry_path(self, index: int, kind: str) -> Path:
+        return self._folder / f"{kind}-{index:04}.safetensors"
 
-    def read(self, index: int) -> Entry | None:
-        found = load_tensors(self._entry_path(index))
+    def read(self, index: int, kind: str = "block") -> Entry | None:
+        found = load_tensors(self._entry_path(index, kind))
         return Entry(*found) if found else None
 
-    def write(self, index: int, entry: Entry) -> None:
-        save_tensors(self._entry_path(index), entry.tensors, entry.record)
+    def write(self, index: int, entry: Entry, kind: str = "block") -> None:
+        save_tensors(self._entry_path(index, kind), entry.tensors, entry.record)
+
+    def remembered(self, name: str, decide: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """A decision that must not change when the run is resumed, even on another machine."""
+        path = self._folder / f"{name}.json"
+        if not path.exists():
+            write_json(path, decide())
+        return read_json(path)
 
     def finished(self) -> list[dict[str, Any]] | None:
         """Every block's record, if the checkpoint has been written."""
@@ -108,5 +117,5 @@ class Journal:
         """Around the writing of the checkpoint, which makes the blocks' files redundant."""
         write_json(self._records, {"blocks": records})
         yield
-        for path in self._folder.glob("block-*.safetensors"):
+        for path in self._folder.glob("*.safetensors"):
             path.unlink()

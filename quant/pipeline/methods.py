@@ -10,11 +10,24 @@ from quant.config import Part, RunConfig
 from quant.errors import Refusal, first_line
 from quant.solver import Method
 
-_DUTIES = {"grid": "fit", "order": "permutation", "rounding": "round"}  # the method each part needs
+_DUTIES = {  # each part, and the method that it must have
+    "weighting": "weights",
+    "scaling": "factors",
+    "order": "permutation",
+    "target": "aim",
+    "grid": "fit",
+    "rounding": "round",
+    "refinement": "refine",
+    "guidance": "round_rows",
+    "tuning": "optimizer",
+    "distillation": "optimizer",
+}
 
 
 def build_method(config: RunConfig) -> Method:
     parts = {name: _build(name, getattr(config.method, name)) for name in _DUTIES}
+    if parts["rounding"] is None:
+        parts = {"grid": parts["grid"]}
     if not config.act_order:
         parts["order"] = None
     knobs = config.model_dump(include={"damp", "static_groups", "true_sequential"})
@@ -43,7 +56,9 @@ def describe(method: Method) -> dict[str, Any]:
         if field.name in _DUTIES and value is not None:
             kind = type(value)
             plain = bool | int | float | str | list | tuple
-            arguments = {k: v for k, v in vars(value).items() if isinstance(v, plain)}
+            arguments = {
+                k: v for k, v in getattr(value, "__dict__", {}).items() if isinstance(v, plain)
+            }
             module = (
                 "quant.solver" if kind.__module__.startswith("quant.solver.") else kind.__module__
             )

@@ -5,16 +5,12 @@ from torch import Tensor, nn
 from quant.config import RunConfig
 from quant.pipeline.memory import Budget
 from quant.pipeline.replay import LOGITS_AT_ONCE, batch_size
+from quant.solver import Method
 from quant.source.model import Source
 
 
 def _count(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
-
-
-def _shapes(source: Source) -> list[tuple[int, int]]:
-    blocks = range(len(source.block_names))
-    return [shape for index in blocks for shape in source.matrices(index).values()] or [(0, 0)]
 
 
 def block(source: Source) -> int:
@@ -46,18 +42,26 @@ def one_pass(source: Source, windows: Tensor) -> int:
     """The intermediate tensors of one batch inside a block."""
     count, length = windows.shape
     tokens = min(count, batch_size(max(length, 1), source.runtime.device)) * length
-    widest = max(max(shape) for shape in _shapes(source))
+    widest = max(max(shape) for shape in source.block_shapes.values())
     return tokens * (6 * source.width + 3 * widest) * source.runtime.dtype.itemsize
 
 
-def quantizing(source: Source, windows: Tensor, sequential: bool) -> int:
-    """A block, a batch, and the solver's float32 copies of one matrix and its Hessian."""
-    shapes = _shapes(source)
-    solver = max(4 * (6 * m * n + (5 * n * n if windows.numel() else 0)) for m, n in shapes)
-    waiting = 0 if sequential else sum(4 * n * n for _, n in source.matrices(0).values())
-    return max(2 * shell(source), 2 * block(source) + solver + waiting) + 2 * one_pass(
-        source, windows
-    )
+def quantizing(source: Source, windows: Tensor, method: Method) -> int:
+    """A block and a batch for each stream, and the solver's copies of a matrix and its Hessian."""
+    streams = 2 if method.follows_float_model else 1
+    squares = 4 + streams if windows.numel() else 0
+    solver = max(4 * (8 * m * n + squares * n * n) for m, n in source.block_shapes.values())
+    if not method.true_sequential:
+        solver += sum(4 * streams * n * n for _, n in source.matrices(0).values())
+    if method.tuning:  # steps, knobs, gradients and Adam's two moments, and autograd's copies
+        solver = max(solver, 8 * 4 * block(source) // source.runtime.dtype.itemsize)
+    work = (1 + streams) * block(source) + solver
+    return max(2 * shell(source), work) + 2 * streams * one_pass(source, windows)
+
+
+def distilling(source: Source) -> int:
+    """Every block's codes, as bytes and as float32 steps, and the work on one."""
+    return 5 * sum(m * n for m, n in source.block_shapes.values()) + 8 * block(source)
 
 
 def scoring(source: Source, windows: Tensor) -> int:
@@ -66,8 +70,10 @@ def scoring(source: Source, windows: Tensor) -> int:
     return max(heads, 2 * block(source)) + 2 * one_pass(source, windows)
 
 
-def check(config: RunConfig, source: Source, calibration: Tensor, tests: list[Tensor]) -> None:
+def check(
+    config: RunConfig, source: Source, method: Method, calibration: Tensor, tests: list[Tensor]
+) -> None:
     """Refuse a run whose quantization or evaluation would not fit."""
-    steps = [("Quantizing", quantizing(source, calibration, config.true_sequential))]
+    steps = [("Quantizing", quantizing(source, calibration, method))]
     for purpose, count in steps + [("Scoring", scoring(source, windows)) for windows in tests]:
         Budget.measure(config, source.runtime.device).reserve(count, purpose)

@@ -6,17 +6,18 @@ holds its intermediate tensors, so those that do not fit in memory start again f
 with the same result.
 """
 
-from collections.abc import Iterable
 from functools import partial
 
 from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
+from quant.pipeline.probes import BlockPlan
 from quant.pipeline.replay import Stream
 
 
 class _Pass(greenlet):
     stop_at: str | None = None
+    written: tuple[Tensor, ...] = ()  # what the block has added to the residual stream so far
 
 
 def _pause_if_wanted(name: str, _: nn.Module, args: tuple[Tensor, ...]) -> None:
@@ -25,16 +26,37 @@ def _pause_if_wanted(name: str, _: nn.Module, args: tuple[Tensor, ...]) -> None:
         current.parent.switch(args[0])
 
 
+def _note_addition(_: nn.Module, __: tuple[Tensor, ...], output: Tensor) -> None:
+    current = getcurrent()
+    if isinstance(current, _Pass) and current.stop_at is not None:
+        current.written += (output.clone(),)
+
+
 class Passes:
     """A stream's passes through one block. The first `keep` batches stay paused between stages."""
 
     def __init__(
-        self, block: nn.Module, index: int, matrices: Iterable[str], stream: Stream, keep: int
+        self, block: nn.Module, index: int, layout: BlockPlan, stream: Stream, keep: int
     ) -> None:
-        self.block, self.index, self.stream, self.keep = block, index, stream, keep
+        self.block, self.index, self.layout, self.stream, self.keep = (
+            block,
+            index,
+            layout,
+            stream,
+            keep,
+        )
         self._paused: dict[int, _Pass] = {}
-        for name in matrices:
+        for name, *_ in layout.stages:
             block.get_submodule(name).register_forward_pre_hook(partial(_pause_if_wanted, name))
+        for name in layout.writers:
+            block.get_submodule(name).register_forward_hook(_note_addition)
+
+    def residual(self, batch: int) -> Tensor:
+        """The residual stream where the batch is paused, in float32 [tokens, width]."""
+        total = self.stream.hidden[batch].flatten(0, -2).float()
+        for addition in self._paused[batch].written:
+            total += addition.view_as(total)
+        return total
 
     def inputs(self, batch: int, name: str) -> Tensor | None:
         """What the matrix `name` is given, [tokens, inputs]; None if the batch never reaches it."""
@@ -48,6 +70,11 @@ class Passes:
         """Be done with a batch for now."""
         if batch >= self.keep and batch in self._paused:
             self._paused.pop(batch).throw()
+
+    def restart(self) -> None:
+        """Drop every paused pass, because weights behind it are about to change."""
+        while self._paused:
+            self._paused.popitem()[1].throw()
 
     def finish(self) -> None:
         """Run every pass to its end, which moves the stream on to the next block."""

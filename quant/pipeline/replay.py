@@ -58,6 +58,11 @@ class Stream:
     def call(self, batch: int, index: int) -> Call:
         return self.calls[self.hidden.shape(batch)[0]][index]
 
+    def tokens(self, batch: int) -> slice:
+        """Which of all the windows' tokens a batch holds."""
+        start = batch * self.hidden.shape(0)[:-1].numel()
+        return slice(start, start + self.hidden.shape(batch)[:-1].numel())
+
     def advance(self, block: nn.Module, index: int) -> None:
         """Pass every batch through the block that has that index."""
         for batch in range(len(self)):
@@ -79,7 +84,7 @@ class Shell:
         self.model = source.shell(lambda *args, **kwargs: cell[0](*args, **kwargs))
         head = self.model.get_output_embeddings()
         if type(head) is nn.Linear:
-            head.forward = Dense(head).forward  # type: ignore[method-assign]
+            head.forward = Dense(head).forward  # type: ignore[method-assign, assignment]
 
     def run(self, tokens: Tensor, stub: Any) -> Tensor:
         """Logits [windows, length, vocabulary], with `stub(index, ...)` as the blocks."""
@@ -129,11 +134,31 @@ class Shell:
 
     def logits(self, hidden: Tensor) -> Iterator[Tensor]:
         """The logits [tokens, vocabulary] of the last block's output [tokens, width], in chunks."""
-        extras = self._extras
-        for chunk in hidden.split(max(16, LOGITS_AT_ONCE // self.source.vocabulary)):
-            output = _as_output(chunk[None], extras)
-            tokens = torch.zeros(1, len(chunk), dtype=torch.int64)
-            yield self.run(tokens, lambda *_, output=output, **__: output)[0]
+        return (self.leave(chunk[None])[0] for chunk in hidden.split(self.chunk_length))
+
+    @property
+    def chunk_length(self) -> int:
+        return max(16, LOGITS_AT_ONCE // self.source.vocabulary)
+
+    def leave(self, hidden: Tensor) -> Tensor:
+        """All the logits of the last block's output [windows, length, width]."""
+        output = _as_output(hidden, self._extras)
+        return self.run(torch.zeros(hidden.shape[:2], dtype=torch.int64), lambda *_, **__: output)
+
+    def head_inputs(self, hidden: Tensor) -> Tensor:
+        """What the head is given [tokens, width], for the last block's output."""
+        seen = []
+
+        def capture(_: nn.Module, args: tuple[Tensor, ...]) -> None:
+            seen.append(args[0])
+            raise _Captured
+
+        with (
+            self.model.get_output_embeddings().register_forward_pre_hook(capture),
+            suppress(_Captured),
+        ):
+            self.leave(hidden)
+        return seen[0].flatten(0, -2)
 
 
 def _as_output(hidden: Tensor, extras: int | None) -> Any:

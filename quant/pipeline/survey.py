@@ -1,27 +1,20 @@
 """One short pass through the float model, before any work: it checks the weights, proves that
-replaying the blocks is the model's own computation, and sees which matrices share an input."""
+replaying the blocks is the model's own computation, and probes their structure."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from quant.errors import Refusal
+from quant.pipeline.probes import BlockPlan, probe
 from quant.pipeline.replay import Call, Shell, hidden_of
 from quant.source.model import Source
 
 TOKENS = 16
 
-Stage = tuple[str, ...]  # matrices that read the same input, by their names within the block
 
-
-@dataclass(frozen=True)
-class BlockPlan:
-    stages: list[Stage]  # in the order in which they run
-
-
-def survey(source: Source) -> list[BlockPlan]:
+def survey(source: Source, with_folds: bool) -> list[BlockPlan]:
     """Each block's plan. Refuses a model whose replay is not its forward pass."""
     shell, dtype = Shell(source), source.runtime.dtype
     _check_finite(shell.model, "")
@@ -32,6 +25,7 @@ def survey(source: Source) -> list[BlockPlan]:
     expected, _ = shell.enter(tokens)
     _, calls = shell.enter(others)  # a run reuses one batch's arguments for all
     plans: list[BlockPlan] = []
+    by_kind: dict[str, BlockPlan] = {}  # blocks that are built alike are probed once
 
     def watch(index: int, *args: Any, **kwargs: Any) -> Any:
         nonlocal expected
@@ -39,13 +33,16 @@ def survey(source: Source) -> list[BlockPlan]:
         _check_same(expected, hidden, dtype, f"the input of {name}", in_order=index == len(plans))
         block = source.block(index)
         _check_finite(block, f"{name}.")
-        replayed, plan = _trace(block, list(source.matrices(index)), calls[index], hidden.clone())
+        replayed = calls[index].run(block, hidden.clone())
+        if (kind := repr(block) + repr(source.matrices(index))) not in by_kind:
+            by_kind[kind] = probe(block, calls[index], hidden, with_folds)
+        del block
         output = source.own_block(index)(*args, **kwargs)
         expected = hidden_of(output).clone()
         if not expected.isfinite().all():
             raise Refusal(f"The output of {name} is not finite in {dtype}. Use dtype=float32.")
         _check_same(expected, replayed, dtype, f"the output of {name}")
-        plans.append(plan)
+        plans.append(by_kind[kind])
         return output
 
     logits = shell.run(tokens, watch)
@@ -54,25 +51,6 @@ def survey(source: Source) -> list[BlockPlan]:
         logits, replayed, dtype, "the logits", in_order=len(plans) == len(source.block_names)
     )
     return plans
-
-
-def _trace(
-    block: nn.Module, names: list[str], call: Call, hidden: Tensor
-) -> tuple[Tensor, BlockPlan]:
-    """Run the block, and group its matrices by the tensor that they are given."""
-    inputs: dict[str, Tensor] = {}
-    for name in names:
-
-        def note(_: nn.Module, args: tuple[Tensor], name: str = name) -> None:
-            inputs.setdefault(name, args[0])
-
-        block.get_submodule(name).register_forward_pre_hook(note)
-    output = call.run(block, hidden)
-    stages: dict[Any, Stage] = {}
-    for name in [*inputs, *(name for name in names if name not in inputs)]:
-        key = id(inputs[name]) if name in inputs else name
-        stages[key] = (*stages.get(key, ()), name)
-    return output, BlockPlan(list(stages.values()))
 
 
 def _check_finite(module: nn.Module, prefix: str) -> None:

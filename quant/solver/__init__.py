@@ -4,29 +4,54 @@ W [m, n] is a weight matrix, Q its quantized form, and H [n, n] the damped secon
 inputs. The solver minimizes L = tr((T − Q) H (T − Q)ᵀ), where for GPTQ the target T is W.
 """
 
+from quant.solver.allocation import allocate
 from quant.solver.curvature import Curvature, NotFinite, SingularHessian, factor
 from quant.solver.grid import Grid, MinMaxGrid, Quantized, Scheme, round_to_nearest, storable
-from quant.solver.order import ActOrder, Order
-from quant.solver.rounding import Problem, Rounding, Sweep
-from quant.solver.solve import Method, relative_error, solve
-from quant.solver.statistics import Statistics
+from quant.solver.guidance import EndLoss
+from quant.solver.order import ActOrder, MinPivot, Order
+from quant.solver.refinement import Descent, Refinement
+from quant.solver.rounding import Problem, Rounding, Sweep, TrialSweep
+from quant.solver.scaling import BalancedScaling, Scaling
+from quant.solver.search import SearchGrid
+from quant.solver.solution import Solution
+from quant.solver.solve import Method, nearest, relative_error, solve
+from quant.solver.statistics import ResidualWeighting, Statistics, Weighting
+from quant.solver.target import CorrectedTarget, Target
+from quant.solver.tuning import BlockTuning, Distillation
 
 __all__ = [
     "ActOrder",
+    "BalancedScaling",
+    "BlockTuning",
+    "CorrectedTarget",
     "Curvature",
+    "Descent",
+    "Distillation",
+    "EndLoss",
     "Grid",
     "Method",
     "MinMaxGrid",
+    "MinPivot",
     "NotFinite",
     "Order",
     "Problem",
     "Quantized",
+    "Refinement",
+    "ResidualWeighting",
     "Rounding",
+    "Scaling",
     "Scheme",
+    "SearchGrid",
     "SingularHessian",
+    "Solution",
     "Statistics",
     "Sweep",
+    "Target",
+    "TrialSweep",
+    "Weighting",
+    "allocate",
     "factor",
+    "nearest",
     "relative_error",
     "round_to_nearest",
     "solve",

@@ -1,11 +1,12 @@
 """Damping the Hessian and factoring it as H = (I + A) D (I + A)ᵀ."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from quant.solver.order import Order
+from quant.solver.order import Order, by_whole_groups
 
 ATTEMPTS = 8
 GROWTH = 10.0  # of the damping, from one attempt to the next
@@ -36,11 +37,20 @@ class Curvature:
         """D [n], in the matrix's own order."""
         return self.pivots[self.order.argsort()]
 
+    def divide(self, rows: Tensor) -> Tensor:
+        """`rows` [m, n] times H⁻¹."""
+        divided = partial(torch.linalg.solve_triangular, left=False, unitriangular=True)
+        rows = divided(self.feedback.T, rows[:, self.order], upper=False) / self.pivots
+        return divided(self.feedback, rows, upper=True)[:, self.order.argsort()]
 
-def factor(hessian: Tensor, damp: float, order: Order | None) -> Curvature:
+
+def factor(
+    hessian: Tensor, damp: float, order: Order | None, groups: Tensor | None = None
+) -> Curvature:
     """Factor an undamped H [n, n], with the least damping of `damp`, 10·`damp`, ... that works.
 
     An input that was always 0 is coupled to no other, so its weights are rounded to nearest.
+    With `groups` [n], the order keeps the inputs of each group together.
     """
     diagonal = hessian.diagonal()
     if not hessian.isfinite().all():
@@ -52,9 +62,10 @@ def factor(hessian: Tensor, damp: float, order: Order | None) -> Curvature:
         damped = hessian.clone()
         damped.diagonal().copy_(alive + damping * mean)
         columns = order.permutation(damped) if order else torch.arange(len(alive)).to(alive.device)
+        columns = columns if groups is None else by_whole_groups(columns, groups)
         # The Cholesky factor of H in reversed order, reversed again, is (I + A)·√D.
         backwards = columns.flip(0)
-        lower, failed = torch.linalg.cholesky_ex(damped[backwards[:, None], backwards])
+        lower, failed = torch.linalg.cholesky_ex(damped[backwards].index_select(1, backwards))
         roots = lower.diagonal().clone()
         if not failed and (roots.square() > LEAST_PIVOT * damped.diagonal()[backwards]).all():
             feedback = lower.div_(roots).flip(0, 1).triu_(1)

@@ -41,7 +41,8 @@ class Scheme:
     def grouped(self, values: Tensor) -> Tensor:
         """[..., n] as [..., groups, length]. Zeros fill a short last group: every grid holds 0."""
         length = self.group_length(values.shape[-1])
-        return F.pad(values, (0, -values.shape[-1] % length)).unflatten(-1, (-1, length))
+        padding = -values.shape[-1] % length
+        return (F.pad(values, (0, padding)) if padding else values).unflatten(-1, (-1, length))
 
 
 @dataclass(frozen=True)
@@ -53,14 +54,20 @@ class Quantized:
 
     def steps(self) -> Tensor:
         """code − zero, in float32 [m, n]."""
-        return self.codes - self.zeros[:, self.groups]
+        return self.codes - self.zeros.index_select(1, self.groups)
 
     def dequantize(self) -> Tensor:
         """Q, in float32 [m, n]."""
-        return self.steps() * self.scales[:, self.groups]
+        return self.steps() * self.scales.index_select(1, self.groups)
 
     def pack(self, bits: int) -> PackedWeight:
         return PackedWeight.from_codes(self.codes, self.scales, self.zeros, self.groups, bits)
+
+    @classmethod
+    def unpack(cls, packed: PackedWeight) -> "Quantized":
+        parts = packed.codes(), packed.scales.float(), packed.zeros().float()
+        codes, scales, zeros = (part.T.contiguous() for part in parts)
+        return cls(codes, scales, zeros, packed.g_idx.long())
 
 
 class Grid(Protocol):
@@ -68,6 +75,7 @@ class Grid(Protocol):
         """Scales and zeros [m, groups] for `weights` [m, groups, length].
 
         `importance` [groups, length] is what a unit of squared error costs in each column.
+        A grid may also offer `candidates(weights, scheme)`, as `SearchGrid` does, for trial sweeps.
         """
 
 
@@ -97,14 +105,20 @@ class MinMaxGrid:
         return scales, (-low / scales).round().clamp(0, scheme.top)
 
 
-def fit_grid(
-    grid: Grid, weights: Tensor, importance: Tensor, scheme: Scheme
-) -> tuple[Tensor, Tensor]:
-    """Scales and zeros [m, groups] for `weights` [m, n], made fit for the file."""
-    scales, zeros = grid.fit(scheme.grouped(weights), scheme.grouped(importance), scheme)
+def fit_for_file(scales: Tensor, zeros: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+    """What any grid proposes, moved to values that the file can hold."""
     if scheme.symmetric:
         zeros = torch.full_like(scales, scheme.middle)
     return storable(scales), zeros.float().round().clamp(0, scheme.top)
+
+
+def fit_grid(
+    grid: Grid, weights: Tensor, importance: Tensor, scheme: Scheme
+) -> tuple[Tensor, Tensor]:
+    """Scales and zeros [m, groups] for `weights` [m, n] and `importance` [n]."""
+    return fit_for_file(
+        *grid.fit(scheme.grouped(weights.clone()), scheme.grouped(importance), scheme), scheme
+    )
 
 
 def round_to_nearest(weight: Tensor, grid: Grid, scheme: Scheme) -> Quantized:

@@ -3,7 +3,12 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
+
+from quant_kernels.dense import linear
+
+_PANEL = 128  # columns that are eliminated between two updates of the whole matrix
 
 
 class Order(Protocol):
@@ -17,3 +22,37 @@ class ActOrder:
 
     def permutation(self, hessian: Tensor) -> Tensor:
         return hessian.diagonal().argsort(descending=True, stable=True)
+
+
+@dataclass(frozen=True)
+class MinPivot:
+    """Fill the order from its end, always with the column whose pivot D_j would be least."""
+
+    def permutation(self, hessian: Tensor) -> Tensor:
+        rest, columns = hessian, torch.arange(len(hessian), device=hessian.device)
+        chosen = []
+        while len(columns):
+            diagonal = rest.diagonal().clone()
+            panel = rest.new_empty(min(_PANEL, len(rest)), len(rest))  # rows of a Cholesky factor
+            left = torch.ones_like(columns, dtype=torch.bool)
+            for k in range(len(panel)):
+                j = int(torch.where(left, diagonal.nan_to_num(), torch.inf).argmin())
+                panel[k] = (rest[j] - panel[:k, j] @ panel[:k]) * diagonal[j].rsqrt()
+                diagonal -= panel[k].square()
+                left[j] = False
+                chosen.append(columns[j])
+            kept = panel[:, left].T.contiguous()
+            rest, columns = rest[left][:, left] - linear(kept, kept), columns[left]
+        return torch.stack(chosen).flip(0)
+
+
+def by_whole_groups(columns: Tensor, groups: Tensor) -> Tensor:
+    """The order `columns` [n], changed only so that each group's columns follow one another.
+
+    Groups go by the mean position of their columns. `groups` [n] is the group of each input.
+    """
+    positions = columns.argsort().double()
+    count = int(groups.max()) + 1
+    means = positions.new_zeros(count).index_add_(0, groups, positions) / groups.bincount()
+    ranks = means.argsort(stable=True).argsort()
+    return columns[ranks[groups[columns]].argsort(stable=True)]

@@ -4,15 +4,16 @@ Column j is rounded at u_j = T_j + Σ_{k<j} (T_k − Q_k) A_kj, and then L = Σ_
 """
 
 from dataclasses import dataclass
-from typing import Protocol
+from itertools import accumulate, pairwise
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from quant.solver.curvature import Curvature
-from quant.solver.grid import Grid, Quantized, Scheme, fit_grid
+from quant.solver.grid import Grid, Quantized, Scheme, fit_for_file, fit_grid
 from quant_kernels.dense import linear
-from quant_kernels.sweep import BLOCK, sweep_block
+from quant_kernels.sweep import BLOCK, sweep_block, trial_costs
 
 
 @dataclass(frozen=True)
@@ -36,30 +37,42 @@ class Rounding(Protocol):
 class Sweep:
     """Each column in turn takes its nearest level, and later columns make up for the error."""
 
+    def takes_whole_groups(self, grid: Grid, length: int) -> bool:
+        """Whether groups of `length` inputs get trial sweeps, so must stay together in the order."""
+        return False
+
     def round(self, problem: Problem) -> Quantized:
         curvature, scheme = problem.curvature, problem.scheme
         order, feedback = curvature.order, curvature.feedback
         target = problem.target[:, order]  # from here on, columns are in the order of rounding
         inputs = len(order)
         length = scheme.group_length(inputs)
-        dynamic = not problem.static_groups and length < inputs
-
-        # Dynamic groups overwrite these grids, one by one.
-        scales, zeros = fit_grid(problem.grid, problem.target, curvature.importance(), scheme)
+        trying = self.takes_whole_groups(problem.grid, length)
         groups = scheme.groups(inputs, target.device)
-        groups = groups if dynamic else groups[order]
+        groups = groups[order] if problem.static_groups or length == inputs else groups
+
+        fitted_on_the_way = trying or (not problem.static_groups and length < inputs)
+        if fitted_on_the_way:
+            scales, zeros = target.new_empty(2, len(target), scheme.group_count(inputs))
+            sizes = groups.unique_consecutive(return_counts=True)[1].tolist()
+        else:
+            scales, zeros = fit_grid(problem.grid, problem.target, curvature.importance(), scheme)
+            sizes = [BLOCK] * -(-inputs // BLOCK)
         codes, errors = torch.empty_like(target, dtype=torch.uint8), torch.empty_like(target)
 
-        for span in _spans(0, inputs, length if dynamic else inputs):
-            if dynamic:
-                group = span.start // length
-                wanted = _best_unrounded(target, errors, feedback, span)
-                fitted = fit_grid(problem.grid, wanted, curvature.pivots[span], scheme)
-                scales[:, group, None], zeros[:, group, None] = fitted
-            for block in _spans(span.start, span.stop, BLOCK):
+        for span in _spans(0, inputs, sizes):
+            # Σ (T_k − Q_k) A_kj over the columns k before the span: one product for all its j.
+            carry = linear(errors[:, : span.start], feedback[: span.start, span].T)
+            if fitted_on_the_way:
+                group = int(groups[span.start])
+                grid = _grid_on_arrival(problem, target[:, span], carry, span, trying)
+                scales[:, group], zeros[:, group] = grid
+            for block in _spans(span.start, span.stop, [BLOCK] * -(-carry.shape[1] // BLOCK)):
+                done = slice(span.start, block.start)
+                own = carry[:, block.start - span.start : block.stop - span.start]
                 block_codes, block_errors = sweep_block(
                     target[:, block].T,
-                    _carry(errors, feedback, block).T,
+                    (own + errors[:, done] @ feedback[done, block]).T,
                     scales.T[groups[block]],
                     zeros.T[groups[block]],
                     feedback[block, block],
@@ -72,21 +85,40 @@ class Sweep:
         return Quantized(codes[:, undo], scales, zeros, groups[undo])
 
 
-def _spans(start: int, stop: int, length: int) -> list[slice]:
-    return [slice(first, min(first + length, stop)) for first in range(start, stop, length)]
+@dataclass(frozen=True)
+class TrialSweep(Sweep):
+    """A sweep that tries each of the grid's candidates on a group when it gets there.
+
+    Each row takes the candidate that really added least to L. A grid without candidates, or a group
+    of more than 128 inputs, gets a plain sweep.
+    """
+
+    def takes_whole_groups(self, grid: Grid, length: int) -> bool:
+        return hasattr(grid, "candidates") and length <= BLOCK
 
 
-def _carry(errors: Tensor, feedback: Tensor, span: slice) -> Tensor:
-    """Σ (T_k − Q_k) A_kj over the columns k before `span`, for each j in it: [m, span]."""
-    return linear(errors[:, : span.start], feedback[: span.start, span].T)
+def _spans(start: int, stop: int, sizes: list[int]) -> list[slice]:
+    ends = [min(start + end, stop) for end in accumulate(sizes)]
+    return [slice(first, end) for first, end in pairwise([start, *ends])]
 
 
-def _best_unrounded(target: Tensor, errors: Tensor, feedback: Tensor, span: slice) -> Tensor:
-    """The weights of `span` as GPTQ has updated them on reaching it: T + carry · (I + A)⁻¹."""
-    return target[:, span] + torch.linalg.solve_triangular(
-        feedback[span, span],
-        _carry(errors, feedback, span),
-        upper=True,
-        left=False,
-        unitriangular=True,
+def _grid_on_arrival(
+    problem: Problem, target: Tensor, carry: Tensor, span: slice, trying: bool
+) -> tuple[Tensor, Tensor]:
+    """Scales and zeros [m] for the group at `span`, whose `target` and `carry` are [m, length]."""
+    scheme = problem.scheme
+    feedback, pivots = problem.curvature.feedback[span, span], problem.curvature.pivots[span]
+    # The weights as GPTQ has updated them by now: T + carry · (I + A)⁻¹.
+    updated = target + torch.linalg.solve_triangular(
+        feedback, carry, upper=True, left=False, unitriangular=True
     )
+    if not trying:
+        scales, zeros = fit_grid(problem.grid, updated, pivots, scheme)
+        return scales[:, 0], zeros[:, 0]
+    grid: Any = problem.grid
+    scales, zeros = fit_for_file(*grid.candidates(updated, scheme), scheme)
+    costs = trial_costs(
+        target.T, carry.T, scales, zeros, feedback, pivots, scheme.top, problem.backend
+    )
+    best = costs.min(0, keepdim=True).indices
+    return scales.gather(0, best)[0], zeros.gather(0, best)[0]

@@ -1,4 +1,11 @@
-"""What the solver needs to know of a layer's inputs."""
+"""What the solver needs to know of a layer's inputs.
+
+Y are the inputs in the partly quantized model, X those in the float model, and R the residual
+stream that the layer's output is added to.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -10,15 +17,66 @@ class Statistics:
     """Float32 sums over the calibration tokens, shared by the matrices that read one input."""
 
     def __init__(self, inputs: int, device: torch.device) -> None:
-        self.tokens = 0
-        self._lower = torch.zeros(inputs, inputs, device=device)
+        self._sum = torch.zeros(inputs, inputs, device=device)
+        self._mirrored = True
+        self.drift: Tensor | None = None  # (X − Y) Yᵀ [n, n]
+        self.residual_drift: Tensor | None = None  # (R_X − R_Y) Yᵀ [m, n]
 
-    def add(self, y: Tensor) -> None:
-        """Count the inputs y [tokens, n]."""
-        add_outer_products(self._lower, y, y)
-        self.tokens += len(y)
+    def add(
+        self,
+        y: Tensor,
+        x: Tensor | None = None,
+        residual_gap: Tensor | None = None,
+        weights: Tensor | None = None,
+    ) -> None:
+        """Count y and x [tokens, n] and R_X − R_Y [tokens, m], each token times its weight."""
+
+        def weighted(values: Tensor) -> Tensor:
+            return (values if weights is None else values * weights[:, None].to(values.dtype)).to(
+                y.dtype
+            )
+
+        inputs = weighted(y)
+        add_outer_products(self._sum, inputs, inputs)
+        self._mirrored = False
+        if x is not None:
+            self.drift = _added(self.drift, weighted(x - y), inputs)
+        if residual_gap is not None:
+            self.residual_drift = _added(self.residual_drift, weighted(residual_gap), inputs)
 
     def hessian(self) -> Tensor:
-        """Σ y yᵀ [n, n], undamped. Its scale does not affect the solution."""
-        lower = self._lower.tril()
-        return lower.add_(lower.tril(-1).T)
+        """Y Yᵀ [n, n], undamped. Its scale does not affect the solution."""
+        if not self._mirrored:
+            self._sum.tril_().add_(self._sum.tril(-1).T)
+            self._mirrored = True
+        return self._sum
+
+    def divide_inputs(self, factors: Tensor) -> None:
+        """Become the statistics of the inputs divided by `factors` [n]."""
+        self.hessian().div_(factors).div_(factors[:, None])
+        if self.drift is not None:
+            self.drift.div_(factors).div_(factors[:, None])
+        if self.residual_drift is not None:
+            self.residual_drift.div_(factors)
+
+
+def _added(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+    total = torch.zeros(a.shape[1], b.shape[1], device=a.device) if total is None else total
+    add_outer_products(total, a, b)
+    return total
+
+
+class Weighting(Protocol):
+    def weights(self, residual: Tensor) -> Tensor:
+        """A factor [tokens] on each token's error, from the residual stream [tokens, width]."""
+
+
+@dataclass(frozen=True)
+class ResidualWeighting:
+    """Errors count relative to the residual stream, as they do once a norm has read it.
+
+    Otherwise the few tokens with huge activations decide the solution.
+    """
+
+    def weights(self, residual: Tensor) -> Tensor:
+        return (residual.square().mean(1) + 1e-12).rsqrt()

@@ -13,12 +13,13 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from quant.devices import Runtime
 from quant.files import digest, file_digest, read_json
 from quant.source import skeleton
+from quant.source.attention import use_fast_attention
 from quant.source.folder import read_generation_config
 from quant.source.shards import Shards
 from quant.source.tokenizer import Tokenizer, load_tokenizer
 from quant.source.weights import Weights
 from quant_eval.generation import stop_tokens
-from quant_kernels import PackedLinear, PackedWeight
+from quant_kernels import PackedEmbedding, PackedLinear, PackedWeight
 
 
 class PackedReader(Protocol):
@@ -47,10 +48,28 @@ class Source:
         self.skeleton = skeleton.build(config, runtime.dtype)
         self.skeleton.generation_config = read_generation_config(folder, config)
         self.skeleton.generation_config.eos_token_id = stop_tokens(self.skeleton) or None
-        self.weights = Weights(self.skeleton, shards, packed.names if packed else ())
-        if packed:
-            packed.check(skeleton.find_matrices(self.skeleton), self.weights.unused)
         self.block_names = skeleton.find_blocks(self.skeleton)
+
+        names = {module: name for name, module in self.skeleton.named_modules()}
+        embedding, head = (
+            self.skeleton.get_input_embeddings(),
+            self.skeleton.get_output_embeddings(),
+        )
+        self.embedding_name, self.head_name = names[embedding], names.get(head, "the head")
+        self.shapes = skeleton.find_matrices(self.skeleton)  # (outputs, inputs), by full name
+        self.block_shapes = {k: v for k, v in self.shapes.items() if not self.in_block(k, None)}
+        if isinstance(embedding, nn.Embedding):
+            self.shapes[self.embedding_name] = embedding.num_embeddings, embedding.embedding_dim
+
+        stored = set(packed.names if packed else ())
+        tied = f"{self.head_name}.weight" in self.skeleton.all_tied_weights_keys
+        self._shares_table = tied and self.embedding_name in stored and self.head_name not in stored
+        self.weights = Weights(
+            self.skeleton, shards, stored | {self.head_name} if self._shares_table else stored
+        )
+        self.is_tied = tied and not self.weights.untied
+        if packed:
+            packed.check(self.shapes, self.weights.unused)
         self.context = skeleton.context_length(config)
         self.vocabulary, self.width = self.skeleton.get_input_embeddings().weight.shape
 
@@ -96,6 +115,7 @@ class Source:
         block = self.own_block(index)
         for name in skeleton.find_matrices(block):
             block.set_submodule(name, skeleton.Dense(block.get_submodule(name)))
+        use_fast_attention(block, self.skeleton)
         return block
 
     def shell(self, run_block: Callable[..., Any]) -> PreTrainedModel:
@@ -138,11 +158,17 @@ class Source:
             placed[original] = getattr(holder, attribute)
         if self.packed:
             wanted = [name for name in self.packed.names if self.in_block(name, index)]
-            for name, weight in self.packed.read(wanted).items():
+            weights = self.packed.read(wanted)
+            if self._shares_table and index is None:
+                weights[self.head_name] = weights[self.embedding_name]
+            for name, weight in weights.items():
                 local = name.removeprefix(prefix)
-                bias: Any = module.get_submodule(local).bias
-                bias = None if bias is None else bias.data
-                module.set_submodule(local, PackedLinear(weight, bias, self.runtime.backend.name))
+                module.set_submodule(local, self._packed_layer(module.get_submodule(local), weight))
         for name, buffer in module.named_buffers(remove_duplicate=False):
             if buffer.device != device and not buffer.is_meta:
                 set_module_tensor_to_device(module, name, device, clear_cache=False)
+
+    def _packed_layer(self, module: nn.Module, weight: PackedWeight) -> nn.Module:
+        bias = getattr(module, "bias", None)
+        layer = PackedLinear(weight, None if bias is None else bias.data, self.runtime.backend.name)
+        return PackedEmbedding(layer, module) if isinstance(module, nn.Embedding) else layer

@@ -107,7 +107,7 @@ class Shards:
         def file_of(name: str) -> Path:
             return self.stored[name].file
 
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for file, wanted in groupby(sorted(names, key=file_of), key=file_of):
             mapped = _mapped(file)
             tensors |= {name: mapped[name].detach().clone() for name in wanted}

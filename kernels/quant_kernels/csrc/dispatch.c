@@ -47,6 +47,9 @@ EXPORT int quant_matmul(const Kernels *kernels, const Weight *w, const float *x,
 }
 
 EXPORT void quant_sweep(const Kernels *kernels, const Sweep *s, int threads) {
+    const int64_t strips = (s->rows + SWEEP_STRIP - 1) / SWEEP_STRIP;
+    const int64_t each = s->trials ? s->trials : 1;
 #pragma omp parallel for schedule(static) num_threads(threads)
-    for (int64_t row = 0; row < s->rows; row += SWEEP_STRIP) kernels->sweep_strip(s, row);
+    for (int64_t job = 0; job < strips * each; job++)
+        kernels->sweep_strip(s, job / each * SWEEP_STRIP, s->trials ? job % each : -1);
 }

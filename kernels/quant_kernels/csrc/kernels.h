@@ -45,19 +45,21 @@ typedef struct {
     int64_t inputs, tiles, groups, steps, bits;
 } Weight;
 
-/* One block of the column loop. All matrices are [columns, rows] but `feedback`. */
+/* One block of the column loop. All matrices are [columns, rows] but `feedback`. With `trials`,
+   `scales` and `zeros` are [trials, rows], and `errors` receives each trial's costs. */
 typedef struct {
     const float *target, *carry, *scales, *zeros;
     const float *feedback;   /* [columns, columns], strictly upper triangular */
     float *errors;
     uint8_t *codes;
-    int64_t columns, rows, top;
+    const float *pivots;     /* [columns], for trials */
+    int64_t columns, rows, top, trials;
 } Sweep;
 
 typedef struct {
     void (*round_row)(const Weight *, const float *x, Step *out);
     void (*multiply_tile)(const Weight *, int64_t tile, const Step *x, int64_t batch, float *y);
-    void (*sweep_strip)(const Sweep *, int64_t first_row);
+    void (*sweep_strip)(const Sweep *, int64_t first_row, int64_t trial);
 } Kernels;
 
 extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_neon;

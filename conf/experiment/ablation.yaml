@@ -1,0 +1,11 @@
+# @package _global_
+# `plus` at 3 bits, whole and then without each of its parts. Scored on validation text.
+wbits: 3
+eval:
+  datasets: ["wikitext2:validation"]
+  prompts: []
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      without: nothing,weighting,scaling,order,target,residual,search,trials,refinement

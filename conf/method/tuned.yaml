@@ -1,0 +1,9 @@
+# `plus`, and then what gradients can add. One block is in memory at a time.
+defaults: [plus, _self_]
+name: tuned
+guidance:
+  _target_: quant.solver.EndLoss
+tuning:
+  _target_: quant.solver.BlockTuning
+distillation:
+  _target_: quant.solver.Distillation

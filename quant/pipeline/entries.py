@@ -1,0 +1,143 @@
+"""A block's solutions as the journal holds them, and the checkpoint that is made from those.
+
+An entry holds each matrix packed, with the factors that divide its inputs. They are folded into
+the norms and matrices that make those inputs only when the checkpoint is written, so that a
+resumed run sees exactly the numbers that the first one did.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from quant.errors import Refusal
+from quant.formats import gptq
+from quant.formats.folder import write_folder
+from quant.pipeline.journal import Entry
+from quant.pipeline.memory import Budget
+from quant.pipeline.methods import describe
+from quant.pipeline.plan import Plan
+from quant.solver import Quantized, Solution, storable
+
+MAX_SHARD_BYTES = 2 * 2**30
+_FACTORS = "input_factors"
+
+
+def to_tensors(plan: Plan, solutions: dict[str, Solution]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for name, solution in solutions.items():
+        scheme = plan.schemes[name]
+        tensors |= gptq.tensors(name, solution.quantized.pack(scheme.bits), scheme)
+        if solution.factors is not None:
+            tensors[f"{name}.{_FACTORS}"] = solution.factors.clone()
+    return tensors
+
+
+def to_records(plan: Plan, index: int, solutions: dict[str, Solution]) -> list[dict[str, Any]]:
+    """The `layers` of results.json."""
+    in_block = index < len(plan.blocks)
+    writers = (
+        {f"{plan.source.block_names[index]}.{name}" for name in plan.blocks[index].writers}
+        if in_block
+        else ()
+    )
+    return [
+        {
+            "name": name,
+            "bits": plan.schemes[name].bits,
+            "groupsize": plan.schemes[name].group_size,
+            "damping": solution.damping,
+            "attempts": solution.attempts,
+            "error": solution.error,
+            "tuning_gain": solution.tuning_gain,
+            "scaled": solution.factors is not None,
+            "adds_to_residual": name in writers,
+        }
+        for name, solution in solutions.items()
+    ]
+
+
+def scale_tensors(solutions: dict[str, Solution]) -> dict[str, Tensor]:
+    """Only the scales and factors, which in the last entry replace those of earlier ones."""
+    tensors = {f"{k}.scales": s.quantized.scales.T.half() for k, s in solutions.items()}
+    return tensors | {
+        f"{k}.{_FACTORS}": s.factors.clone() for k, s in solutions.items() if s.factors is not None
+    }
+
+
+def _entry(plan: Plan, index: int) -> Entry:
+    entry = plan.journal.read(index)
+    if entry is None:
+        raise Refusal(f"A file of {plan.journal.out} has vanished. Run again, to redo it.")
+    return entry
+
+
+def read_solutions(plan: Plan, index: int) -> dict[str, Solution]:
+    """A journaled block's solutions, on the model's device."""
+    entry, solutions = _entry(plan, index), {}
+    tensors = {
+        name: tensor.to(plan.source.runtime.device) for name, tensor in entry.tensors.items()
+    }
+    for layer in entry.record["layers"]:
+        name, scheme = layer["name"], plan.schemes[layer["name"]]
+        packed = gptq.from_tensors(name, tensors, scheme.bits, scheme.symmetric)
+        solutions[name] = Solution(
+            Quantized.unpack(packed), tensors.get(f"{name}.{_FACTORS}"), layer["error"]
+        )
+    return solutions
+
+
+def restored_block(plan: Plan, index: int) -> nn.Module:
+    """A finished block, exactly as quantizing left it."""
+    block = plan.source.block(index)
+    for name, solution in read_solutions(plan, index).items():
+        layer: Any = block.get_submodule(name.removeprefix(f"{plan.source.block_names[index]}."))
+        layer.weight.copy_(solution.weight())
+    return block
+
+
+def _fold(plan: Plan, index: int, tensors: dict[str, Tensor]) -> None:
+    """Move each stage's factors out of `tensors`, into the module that makes the stage's inputs."""
+    prefix = plan.source.block_names[index]
+    for stage, fold in plan.blocks[index].folds.items():
+        factors, *_ = (tensors.pop(f"{prefix}.{name}.{_FACTORS}", None) for name in stage)
+        if factors is None:
+            continue
+        producer = f"{prefix}.{fold.producer}"
+        for attribute in ("weight", "bias"):
+            if (key := f"{producer}.{attribute}") in tensors:
+                tensors[key] = fold.divided(attribute, tensors[key], factors)
+        if (key := f"{producer}.scales") in tensors:
+            scales = tensors[key].float()
+            tensors[key] = storable(scales / fold.spread(factors, scales.shape[1])).half()
+
+
+def save_checkpoint(plan: Plan) -> None:
+    """Write the journal's tensors, and the source's others in their stored types."""
+    source, method, floats = plan.source, plan.method, plan.float_names()
+
+    last = _entry(plan, len(plan.blocks)).tensors
+
+    def parts() -> Iterator[dict[str, Tensor]]:
+        for index in (None, *range(len(plan.blocks))):
+            tensors = source.weights.read(floats.intersection(source.tensor_names(index)))
+            tensors |= {} if index is None else _entry(plan, index).tensors
+            tensors |= {
+                name: tensor for name, tensor in last.items() if source.in_block(name, index)
+            }
+            if index is not None:
+                _fold(plan, index, tensors)
+            yield tensors
+
+    grouped = any(scheme.group_size != -1 for scheme in plan.schemes.values())
+    reordered = bool(method.order and not method.static_groups and grouped)
+    details = {"method": describe(method), "calibration": plan.calibration.record}
+    schemes = dict.fromkeys(source.block_shapes) | plan.schemes
+    settings = gptq.settings(
+        plan.choice.default, schemes, source.head_name in schemes, reordered, details
+    )
+    changes: dict[str, Any] = {"quantization_config": settings}
+    if plan.unties() or source.weights.untied:
+        changes["tie_word_embeddings"] = False
+    limit = min(MAX_SHARD_BYTES, Budget.measure(plan.config, source.runtime.device).host // 3)
+    write_folder(plan.journal.checkpoint, source, parts(), changes, limit)

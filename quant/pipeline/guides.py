@@ -1,0 +1,75 @@
+"""The end loss's view of each block, measured in one backward pass before the walk."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from quant import solver
+from quant.errors import Refusal
+from quant.pipeline.backward import fisher_flows
+from quant.pipeline.journal import Entry
+from quant.pipeline.plan import Plan
+from quant.pipeline.probes import Stage
+
+MAX_ROWS = 2  # in widths of the model: taller matrices feed an elementwise gate, so S is diagonal
+
+
+@dataclass(frozen=True)
+class Guide:
+    """By matrix, and under `OUTPUT` for the block: `norms.NAME` [tokens] and `fisher.NAME` [m, m]."""
+
+    method: solver.Method
+    tensors: dict[str, Tensor]
+
+    def token_weights(self, stage: Stage, tokens: slice, residual: Tensor | None) -> Tensor | None:
+        """What the method makes of some tokens' errors at a stage; None if they count alike.
+
+        `residual` is the stream [tokens, width] that the stage writes to, if it writes to it.
+        """
+        weighting, guidance = self.method.weighting, self.method.guidance
+        base = weighting.weights(residual) if weighting and residual is not None else None
+        found = [self.tensors.get(f"norms.{name}") for name in stage]
+        norms = [norm[tokens] for norm in found if norm is not None]
+        return (
+            guidance.weights(torch.stack(norms).norm(dim=0), base) if guidance and norms else base
+        )
+
+    def fisher(self, name: str) -> Tensor | None:
+        return self.tensors.get(f"fisher.{name}")
+
+
+def measure_guides(plan: Plan) -> None:
+    """Journal a guide for each block, unless an earlier run has."""
+    source, guidance, journal = plan.source, plan.method.guidance, plan.journal
+    if guidance is None or all(journal.read(i, "guide") for i in range(len(plan.blocks))):
+        return
+    windows = plan.calibration.windows
+    for index, batches in fisher_flows(source, windows, journal.out, "Gradients"):
+        norms: dict[str, list[Tensor]] = {}
+        sums: dict[str, solver.Statistics] = {}
+        for flows in batches:
+            for name, flow in flows.items():
+                gradient = flow.gradient
+                norm = gradient.float().norm(dim=1)
+                norms.setdefault(name, []).append(norm)
+                if gradient.shape[1] <= MAX_ROWS * source.width:
+                    if name not in sums:
+                        sums[name] = solver.Statistics(gradient.shape[1], gradient.device)
+                    sums[name].add(gradient, weights=norm.clamp(min=1e-12) ** (guidance.power - 1))
+        joined = {name: torch.cat(parts) for name, parts in norms.items()}
+        # An expert sees other tokens in the quantized model, so its tokens get no weights.
+        tensors = {f"norms.{k}": v for k, v in joined.items() if len(v) == windows.numel()}
+        tensors |= {f"fisher.{name}": total.hessian() for name, total in sums.items()}
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+            raise Refusal(
+                f"The gradients in {source.block_names[index]} overflow. Use dtype=float32."
+            )
+        journal.write(index, Entry(tensors, {}), "guide")
+
+
+def read_guide(plan: Plan, index: int) -> Guide:
+    """A block's guide, which is empty if the method has no guidance."""
+    entry = plan.journal.read(index, "guide") if plan.method.guidance else None
+    tensors = entry.tensors if entry else {}
+    return Guide(plan.method, {k: v.to(plan.source.runtime.device) for k, v in tensors.items()})

@@ -1,0 +1,76 @@
+"""What a run will do, as preflight has settled it."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from quant.config import RunConfig
+from quant.data.calibration import Calibration
+from quant.data.evaluation import TestSet
+from quant.formats import gptq
+from quant.pipeline.journal import Journal
+from quant.pipeline.probes import BlockPlan, Fold, Stage
+from quant.pipeline.schemes import Choice
+from quant.solver import Method, Scheme
+from quant.source.model import Source
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: RunConfig
+    source: Source
+    method: Method
+    choice: Choice
+    blocks: list[BlockPlan]
+    calibration: Calibration
+    test_sets: dict[str, TestSet]
+    journal: Journal
+
+    @property
+    def schemes(self) -> dict[str, Scheme]:
+        """Of each matrix to quantize, by full name."""
+        return self.choice.schemes
+
+    def fold(self, index: int, stage: Stage) -> Fold | None:
+        """Where a stage's inputs are scaled. A matrix that is left in float is left untouched."""
+        fold = self.blocks[index].folds.get(stage)
+        touched = {*stage, fold.producer} & self.source.matrices(index).keys() if fold else ()
+        prefix = self.source.block_names[index]
+        return fold if all(f"{prefix}.{name}" in self.schemes for name in touched) else None
+
+    def unties(self) -> bool:
+        """Whether a head that shares the embedding's weights gets its own."""
+        return self.source.is_tied and self.source.head_name in self.schemes
+
+    def float_names(self) -> set[str]:
+        """The tensors that the checkpoint holds in float."""
+        weights = self.source.weights
+        return (
+            weights.expected.keys() - weights.aliases - {f"{name}.weight" for name in self.schemes}
+        )
+
+    def stored_bits(self) -> int:
+        shapes = self.source.shapes
+        return sum(gptq.stored_bits(*shapes[name], scheme) for name, scheme in self.schemes.items())
+
+    def weight_count(self) -> int:
+        return sum(
+            outputs * inputs
+            for outputs, inputs in map(self.source.shapes.__getitem__, self.schemes)
+        )
+
+    def summary(self) -> dict[str, Any]:
+        weights = self.source.weights
+        floats = sum(weights.expected[name].numel() for name in self.float_names())
+        itemsize = max(weights.shards.stored.values(), key=lambda s: s.nbytes).dtype.itemsize
+        indices = 4 * sum(self.source.shapes[name][1] for name in self.schemes)
+        widths = Counter(scheme.bits for scheme in self.schemes.values())
+        return {
+            "blocks": len(self.blocks),
+            "matrices": len(self.schemes),
+            "groupsize": self.choice.default.group_size,
+            "widths": {str(bits): count for bits, count in sorted(widths.items())},
+            "skipped": [name for name in self.source.block_shapes if name not in self.schemes],
+            "float_share": floats / (floats + self.weight_count()),
+            "checkpoint_bytes": self.stored_bits() // 8 + indices + floats * itemsize,
+        }

@@ -1,0 +1,169 @@
+"""Gradient tuning of solved blocks: one block on its output, or all of them on the end loss."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quant.console import Fallbacks, progress
+from quant.pipeline import entries, needs
+from quant.pipeline.backward import OUTPUT, Tape
+from quant.pipeline.guides import Guide
+from quant.pipeline.memory import HEADROOM, Budget
+from quant.pipeline.plan import Plan
+from quant.pipeline.replay import Shell, Stream, batch_size
+from quant.pipeline.store import Store
+from quant.solver import BlockTuning, Distillation, Solution
+from quant.solver.tuning import Knobs, TunableMatrix
+
+CHECKED_BATCHES = 8  # one in this many is left out of block tuning, and judges it
+
+
+def _tunable(
+    plan: Plan,
+    index: int,
+    solutions: dict[str, Solution],
+    knobs: dict[str, Knobs],
+    with_codes: bool,
+) -> nn.Module:
+    """A block whose solved matrices follow `knobs`. Knobs that are missing are added, at zero."""
+    block, prefix = plan.source.block(index), plan.source.block_names[index]
+    zeros = partial(torch.zeros, device=plan.source.runtime.device, requires_grad=True)
+    for stage in plan.blocks[index].stages:
+        fold = plan.fold(index, stage)
+        ties = fold.channels.to(plan.source.runtime.device) if fold else None
+        factors = None if ties is None else zeros(int(ties.max()) + 1)
+        for local in stage:
+            name = f"{prefix}.{local}"
+            if solution := solutions.get(name):
+                start, scheme = solution.quantized, plan.schemes[name]
+                if name not in knobs:
+                    codes = zeros(start.codes.shape) if with_codes else None
+                    knobs[name] = Knobs(
+                        scheme.bits, zeros(start.scales.shape), factors, ties, codes
+                    )
+                bias: Any = block.get_submodule(local).bias
+                block.set_submodule(local, TunableMatrix(solution, scheme, knobs[name], bias))
+    return block
+
+
+def _tuned(block: nn.Module, prefix: str) -> dict[str, Solution]:
+    layers = block.named_modules(prefix=prefix)
+    return {name: layer.tuned() for name, layer in layers if isinstance(layer, TunableMatrix)}
+
+
+def _shuffled(batches: list[int], passes: int, seed: int) -> list[int]:
+    generator = torch.Generator().manual_seed(seed)
+    return [
+        batches[i] for _ in range(passes) for i in torch.randperm(len(batches), generator=generator)
+    ]
+
+
+def tune_block(
+    plan: Plan,
+    tuning: BlockTuning,
+    index: int,
+    solutions: dict[str, Solution],
+    inputs: Stream,
+    wanted: Store,
+    guide: Guide,
+) -> dict[str, Solution]:
+    """Solutions whose block turns `inputs` more nearly into `wanted`, the float model's outputs.
+
+    If the batches that were left out say otherwise, `solutions` come back as they were.
+    """
+    knobs: dict[str, Knobs] = {}
+    block = _tunable(plan, index, solutions, knobs, with_codes=tuning.code_rate > 0)
+    fisher = guide.fisher(OUTPUT)
+    metric = (
+        None
+        if fisher is None
+        else (fisher / fisher.diagonal().mean()).to(plan.source.runtime.dtype)
+    )
+
+    def loss(batch: int) -> Tensor:
+        target = wanted[batch].flatten(0, -2)
+        error = inputs.call(batch, index).run(block, inputs.hidden[batch]).flatten(0, -2) - target
+        weights = guide.token_weights((OUTPUT,), inputs.tokens(batch), target.float())
+        error = error if weights is None else error * (weights / weights.mean()).to(error)[:, None]
+        return ((error if metric is None else error @ metric).float() * error).sum(1).mean()
+
+    every = range(len(inputs))
+    checked = list(every[CHECKED_BATCHES - 1 :: CHECKED_BATCHES] or every[-1:])
+    steps = _shuffled(
+        [batch for batch in every if batch not in checked] or checked, tuning.passes, index
+    )
+    before = sum(float(loss(batch)) for batch in checked)
+    optimizer, schedule = tuning.optimizer(knobs, len(steps))
+    for batch in steps:
+        with torch.enable_grad():
+            loss(batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+    after = sum(float(loss(batch)) for batch in checked)
+    gain = 1 - after / before if after < before else 0.0
+    result = _tuned(block, plan.source.block_names[index]) if gain else solutions
+    return {name: replace(result[name], tuning_gain=gain) for name in solutions}
+
+
+def distill(
+    plan: Plan, settings: Distillation, teacher: Store, fallbacks: Fallbacks
+) -> Iterator[dict[str, Solution]]:
+    """Each journaled block's solutions, with scales tuned on KL through the whole model.
+
+    `teacher` holds the float model's last hidden states. Blocks stay in memory if they fit there,
+    and are otherwise read again for each step.
+    """
+    source, windows = plan.source, plan.calibration.windows
+    shell, device, count = Shell(source), source.runtime.device, len(plan.blocks)
+    batches = windows.split(batch_size(windows.shape[1], device))
+    knobs: dict[str, Knobs] = {}
+
+    def load(index: int) -> nn.Module:
+        return _tunable(plan, index, entries.read_solutions(plan, index), knobs, with_codes=False)
+
+    budget = Budget.measure(plan.config, device)
+    place = budget.place((count + 1) * needs.hidden(source, batches[0]))
+    if needs.distilling(source) <= HEADROOM * budget.on_device:
+        load = cache(load)
+    else:
+        fallbacks.add(
+            "memory",
+            "The model does not fit in memory, so distillation reads each block at each step.",
+        )
+    for index in range(count):
+        load(index)
+
+    steps = _shuffled(list(range(len(batches))), settings.passes, 0)
+    optimizer, schedule = settings.optimizer(knobs, len(steps))
+    for batch in progress(steps, "Distilling"):
+        tape = Tape(shell, batches[batch], partial(Store, place, device, plan.journal.out))
+        tape.forward(map(load, range(count)))
+        wanted = [chunk for window in teacher[batch] for chunk in window.split(shell.chunk_length)]
+        tape.turn(partial(_kl_gradient, shell, iter(wanted)))
+        for index in reversed(range(count)):
+            list(tape.backward(load(index)))
+        if all(
+            p.grad is None or p.grad.isfinite().all()
+            for g in optimizer.param_groups
+            for p in g["params"]
+        ):
+            optimizer.step()
+        else:
+            fallbacks.add("tuning", "A step of distillation overflowed, and was left out.")
+        optimizer.zero_grad()
+        schedule.step()
+    for index in range(count):
+        yield _tuned(load(index), source.block_names[index])
+
+
+def _kl_gradient(shell: Shell, teacher: Iterator[Tensor], logits: Tensor) -> Tensor:
+    """The gradient of KL(p ‖ q) at the student's logits is q − p."""
+    with torch.no_grad():
+        return (
+            logits.float().softmax(-1).sub_(shell.leave(next(teacher)[None])[0].float().softmax(-1))
+        )

@@ -1,0 +1,136 @@
+"""Meeting a `bpw` budget: measure what each width costs in each matrix, and choose the best mix."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quant import solver
+from quant.console import Fallbacks
+from quant.errors import Refusal
+from quant.formats import gptq
+from quant.pipeline.backward import fisher_flows
+from quant.pipeline.plan import Plan
+from quant.pipeline.schemes import Choice
+from quant.solver.solve import row_losses
+from quant.source.model import Source
+from quant.tensor_files import cached
+from quant_kernels import WIDTHS
+
+TOKENS_PER_INPUT, LEAST_TOKENS = 10, 16 * 1024  # of the calibration, for the measurement
+_QUICK = solver.Method(solver.SearchGrid(3), order=solver.ActOrder(), rounding=solver.Sweep())
+
+
+def _sizes(choice: Choice, source: Source, bpw: float) -> tuple[np.ndarray, int]:
+    """The bits [free matrices, widths] of each option, and the bits that they may take in all."""
+    shapes, schemes = source.shapes, choice.schemes
+    options = [
+        [gptq.stored_bits(*shapes[name], replace(schemes[name], bits=b)) for b in WIDTHS]
+        for name in choice.free
+    ]
+    sizes = np.array(options, dtype=np.int64).reshape(-1, len(WIDTHS))
+    fixed = sum(
+        gptq.stored_bits(*shapes[name], schemes[name]) for name in schemes.keys() - set(choice.free)
+    )
+    count = sum(shapes[name][0] * shapes[name][1] for name in schemes)
+    least, most = (fixed + sizes[:, [0, -1]].sum(0)) / count
+    if not least <= bpw <= most:
+        raise Refusal(
+            f"bpw={bpw:g} is out of reach. With scales and zeros, these settings give "
+            f"{np.ceil(least * 1000) / 1000:.3f} to {np.floor(most * 1000) / 1000:.3f} bits a weight. "
+            "A larger groupsize lowers both."
+        )
+    return sizes, max(int(bpw * count) - fixed, int(sizes[:, 0].sum()))
+
+
+def with_widths(choice: Choice, widths: dict[str, int]) -> Choice:
+    schemes = choice.schemes | {
+        k: replace(choice.schemes[k], bits=bits) for k, bits in widths.items()
+    }
+    commonest = Counter(scheme.bits for scheme in schemes.values()).most_common(1)[0][0]
+    return Choice(replace(choice.default, bits=commonest), schemes, choice.free)
+
+
+def provisional(choice: Choice, source: Source, bpw: float) -> Choice:
+    """Even widths of about the right size, for planning. Refuses a budget that is out of reach."""
+    sizes, budget = _sizes(choice, source, bpw)
+    spare, chosen = budget - sizes[:, 0].sum(), dict.fromkeys(choice.free, WIDTHS[0])
+    for option in range(1, len(WIDTHS)):
+        for name, own in zip(choice.free, sizes, strict=True):
+            if chosen[name] == WIDTHS[option - 1] and own[option] - own[option - 1] <= spare:
+                chosen[name], spare = WIDTHS[option], spare - own[option] + own[option - 1]
+    return with_widths(choice, chosen)
+
+
+def allocated(plan: Plan, fallbacks: Fallbacks) -> Plan:
+    """The plan with the widths that lose least within its budget. The journal keeps them."""
+    bpw, choice, source = plan.config.bpw, plan.choice, plan.source
+    if bpw is None:
+        return plan
+
+    def choose() -> dict[str, Any]:
+        windows = plan.calibration.windows
+        tokens = max(
+            LEAST_TOKENS, TOKENS_PER_INPUT * max(n for _, n in source.block_shapes.values())
+        )
+        windows = windows[: -(-tokens // windows.shape[1])]
+        grid = choice.default.group_size, choice.default.symmetric
+        key = [source.fingerprint, plan.calibration.record["fingerprint"], grid]
+        costs = cached("sensitivities", key, lambda: _measure(plan, windows), fallbacks)
+        by_name = dict(zip(source.block_shapes, costs.tolist(), strict=True))
+        sizes, budget = _sizes(choice, source, bpw)
+        options = solver.allocate(sizes, np.array([by_name[name] for name in choice.free]), budget)
+        return {name: WIDTHS[option] for name, option in zip(choice.free, options, strict=True)}
+
+    return replace(plan, choice=with_widths(choice, plan.journal.remembered("widths", choose)))
+
+
+def _measure(plan: Plan, windows: Tensor) -> Tensor:
+    """The KL divergence that each block matrix would add alone: float64 [matrices, widths].
+
+    To second order that is ½ Σ_t (g_tᵀ E x_t)², which is taken as ½ Σ_i s_i E_i H E_iᵀ, with tokens
+    weighted by ‖g_t‖² in H and s_i the share of row i in Σ g². E comes from a quick solve.
+    """
+    source, costs = plan.source, {}
+    schemes = [replace(plan.choice.default, bits=bits) for bits in WIDTHS]
+    for index, batches in fisher_flows(source, windows, plan.journal.out, "Sensitivity"):
+        stages, shapes = plan.blocks[index].stages, source.matrices(index)
+        device = source.runtime.device
+        # Solving on the fully weighted H would fit its few heavy tokens, and flatter the result.
+        solved_on, judged_on = (
+            {s: solver.Statistics(shapes[s[0]][1], device) for s in stages} for _ in range(2)
+        )
+        squares = {
+            name: torch.zeros(outputs, device=device) for name, (outputs, _) in shapes.items()
+        }
+        for flows in batches:
+            for stage in (stage for stage in stages if stage[0] in flows):
+                own = {name: flows[name].gradient.float().square() for name in stage}
+                norms = torch.stack([square.sum(1) for square in own.values()]).sum(0).sqrt()
+                solved_on[stage].add(flows[stage[0]].inputs, weights=norms.sqrt())
+                judged_on[stage].add(flows[stage[0]].inputs, weights=norms)
+                for name in stage:
+                    squares[name] += own[name].sum(0)
+
+        block: Any = source.block(index)
+        for stage in stages:
+            if not judged_on[stage].hessian().isfinite().all():
+                raise Refusal(
+                    f"The gradients in {source.block_names[index]} overflow. Use dtype=float32."
+                )
+            total = sum(float(squares[name].sum()) for name in stage) or 1.0
+            for name in stage:
+                weight = block.get_submodule(name).weight.float()
+                solutions = solver.solve([(weight, s) for s in schemes], solved_on[stage], _QUICK)
+                losses = (
+                    row_losses(weight - s.weight(), judged_on[stage].hessian()) for s in solutions
+                )
+                costs[f"{source.block_names[index]}.{name}"] = [
+                    float(squares[name] @ loss) / total for loss in losses
+                ]
+    return torch.tensor([costs[name] for name in source.block_shapes]).double() / (
+        2 * windows.numel()
+    )

@@ -1,0 +1,66 @@
+"""Weighting a layer's errors by what they cost at the end of the model.
+
+With g the gradient of the end loss at a layer's output, an error E = T − Q costs Σ_t (g_tᵀ E y_t)².
+That is about tr(S E H Eᵀ), where H weights each token by its gradient and S = Σ g gᵀ.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from quant.solver.curvature import factor
+from quant.solver.grid import Quantized
+from quant.solver.order import ActOrder
+from quant_kernels.dense import matmul
+
+
+@dataclass(frozen=True)
+class EndLoss:
+    """Token weights in H, and error feedback from row to row through S."""
+
+    power: float = 0.5  # on the gradient's size: 1 trusts it fully, which a few tokens then decide
+    row_sets: int = 8  # rows are rounded in this many turns; 1 switches their feedback off
+    damp: float = 0.05  # of S
+
+    def __post_init__(self) -> None:
+        if not (
+            0 <= self.power <= 1
+            and self.damp >= 0
+            and isinstance(self.row_sets, int)
+            and self.row_sets > 0
+        ):
+            raise ValueError(
+                "power must be from 0 to 1, damp at least 0, and row_sets a positive count"
+            )
+
+    def weights(self, gradient_norms: Tensor, base: Tensor | None) -> Tensor:
+        """A factor [tokens] on each token's error, between `base` (or 1) and the gradient's norm."""
+        tempered = gradient_norms**self.power
+        return tempered if base is None else tempered * base ** (1 - self.power)
+
+    def round_rows(
+        self, target: Tensor, fisher: Tensor, round_set: Callable[[Tensor], Quantized]
+    ) -> Quantized:
+        """Round T [m, n] a set of rows at a time; later sets make up for the errors of earlier ones.
+
+        This is the column sweep's recursion, on S [m, m] and across rows.
+        """
+        curvature = factor(fisher, self.damp, ActOrder())
+        order, feedback = curvature.order, curvature.feedback
+        target, errors, parts, start = target[order], torch.empty_like(target), [], 0
+        for rows in target.chunk(self.row_sets):
+            span = slice(start, start + len(rows))
+            carry = matmul(feedback[:start, span].T, errors[:start])
+            shift = torch.linalg.solve_triangular(
+                feedback[span, span].T, carry, upper=False, unitriangular=True
+            )
+            parts.append(round_set(rows + shift))
+            errors[span], start = rows - parts[-1].dequantize(), span.stop
+        undo = order.argsort()
+        codes, scales, zeros = (
+            torch.cat([getattr(part, field) for part in parts])[undo]
+            for field in ("codes", "scales", "zeros")
+        )
+        return Quantized(codes, scales, zeros, parts[0].groups)

@@ -1,0 +1,39 @@
+"""Scaling the columns of W up, and their inputs down, which a checkpoint can hold for free."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+LIMIT = 16.0  # on a factor and its inverse, to stay far inside float16's range
+
+
+class Scaling(Protocol):
+    def factors(self, weight: Tensor, importance: Tensor, ties: Tensor) -> Tensor:
+        """c [n], such that W·c [m, n] is easier to quantize on inputs y / c.
+
+        `importance` [n] is D. Columns with the same number in `ties` [n] must get the same factor.
+        """
+
+
+@dataclass(frozen=True)
+class BalancedScaling:
+    """c_j = (D_j / ‖W_j‖²) ^ `power`.
+
+    A group's step grows with its weights, so L is about Σ_j D_j / c_j² · Σ_j c_j² ‖W_j‖². By the
+    Cauchy-Schwarz inequality a power of 1/4 makes that least.
+    """
+
+    power: float = 0.25
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.power, int | float) or not 0 <= self.power <= 1:
+            raise ValueError("power must be a number from 0 to 1")
+
+    def factors(self, weight: Tensor, importance: Tensor, ties: Tensor) -> Tensor:
+        sums = torch.zeros(2, int(ties.max()) + 1, dtype=torch.float64)
+        terms = torch.stack([importance, weight.square().sum(0)]).cpu().double()
+        costs, sizes = sums.index_add_(1, ties.cpu(), terms)[:, ties.cpu()] + 1e-30
+        factors = (costs / sizes) ** self.power
+        return (factors / factors.median()).clamp(1 / LIMIT, LIMIT).to(weight)

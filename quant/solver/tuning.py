@@ -1,0 +1,124 @@
+"""Solutions that gradients can change, and the settings of the two kinds of tuning."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from quant.solver.grid import Scheme, storable
+from quant.solver.solution import Solution
+
+
+@dataclass(frozen=True)
+class _Schedule:
+    """Adam, with a rate that falls linearly to 0."""
+
+    passes: int  # over the calibration windows
+    scale_rate: float  # on the logarithms of scales and input factors, at 3 bits
+    code_rate: float = 0.0  # in levels; 0 leaves the codes alone
+
+    def __post_init__(self) -> None:
+        if not (
+            isinstance(self.passes, int)
+            and self.passes > 0
+            and self.scale_rate >= 0 <= self.code_rate
+        ):
+            raise ValueError("passes must be a positive count, and rates at least 0")
+
+    def optimizer(
+        self, knobs: "dict[str, Knobs]", steps: int
+    ) -> tuple[torch.optim.Adam, torch.optim.lr_scheduler.LRScheduler]:
+        groups, seen = [], set()
+        for knob in knobs.values():
+            rate = self.scale_rate * 2.0 ** (3 - knob.bits)  # errors halve with each bit
+            for tensor, own in (
+                (knob.scales, rate),
+                (knob.factors, rate),
+                (knob.codes, self.code_rate),
+            ):
+                if tensor is not None and id(tensor) not in seen:
+                    seen.add(id(tensor))
+                    groups.append({"params": [tensor], "lr": own})
+        optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-15, fused=True)
+        return optimizer, torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
+
+
+@dataclass(frozen=True)
+class BlockTuning(_Schedule):
+    """Tune a block's codes and scales so that its output approaches the float model's."""
+
+    passes: int = 2
+    scale_rate: float = 1e-3
+    code_rate: float = 0.02
+
+
+@dataclass(frozen=True)
+class Distillation(_Schedule):
+    """Tune all scales at once, on the KL divergence from the float model."""
+
+    passes: int = 2
+    scale_rate: float = 2e-3
+
+
+@dataclass(frozen=True)
+class Knobs:
+    """What is learned for one matrix. All zeros leave it as it was solved."""
+
+    bits: int
+    scales: Tensor  # [m, groups]: the logarithm of a change to each scale
+    factors: Tensor | None  # [channels]: the same for the input factors, which a stage shares
+    ties: Tensor | None  # [n]: the channel of each input
+    codes: Tensor | None  # [m, n]: a change to each code, which is rounded
+
+
+class TunableMatrix(nn.Module):
+    """A solved matrix as a function of its knobs. Gradients pass straight through the rounding."""
+
+    def __init__(
+        self, solution: Solution, scheme: Scheme, knobs: Knobs, bias: Tensor | None
+    ) -> None:
+        super().__init__()
+        self.solution, self.scheme, self.knobs, self.bias = solution, scheme, knobs, bias
+        groups = solution.quantized.groups
+        self._in_runs = torch.equal(groups, scheme.groups(len(groups), groups.device))
+        self._steps = solution.quantized.steps()
+
+    def _code_changes(self) -> Tensor:
+        assert self.knobs.codes is not None
+        codes = self.solution.quantized.codes
+        return (self.knobs.codes.detach().round() + codes).clamp_(0, self.scheme.top).sub_(codes)
+
+    def _factors(self) -> Tensor | None:
+        factors, knobs = self.solution.factors, self.knobs
+        return (
+            factors
+            if factors is None or knobs.factors is None
+            else factors * knobs.factors.exp()[knobs.ties]
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        steps, start, knobs = self._steps, self.solution.quantized, self.knobs
+        if knobs.codes is not None:
+            steps = knobs.codes + (self._code_changes().add_(steps).sub_(knobs.codes.detach()))
+        scales = start.scales * knobs.scales.exp()
+        if self._in_runs:  # far quicker than indexing, above all in the backward pass
+            weight = (self.scheme.grouped(steps) * scales[..., None]).flatten(1)[
+                :, : steps.shape[1]
+            ]
+        else:
+            weight = steps * scales[:, start.groups]
+        factors = self._factors()
+        return F.linear(x, (weight if factors is None else weight / factors).to(x.dtype), self.bias)
+
+    @torch.no_grad()
+    def tuned(self) -> Solution:
+        """The solution that the knobs now stand for, as the file can hold it."""
+        start = self.solution.quantized
+        codes = (
+            start.codes if self.knobs.codes is None else (start.codes + self._code_changes()).byte()
+        )
+        result = replace(
+            start, codes=codes, scales=storable(start.scales * self.knobs.scales.exp())
+        )
+        return replace(self.solution, quantized=result, factors=self._factors())

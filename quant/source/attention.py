@@ -1,0 +1,38 @@
+"""The attention that replayed blocks use: our CPU kernel where it applies, else transformers' own."""
+
+from copy import copy
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from quant_kernels.attention import causal_attention
+
+_NAME = "quant_sdpa"
+
+
+def _attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
+) -> Any:
+    causal = kwargs.get("is_causal") is not False and getattr(module, "is_causal", True)
+    has_extras = any(isinstance(v, Tensor) for k, v in kwargs.items() if k != "position_ids")
+    if attention_mask is None and causal and not has_extras and not kwargs.get("dropout"):
+        scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
+        if (output := causal_attention(query, key, value, scale)) is not None:
+            return output, None
+    return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+
+
+AttentionInterface.register(_NAME, _attend)
+
+
+def use_fast_attention(block: nn.Module, model: PreTrainedModel) -> None:
+    """Switch `block` over, if `model` is one that takes its attention from transformers' registry."""
+    if not model.is_backend_compatible():
+        return
+    for module in block.modules():
+        config = vars(module).get("config")
+        if getattr(config, "_attn_implementation", None) == "sdpa":
+            config = vars(module)["config"] = copy(config)
+            config._attn_implementation_internal = _NAME
