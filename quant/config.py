@@ -64,6 +64,7 @@ class MethodConfig(Settings):
     name: Text
     weighting: Part | None
     scaling: Part | None
+    shrinkage: Part | None
     order: Part | None
     target: Part | None
     grid: Part

@@ -1,14 +1,20 @@
 """Tiny models, a stand-in Hub, and an environment that reaches nothing outside this machine."""
 
+import json
 import os
 import tempfile
+from pathlib import Path
 
 from stand_in_hub import Hub
 
 # Hugging Face's libraries read these when they are imported.
 HUB = Hub()
 HOME = tempfile.TemporaryDirectory(prefix="quant-tests-")
-REAL_ENVIRONMENT = dict(os.environ)
+# Parallel workers inherit the changes below, so the first process hands them the original.
+REAL_ENVIRONMENT = json.loads(
+    os.environ.setdefault("QUANT_TESTS_OUTSIDE", json.dumps({**os.environ}))
+)
+STARTED_IN = Path.cwd()
 for name in ("QUANT_DATA_DIR", "QUANT_CPU_ISA", "HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_TOKEN"):
     os.environ.pop(name, None)
 os.environ |= {
@@ -21,7 +27,6 @@ os.environ |= {
     "OMP_NUM_THREADS": "1",
 }
 
-import json  # noqa: E402
 
 import pytest  # noqa: E402
 import torch  # noqa: E402

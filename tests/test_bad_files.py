@@ -105,6 +105,13 @@ def test_a_model_that_cannot_be_replayed(run, monkeypatch):
         run()
 
 
+def test_a_matrix_that_is_read_and_never_called(run, tmp_path):
+    folder = tiny.save("mamba", tmp_path / "source")
+    with pytest.raises(Refusal, match=r"skip=\[mixer.dt_proj\]"):
+        run(folder)
+    assert run(folder, skip=["mixer.dt_proj"], **{"eval.prompts": ["the cat"]})["samples"]
+
+
 def test_the_source_is_never_the_output(run, llama):
     folder = shutil.copytree(llama, Path("parent/model"))
     Path("link").symlink_to(folder)

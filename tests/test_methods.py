@@ -286,6 +286,7 @@ def test_the_ablation_changes_one_part_at_a_time(command, llama, text_file):
             "refinement",
             "rounding",
             "scaling",
+            "shrinkage",
             "target",
             "target",
             "weighting",

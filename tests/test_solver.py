@@ -20,17 +20,21 @@ def layer(outputs, inputs, tokens=512, seed=0):
     return torch.randn(outputs, inputs) * 0.1, x
 
 
-def hessian(x):
+def statistics_of(x):
     statistics = solver.Statistics(x.shape[1], x.device)
     for chunk in x.split(100):
         statistics.add(chunk)
-    return statistics.hessian()
+    return statistics
+
+
+def hessian(x):
+    return statistics_of(x).hessian()
 
 
 def gptq(weight, x, scheme, act_order=True, static=True, damp=0.01, backend="auto"):
-    method = Method(MinMaxGrid(), rounding=Sweep(), static_groups=static)
-    curvature = solver.factor(hessian(x), damp, ActOrder() if act_order else None)
-    return solver.solve(weight, curvature, scheme, method, backend)
+    order = ActOrder() if act_order else None
+    method = Method(MinMaxGrid(), order=order, rounding=Sweep(), damp=damp, static_groups=static)
+    return solver.solve([(weight, scheme)], statistics_of(x), method, backend=backend)[0].quantized
 
 
 def equal_rows(ours, theirs):

@@ -8,4 +8,4 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      without: nothing,weighting,scaling,order,target,residual,search,trials,refinement
+      without: nothing,weighting,scaling,shrinkage,order,target,residual,search,trials,refinement

@@ -2,9 +2,11 @@
 defaults: [gptq, _self_]
 name: plus
 weighting:
-  _target_: quant.solver.ResidualWeighting
+  _target_: quant.solver.TokenWeighting
 scaling:
   _target_: quant.solver.BalancedScaling
+shrinkage:
+  _target_: quant.solver.SamplingNoise
 order:
   _target_: quant.solver.MinPivot
 target:

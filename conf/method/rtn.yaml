@@ -3,6 +3,7 @@
 name: rtn
 weighting: null
 scaling: null
+shrinkage: null
 order: null
 target: null
 grid:

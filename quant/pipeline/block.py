@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from quant import solver
@@ -15,6 +16,7 @@ from quant.pipeline.plan import Plan
 from quant.pipeline.probes import Stage
 from quant.pipeline.replay import Stream
 from quant.pipeline.tune import tune_block
+from quant_kernels.dense import linear
 
 
 @dataclass(frozen=True)
@@ -91,14 +93,29 @@ def _gather(
                 continue
             x = original.inputs(batch, stage[0]) if original else None
             x = x if x is not None and x.shape == y.shape else None
-            residual = gap = None
-            if stage[0] in own.layout.writers and (original or guide.method.weighting):
-                residual = own.residual(batch)
-                gap = original.residual(batch) - residual if original and x is not None else None
-            found[stage].add(y, x, gap, guide.token_weights(stage, tokens, residual))
+            gap = None
+            if original and x is not None and stage[0] in own.layout.writers:
+                gap = original.residual(batch) - own.residual(batch)
+            base = _base_weights(guide.method.weighting, own, batch, stage, y)
+            found[stage].add(y, x, gap, guide.token_weights(stage, tokens, base))
         for passes in filter(None, (own, original)):
             passes.release(batch)
     return found
+
+
+def _base_weights(
+    weighting: solver.Weighting | None, own: Passes, batch: int, stage: Stage, y: Tensor
+) -> Tensor | None:
+    """The weighting's factors [tokens] for a batch that is paused at `stage` with inputs `y`."""
+    if weighting and stage[0] in own.layout.writers:
+        # The larger of the stream before and after: some layers make or cancel huge activations.
+        before = own.residual(batch)
+        after = before + linear(y, _weight(own.block, stage[0]))
+        return weighting.weights(torch.maximum(before.abs_(), after.abs_()))
+    if weighting and stage == own.layout.stages[0]:
+        windows, length, _ = own.stream.hidden.shape(batch)
+        return weighting.position_weights(length).to(y.device).repeat(windows)
+    return None
 
 
 def solve_stage(

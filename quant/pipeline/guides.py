@@ -22,13 +22,9 @@ class Guide:
     method: solver.Method
     tensors: dict[str, Tensor]
 
-    def token_weights(self, stage: Stage, tokens: slice, residual: Tensor | None) -> Tensor | None:
-        """What the method makes of some tokens' errors at a stage; None if they count alike.
-
-        `residual` is the stream [tokens, width] that the stage writes to, if it writes to it.
-        """
-        weighting, guidance = self.method.weighting, self.method.guidance
-        base = weighting.weights(residual) if weighting and residual is not None else None
+    def token_weights(self, stage: Stage, tokens: slice, base: Tensor | None) -> Tensor | None:
+        """Factors on some tokens' errors at a stage: the weighting's `base`, and the gradients."""
+        guidance = self.method.guidance
         found = [self.tensors.get(f"norms.{name}") for name in stage]
         norms = [norm[tokens] for norm in found if norm is not None]
         return (

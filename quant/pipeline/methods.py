@@ -13,6 +13,7 @@ from quant.solver import Method
 _DUTIES = {  # each part, and the method that it must have
     "weighting": "weights",
     "scaling": "factors",
+    "shrinkage": "share",
     "order": "permutation",
     "target": "aim",
     "grid": "fit",

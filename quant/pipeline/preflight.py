@@ -63,6 +63,12 @@ def preflight(config: RunConfig, out_is_parent: bool, fallbacks: Fallbacks) -> P
     )
     with torch.no_grad():
         blocks = survey(source, with_folds=bool(method.scaling))
+    for prefix, block in zip(source.block_names, blocks, strict=True):
+        if bypassed := [name for name in block.bypassed if f"{prefix}.{name}" in choice.schemes]:
+            raise Refusal(
+                f"{prefix} reads the weights of {some(bypassed)} directly, so they cannot be packed. "
+                f"Add skip=[{','.join(bypassed)}]."
+            )
     plan = Plan(
         config,
         source,

@@ -44,6 +44,7 @@ class BlockPlan:
     stages: list[Stage]  # in the order in which they run
     writers: list[str]  # matrices whose outputs are added straight into the residual stream
     folds: dict[Stage, Fold]
+    bypassed: list[str]  # matrices whose weights the block reads without calling them
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,13 @@ def probe(block: nn.Module, call: Call, hidden: Tensor, with_folds: bool) -> Blo
         if fold := next((f for f in found if _is_harmless(block, stage, f, seen, trace)), None):
             folds[stage] = fold
     alone = {stage[0] for stage in stages if len(stage) == 1}
-    return BlockPlan(stages, [name for name in _writers(seen) if name in alone], folds)
+    bypassed = []
+    for name in matrices.keys() - seen.inputs.keys():
+        with _changed(matrices[name], lambda _, weight: weight * torch.nan, ("weight",)):
+            bypassed += [] if trace().added.isfinite().all() else [name]
+    return BlockPlan(
+        stages, [name for name in _writers(seen) if name in alone], folds, sorted(bypassed)
+    )
 
 
 def _in_float32(values: Any) -> Any:

@@ -87,7 +87,8 @@ def tune_block(
     def loss(batch: int) -> Tensor:
         target = wanted[batch].flatten(0, -2)
         error = inputs.call(batch, index).run(block, inputs.hidden[batch]).flatten(0, -2) - target
-        weights = guide.token_weights((OUTPUT,), inputs.tokens(batch), target.float())
+        base = plan.method.weighting.weights(target.float()) if plan.method.weighting else None
+        weights = guide.token_weights((OUTPUT,), inputs.tokens(batch), base)
         error = error if weights is None else error * (weights / weights.mean()).to(error)[:, None]
         return ((error if metric is None else error @ metric).float() * error).sum(1).mean()
 

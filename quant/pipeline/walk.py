@@ -37,7 +37,7 @@ def walk(plan: Plan, fallbacks: Fallbacks) -> Iterator[tuple[dict[str, Any], boo
             if index < count:
                 solutions = quantize_block(plan, index, streams, fallbacks)
             else:
-                solutions = quantize_outer(plan, streams and streams.quantized, fallbacks)
+                solutions = quantize_outer(plan, streams.quantized if streams else None, fallbacks)
             tensors = entries.to_tensors(plan, solutions)
             if index == count and plan.method.distillation and streams and streams.original:
                 for tuned in distill(

@@ -13,11 +13,13 @@ from quant.solver.refinement import Descent, Refinement
 from quant.solver.rounding import Problem, Rounding, Sweep, TrialSweep
 from quant.solver.scaling import BalancedScaling, Scaling
 from quant.solver.search import SearchGrid
+from quant.solver.shrinkage import SamplingNoise, Shrinkage
 from quant.solver.solution import Solution
 from quant.solver.solve import Method, nearest, relative_error, solve
-from quant.solver.statistics import ResidualWeighting, Statistics, Weighting
+from quant.solver.statistics import Statistics
 from quant.solver.target import CorrectedTarget, Target
 from quant.solver.tuning import BlockTuning, Distillation
+from quant.solver.weighting import TokenWeighting, Weighting
 
 __all__ = [
     "ActOrder",
@@ -37,16 +39,18 @@ __all__ = [
     "Problem",
     "Quantized",
     "Refinement",
-    "ResidualWeighting",
     "Rounding",
+    "SamplingNoise",
     "Scaling",
     "Scheme",
     "SearchGrid",
+    "Shrinkage",
     "SingularHessian",
     "Solution",
     "Statistics",
     "Sweep",
     "Target",
+    "TokenWeighting",
     "TrialSweep",
     "Weighting",
     "allocate",

@@ -45,12 +45,17 @@ class Curvature:
 
 
 def factor(
-    hessian: Tensor, damp: float, order: Order | None, groups: Tensor | None = None
+    hessian: Tensor,
+    damp: float,
+    order: Order | None,
+    groups: Tensor | None = None,
+    shrinkage: float = 0.0,
 ) -> Curvature:
     """Factor an undamped H [n, n], with the least damping of `damp`, 10·`damp`, ... that works.
 
     An input that was always 0 is coupled to no other, so its weights are rounded to nearest.
-    With `groups` [n], the order keeps the inputs of each group together.
+    With `groups` [n], the order keeps the inputs of each group together. `shrinkage` is a further
+    share of the mean diagonal, which retries leave as it is.
     """
     diagonal = hessian.diagonal()
     if not hessian.isfinite().all():
@@ -60,7 +65,7 @@ def factor(
     damping = damp
     for attempt in range(1, ATTEMPTS + 1):
         damped = hessian.clone()
-        damped.diagonal().copy_(alive + damping * mean)
+        damped.diagonal().copy_(alive + (damping + shrinkage) * mean)
         columns = order.permutation(damped) if order else torch.arange(len(alive)).to(alive.device)
         columns = columns if groups is None else by_whole_groups(columns, groups)
         # The Cholesky factor of H in reversed order, reversed again, is (I + A)·√D.

@@ -116,7 +116,8 @@ def _grid_on_arrival(
         scales, zeros = fit_grid(problem.grid, updated, pivots, scheme)
         return scales[:, 0], zeros[:, 0]
     grid: Any = problem.grid
-    scales, zeros = fit_for_file(*grid.candidates(updated, scheme), scheme)
+    scales, zeros = grid.candidates(updated, scheme)
+    scales, zeros = fit_for_file(scales, zeros, scheme)
     costs = trial_costs(
         target.T, carry.T, scales, zeros, feedback, pivots, scheme.top, problem.backend
     )

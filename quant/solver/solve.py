@@ -16,10 +16,12 @@ from quant.solver.order import ActOrder, Order
 from quant.solver.refinement import Refinement
 from quant.solver.rounding import Problem, Rounding
 from quant.solver.scaling import Scaling
+from quant.solver.shrinkage import Shrinkage
 from quant.solver.solution import Solution
-from quant.solver.statistics import Statistics, Weighting
+from quant.solver.statistics import Statistics
 from quant.solver.target import Target
 from quant.solver.tuning import BlockTuning, Distillation
+from quant.solver.weighting import Weighting
 from quant_kernels.dense import linear
 
 
@@ -30,6 +32,7 @@ class Method:
     grid: Grid
     weighting: Weighting | None = None
     scaling: Scaling | None = None
+    shrinkage: Shrinkage | None = None
     order: Order | None = None  # None: first column to last
     target: Target | None = None  # None: T = W
     rounding: Rounding | None = None  # None: round to nearest, and use no other part but the grid
@@ -73,13 +76,14 @@ def solve(
         statistics.divide_inputs(factors)
         matrices = [(weight * factors, scheme) for weight, scheme in matrices]
 
-    solutions = []
+    hessian, solutions = statistics.hessian(), []
+    extra = method.shrinkage.share(len(hessian), statistics.tokens) if method.shrinkage else 0.0
     curvatures: dict[int | None, Curvature] = {}
     for (weight, scheme), fisher in zip_longest(matrices, fishers):
         length = _whole_group_length(method, scheme, weight.shape[1])
         if length not in curvatures:
             groups = scheme.groups(weight.shape[1], weight.device) if length else None
-            curvatures[length] = factor(statistics.hessian(), method.damp, method.order, groups)
+            curvatures[length] = factor(hessian, method.damp, method.order, groups, extra)
         curvature = curvatures[length]
         target = method.target.aim(weight, statistics, curvature) if method.target else weight
         round_rows = partial(_round, method, curvature, scheme, backend)
@@ -87,7 +91,7 @@ def solve(
             result = method.guidance.round_rows(target, fisher, round_rows)
         else:
             result = round_rows(target)
-        error = relative_error(target, result.dequantize(), statistics.hessian())
+        error = relative_error(target, result.dequantize(), hessian)
         solutions.append(Solution(result, factors, error, curvature.damping, curvature.attempts))
     return solutions
 

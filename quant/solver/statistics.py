@@ -4,9 +4,6 @@ Y are the inputs in the partly quantized model, X those in the float model, and 
 stream that the layer's output is added to.
 """
 
-from dataclasses import dataclass
-from typing import Protocol
-
 import torch
 from torch import Tensor
 
@@ -19,6 +16,7 @@ class Statistics:
     def __init__(self, inputs: int, device: torch.device) -> None:
         self._sum = torch.zeros(inputs, inputs, device=device)
         self._mirrored = True
+        self.tokens = 0
         self.drift: Tensor | None = None  # (X − Y) Yᵀ [n, n]
         self.residual_drift: Tensor | None = None  # (R_X − R_Y) Yᵀ [m, n]
 
@@ -39,6 +37,7 @@ class Statistics:
         inputs = weighted(y)
         add_outer_products(self._sum, inputs, inputs)
         self._mirrored = False
+        self.tokens += len(y)
         if x is not None:
             self.drift = _added(self.drift, weighted(x - y), inputs)
         if residual_gap is not None:
@@ -64,19 +63,3 @@ def _added(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     total = torch.zeros(a.shape[1], b.shape[1], device=a.device) if total is None else total
     add_outer_products(total, a, b)
     return total
-
-
-class Weighting(Protocol):
-    def weights(self, residual: Tensor) -> Tensor:
-        """A factor [tokens] on each token's error, from the residual stream [tokens, width]."""
-
-
-@dataclass(frozen=True)
-class ResidualWeighting:
-    """Errors count relative to the residual stream, as they do once a norm has read it.
-
-    Otherwise the few tokens with huge activations decide the solution.
-    """
-
-    def weights(self, residual: Tensor) -> Tensor:
-        return (residual.square().mean(1) + 1e-12).rsqrt()

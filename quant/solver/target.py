@@ -6,7 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from quant.solver.curvature import Curvature
+from quant.solver.curvature import Curvature, factor
+from quant.solver.shrinkage import SamplingNoise
 from quant.solver.statistics import Statistics
 from quant_kernels.dense import matmul
 
@@ -20,20 +21,27 @@ class Target(Protocol):
 class CorrectedTarget:
     """T = W + α (W (X − Y) + R_X − R_Y) Yᵀ H⁻¹.
 
-    At α = 1, L is ‖(R_X + W X) − (R_Y + Q Y)‖² + λ‖W − Q‖² but for a constant. Less than that
-    overfits less. `residual` switches the terms in R.
+    At α = 1, T minimizes ‖(R_X + W X) − (R_Y + T Y)‖² + λ‖W − T‖². This regression is noisy, since the
+    errors of all earlier layers are far larger than one layer's own, so its λ is a larger one: the
+    damping, plus `ridge` · √(inputs / tokens). `residual` switches the terms in R.
     """
 
-    alpha: float = 0.5
+    alpha: float = 0.7
+    ridge: float = 6.0
     residual: bool = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.alpha, int | float) or not 0 <= self.alpha <= 2:
             raise ValueError("alpha must be a number from 0 to 2")
+        if not isinstance(self.ridge, int | float) or not self.ridge >= 0:
+            raise ValueError("ridge must be a number, at least 0")
 
     def aim(self, weight: Tensor, statistics: Statistics, curvature: Curvature) -> Tensor:
         drift = statistics.drift
         pull = torch.zeros_like(weight) if drift is None else matmul(weight, drift)
         if self.residual and statistics.residual_drift is not None:
             pull += statistics.residual_drift
-        return weight + self.alpha * curvature.divide(pull)
+        ridge = SamplingNoise(self.ridge).share(weight.shape[1], statistics.tokens)
+        return weight + self.alpha * factor(
+            statistics.hessian(), curvature.damping, None, shrinkage=ridge
+        ).divide(pull)

@@ -33,6 +33,6 @@ def use_fast_attention(block: nn.Module, model: PreTrainedModel) -> None:
         return
     for module in block.modules():
         config = vars(module).get("config")
-        if getattr(config, "_attn_implementation", None) == "sdpa":
+        if config is not None and getattr(config, "_attn_implementation", None) == "sdpa":
             config = vars(module)["config"] = copy(config)
             config._attn_implementation_internal = _NAME

@@ -1,0 +1,208 @@
+"""Each part of `plus` and `tuned`, against brute force or the formula that defines it."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quant import solver
+from quant.solver import Problem, Scheme, SearchGrid
+from quant.solver.order import by_whole_groups
+from quant.solver.refinement import descend, refit_scales
+from quant.solver.tuning import Knobs, TunableMatrix
+from quant_kernels.sweep import sweep_block, trial_costs
+from test_kernels import PLACES
+from test_solver import hessian, layer, statistics_of
+
+
+def losses(result, problem):
+    """L for each row, in float64."""
+    error = (problem.target - result.dequantize()).double()
+    return ((error @ problem.curvature.hessian.double()) * error).sum(1)
+
+
+def problem_of(outputs, inputs, scheme, seed=0, **changes):
+    weight, x = layer(outputs, inputs, seed=seed)
+    curvature = solver.factor(hessian(x), 0.01, solver.ActOrder())
+    return Problem(weight, curvature, solver.MinMaxGrid(), scheme, **changes)
+
+
+@pytest.mark.parametrize("residual", [True, False])
+def test_the_corrected_target_is_the_least_squares_solution(residual):
+    weight, x = layer(6, 20)
+    y, gap, weights = x + 0.2 * torch.randn_like(x), torch.randn(len(x), 6), torch.rand(len(x))
+    statistics = solver.Statistics(20, x.device)
+    statistics.add(y, x, gap, weights)
+    curvature = solver.factor(statistics.hessian(), 0.05, solver.MinPivot())
+    target = solver.CorrectedTarget(1.0, 2.0, residual).aim(weight, statistics, curvature)
+
+    root = ((0.05 + 2 * (20 / 512) ** 0.5) * (y * weights[:, None]).square().sum(0).mean()).sqrt()
+    wanted = x @ weight.T + gap * residual
+    left = torch.cat([y * weights[:, None], root * torch.eye(20)]).double()
+    right = torch.cat([wanted * weights[:, None], root * weight.T]).double()
+    torch.testing.assert_close(
+        target.double(), torch.linalg.lstsq(left, right).solution.T, atol=1e-4, rtol=0
+    )
+    half = solver.CorrectedTarget(0.5, 2.0, residual).aim(weight, statistics, curvature)
+    torch.testing.assert_close(half, (weight + target) / 2)
+
+
+def test_min_pivot_is_the_greedy_elimination():
+    h = hessian(layer(1, 150)[1]) + torch.eye(150)  # wider than one panel
+    rest, left, expected = h.double(), set(range(150)), []
+    while left:
+        j = min(left, key=lambda k: rest[k, k])
+        rest = rest - rest[:, j, None] * rest[j] / rest[j, j]
+        left.remove(j)
+        expected.insert(0, j)
+    assert solver.MinPivot().permutation(h).tolist() == expected
+
+
+def test_whole_groups_keep_their_inner_order():
+    groups = torch.tensor([0, 0, 0, 1, 1, 1, 2])
+    assert by_whole_groups(torch.tensor([5, 1, 3, 4, 6, 2, 0]), groups).tolist() == [
+        5,
+        3,
+        4,
+        1,
+        2,
+        0,
+        6,
+    ]
+
+
+@pytest.mark.parametrize("sym", [False, True])
+def test_grid_search_takes_its_best_candidate(sym):
+    scheme, grid = Scheme(2, 16, sym), SearchGrid(5)
+    weights, importance = torch.randn(3, 2, 16), torch.rand(2, 16)
+
+    def cost(scales, zeros):
+        levels = scales[..., None, None] * (torch.arange(4) - zeros[..., None, None])
+        return ((weights[..., None] - levels).square().amin(-1) * importance).sum(-1)
+
+    best = cost(*grid.fit(weights, importance, scheme))
+    torch.testing.assert_close(best, cost(*grid.candidates(weights, scheme)).amin(0))
+    assert best.sum() < cost(*solver.MinMaxGrid().fit(weights, importance, scheme)).sum()
+
+
+@pytest.mark.parametrize(("backend", "device"), PLACES)
+def test_a_trials_cost_is_the_loss_of_its_sweep(backend, device):
+    problem = problem_of(70, 24, Scheme(3, -1, False))
+    curvature, target = problem.curvature, problem.target[:, problem.curvature.order].T
+    scales, zeros = SearchGrid(2).candidates(problem.target, problem.scheme)
+    given = target, torch.zeros_like(target), scales, zeros, curvature.feedback, curvature.pivots
+    costs = trial_costs(*(tensor.to(device) for tensor in given), 7, backend).cpu()
+    ordered = curvature.hessian[curvature.order][:, curvature.order]
+    for cost, scale, zero in zip(costs, scales, zeros, strict=True):
+        _, errors = sweep_block(*given[:2], scale, zero, curvature.feedback, 7, "reference")
+        assert (
+            torch.isclose(cost, (errors * (ordered @ errors)).sum(0), rtol=1e-3).float().mean()
+            > 0.95
+        )
+
+
+@given(
+    inputs=st.integers(2, 140),
+    bits=st.sampled_from([2, 3, 4, 8]),
+    size=st.sampled_from([-1, 16, 40]),
+    flags=st.tuples(st.booleans(), st.booleans()),
+)
+def test_refinement_never_raises_a_rows_loss(inputs, bits, size, flags):
+    problem = problem_of(12, inputs, Scheme(bits, size, flags[0]), inputs, static_groups=flags[1])
+    problem.target[0, :16] = 0  # a group of zeros, which makes the refit singular
+    result = solver.Sweep().round(problem)
+    for step in (refit_scales, descend) * 2:
+        before, result = losses(result, problem), step(result, problem)
+        assert (losses(result, problem) <= before * (1 + 1e-4) + 1e-12).all()
+        assert torch.equal(result.scales, result.scales.half().float())
+
+
+def test_the_refit_finds_the_best_scales():
+    problem = problem_of(3, 40, Scheme(2, 16, False))
+    result = solver.Sweep().round(problem)
+    root = torch.linalg.cholesky(problem.curvature.hessian.double())
+    for steps, row, found in zip(
+        result.steps(), problem.target, refit_scales(result, problem).scales, strict=True
+    ):
+        basis = steps.double() * (result.groups == torch.arange(3)[:, None])
+        best = torch.linalg.lstsq((basis @ root).T, row.double() @ root).solution
+        torch.testing.assert_close(found.double(), best, rtol=1e-3, atol=0)
+
+
+def test_descent_takes_the_best_level_of_each_column_in_turn():
+    problem = problem_of(5, 140, Scheme(2, 32, False))
+    start = solver.round_to_nearest(problem.target, problem.grid, problem.scheme)
+    codes = start.codes.clone()
+    for j in range(140):
+        options = []
+        for level in range(4):
+            codes[:, j] = level
+            options.append(losses(replace(start, codes=codes), problem))
+        codes[:, j] = torch.stack(options).argmin(0)
+    assert torch.equal(descend(start, problem).codes, codes)
+
+
+def test_scaling_minimizes_its_estimate_and_keeps_ties():
+    weight, importance, ties = (
+        torch.randn(8, 6) * torch.rand(6),
+        torch.rand(6),
+        torch.tensor([0, 1, 2, 0, 1, 2]),
+    )
+    factors = solver.BalancedScaling().factors(weight, importance, ties)
+
+    def estimate(c):
+        return (importance / c**2).sum() * (weight * c).square().sum()
+
+    assert torch.equal(factors[:3], factors[3:])
+    assert all(
+        estimate(factors) <= estimate(factors * (0.5 + torch.rand(3))[ties]) for _ in range(100)
+    )
+
+
+def test_row_feedback_lowers_the_two_sided_loss():
+    weight, x = layer(64, 48)
+    h, s = hessian(x), hessian(layer(1, 64, seed=1)[1])
+
+    def loss(row_sets):
+        method = solver.Method(
+            solver.MinMaxGrid(), rounding=solver.Sweep(), guidance=solver.EndLoss(row_sets=row_sets)
+        )
+        [solution] = solver.solve(
+            [(weight, Scheme(4, 16, False))], statistics_of(x), method, fishers=[s]
+        )
+        error = weight - solution.weight()
+        return float(torch.trace(s @ error @ h @ error.T))
+
+    assert loss(16) < 0.7 * loss(1)
+
+
+@pytest.mark.parametrize("static", [True, False])
+def test_a_tunable_matrix_computes_what_it_will_store(static):
+    problem = problem_of(6, 40, Scheme(2, 16, False), static_groups=static)
+    solution = solver.Solution(solver.Sweep().round(problem), torch.rand(40) + 0.5, 0.0)
+    knobs = Knobs(
+        2, torch.randn(6, 3) / 9, torch.randn(20) / 9, torch.arange(40) // 2, torch.randn(6, 40) * 2
+    )
+    tunable = TunableMatrix(solution, problem.scheme, knobs, None)
+    assert tunable.tuned().quantized.codes.max() == 3
+    torch.testing.assert_close(
+        tunable(torch.eye(40)).T, tunable.tuned().weight(), rtol=1e-3, atol=1e-6
+    )
+
+
+@given(st.integers(1, 6), st.integers(0, 2**31), st.floats(0, 1))
+def test_the_allocation_is_optimal(items, seed, share):
+    rng = np.random.default_rng(seed)
+    sizes, costs = rng.integers(1, 30, (items, 4)), rng.integers(0, 50, (items, 4)).astype(float)
+    budget = int(sizes.min(1).sum() + share * np.ptp(sizes, axis=1).sum())
+    rows = np.arange(items)
+    allowed = (
+        c for c in itertools.product(range(4), repeat=items) if sizes[rows, c].sum() <= budget
+    )
+    chosen = solver.allocate(sizes, costs, budget)
+    assert sizes[rows, chosen].sum() <= budget
+    assert costs[rows, chosen].sum() == min(costs[rows, choice].sum() for choice in allowed)
