@@ -52,9 +52,8 @@ def main() -> None:
             packed.qweight.nbytes + 2 * packed.scales.nbytes,
         )
         took = milliseconds([copy.deepcopy(layer) for _ in range(-(-CYCLED_BYTES // stored))], x)
-        print(
-            f"{bits} bits    {took:6.3f} ms  {stored / took / 1e6:5.1f} GB/s  {baseline / took:4.1f}x"
-        )
+        speed = f"{stored / took / 1e6:5.1f} GB/s  {baseline / took:4.1f}x"
+        print(f"{bits} bits    {took:6.3f} ms  {speed}")
 
 
 if __name__ == "__main__":

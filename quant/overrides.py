@@ -50,7 +50,7 @@ def _items(text: str) -> list[str]:
 
 
 def _settable(key: str) -> str:
-    """A part's arguments are listed by its class and not in YAML, so Hydra must let them be added."""
+    """A part's arguments are in its class and not in YAML, so Hydra must let them be added."""
     return f"++{key}" if re.fullmatch(r"method\.\w+\.[\w.]+", key) else key
 
 

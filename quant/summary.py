@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from quant.console import printable, size
+from quant.errors import some
 
 POOR = 2.0  # a model whose perplexity is more than this times the float model's is called poor
 
@@ -39,12 +40,16 @@ def describe_plan(results: dict[str, Any]) -> str:
     config, plan, calibration = results["config"], results["plan"], results["calibration"]
     grid = "symmetric" if config["sym"] else "asymmetric"
     groups = "whole rows" if plan["groupsize"] == -1 else f"groups of {plan['groupsize']}"
+    mix = ", ".join(f"{count} at {bits} bits" for bits, count in plan["widths"].items())
+    if config["bpw"] and "layers" not in results:
+        mix = "widths to be measured"
+    skipped = f"Skipped: {some(plan['skipped'], 14)}\n" if plan["skipped"] else ""
     return (
-        f"{config['model']}: {plan['matrices']} matrices in {plan['blocks']} blocks, by "
+        f"{config['model']}: {plan['matrices']} matrices in {plan['blocks']} blocks ({mix})\n"
         f"{config['method']['name']}, {grid}, {groups}: {results['bits_per_weight']:.2f} bits a "
         f"weight\n{plan['float_share']:.1%} of the weights stay in float; the checkpoint takes "
         f"{size(plan['checkpoint_bytes'])}\n"
-        f"Calibration: {calibration['dataset']}, {calibration['tokens']:,} tokens"
+        f"{skipped}Calibration: {calibration['dataset']}, {calibration['tokens']:,} tokens"
     )
 
 

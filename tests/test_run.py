@@ -194,11 +194,12 @@ def test_an_interrupted_run_resumes_to_the_same_weights(run, monkeypatch, settin
     assert (again["resumed_blocks"], again["layers"]) == (2, straight["layers"])
 
 
-def test_two_runs_cannot_share_a_folder(run):
+def test_two_runs_cannot_share_a_folder_but_an_empty_one_is_free(run):
     identity = run(dry_run=True)["identity"]
     assert not Path("out").exists()
     with Journal(Path("out"), identity).claimed(), pytest.raises(Refusal, match="Another run"):
         run()
+    assert run(wbits=2)["resumed_blocks"] == 0
 
 
 def test_a_full_disk_leaves_no_partial_checkpoint(run, monkeypatch):

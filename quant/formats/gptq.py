@@ -68,7 +68,7 @@ def settings(
     reordered: bool,
     details: dict[str, Any],
 ) -> dict[str, Any]:
-    """The `quantization_config`: `scheme`, and a rule for each of `schemes` that is another or None.
+    """The `quantization_config`: `scheme`, and a rule for each other one or None in `schemes`.
 
     `reordered` says that groups are not runs of inputs.
     """

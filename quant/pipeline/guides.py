@@ -17,7 +17,7 @@ MAX_ROWS = 2  # in widths of the model: taller matrices feed an elementwise gate
 
 @dataclass(frozen=True)
 class Guide:
-    """By matrix, and under `OUTPUT` for the block: `norms.NAME` [tokens] and `fisher.NAME` [m, m]."""
+    """`norms.NAME` [tokens] and `fisher.NAME` [m, m], for each matrix and for `OUTPUT`."""
 
     method: solver.Method
     tensors: dict[str, Tensor]

@@ -52,10 +52,13 @@ class Journal:
         self.checkpoint, self._folder = out / "model", out / "journal"
         self._header, self._records = self._folder / "run.json", self._folder / "records.json"
 
+    def _has_work(self) -> bool:
+        return self._records.exists() or any(self._folder.glob("*.safetensors"))
+
     def check(self) -> None:
-        """Refuse a folder that holds anything but this very run."""
+        """Refuse a folder that holds the work of anything but this very run."""
         remedy = "Choose another out, or delete that folder."
-        if not self._header.exists():
+        if not (self._header.exists() and self._has_work()):
             for path in (self.checkpoint, self.out / "results.json"):
                 if path.exists():
                     raise Refusal(f"{path} exists, and is not from this run. {remedy}")
@@ -85,6 +88,8 @@ class Journal:
             for folder in (self.out, self._folder):
                 for leftover in folder.glob(".*.????????.partial"):
                     remove(leftover)
+            if not self._has_work():
+                self._folder.joinpath("widths.json").unlink(missing_ok=True)
             write_json(self._header, {"version": VERSION, "identity": self.identity})
             yield
         finally:

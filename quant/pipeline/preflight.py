@@ -5,8 +5,6 @@ import shutil
 from dataclasses import asdict
 from pathlib import Path
 
-import torch
-
 from quant.config import RunConfig
 from quant.console import Fallbacks, size
 from quant.data.calibration import load_calibration
@@ -15,6 +13,7 @@ from quant.errors import Refusal, some
 from quant.files import digest
 from quant.formats import open_model
 from quant.pipeline import methods, needs, widths
+from quant.pipeline.guides import MAX_ROWS
 from quant.pipeline.journal import Journal, check_apart
 from quant.pipeline.memory import Budget
 from quant.pipeline.plan import Plan
@@ -61,26 +60,11 @@ def preflight(config: RunConfig, out_is_parent: bool, fallbacks: Fallbacks) -> P
     needs.check(
         config, source, method, calibration.windows, [each.windows for each in test_sets.values()]
     )
-    with torch.no_grad():
-        blocks = survey(source, with_folds=bool(method.scaling))
-    for prefix, block in zip(source.block_names, blocks, strict=True):
-        if bypassed := [name for name in block.bypassed if f"{prefix}.{name}" in choice.schemes]:
-            raise Refusal(
-                f"{prefix} reads the weights of {some(bypassed)} directly, so they cannot be packed. "
-                f"Add skip=[{','.join(bypassed)}]."
-            )
-    plan = Plan(
-        config,
-        source,
-        method,
-        choice,
-        blocks,
-        calibration,
-        test_sets,
-        journal,
-    )
+    blocks = survey(source, with_folds=bool(method.scaling))
+    plan = Plan(config, source, method, choice, blocks, calibration, test_sets, journal)
+    _check_packable(plan)
     if not journal.checkpoint.exists():
-        _check_disk(out, plan.summary()["checkpoint_bytes"] + plan.stored_bits() // 8)
+        _check_disk(plan)
     return plan
 
 
@@ -100,9 +84,27 @@ def _open_float(config: RunConfig, fallbacks: Fallbacks) -> Source:
     return source
 
 
-def _check_disk(out: Path, needed: int) -> None:
+def _check_packable(plan: Plan) -> None:
+    for prefix, block in zip(plan.source.block_names, plan.blocks, strict=True):
+        if bypassed := [name for name in block.bypassed if f"{prefix}.{name}" in plan.schemes]:
+            raise Refusal(
+                f"{prefix} reads the weights of {some(bypassed)} directly, so they cannot be "
+                f"packed. Add skip=[{','.join(bypassed)}]."
+            )
+
+
+def _check_disk(plan: Plan) -> None:
+    """Room for the checkpoint, the journal, and what a backward pass keeps of each block."""
+    out, source = plan.journal.out, plan.source
+    needed = plan.summary()["checkpoint_bytes"] + plan.stored_bits() // 8
+    if plan.method.guidance or plan.config.bpw:
+        needed += (len(plan.blocks) + 1) * needs.hidden(source, plan.calibration.windows)
+    if plan.method.guidance:
+        needed += sum(
+            4 * m * m for m, _ in source.block_shapes.values() if m <= MAX_ROWS * source.width
+        )
     nearest = next(path for path in (out.absolute(), *out.absolute().parents) if path.exists())
-    written = sum(file.stat().st_size for file in out.glob("journal/block-*"))
+    written = sum(file.stat().st_size for file in out.glob("journal/*.safetensors"))
     if (free := shutil.disk_usage(nearest).free) < needed - written:
         raise Refusal(
             f"The run needs {size(needed)} at {out}, and {size(free)} is free. "

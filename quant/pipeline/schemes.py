@@ -31,7 +31,7 @@ def choose_schemes(config: RunConfig, source: Source, fallbacks: Fallbacks) -> C
     ruled: dict[str, Scheme] = {}
     for rule in config.overrides:
         pattern, scheme = _parse(rule, default)
-        matched = [name for name in _matching(pattern, list(source.block_shapes), "overrides")]
+        matched = _matching(pattern, list(source.block_shapes), "overrides")
         if not (fresh := [name for name in matched if name not in ruled and name not in skipped]):
             raise Refusal(
                 f"`{rule}` has no effect: skips or earlier rules take all that it matches."
@@ -43,7 +43,7 @@ def choose_schemes(config: RunConfig, source: Source, fallbacks: Fallbacks) -> C
 
 
 def _matching(pattern: str, names: list[str], key: str) -> list[str]:
-    """The names that hold `pattern` as whole dotted parts, so that `layers.1` misses `layers.10`."""
+    """The names with `pattern` as whole dotted parts, so that `layers.1` misses `layers.10`."""
     body = re.escape(re.sub(r"\*+", "*", pattern)).replace(r"\*", ".*").replace(r"\?", ".")
     found = [name for name in names if re.search(rf"(^|\.){body}(\.|$)", name)]
     if not found:
@@ -59,14 +59,14 @@ def _parse(rule: str, default: Scheme) -> tuple[str, Scheme]:
     size = int(match[3]) if match and match[3] else default.group_size
     if not match or int(match[2]) not in WIDTHS or not is_group_size(size):
         raise Refusal(
-            f"Cannot use `{rule}` in overrides. Write PATTERN:BITS or PATTERN:BITS:GROUPSIZE, as in "
-            "overrides=[down_proj:8,layers.0:4:32], with 2, 3, 4 or 8 bits."
+            f"Cannot use `{rule}` in overrides. Write PATTERN:BITS or PATTERN:BITS:GROUPSIZE, as "
+            "in overrides=[down_proj:8,layers.0:4:32], with 2, 3, 4 or 8 bits."
         )
     return match[1], replace(default, bits=int(match[2]), group_size=size)
 
 
 def _outer_widths(config: RunConfig, source: Source, fallbacks: Fallbacks) -> dict[str, int]:
-    """The widths of the embedding and the head. Tied ones stay one matrix if they have one width."""
+    """The embedding's and the head's widths. Tied ones of one width stay one matrix."""
     head, embedding = config.head_bits, config.embedding_bits
     if source.is_tied and embedding and head in (None, embedding):
         head = None

@@ -14,6 +14,7 @@ from quant.source.model import Source
 TOKENS = 16
 
 
+@torch.no_grad()
 def survey(source: Source, with_folds: bool) -> list[BlockPlan]:
     """Each block's plan. Refuses a model whose replay is not its forward pass."""
     shell, dtype = Shell(source), source.runtime.dtype

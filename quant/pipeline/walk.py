@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
+from torch import Tensor
+
 from quant.console import Fallbacks, progress
 from quant.pipeline import entries, needs
 from quant.pipeline.block import Streams, quantize_block
@@ -16,6 +18,7 @@ from quant.pipeline.plan import Plan
 from quant.pipeline.replay import Shell, Stream
 from quant.pipeline.store import Store
 from quant.pipeline.tune import distill
+from quant.solver import Solution
 
 MAX_PAUSED_BYTES = 2**30  # in host memory, so that the peak does not grow with the calibration
 
@@ -34,16 +37,7 @@ def walk(plan: Plan, fallbacks: Fallbacks) -> Iterator[tuple[dict[str, Any], boo
         intact = entry is not None
         if entry is None:
             earlier = len(fallbacks.records)
-            if index < count:
-                solutions = quantize_block(plan, index, streams, fallbacks)
-            else:
-                solutions = quantize_outer(plan, streams.quantized if streams else None, fallbacks)
-            tensors = entries.to_tensors(plan, solutions)
-            if index == count and plan.method.distillation and streams and streams.original:
-                for tuned in distill(
-                    plan, plan.method.distillation, streams.original.hidden, fallbacks
-                ):
-                    tensors |= entries.scale_tensors(tuned)
+            solutions, tensors = _work(plan, index, streams, fallbacks)
             record = {
                 "layers": entries.to_records(plan, index, solutions),
                 "fallbacks": fallbacks.records[earlier:],
@@ -57,6 +51,21 @@ def walk(plan: Plan, fallbacks: Fallbacks) -> Iterator[tuple[dict[str, Any], boo
                 streams.original.advance(plan.source.block(index), index)
         yield entry.record, intact
         start = time.perf_counter()
+
+
+def _work(
+    plan: Plan, index: int, streams: Streams | None, fallbacks: Fallbacks
+) -> tuple[dict[str, Solution], dict[str, Tensor]]:
+    """An entry's solutions and its tensors."""
+    if index < len(plan.blocks):
+        solutions = quantize_block(plan, index, streams, fallbacks)
+        return solutions, entries.to_tensors(plan, solutions)
+    solutions = quantize_outer(plan, streams.quantized if streams else None, fallbacks)
+    tensors = entries.to_tensors(plan, solutions)
+    if plan.method.distillation and streams and streams.original:
+        for tuned in distill(plan, plan.method.distillation, streams.original.hidden, fallbacks):
+            tensors |= entries.scale_tensors(tuned)
+    return solutions, tensors
 
 
 def _start(plan: Plan, fallbacks: Fallbacks) -> Streams | None:

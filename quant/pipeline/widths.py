@@ -40,8 +40,8 @@ def _sizes(choice: Choice, source: Source, bpw: float) -> tuple[np.ndarray, int]
     if not least <= bpw <= most:
         raise Refusal(
             f"bpw={bpw:g} is out of reach. With scales and zeros, these settings give "
-            f"{np.ceil(least * 1000) / 1000:.3f} to {np.floor(most * 1000) / 1000:.3f} bits a weight. "
-            "A larger groupsize lowers both."
+            f"{np.ceil(least * 1000) / 1000:.3f} to {np.floor(most * 1000) / 1000:.3f} bits a "
+            "weight. A larger groupsize lowers both."
         )
     return sizes, max(int(bpw * count) - fixed, int(sizes[:, 0].sum()))
 

@@ -36,14 +36,14 @@ class EndLoss:
             )
 
     def weights(self, gradient_norms: Tensor, base: Tensor | None) -> Tensor:
-        """A factor [tokens] on each token's error, between `base` (or 1) and the gradient's norm."""
+        """Factors [tokens] on the errors, between `base` (or 1) and the gradients' norms."""
         tempered = gradient_norms**self.power
         return tempered if base is None else tempered * base ** (1 - self.power)
 
     def round_rows(
         self, target: Tensor, fisher: Tensor, round_set: Callable[[Tensor], Quantized]
     ) -> Quantized:
-        """Round T [m, n] a set of rows at a time; later sets make up for the errors of earlier ones.
+        """Round T [m, n] a set of rows at a time; later sets make up for earlier ones' errors.
 
         This is the column sweep's recursion, on S [m, m] and across rows.
         """

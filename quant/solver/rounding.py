@@ -38,7 +38,7 @@ class Sweep:
     """Each column in turn takes its nearest level, and later columns make up for the error."""
 
     def takes_whole_groups(self, grid: Grid, length: int) -> bool:
-        """Whether groups of `length` inputs get trial sweeps, so must stay together in the order."""
+        """Whether groups of `length` inputs get trials, so must stay together in the order."""
         return False
 
     def round(self, problem: Problem) -> Quantized:

@@ -21,9 +21,9 @@ class Target(Protocol):
 class CorrectedTarget:
     """T = W + α (W (X − Y) + R_X − R_Y) Yᵀ H⁻¹.
 
-    At α = 1, T minimizes ‖(R_X + W X) − (R_Y + T Y)‖² + λ‖W − T‖². This regression is noisy, since the
-    errors of all earlier layers are far larger than one layer's own, so its λ is a larger one: the
-    damping, plus `ridge` · √(inputs / tokens). `residual` switches the terms in R.
+    At α = 1, T minimizes ‖(R_X + W X) − (R_Y + T Y)‖² + λ‖W − T‖². This regression is noisy, since
+    the errors of all earlier layers are far larger than one layer's own. So its λ is a larger one:
+    the damping, plus `ridge` · √(inputs / tokens). `residual` switches the terms in R.
     """
 
     alpha: float = 0.7

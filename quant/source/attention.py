@@ -1,4 +1,4 @@
-"""The attention that replayed blocks use: our CPU kernel where it applies, else transformers' own."""
+"""The attention of replayed blocks: our CPU kernel where it applies, else transformers' own."""
 
 from copy import copy
 from typing import Any
@@ -28,7 +28,7 @@ AttentionInterface.register(_NAME, _attend)
 
 
 def use_fast_attention(block: nn.Module, model: PreTrainedModel) -> None:
-    """Switch `block` over, if `model` is one that takes its attention from transformers' registry."""
+    """Switch `block` over, if `model` takes its attention from transformers' registry."""
     if not model.is_backend_compatible():
         return
     for module in block.modules():
