@@ -152,7 +152,7 @@ def test_scaling_minimizes_its_estimate_and_keeps_ties():
         torch.rand(6),
         torch.tensor([0, 1, 2, 0, 1, 2]),
     )
-    factors = solver.BalancedScaling().factors(weight, importance, ties)
+    factors = solver.BalancedScaling(0.25).factors(weight, importance, ties)
 
     def estimate(c):
         return (importance / c**2).sum() * (weight * c).square().sum()

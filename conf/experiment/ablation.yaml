@@ -3,6 +3,8 @@
 wbits: 3
 eval:
   datasets: ["wikitext2:validation"]
+  seqlen: 1024
+  windows: 12
   prompts: []
 hydra:
   mode: MULTIRUN

@@ -16,7 +16,7 @@ class SamplingNoise:
     Without it the solver hides errors in directions that only the calibration text leaves empty.
     """
 
-    strength: float = 1.0
+    strength: float = 0.8
 
     def __post_init__(self) -> None:
         if not isinstance(self.strength, int | float) or not self.strength >= 0:

@@ -69,15 +69,15 @@ def solve(
             for weight, scheme in matrices
         ]
 
-    factors = None
+    hessian, factors = statistics.hessian(), None
+    extra = method.shrinkage.share(len(hessian), statistics.tokens) if method.shrinkage else 0.0
     if method.scaling and ties is not None:
-        importance = factor(statistics.hessian(), method.damp, ActOrder()).importance()
+        importance = factor(hessian, method.damp, ActOrder(), shrinkage=extra).importance()
         factors = method.scaling.factors(torch.cat([w for w, _ in matrices]), importance, ties)
         statistics.divide_inputs(factors)
         matrices = [(weight * factors, scheme) for weight, scheme in matrices]
 
-    hessian, solutions = statistics.hessian(), []
-    extra = method.shrinkage.share(len(hessian), statistics.tokens) if method.shrinkage else 0.0
+    solutions = []
     curvatures: dict[int | None, Curvature] = {}
     for (weight, scheme), fisher in zip_longest(matrices, fishers):
         length = _whole_group_length(method, scheme, weight.shape[1])

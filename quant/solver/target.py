@@ -26,7 +26,7 @@ class CorrectedTarget:
     the damping, plus `ridge` · √(inputs / tokens). `residual` switches the terms in R.
     """
 
-    alpha: float = 0.7
+    alpha: float = 0.6
     ridge: float = 6.0
     residual: bool = True
 
