@@ -36,15 +36,10 @@ class Command(Generic[S]):
 
     def job(self, config: DictConfig) -> None:
         """One job. A refusal stays an exception here, since an exit would end a whole sweep."""
-        try:
-            settings = to_settings(self.schema, config)
-            assert isinstance(settings, CommonConfig)
-            with redirect_stdout(sys.stderr if settings.as_json else sys.stdout):
-                results = self.work(settings)
-        except Refusal as refusal:
-            if in_sweep():
-                say(f"job {HydraConfig.get().job.num} failed: {refusal}")
-            raise
+        settings = to_settings(self.schema, config)
+        assert isinstance(settings, CommonConfig)
+        with redirect_stdout(sys.stderr if settings.as_json else sys.stdout):
+            results = self.work(settings)
         print(to_json(results).rstrip() if settings.as_json else self.describe(results), flush=True)
 
     def main(self, arguments: list[str] | None = None) -> int:
@@ -76,11 +71,21 @@ class Command(Generic[S]):
         sweep = bool(sweep_flags) or "hydra.mode=MULTIRUN" in arguments
         rest = [protect(word, sweep) for word in arguments if word not in sweep_flags]
 
+        refusals: list[Refusal] = []
+
         def task(config: DictConfig) -> None:
-            self.job(config)
+            try:
+                self.job(config)
+            except Refusal as refusal:
+                if in_sweep():  # its job may be in another process, so only Hydra can pass it on
+                    say(f"job {HydraConfig.get().job.num} failed: {refusal}")
+                    raise
+                refusals.append(refusal)  # or Hydra would add a message of its own
 
         original, sys.argv = sys.argv, [f"quant.{self.name}", *sweep_flags, *rest]
         try:
             hydra.main(CONFIGS, self.name, version_base="1.3")(task)()
         finally:
             sys.argv = original
+        if refusals:
+            raise refusals[0]
