@@ -8,7 +8,7 @@
   wbits=      2, 3, 4 or 8
   groupsize=  inputs per scale, or -1 for whole rows
   bpw=        a budget in bits per weight, met by mixing widths
-  method=     rtn, gptq, plus or tuned
+  method=     rtn, gptq, plus, tuned or distilled
   dataset=    c4, wikitext2, ptb, hub, self or auto; dataset.path=FILE for your own text
   eval=       default, full or none
   out=        the run's folder; the same command resumes it

@@ -66,7 +66,7 @@ def test_bad_input_gets_one_message(command, small, argument, message):
     code, out, err = command(run_command, *small, argument)
     assert (code, out) == (1, "")
     assert message in err.splitlines()[-1]
-    assert err.lower().count("error") - err.count("Error(") == 1
+    assert err.lower().count("error") == 1
     assert not Path("outputs").exists()
 
 

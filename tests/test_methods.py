@@ -81,14 +81,14 @@ def test_each_method_loses_less_in_a_file_of_the_same_size(run, request, family,
     np.save("held.npy", torch.randint(300, (16, 64)).numpy())
     found = [
         run(request.getfixturevalue(family), WINDOWS, method=m, out=m, **settings)
-        for m in ("gptq", "plus", "tuned")
+        for m in ("gptq", "plus", "tuned", "distilled")
     ]
-    gptq, plus, tuned = (results["eval"]["held"]["kl"] for results in found)
-    assert tuned < plus < 0.85 * gptq
+    gptq, plus, tuned, distilled = (results["eval"]["held"]["kl"] for results in found)
+    assert distilled < tuned < plus < 0.85 * gptq
     layouts = [
         {k: (v.shape, v.dtype) for k, v in naive.tensors(r["checkpoint"]).items()} for r in found
     ]
-    assert layouts[0] == layouts[1] == layouts[2]
+    assert all(layout == layouts[0] for layout in layouts)
 
 
 @pytest.mark.parametrize(
@@ -102,8 +102,8 @@ def test_each_method_loses_less_in_a_file_of_the_same_size(run, request, family,
     ],
     ids=str,
 )
-def test_tuned_resumes_and_offloads_to_the_same_weights(run, monkeypatch, settings):
-    settings = {"method": "tuned", "calibration": WINDOWS[:20], **settings}
+def test_tuning_resumes_and_offloads_to_the_same_weights(run, monkeypatch, settings):
+    settings = {"method": "distilled", "calibration": WINDOWS[:20], **settings}
     straight = run(out="straight", **settings, **scored_on_tokens())
     assert kl(straight) < 0.1
     monkeypatch.setattr(memory.Budget, "place", lambda *_: None)
@@ -118,7 +118,7 @@ def test_tuned_resumes_and_offloads_to_the_same_weights(run, monkeypatch, settin
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("method", ["gptq", "plus", "tuned"])
+@pytest.mark.parametrize("method", ["gptq", "plus", "distilled"])
 def test_methods_on_a_gpu(run, method):
     settings = {"method": method, "calibration": WINDOWS, "bpw": 4.0, **scored_on_tokens()}
     assert kl(run(device="cuda", **settings)) == pytest.approx(

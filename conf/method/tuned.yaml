@@ -5,5 +5,3 @@ guidance:
   _target_: quant.solver.EndLoss
 tuning:
   _target_: quant.solver.BlockTuning
-distillation:
-  _target_: quant.solver.Distillation

@@ -41,8 +41,10 @@ def _build(name: str, settings: Part | None) -> Any:
     try:
         part = instantiate(settings, _convert_="all")
     except InstantiationException as error:
+        cause = error.__cause__ or error
+        reason = first_line(cause.__cause__ or cause if isinstance(cause, ImportError) else cause)
         raise Refusal(
-            f"Cannot build method.{name}: {first_line(error.__cause__ or error)}."
+            f"Cannot build method.{name} from {settings.get('_target_')}: {reason}."
         ) from error
     if not callable(getattr(part, _DUTIES[name], None)):
         raise Refusal(f"method.{name}._target_ must name a class with a `{_DUTIES[name]}` method.")

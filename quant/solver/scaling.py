@@ -22,7 +22,8 @@ class BalancedScaling:
     """c_j = (D_j / ‖W_j‖²) ^ `power`.
 
     A group's step grows with its weights, so L is about Σ_j D_j / c_j² · Σ_j c_j² ‖W_j‖². By the
-    Cauchy-Schwarz inequality a power of 1/4 makes that least; a little less does better on new text.
+    Cauchy-Schwarz inequality a power of 1/4 makes that least. A little less does better on new
+    text.
     """
 
     power: float = 0.2
