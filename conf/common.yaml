@@ -11,5 +11,5 @@ hydra:                # commands choose their own folders, and do their own prin
   run:
     dir: .
   sweep:
-    dir: ${quant.sweep_folder:}
+    dir: ${quant.cache:}/sweeps/${now:%Y-%m-%d_%H-%M-%S}   # Hydra's own files only
     subdir: .

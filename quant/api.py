@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,11 @@ def load(
     A float model's folder or Hub id loads too. Raises `Refusal` if the files are not sound.
     """
     dtype = str(dtype).removeprefix("torch.")
-    return open_model(os.fspath(path), str(device), dtype, backend).whole()
+    source = open_model(os.fspath(path), str(device), dtype, backend)
+    model = source.whole()
+    if source.packed:  # so that `save_pretrained` writes a checkpoint, and not a broken float model
+        model.config.quantization_config = source.packed.settings_in_memory()
+    return model
 
 
 def quantize(
@@ -55,6 +59,8 @@ def quantize(
         given |= _dataset_settings(calibration, Path(scratch))
         if isinstance(rules := settings.get("overrides"), dict):
             settings["overrides"] = [f"{pattern}:{bits}" for pattern, bits in rules.items()]
+        if isinstance(settings.get("dtype"), torch.dtype):
+            settings["dtype"] = str(settings["dtype"]).removeprefix("torch.")
         settings = dict(flatten(settings))
         if twice := given.keys() & settings.keys():
             raise Refusal(f"{', '.join(twice)} is given twice: as an argument and as a setting.")
@@ -83,7 +89,7 @@ def _dataset_settings(calibration: Any, scratch: Path) -> dict[str, str]:
     if isinstance(calibration, str | os.PathLike):
         is_name = calibration in (*CORPORA, "wikitext", "auto", "self", "none", "hub", "file")
         return {"dataset" if is_name else "dataset.path": os.fspath(calibration)}
-    rows = list(calibration)
+    rows = [_token_ids_of(row) for row in _token_ids_of(calibration)]
     if rows and _is_token_ids(rows[0]):
         path = scratch / "calibration.npy"
         windows = [torch.as_tensor(row).cpu().flatten() for row in rows]
@@ -95,6 +101,16 @@ def _dataset_settings(calibration: Any, scratch: Path) -> dict[str, str]:
         lines = (json.dumps(row, default=str) + "\n" for row in rows)
         path.write_text("".join(lines), encoding="utf-8")
     return {"dataset.path": str(path)}
+
+
+def _token_ids_of(value: Any) -> Any:
+    """What a tokenizer returned, as its ids; anything else as it is."""
+    if not (isinstance(value, Mapping) and "input_ids" in value):
+        return value
+    masks = value.get("attention_mask", [])
+    if not all(torch.as_tensor(mask).all() for mask in masks):
+        raise Refusal("The calibration is padded. Pass the texts, or windows without padding.")
+    return value["input_ids"]
 
 
 def _is_token_ids(row: Any) -> bool:

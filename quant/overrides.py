@@ -4,7 +4,6 @@ import difflib
 import os
 import re
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
@@ -17,18 +16,16 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from quant.config import S, validate
 from quant.errors import Refusal, first_line
+from quant.files import cache_folder
 
 CONFIGS = "pkg://quant_conf"
 TEXT_KEYS = {"prompt", "model", "checkpoint", "reference", "out"}
-TEXT_KEYS |= {"dataset.path", "dataset.column", "eval.column"}
+TEXT_KEYS |= {"dataset.path", "dataset.column", "eval.column", "dataset.split", "dataset.subset"}
+TEXT_KEYS |= {"wandb.project", "wandb.entity"}
 TEXT_LIST_KEYS = {"eval.datasets", "eval.prompts", "overrides", "skip"}
 
 
-def _sweep_folder(*, _root_: DictConfig) -> str:
-    return str(Path(_root_.get("out") or "outputs").expanduser())
-
-
-OmegaConf.register_new_resolver("quant.sweep_folder", _sweep_folder, replace=True)
+OmegaConf.register_new_resolver("quant.cache", lambda: str(cache_folder()), replace=True)
 
 
 def _quoted(text: str) -> str:
@@ -59,9 +56,17 @@ def protect(argument: str, sweep: bool) -> str:
     key, equals, value = argument.partition("=")
     name = key.lstrip("+")
     if name in TEXT_LIST_KEYS and equals:
-        lists = re.split(r"\]\s*,\s*\[", value[1:-1]) if re.fullmatch(r"\[.*\]", value) else None
-        listed = [",".join(_items(text)) for text in lists] if lists else [_quoted(value)]
-        return f"{key}=" + ",".join(f"[{items}]" for items in listed)
+        if re.fullmatch(r"\[.*\]", value):  # one list, or in a sweep several
+            lists = [_items(text) for text in re.split(r"\]\s*,\s*\[", value[1:-1])]
+        else:
+            lists = [
+                []
+                if value == "null"
+                else [_quoted(value)]
+                if name == "eval.prompts"
+                else _items(value)
+            ]
+        return f"{key}=" + ",".join(f"[{','.join(items)}]" for items in lists)
     if name not in TEXT_KEYS or not equals or (value == "null" and name != "prompt"):
         return _settable(key) + equals + value
     if sweep and name not in ("prompt", "out"):

@@ -173,6 +173,10 @@ def test_token_ids_are_used_as_given(run):
     np.save("ids.npy", np.asfortranarray(ids.numpy().astype(">u2")))
     assert fingerprint(run(calibration="ids.npy", dry_run=True)) == tensor_digest(ids)
     assert fingerprint(run(calibration=ids, dry_run=True)) == tensor_digest(ids)
+    for tokenized in ({"input_ids": ids}, [{"input_ids": row[None]} for row in ids]):
+        assert fingerprint(run(calibration=tokenized, dry_run=True)) == tensor_digest(ids)
+    with pytest.raises(Refusal, match="padded"):
+        run(calibration={"input_ids": ids, "attention_mask": torch.eye(3, 20)})
     with pytest.raises(Refusal, match="token 320"):
         run(calibration=torch.full((2, 8), tiny.VOCABULARY))
 

@@ -70,6 +70,16 @@ def test_bad_input_gets_one_message(command, small, argument, message):
     assert not Path("outputs").exists()
 
 
+@pytest.mark.parametrize(
+    ("value", "count"), [("k_proj,q_proj", 4), ("[k_proj, 'up_*']", 4), ("null", 0)]
+)
+def test_lists_as_people_type_them(command, small, value, count):
+    results = command(
+        run_command, *small, f"skip={value}", "dry_run=true", "eval=none", "json=true"
+    )[1]
+    assert len(results["plan"]["skipped"]) == count
+
+
 def test_a_sweep_goes_on_after_a_refusal(command, small):
     code, out, err = command(run_command, "-m", *small, "wbits=5,2,8", "eval=none", "out=sweep")
     assert code == 1
@@ -78,6 +88,7 @@ def test_a_sweep_goes_on_after_a_refusal(command, small):
         json.loads(p.read_text())["config"]["wbits"] for p in Path("sweep").glob("*/results.json")
     ]
     assert sorted(widths) == [2, 8]
+    assert all(path.is_dir() for path in Path("sweep").iterdir())
     assert out.count("Checkpoint: ") == 2
 
 

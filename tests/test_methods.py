@@ -99,6 +99,7 @@ def test_each_method_loses_less_in_a_file_of_the_same_size(run, request, family,
         {"groupsize": -1, "head_bits": 4},
         {"groupsize": 40, "skip": ["up_proj", "layers.0.self_attn"]},
         {"dtype": "bfloat16", "bpw": 4.5},
+        {"dtype": torch.float16},
     ],
     ids=str,
 )
@@ -228,6 +229,12 @@ def test_head_and_embedding(run, tmp_path, family, tied, head, embedding, packed
     assert results["eval"]["test"]["perplexity"] == pytest.approx(expected, rel=1e-4)
     assert naive.perplexity(quant.load("out", "cpu"), TOKENS) == pytest.approx(expected, rel=5e-3)
     assert kl(results) < 0.02
+
+
+def test_a_packed_embedding_generates_from_the_disk(run, monkeypatch):
+    monkeypatch.setattr("quant.pipeline.needs.whole", lambda _: 2**60)
+    results = run(method="rtn", embedding_bits=4, **{"eval.prompts": ["the cat"]})
+    assert results["samples"][0]["token_ids"]
 
 
 def test_the_documented_grid_from_outside_the_package(command, llama, text_file, monkeypatch):

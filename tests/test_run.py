@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -221,6 +222,24 @@ def test_the_checkpoint_outlives_a_failed_evaluation(run, monkeypatch):
         run()
     assert quant.load("out", "cpu")(TOKENS).logits.isfinite().all()
     assert len(json.loads(Path("out/results.json").read_text())["layers"]) == 14
+
+
+def test_a_second_run_keeps_scores_and_measures_its_own_peak(run):
+    first = run(**scored_on_tokens())
+    assert torch.ones(2**26).sum() > 0  # 256 MiB, for a moment
+    second = run()
+    assert second["eval"] == first["eval"]
+    assert (
+        sys.platform != "linux" or second["peak_memory_bytes"] < first["peak_memory_bytes"] + 2**27
+    )
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_loaded_model_can_be_saved_again(run, request, family):
+    model = quant.load(run(request.getfixturevalue(family), sym=True)["checkpoint"], "cpu")
+    model.save_pretrained("again")
+    assert torch.equal(quant.load("again", "cpu")(TOKENS).logits, model(TOKENS).logits)
+    assert model.generate(TOKENS[:1], max_new_tokens=2, min_new_tokens=2).shape == (1, 26)
 
 
 def test_damping_is_recorded(run):

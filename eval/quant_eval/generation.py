@@ -46,8 +46,9 @@ def decode(
     Unlike transformers' `generate`, this applies none of the penalties that a model's generation
     config may hold, which would hide the damage that a sample is there to show.
     """
-    generator = torch.Generator(model.device).manual_seed(seed)
-    tokens = prompts.to(model.device)
+    device = model.get_input_embeddings().weight.device  # `model.device` may be an unloaded block's
+    generator = torch.Generator(device).manual_seed(seed)
+    tokens = prompts.to(device)
     state: dict[str, Any] = {}
     for _ in range(count):
         output = model(tokens, use_cache=True, logits_to_keep=1, **state)

@@ -112,14 +112,23 @@ def _json_rows(text: str, path: Path, column: str | None) -> Iterator[Any]:
         except (ValueError, RecursionError) as error:
             reason = "it nests too deeply" if isinstance(error, RecursionError) else error
             raise Refusal(f"{path} is not valid JSON: {reason}. Mend it there.") from None
-        if isinstance(value, dict):  # a record, or a wrapper such as {"data": [...]}
-            lists = [
-                key for key in text_columns(value, column) or value if isinstance(value[key], list)
-            ]
-            if len(lists) == 1 and not is_chat(value[lists[0]]):
-                value, named = value[lists[0]], text_columns(value, column)
-                value = [{named[0]: cell} for cell in value] if named else value
+        alone = (
+            not text[: start.start()].strip() if not _NOT_SPACE.search(text, position) else False
+        )
+        if alone and isinstance(value, dict):
+            value = _unwrapped(value, column)
         yield from value if isinstance(value, list) and not is_chat(value) else [value]
+
+
+def _unwrapped(value: dict[str, Any], column: str | None) -> Any:
+    """The rows in a file's only object, such as {"data": [...]} or {"text": [...]}; else itself."""
+    named = text_columns(value, column)
+    lists = [key for key in named or value if isinstance(value[key], list)]
+    if len(lists) != 1 or len(named) > 1 or is_chat(rows := value[lists[0]]):
+        return value
+    if named or (len(value) == 1 and not column):
+        return [{lists[0]: row} for row in rows] if named else rows
+    return rows if all(isinstance(row, dict | list) for row in rows) else value
 
 
 def _csv_rows(text: str, path: Path, column: str | None) -> Iterator[dict[str, str]]:
@@ -137,8 +146,9 @@ def _csv_rows(text: str, path: Path, column: str | None) -> Iterator[dict[str, s
             if row != header:
                 yield dict(zip(header, row + [""] * len(header), strict=False))
     except csv.Error as error:
+        reason = "a quoted text goes on after its quote" if "\0" in str(error) else error
         raise Refusal(
-            f"Cannot read line {skipped + rows.line_num} of {path}: {error}. Put text that holds "
+            f"Cannot read line {skipped + rows.line_num} of {path}: {reason}. Put text that holds "
             "separators or quotes in double quotes, and double the quotes inside."
         ) from None
 
@@ -148,10 +158,13 @@ def _find_header(text: str, path: Path, column: str | None) -> tuple[int, str]:
     found = []
     for delimiter in ",;\t|":
         rows = csv.reader(io.StringIO(text[: 2**16]), delimiter=delimiter)
+        above = 0  # a title has fewer cells than a header: rows as full as it make it data
         for number, row in enumerate(islice(rows, _TITLE_ROWS + 1)):
-            if text_columns(row, column):
+            cells = sum(bool(cell.strip()) for cell in row)
+            if text_columns(row, column) and (cells > above or len(row) == above == 1):
                 found.append((number, -len(row), delimiter))
                 break
+            above = max(above, cells)
     if not found:
         first = text.strip().partition("\n")[0][:100]
         raise Refusal(

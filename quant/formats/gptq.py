@@ -112,6 +112,10 @@ class Reader:
             raise self._unsound("its config says GPTQ, but it holds no packed tensors")
         self.v1 = kind == "gptq"
 
+    def settings_in_memory(self) -> dict[str, Any]:
+        """The config of what `read` returns, whose zero points have no offset."""
+        return self.config | {"checkpoint_format": "gptq_v2", "format": "gptq_v2"}
+
     def _unsound(self, problem: str) -> Refusal:
         return Refusal(f"Cannot load {self.folder}: {problem}. Copy or quantize it again.")
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,10 +13,10 @@ import torch
 from quant.config import RunConfig
 from quant.console import Fallbacks, say
 from quant.errors import Refusal, first_line
-from quant.files import write_json
+from quant.files import read_json, write_json
 from quant.formats import open_model
 from quant.pipeline.entries import save_checkpoint
-from quant.pipeline.memory import peak_resident_bytes
+from quant.pipeline.memory import peak_resident_bytes, reset_peak
 from quant.pipeline.plan import Plan
 from quant.pipeline.preflight import preflight
 from quant.pipeline.sampling import samples
@@ -31,6 +32,7 @@ SCHEMA = 1  # of results.json
 @torch.no_grad()
 def execute(config: RunConfig, out_is_parent: bool = False) -> dict[str, Any]:
     """Quantize, save, load again and score. Returns what results.json holds."""
+    reset_peak()
     fallbacks = Fallbacks()
     with _memory_errors_explained():
         plan = preflight(config, out_is_parent, fallbacks)
@@ -43,17 +45,20 @@ def execute(config: RunConfig, out_is_parent: bool = False) -> dict[str, Any]:
         with plan.journal.claimed(), closing(Tracker(config, out, fallbacks)) as tracker:
             plan = allocated(plan, fallbacks)
             results = _planned(plan, fallbacks) | _quantize(plan, tracker, fallbacks)
-            if not (out / "results.json").exists():  # so that a failed evaluation loses nothing
-                write_json(
-                    out / "results.json", results | {"peak_memory_bytes": peak_resident_bytes()}
-                )
+            results |= _earlier_scores(out / "results.json")
+            results["peak_memory_bytes"] = peak_resident_bytes()
+            write_json(out / "results.json", results)  # so that a failed evaluation loses nothing
 
             start = time.perf_counter()
             runtime = plan.source.runtime
             dtype = str(runtime.dtype).removeprefix("torch.")
             packed = open_model(str(plan.journal.checkpoint), config.device, dtype, config.backend)
-            results["eval"] = score_all(packed, plan.source, plan.test_sets, config, out, fallbacks)
-            results["samples"] = samples(packed, config.eval, config, fallbacks)
+            results["eval"] |= score_all(
+                packed, plan.source, plan.test_sets, config, out, fallbacks
+            )
+            results["samples"] = (
+                samples(packed, config.eval, config, fallbacks) or results["samples"]
+            )
             results["seconds"]["evaluate"] = time.perf_counter() - start
             results["peak_memory_bytes"] = peak_resident_bytes()
             tracker.results(results)
@@ -87,6 +92,12 @@ def _planned(plan: Plan, fallbacks: Fallbacks) -> dict[str, Any]:
         "eval": {},
         "samples": [],
     }
+
+
+def _earlier_scores(path: Path) -> dict[str, Any]:
+    """What this run measured when it was run before. It stays unless it is measured again."""
+    earlier = read_json(path) if path.exists() else {}
+    return {key: earlier[key] for key in ("eval", "samples") if key in earlier}
 
 
 def _quantize(plan: Plan, tracker: Tracker, fallbacks: Fallbacks) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """Memory budgets, and where activations go under them."""
 
+import re
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,14 +21,22 @@ def resident_bytes() -> int:
     return psutil.Process().memory_info().rss
 
 
+def reset_peak() -> None:
+    """Forget earlier jobs of this process. Only Linux can; elsewhere the peak is the process's."""
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+
+
 def peak_resident_bytes() -> int:
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
+    with suppress(OSError):
+        if found := re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text()):
+            return 1024 * int(found[1])
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    unit = 1 if sys.platform == "darwin" else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def _host_limit() -> int:

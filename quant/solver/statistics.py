@@ -29,9 +29,13 @@ class Statistics:
     ) -> None:
         """Count y and x [tokens, n] and R_X − R_Y [tokens, m], each token times its weight."""
 
+        kind = torch.float32 if y.dtype == torch.float16 else y.dtype  # weights need the range
+
         def weighted(values: Tensor) -> Tensor:
+            if values.dtype == torch.float16:
+                values = values.float()
             return (values if weights is None else values * weights[:, None].to(values.dtype)).to(
-                y.dtype
+                kind
             )
 
         inputs = weighted(y)

@@ -32,6 +32,8 @@ class PackedReader(Protocol):
 
     def read(self, names: Iterable[str]) -> dict[str, PackedWeight]: ...
 
+    def settings_in_memory(self) -> dict[str, Any]: ...
+
 
 class Source:
     """A float model or a packed checkpoint. Nothing but its structure stays in memory."""
