@@ -163,6 +163,16 @@ def test_scaling_minimizes_its_estimate_and_keeps_ties():
     )
 
 
+def test_openings_are_distinct_calibration_tokens_and_need_no_bos():
+    windows = torch.randint(500, (8, 200))
+    extra, factor = solver.TokenWeighting(sink=0.5, samples=60).openings(windows)
+    assert len(extra.unique()) == 60
+    assert torch.isin(extra, windows).all()
+    assert (factor**2 - 1) * (8 + 60) == pytest.approx(0.5 * 1600)
+    windows[:, 0] = 1
+    assert len(solver.TokenWeighting().openings(windows)[0]) == 0
+
+
 def test_row_feedback_lowers_the_two_sided_loss():
     weight, x = layer(64, 48)
     h, s = hessian(x), hessian(layer(1, 64, seed=1)[1])

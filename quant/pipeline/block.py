@@ -26,6 +26,7 @@ class Streams:
     quantized: Stream  # through the quantized blocks before it
     original: Stream | None  # through the float blocks, where the method compares the two
     keep: int  # the batches of each that may stay paused between stages
+    first_weight: float  # the factor on the errors of a window's first token
 
 
 def quantize_block(
@@ -48,7 +49,10 @@ def quantize_block(
     stages = [s for s in layout.stages if any(f"{prefix}.{name}" in plan.schemes for name in s)]
     solutions: dict[str, solver.Solution] = {}
     for together in [[stage] for stage in stages] if method.true_sequential else [stages]:
-        gathered = _gather(together, own, original if method.target else None, guide) if own else {}
+        compared = original if method.target else None
+        gathered = (
+            _gather(together, own, compared, guide, streams.first_weight) if own and streams else {}
+        )
         for stage in together:
             names = [name for name in stage if f"{prefix}.{name}" in plan.schemes]
             weights = {f"{prefix}.{name}": _weight(block, name).float() for name in names}
@@ -77,7 +81,7 @@ def _weight(block: nn.Module, name: str) -> Any:
 
 
 def _gather(
-    stages: list[Stage], own: Passes, original: Passes | None, guide: Guide
+    stages: list[Stage], own: Passes, original: Passes | None, guide: Guide, first_weight: float
 ) -> dict[Stage, solver.Statistics]:
     """The statistics of each stage that a token reaches, summed in the order of the batches."""
     found: dict[Stage, solver.Statistics] = {}
@@ -97,7 +101,11 @@ def _gather(
             if original and x is not None and stage[0] in own.layout.writers:
                 gap = original.residual(batch) - own.residual(batch)
             base = _base_weights(guide.method.weighting, own, batch, stage, y)
-            found[stage].add(y, x, gap, guide.token_weights(stage, tokens, base))
+            if base is not None:
+                base[:: own.stream.hidden.shape(batch)[1]] *= first_weight
+            if not own.stream.holds_openings(batch):
+                base = guide.token_weights(stage, tokens, base)
+            found[stage].add(y, x, gap, base)
         for passes in filter(None, (own, original)):
             passes.release(batch)
     return found
@@ -107,15 +115,14 @@ def _base_weights(
     weighting: solver.Weighting | None, own: Passes, batch: int, stage: Stage, y: Tensor
 ) -> Tensor | None:
     """The weighting's factors [tokens] for a batch that is paused at `stage` with inputs `y`."""
-    if weighting and stage[0] in own.layout.writers:
-        # The larger of the stream before and after: some layers make or cancel huge activations.
-        before = own.residual(batch)
-        after = before + linear(y, _weight(own.block, stage[0]))
-        return weighting.weights(torch.maximum(before.abs_(), after.abs_()))
-    if weighting and stage == own.layout.stages[0]:
-        windows, length, _ = own.stream.hidden.shape(batch)
-        return weighting.position_weights(length).to(y.device).repeat(windows)
-    return None
+    if weighting is None:
+        return None
+    if stage[0] not in own.layout.writers:
+        return torch.ones(len(y), device=y.device)
+    # The larger of the stream before and after: some layers make or cancel huge activations.
+    before = own.residual(batch)
+    after = before + linear(y, _weight(own.block, stage[0]))
+    return weighting.weights(torch.maximum(before.abs_(), after.abs_()))
 
 
 def solve_stage(

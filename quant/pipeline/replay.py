@@ -50,18 +50,21 @@ class Stream:
     """All windows' hidden states as they enter a block, in batches [windows, length, width]."""
 
     hidden: Store
-    calls: dict[int, list[Call]]  # each block's arguments, by the number of windows in the batch
+    calls: dict[torch.Size, list[Call]]  # each block's arguments, by the shape of the batch
 
     def __len__(self) -> int:
         return len(self.hidden)
 
     def call(self, batch: int, index: int) -> Call:
-        return self.calls[self.hidden.shape(batch)[0]][index]
+        return self.calls[self.hidden.shape(batch)[:2]][index]
 
     def tokens(self, batch: int) -> slice:
         """Which of all the windows' tokens a batch holds."""
-        start = batch * self.hidden.shape(0)[:-1].numel()
+        start = sum(self.hidden.shape(earlier)[:-1].numel() for earlier in range(batch))
         return slice(start, start + self.hidden.shape(batch)[:-1].numel())
+
+    def holds_openings(self, batch: int) -> bool:
+        return self.hidden.shape(batch)[1] == 1
 
     def advance(self, block: nn.Module, index: int) -> None:
         """Pass every batch through the block that has that index."""
@@ -123,13 +126,19 @@ class Shell:
             self.run(tokens, record)
         return inputs[0], calls
 
-    def embed(self, windows: Tensor, store: Store) -> Stream:
-        """Fill `store` with the first block's inputs for `windows` [windows, length]."""
+    def embed(self, windows: Tensor, store: Store, openings: Tensor | None = None) -> Stream:
+        """Fill `store` with the first block's inputs for `windows` [windows, length].
+
+        `openings` [count] become a last batch, of windows of one token.
+        """
         stream = Stream(store, {})
-        for tokens in windows.split(batch_size(windows.shape[1], store.device)):
+        batches = [*windows.split(batch_size(windows.shape[1], store.device))]
+        for tokens in batches + (
+            [] if openings is None or not len(openings) else [openings[:, None]]
+        ):
             hidden, calls = self.enter(tokens)
             store.append(hidden)
-            stream.calls.setdefault(len(tokens), calls)
+            stream.calls.setdefault(tokens.shape, calls)
         return stream
 
     def logits(self, hidden: Tensor) -> Iterator[Tensor]:

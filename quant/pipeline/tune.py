@@ -92,8 +92,8 @@ def tune_block(
         error = error if weights is None else error * (weights / weights.mean()).to(error)[:, None]
         return ((error if metric is None else error @ metric).float() * error).sum(1).mean()
 
-    every = range(len(inputs))
-    checked = list(every[CHECKED_BATCHES - 1 :: CHECKED_BATCHES] or every[-1:])
+    every = [batch for batch in range(len(inputs)) if not inputs.holds_openings(batch)]
+    checked = every[CHECKED_BATCHES - 1 :: CHECKED_BATCHES] or every[-1:]
     steps = _shuffled(
         [batch for batch in every if batch not in checked] or checked, tuning.passes, index
     )

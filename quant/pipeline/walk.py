@@ -77,7 +77,8 @@ def _start(plan: Plan, fallbacks: Fallbacks) -> Streams | None:
         return None
     budget = Budget.measure(plan.config, device)
     budget.reserve(needs.quantizing(source, windows, plan.method), "Quantizing")
-    shell = Shell(source)
+    shell, weighting = Shell(source), plan.method.weighting
+    openings, first_weight = weighting.openings(windows) if weighting else (None, 1.0)
 
     def stream() -> Stream:
         place = budget.place(needs.hidden(source, windows))
@@ -85,11 +86,10 @@ def _start(plan: Plan, fallbacks: Fallbacks) -> Streams | None:
             fallbacks.add(
                 "memory", f"Calibration activations wait in {place or 'a file'}, to save memory."
             )
-        return shell.embed(windows, Store(place, device, plan.journal.out))
+        return shell.embed(windows, Store(place, device, plan.journal.out), openings)
 
     quantized, original = stream(), stream() if plan.method.follows_float_model else None
     spare = HEADROOM * budget.on_device
     spare = min(spare, MAX_PAUSED_BYTES) if device.type == "cpu" else spare
-    return Streams(
-        quantized, original, int(spare / needs.one_pass(source, windows) / (1 + bool(original)))
-    )
+    keep = int(spare / needs.one_pass(source, windows) / (1 + bool(original)))
+    return Streams(quantized, original, keep, first_weight)

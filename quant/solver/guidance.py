@@ -36,9 +36,13 @@ class EndLoss:
             )
 
     def weights(self, gradient_norms: Tensor, base: Tensor | None) -> Tensor:
-        """Factors [tokens] on the errors, between `base` (or 1) and the gradients' norms."""
-        tempered = gradient_norms**self.power
-        return tempered if base is None else tempered * base ** (1 - self.power)
+        """Factors [tokens] on the errors, between `base` (or 1) and the gradients' norms.
+
+        A typical token keeps its `base`, so that these mix with tokens that have no gradient.
+        """
+        base = torch.ones_like(gradient_norms) if base is None else base
+        ratios = (gradient_norms / base) ** self.power
+        return base * ratios / ratios.mean().clamp(min=1e-30)
 
     def round_rows(
         self, target: Tensor, fisher: Tensor, round_set: Callable[[Tensor], Quantized]

@@ -11,8 +11,9 @@ class Weighting(Protocol):
     def weights(self, residual: Tensor) -> Tensor:
         """Factors [tokens] for a layer that adds to the stream `residual` [tokens, width]."""
 
-    def position_weights(self, length: int) -> Tensor:
-        """Factors [length] for a block's first stage, which makes attention's keys and values."""
+    def openings(self, windows: Tensor) -> tuple[Tensor, float]:
+        """Tokens [count] to run as windows of one token, besides `windows` [windows, length], and
+        the factor on the first token of any window."""
 
 
 @dataclass(frozen=True)
@@ -20,20 +21,27 @@ class TokenWeighting:
     """An error in the residual stream counts relative to that stream, as it does once a norm has
     read it; otherwise the few tokens with huge activations decide the solution.
 
-    Every token attends to a window's first, so its keys and values count like a share `sink` of the
-    whole window.
+    A model turns its first token into a sink that all others attend to, and fails if that breaks.
+    So first tokens together count as a share `sink` of the text. Unless every window opens with the
+    same token, up to `samples` more are added: a few dozen do not show how a token becomes a sink.
     """
 
-    sink: float = 0.25
+    sink: float = 0.1
+    samples: int = 1024
 
     def __post_init__(self) -> None:
-        if not isinstance(self.sink, int | float) or not self.sink >= 0:
-            raise ValueError("sink must be a number, at least 0")
+        if not (self.sink >= 0 and isinstance(self.samples, int) and self.samples >= 0):
+            raise ValueError("sink and samples must be at least 0, and samples a count")
 
     def weights(self, residual: Tensor) -> Tensor:
         return (residual.square().mean(1) + 1e-12).rsqrt()
 
-    def position_weights(self, length: int) -> Tensor:
-        weights = torch.ones(length)
-        weights[0] = (1 + self.sink * length) ** 0.5
-        return weights
+    def openings(self, windows: Tensor) -> tuple[Tensor, float]:
+        tokens, counts = windows.unique(return_counts=True)
+        wanted = min(self.samples, windows.numel() // 16) if len(windows[:, 0].unique()) > 1 else 0
+        commonest = tokens[counts.argsort(descending=True, stable=True)]
+        # Half are the commonest tokens, and half are spread over the rest.
+        rest = commonest[wanted // 2 :]
+        spread = rest[:: max(1, 2 * len(rest) // max(wanted, 1))]
+        extra = torch.cat([commonest[: wanted // 2], spread])[:wanted]
+        return extra, (1 + self.sink * windows.numel() / (len(windows) + len(extra))) ** 0.5
