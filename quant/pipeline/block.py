@@ -85,8 +85,7 @@ def _gather(
 ) -> dict[Stage, solver.Statistics]:
     """The statistics of each stage that a token reaches, summed in the order of the batches."""
     found: dict[Stage, solver.Statistics] = {}
-    for batch in range(len(own.stream)):
-        tokens = own.stream.tokens(batch)
+    for batch, tokens in enumerate(own.stream.token_spans()):
         for stage in stages:
             if (y := own.inputs(batch, stage[0])) is None:
                 continue

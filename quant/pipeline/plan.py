@@ -38,13 +38,6 @@ class Plan:
         prefix = self.source.block_names[index]
         return fold if all(f"{prefix}.{name}" in self.schemes for name in touched) else None
 
-    def needs_inputs(self, index: int) -> bool:
-        """Whether any work remains, from this block on, that the calibration must reach."""
-        done = tuple(f"{name}." for name in self.source.block_names[:index])
-        return bool(self.method.distillation) or not all(
-            name.startswith(done) for name in self.schemes
-        )
-
     def unties(self) -> bool:
         """Whether a head that shares the embedding's weights gets its own."""
         return self.source.is_tied and self.source.head_name in self.schemes

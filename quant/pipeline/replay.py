@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -58,10 +59,10 @@ class Stream:
     def call(self, batch: int, index: int) -> Call:
         return self.calls[self.hidden.shape(batch)[:2]][index]
 
-    def tokens(self, batch: int) -> slice:
-        """Which of all the windows' tokens a batch holds."""
-        start = sum(self.hidden.shape(earlier)[:-1].numel() for earlier in range(batch))
-        return slice(start, start + self.hidden.shape(batch)[:-1].numel())
+    def token_spans(self) -> list[slice]:
+        """Which of all the windows' tokens each batch holds."""
+        counts = (self.hidden.shape(batch)[:-1].numel() for batch in range(len(self)))
+        return [slice(*ends) for ends in pairwise(accumulate(counts, initial=0))]
 
     def holds_openings(self, batch: int) -> bool:
         return self.hidden.shape(batch)[1] == 1

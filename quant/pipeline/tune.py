@@ -84,11 +84,13 @@ def tune_block(
         else (fisher / fisher.diagonal().mean()).to(plan.source.runtime.dtype)
     )
 
+    spans = inputs.token_spans()
+
     def loss(batch: int) -> Tensor:
         target = wanted[batch].flatten(0, -2)
         error = inputs.call(batch, index).run(block, inputs.hidden[batch]).flatten(0, -2) - target
         base = plan.method.weighting.weights(target.float()) if plan.method.weighting else None
-        weights = guide.token_weights((OUTPUT,), inputs.tokens(batch), base)
+        weights = guide.token_weights((OUTPUT,), spans[batch], base)
         error = error if weights is None else error * (weights / weights.mean()).to(error)[:, None]
         return ((error if metric is None else error @ metric).float() * error).sum(1).mean()
 

@@ -58,9 +58,7 @@ def _work(
 ) -> tuple[dict[str, Solution], dict[str, Tensor]]:
     """An entry's solutions and its tensors."""
     if index < len(plan.blocks):
-        solutions = quantize_block(
-            plan, index, streams if plan.needs_inputs(index) else None, fallbacks
-        )
+        solutions = quantize_block(plan, index, streams, fallbacks)
         return solutions, entries.to_tensors(plan, solutions)
     solutions = quantize_outer(plan, streams.quantized if streams else None, fallbacks)
     tensors = entries.to_tensors(plan, solutions)
