@@ -70,6 +70,7 @@ class MethodConfig(Settings):
     grid: Part
     rounding: Part | None
     refinement: Part | None
+    augmentation: Part | None
     guidance: Part | None
     tuning: Part | None
     distillation: Part | None

@@ -1,12 +1,14 @@
 """Where a model runs, and in which type."""
 
+import time
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 
 from quant.errors import Refusal
 from quant_kernels import Backend, BackendUnavailable, choose_backend
-from quant_kernels.dense import has_fast_bfloat16
+from quant_kernels.dense import has_fast_bfloat16, linear
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -54,3 +56,15 @@ def _fast_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
     if stored == torch.bfloat16 and has_fast_bfloat16(device):
         return stored
     return stored if stored == torch.float16 and device.type == "cuda" else torch.float32
+
+
+@cache
+def product_speed(device: torch.device, dtype: torch.dtype) -> float:
+    """Floating-point operations a second in a matrix product, as measured now."""
+    side = 4096 if device.type == "cuda" else 768
+    square, seconds = torch.ones(side, side, dtype=dtype, device=device), [0.0]
+    while len(seconds) < 7 and sum(seconds) < 0.3:
+        start = time.perf_counter()
+        float(linear(square, square)[0, 0])
+        seconds.append(time.perf_counter() - start)
+    return 2 * side**3 / min(seconds[1:])

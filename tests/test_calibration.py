@@ -20,7 +20,7 @@ from quant.data import calibration as calibration_module
 from quant.data.corpus import Corpus
 from quant.data.named import CORPORA
 from quant.data.windows import packed_windows, paper_windows
-from quant.tensor_files import tensor_digest
+from quant.tensor_files import load_tensors, tensor_digest
 
 DOCUMENTS = tiny.documents()
 C4_SHARD = "en/c4-train.00000-of-01024.json.gz"
@@ -163,9 +163,12 @@ def test_only_defaults_fall_back(run):
 
 
 def test_self_sampling_is_seeded(run):
-    first, other = (fingerprint(run(calibration="self", seed=n, dry_run=True)) for n in (0, 1))
-    shutil.rmtree("cache")
-    assert fingerprint(run(calibration="self", dry_run=True)) == first != other
+    def sampled(out, seed):
+        shutil.rmtree("cache", ignore_errors=True)
+        run(calibration="self", seed=seed, out=out)
+        return load_tensors(Path(out, "journal/text-0000.safetensors"))[0]["windows"].tolist()
+
+    assert sampled("first", 0) == sampled("again", 0) != sampled("other", 1)
 
 
 def test_token_ids_are_used_as_given(run):

@@ -134,13 +134,18 @@ def test_outer_products_are_summed_in_float32(dtype, tokens, m, n):
 )
 def test_attention(heads, shared, length, width):
     q, k, v = (
-        torch.randn(2, length, n, width).mul(2).bfloat16().transpose(1, 2)
+        torch.randn(2, length, n, width).mul(2).bfloat16().transpose(1, 2).requires_grad_()
         for n in (heads, shared, shared)
     )
     expected = torch.nn.functional.scaled_dot_product_attention(
         q.double(), k.double(), v.double(), is_causal=True, scale=0.2, enable_gqa=True
     )
-    assert distance(causal_attention(q, k, v, 0.2), expected.transpose(1, 2)) < 0.003
+    ours, expected = causal_attention(q, k, v, 0.2), expected.transpose(1, 2)
+    assert distance(ours.detach(), expected.detach()) < 0.003
+    slope = torch.randn_like(ours)
+    gradients = (torch.autograd.grad(y, (q, k, v), slope.to(y)) for y in (ours, expected))
+    for found, wanted in zip(*gradients, strict=True):
+        assert (found - wanted).float().norm() <= 0.015 * wanted.float().norm() + 1e-4
     assert causal_attention(q, k[:, :, :-1], v[:, :, :-1], 0.2) is None
 
 

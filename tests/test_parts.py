@@ -36,7 +36,8 @@ def test_the_corrected_target_is_the_least_squares_solution(residual):
     weight, x = layer(6, 20)
     y, gap, weights = x + 0.2 * torch.randn_like(x), torch.randn(len(x), 6), torch.rand(len(x))
     statistics = solver.Statistics(20, x.device)
-    statistics.add(y, x, gap, weights)
+    given = (None, (x - y) @ weight.T + gap) if residual else (x, None)
+    statistics.add(y, *given, weights)
     curvature = solver.factor(statistics.hessian(), 0.05, solver.MinPivot())
     target = solver.CorrectedTarget(1.0, 2.0, residual).aim(weight, statistics, curvature)
 

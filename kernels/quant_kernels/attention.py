@@ -1,5 +1,7 @@
 """Causal attention on a CPU with bfloat16 instructions."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -12,11 +14,11 @@ _PANEL = 32
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor | None:
     """[batch, length, heads, width] from inputs [batch, heads, length, width], or None if the
     kernel does not cover them. Keys and values may have fewer heads, which queries share."""
-    tensors, library = (query, key, value), native.bfloat16_library()
+    tensors = query, key, value
     batch, heads, length, width = query.shape
     if (
-        library is None
-        or not all(x.is_cpu and x.dtype == torch.bfloat16 and not x.requires_grad for x in tensors)
+        native.bfloat16_library() is None
+        or not all(x.is_cpu and x.dtype == torch.bfloat16 for x in tensors)
         or not key.shape == value.shape == (batch, key.shape[1], length, width)
         or width % _PANEL
         or heads % key.shape[1]
@@ -25,9 +27,34 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) ->
         return None
     padding = -length % _PANEL  # positions at the end, which no real one attends to
     padded = [(F.pad(x, (0, 0, 0, padding)) if padding else x).contiguous() for x in tensors]
-    out = query.new_empty(batch, length + padding, heads, width)
-    pointers = (x.data_ptr() for x in (*padded, out))
-    sizes = batch, heads, key.shape[1], length + padding, width
-    if not library.quant_attention(*pointers, *sizes, scale, torch.get_num_threads()):
+    return _Attention.apply(*padded, scale)[:, :length].contiguous()
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        batch, heads, length, width = query.shape
+        out = query.new_empty(batch, length, heads, width)
+        log_totals = torch.empty(batch, heads, length, dtype=torch.float32)
+        _call("quant_attention", (query, key, value, out, log_totals), scale)
+        ctx.save_for_backward(query, key, value, out, log_totals)
+        ctx.scale = scale
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        query, key, value, out, log_totals = ctx.saved_tensors
+        deltas = (slope.float() * out).sum(-1).transpose(1, 2).contiguous()
+        gradients = torch.empty(3, *query.shape, dtype=torch.float32)
+        tensors = query, key, value, slope.transpose(1, 2).contiguous(), log_totals, deltas
+        _call("quant_attention_backward", (*tensors, gradients), ctx.scale)
+        of_key, of_value = gradients[1:].unflatten(2, (key.shape[1], -1)).sum(3).bfloat16()
+        return gradients[0].bfloat16(), of_key, of_value, None
+
+
+def _call(kernel: str, tensors: tuple[Tensor, ...], scale: float) -> None:
+    """Run a kernel on `tensors`, of which the first two are the queries and the keys."""
+    batch, heads, length, width = tensors[0].shape
+    sizes = batch, heads, tensors[1].shape[1], length, width, scale, torch.get_num_threads()
+    if not getattr(native.library(), kernel)(*(x.data_ptr() for x in tensors), *sizes):
         raise MemoryError("no memory for attention's keys and values")
-    return out[:, :length].contiguous()

@@ -1,6 +1,6 @@
 """The calibration windows that a run's settings ask for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,9 +11,10 @@ from quant.config import RunConfig
 from quant.console import Fallbacks
 from quant.data import readers
 from quant.data.named import Unavailable, hub_corpus, named_corpus
-from quant.data.self_sampled import check_feasible, self_sampled_windows
+from quant.data.self_sampled import obstacle
 from quant.data.windows import check_tokens, packed_windows, paper_windows, window_length
 from quant.errors import Refusal
+from quant.files import digest
 from quant.source.model import Source
 from quant.source.tokenizer import tokenizer_digest
 from quant.tensor_files import cached, tensor_digest
@@ -26,16 +27,32 @@ MAX_TOKENS = 2**27
 @dataclass(frozen=True)
 class Calibration:
     dataset: str
-    windows: Tensor  # int64 [windows, length]
+    fingerprint: str  # of the dataset's tokens; for `self`, of all that decides them
+    given: Tensor  # int64 [windows, length], from the dataset
+    own: Tensor  # the same, written by the model; zeros stand for them until the run samples them
+
+    @classmethod
+    def of(cls, dataset: str, given: Tensor) -> "Calibration":
+        return cls(dataset, tensor_digest(given), given, given[:0])
+
+    def with_room(self, count: int) -> "Calibration":
+        """With `count` more windows for the model to write."""
+        return replace(self, own=self.own.new_zeros(len(self.own) + count, self.own.shape[1]))
 
     @cached_property
+    def windows(self) -> Tensor:
+        return torch.cat([self.given, self.own])
+
+    @property
     def record(self) -> dict[str, Any]:
+        asked = self.own if self.dataset == "self" else self.given
         return {
             "dataset": self.dataset,
-            "tokens": self.windows.numel(),
-            "windows": self.windows.shape[0],
-            "seqlen": self.windows.shape[1],
-            "fingerprint": tensor_digest(self.windows),
+            "tokens": asked.numel(),
+            "windows": asked.shape[0],
+            "seqlen": asked.shape[1],
+            "fingerprint": self.fingerprint,
+            "added_tokens": self.windows.numel() - asked.numel(),
         }
 
 
@@ -47,7 +64,7 @@ def load_calibration(
     if name == "auto" and config.dataset.path:
         name = "file"
     if name in ("auto", "none") and config.method.rounding is None and config.bpw is None:
-        return Calibration("none", torch.empty(0, 0, dtype=torch.int64))
+        return Calibration.of("none", torch.empty(0, 0, dtype=torch.int64))
     if name == "none":
         raise Refusal("dataset=none goes only with method=rtn at a fixed width. Name a dataset.")
     try:
@@ -75,18 +92,19 @@ def _load(
         asked = zip((config.nsamples, config.seqlen), windows.shape, strict=True)
         if any(setting not in ("auto", actual) for setting, actual in asked):
             fallbacks.add("dataset", f"{path} is used as given: nsamples and seqlen do not apply.")
-        return Calibration(name, windows)
+        return Calibration.of(name, windows)
 
     length = window_length(config.seqlen, source, "seqlen")
     count = _window_count(config.nsamples, length, widest)
     recipe = count, length, config.seed, tokenizer_digest(source.tokenizer)
     if name == "self":
-
-        def sample() -> Tensor:
-            check_feasible(source, count * length, free_bytes)
-            return self_sampled_windows(source, count, length, config.seed)
-
-        return Calibration(name, cached("tokens", [source.fingerprint, recipe], sample, fallbacks))
+        if reason := obstacle(source, count * length, free_bytes):
+            raise Refusal(
+                f"dataset=self {reason}. Use dataset=c4, dataset=wikitext2, or your own text with "
+                "dataset.path=FILE."
+            )
+        none = torch.empty(0, length, dtype=torch.int64)
+        return Calibration(name, digest(source.fingerprint, recipe), none, none).with_room(count)
 
     if path:
         corpus = readers.file_corpus(path, dataset.column, dataset.encoding, fallbacks)
@@ -106,7 +124,7 @@ def _load(
         if config.nsamples != "auto" or not len(windows):
             raise Refusal(f"Too little text: {found}. Add text, or lower nsamples or seqlen.")
         fallbacks.add("dataset", f"{found}; calibrating on {windows.numel():,} tokens.")
-    return Calibration(name, windows)
+    return Calibration.of(name, windows)
 
 
 def _window_count(wanted: int | str, length: int, widest: int) -> int:

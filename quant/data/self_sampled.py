@@ -1,61 +1,74 @@
-"""Calibration text that the model writes itself, which needs no download."""
+"""Calibration text that the model writes itself: all of it, or more beside the user's."""
 
-import time
 from collections.abc import Iterator
-from itertools import count as counter
 
 import torch
 from torch import Tensor
 
 from quant.console import progress, size
 from quant.data.windows import pack
+from quant.devices import product_speed
 from quant.errors import Refusal
 from quant.source.model import Source
-from quant.source.tokenizer import separator
+from quant.source.tokenizer import leading_tokens, separator
 from quant_eval.generation import decode
-from quant_kernels.dense import linear
 
 DOCUMENT = 128  # tokens: many short documents in a batch are far quicker than a few long ones
 BATCH = 128
+PROMPT = 6  # tokens of the user's text that open a document, and so set its subject
 MAX_MINUTES = 20
 _SHARE_OF_PEAK = 0.3  # of the matrix product's speed that batched decoding is taken to reach
-_OTHERS = "Use dataset=c4, dataset=wikitext2, or your own text with dataset.path=FILE."
 
 
-def check_feasible(source: Source, tokens: int, free_bytes: int) -> None:
-    """Refuse a model that does not fit in `free_bytes`, or that would sample for too long."""
-    runtime = source.runtime
+def memory_needed(source: Source) -> int:
+    """The whole model, and a batch's keys and values."""
     weights = sum(parameter.numel() for parameter in source.skeleton.parameters())
-    cache = 2 * len(source.block_names) * source.width * DOCUMENT * BATCH
-    needed = (weights + cache) * runtime.dtype.itemsize
-    if needed > free_bytes:
-        raise Refusal(
-            f"dataset=self needs the whole model in memory, {size(needed)}, and there is "
-            f"{size(max(free_bytes, 0))}. {_OTHERS}"
+    config = source.skeleton.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", None) or 1
+    shared = (getattr(config, "num_key_value_heads", None) or heads) / heads
+    cache = 2 * len(source.block_names) * source.width * shared * DOCUMENT * BATCH
+    return int(weights + cache + 8 * BATCH * source.vocabulary) * source.runtime.dtype.itemsize
+
+
+def seconds_needed(source: Source, tokens: int) -> float:
+    weights = sum(parameter.numel() for parameter in source.skeleton.parameters())
+    runtime = source.runtime
+    return 2 * weights * tokens / product_speed(runtime.device, runtime.dtype) / _SHARE_OF_PEAK
+
+
+def obstacle(source: Source, tokens: int, free_bytes: int) -> str | None:
+    """Why the model cannot write that many tokens here, if it cannot."""
+    if (needed := memory_needed(source)) > free_bytes:
+        return (
+            f"needs the whole model in memory, {size(needed)}, and there is "
+            f"{size(max(free_bytes, 0))}"
         )
-    square = torch.ones(1024, 1024, dtype=runtime.dtype, device=runtime.device)
-    seconds = []
-    for _ in range(5):
-        start = time.perf_counter()
-        float(linear(square, square)[0, 0])
-        seconds.append(time.perf_counter() - start)
-    minutes = weights * tokens / 1024**3 * min(seconds) / _SHARE_OF_PEAK / 60
-    if minutes > MAX_MINUTES:
-        raise Refusal(f"dataset=self would sample for about {minutes:.0f} minutes here. {_OTHERS}")
+    minutes = seconds_needed(source, tokens) / 60
+    return f"would sample for about {minutes:.0f} minutes here" if minutes > MAX_MINUTES else None
 
 
-def self_sampled_windows(source: Source, count: int, length: int, seed: int) -> Tensor:
-    """Windows [count, length] of text sampled at temperature 1."""
-    tokenizer, model = source.tokenizer, source.whole()
+def self_sampled_windows(source: Source, given: Tensor, count: int, seed: int) -> Tensor:
+    """Windows [count, length] of text sampled at temperature 1.
+
+    Documents open with a few tokens from `given` [windows, length], if it has any.
+    """
+    tokenizer, model, length = source.tokenizer, source.whole(fast=True), given.shape[1]
     start = separator(tokenizer)[-1] if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-    steps = min(DOCUMENT, length, (source.context or DOCUMENT) - 1)
-    batch = min(BATCH, -(-count * length // steps))
+    lead = torch.tensor(leading_tokens(tokenizer) if len(given) else [start], dtype=torch.int64)
+    longest = min(DOCUMENT, max(length, 4), (source.context or DOCUMENT) - 1)
+    snippets = given.flatten().unfold(0, min(PROMPT, longest // 2, given.numel()), 1)
+    steps = longest - snippets.shape[1]
+    batch = min(BATCH, -(-count * length // longest))
+    generator = torch.Generator().manual_seed(seed)
 
     def documents() -> Iterator[list[int]]:
-        for turn in counter():
-            prompts = torch.full((batch, 1), start)
-            tokens = decode(model, prompts, steps, temperature=1.0, seed=hash((seed, turn)) % 2**63)
-            yield from torch.stack(list(progress(tokens, "Sampling text", steps)), dim=1).tolist()
+        while True:
+            drawn = snippets[torch.randint(len(snippets), (batch,), generator=generator)]
+            prompts = torch.cat([lead.expand(batch, -1), drawn], dim=1)
+            turn = int(torch.randint(2**62, (), generator=generator))
+            tokens = decode(model, prompts, steps, temperature=1.0, seed=turn)
+            written = torch.stack(list(progress(tokens, "Sampling text", steps)), dim=1).cpu()
+            yield from torch.cat([prompts if len(given) else drawn, written], dim=1).tolist()
 
     try:
         return pack(documents(), tokenizer, count, length)

@@ -16,7 +16,6 @@ from quant.pipeline.plan import Plan
 from quant.pipeline.probes import Stage
 from quant.pipeline.replay import Stream
 from quant.pipeline.tune import tune_block
-from quant_kernels.dense import linear
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ def quantize_block(
         keep = streams.keep if method.true_sequential else 0
         own = Passes(block, index, layout, streams.quantized, keep)
         if streams.original:
-            original = Passes(source.block(index), index, layout, streams.original, keep)
+            original = Passes(source.block(index), index, layout, streams.original, keep, past=True)
 
     def replace_weights(solved: dict[str, solver.Solution]) -> None:
         for name, solution in solved.items():
@@ -96,10 +95,15 @@ def _gather(
                 continue
             x = original.inputs(batch, stage[0]) if original else None
             x = x if x is not None and x.shape == y.shape else None
-            gap = None
-            if original and x is not None and stage[0] in own.layout.writers:
-                gap = original.residual(batch) - own.residual(batch)
-            base = _base_weights(guide.method.weighting, own, batch, stage, y)
+            weighting, gap = guide.method.weighting, None
+            base = torch.ones(len(y), device=y.device) if weighting else None
+            if stage[0] in own.layout.writers and (weighting or guide.method.follows_residual):
+                before, layer = own.residual(batch), own.block.get_submodule(stage[0])
+                after = before + layer.forward(y)
+                if original and x is not None and guide.method.follows_residual:
+                    x, gap = None, original.residual(batch).sub_(after)
+                if weighting:  # by the larger: some layers make or cancel huge activations
+                    base = weighting.weights(torch.maximum(before.abs_(), after.abs_()))
             if base is not None:
                 base[:: own.stream.hidden.shape(batch)[1]] *= first_weight
             if not own.stream.holds_openings(batch):
@@ -108,20 +112,6 @@ def _gather(
         for passes in filter(None, (own, original)):
             passes.release(batch)
     return found
-
-
-def _base_weights(
-    weighting: solver.Weighting | None, own: Passes, batch: int, stage: Stage, y: Tensor
-) -> Tensor | None:
-    """The weighting's factors [tokens] for a batch that is paused at `stage` with inputs `y`."""
-    if weighting is None:
-        return None
-    if stage[0] not in own.layout.writers:
-        return torch.ones(len(y), device=y.device)
-    # The larger of the stream before and after: some layers make or cancel huge activations.
-    before = own.residual(batch)
-    after = before + linear(y, _weight(own.block, stage[0]))
-    return weighting.weights(torch.maximum(before.abs_(), after.abs_()))
 
 
 def solve_stage(

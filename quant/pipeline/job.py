@@ -17,6 +17,7 @@ from quant.files import read_json, write_json
 from quant.formats import open_model
 from quant.pipeline.entries import save_checkpoint
 from quant.pipeline.memory import peak_resident_bytes, reset_peak
+from quant.pipeline.own_text import with_own_text
 from quant.pipeline.plan import Plan
 from quant.pipeline.preflight import preflight
 from quant.pipeline.sampling import samples
@@ -43,7 +44,7 @@ def execute(config: RunConfig, out_is_parent: bool = False) -> dict[str, Any]:
 
         out = plan.journal.out
         with plan.journal.claimed(), closing(Tracker(config, out, fallbacks)) as tracker:
-            plan = allocated(plan, fallbacks)
+            plan = allocated(with_own_text(plan, fallbacks), fallbacks)
             results = _planned(plan, fallbacks) | _quantize(plan, tracker, fallbacks)
             results |= _earlier_scores(out / "results.json")
             results["peak_memory_bytes"] = peak_resident_bytes()

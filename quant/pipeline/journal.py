@@ -3,6 +3,7 @@
 journal/run.json              the version of this layout, and the run's identity
 journal/block-N.safetensors   a finished block's tensors, with its records
 journal/guide-N.safetensors   the end loss's gradients at a block, for `method=tuned`
+journal/text-0000.safetensors the calibration windows that the model wrote
 journal/widths.json           the widths that were chosen for `bpw`
 journal/records.json          all blocks' records, which outlast their tensors
 model/                        the checkpoint, which appears whole or not at all
@@ -122,5 +123,5 @@ class Journal:
         """Around the writing of the checkpoint, which makes the blocks' files redundant."""
         write_json(self._records, {"blocks": records})
         yield
-        for path in self._folder.glob("*.safetensors"):
+        for path in [*self._folder.glob("block-*"), *self._folder.glob("guide-*")]:
             path.unlink()

@@ -19,6 +19,7 @@ _DUTIES = {  # each part, and the method that it must have
     "grid": "fit",
     "rounding": "round",
     "refinement": "refine",
+    "augmentation": "added",
     "guidance": "round_rows",
     "tuning": "optimizer",
     "distillation": "optimizer",

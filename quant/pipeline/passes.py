@@ -20,7 +20,7 @@ class _Pass(greenlet):
     written: tuple[Tensor, ...] = ()  # what the block has added to the residual stream so far
 
 
-def _pause_if_wanted(name: str, _: nn.Module, args: tuple[Tensor, ...]) -> None:
+def _pause_if_wanted(name: str, _: nn.Module, args: tuple[Tensor, ...], *__: Tensor) -> None:
     current = getcurrent()
     if isinstance(current, _Pass) and current.stop_at == name and current.parent is not None:
         current.parent.switch(args[0])
@@ -33,23 +33,29 @@ def _note_addition(_: nn.Module, __: tuple[Tensor, ...], output: Tensor) -> None
 
 
 class Passes:
-    """A stream's passes through one block. The first `keep` batches stay paused between stages."""
+    """A stream's passes through one block. The first `keep` batches stay paused between stages.
+
+    With `past`, a pass pauses just after a matrix, which suits a block whose weights stay the same.
+    """
 
     def __init__(
-        self, block: nn.Module, index: int, layout: BlockPlan, stream: Stream, keep: int
+        self,
+        block: nn.Module,
+        index: int,
+        layout: BlockPlan,
+        stream: Stream,
+        keep: int,
+        past: bool = False,
     ) -> None:
-        self.block, self.index, self.layout, self.stream, self.keep = (
-            block,
-            index,
-            layout,
-            stream,
-            keep,
-        )
+        self.block, self.index, self.layout = block, index, layout
+        self.stream, self.keep = stream, keep
         self._paused: dict[int, _Pass] = {}
-        for name, *_ in layout.stages:
-            block.get_submodule(name).register_forward_pre_hook(partial(_pause_if_wanted, name))
         for name in layout.writers:
             block.get_submodule(name).register_forward_hook(_note_addition)
+        for name, *_ in layout.stages:
+            layer = block.get_submodule(name)
+            register = layer.register_forward_hook if past else layer.register_forward_pre_hook
+            register(partial(_pause_if_wanted, name))
 
     def residual(self, batch: int) -> Tensor:
         """The residual stream where the batch is paused, in float32 [tokens, width]."""

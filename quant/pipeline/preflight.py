@@ -41,10 +41,13 @@ def preflight(config: RunConfig, out_is_parent: bool, fallbacks: Fallbacks) -> P
     free = Budget.measure(config, source.runtime.device).on_device
     widest = max(source.shapes[name][1] for name in choice.schemes)
     calibration = load_calibration(config, source, widest, free, fallbacks)
+    if method.augmentation and len(calibration.given):
+        calibration = calibration.with_room(method.augmentation.added(*calibration.given.shape))
 
     identity = {
         "model": source.fingerprint,
-        "calibration": calibration.record["fingerprint"],
+        "calibration": calibration.fingerprint,
+        "seed": config.seed if len(calibration.own) else None,
         "scheme": asdict(choice.default),
         **config.model_dump(include=_WIDTH_KEYS),
         "method": methods.describe(method),

@@ -17,7 +17,7 @@ from quant.pipeline.plan import Plan
 from quant.pipeline.schemes import Choice
 from quant.solver.solve import row_losses
 from quant.source.model import Source
-from quant.tensor_files import cached
+from quant.tensor_files import cached, tensor_digest
 from quant_kernels import WIDTHS
 
 TOKENS_PER_INPUT, LEAST_TOKENS = 10, 16 * 1024  # of the calibration, for the measurement
@@ -78,7 +78,7 @@ def allocated(plan: Plan, fallbacks: Fallbacks) -> Plan:
         )
         windows = windows[: -(-tokens // windows.shape[1])]
         grid = choice.default.group_size, choice.default.symmetric
-        key = [source.fingerprint, plan.calibration.record["fingerprint"], grid]
+        key = [source.fingerprint, tensor_digest(windows), grid]
         costs = cached("sensitivities", key, lambda: _measure(plan, windows), fallbacks)
         by_name = dict(zip(source.block_shapes, costs.tolist(), strict=True))
         sizes, budget = _sizes(choice, source, bpw)

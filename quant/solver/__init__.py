@@ -5,6 +5,7 @@ inputs. The solver minimizes L = tr((T − Q) H (T − Q)ᵀ), where for GPTQ th
 """
 
 from quant.solver.allocation import allocate
+from quant.solver.augmentation import OwnText
 from quant.solver.curvature import Curvature, NotFinite, SingularHessian, factor
 from quant.solver.grid import Grid, MinMaxGrid, Quantized, Scheme, round_to_nearest, storable
 from quant.solver.guidance import EndLoss
@@ -36,6 +37,7 @@ __all__ = [
     "MinPivot",
     "NotFinite",
     "Order",
+    "OwnText",
     "Problem",
     "Quantized",
     "Refinement",

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quant.solver.augmentation import OwnText
 from quant.solver.curvature import Curvature, factor
 from quant.solver.grid import Grid, Quantized, Scheme, round_to_nearest
 from quant.solver.guidance import EndLoss
@@ -37,6 +38,7 @@ class Method:
     target: Target | None = None  # None: T = W
     rounding: Rounding | None = None  # None: round to nearest, and use no other part but the grid
     refinement: Refinement | None = None
+    augmentation: OwnText | None = None
     guidance: EndLoss | None = None
     tuning: BlockTuning | None = None
     distillation: Distillation | None = None
@@ -48,6 +50,11 @@ class Method:
     def follows_float_model(self) -> bool:
         """Whether the float model's activations are needed beside the quantized one's."""
         return bool(self.target or self.tuning or self.distillation)
+
+    @property
+    def follows_residual(self) -> bool:
+        """Whether a layer that adds to the residual stream aims at the float model's stream."""
+        return bool(getattr(self.target, "residual", False))
 
 
 def solve(

@@ -18,17 +18,19 @@ class Statistics:
         self._mirrored = True
         self.tokens = 0
         self.drift: Tensor | None = None  # (X − Y) Yᵀ [n, n]
-        self.residual_drift: Tensor | None = None  # (R_X − R_Y) Yᵀ [m, n]
+        self.output_drift: Tensor | None = None  # ((R_X + W X) − (R_Y + W Y)) Yᵀ [m, n]
 
     def add(
         self,
         y: Tensor,
         x: Tensor | None = None,
-        residual_gap: Tensor | None = None,
+        output_gap: Tensor | None = None,
         weights: Tensor | None = None,
     ) -> None:
-        """Count y and x [tokens, n] and R_X − R_Y [tokens, m], each token times its weight."""
+        """Count y [tokens, n], each token times its weight.
 
+        Give x [tokens, n], or else `output_gap` [tokens, m], which holds all that x would add.
+        """
         kind = torch.float32 if y.dtype == torch.float16 else y.dtype  # weights need the range
 
         def weighted(values: Tensor) -> Tensor:
@@ -44,8 +46,8 @@ class Statistics:
         self.tokens += len(y)
         if x is not None:
             self.drift = _added(self.drift, weighted(x - y), inputs)
-        if residual_gap is not None:
-            self.residual_drift = _added(self.residual_drift, weighted(residual_gap), inputs)
+        if output_gap is not None:
+            self.output_drift = _added(self.output_drift, weighted(output_gap), inputs)
 
     def hessian(self) -> Tensor:
         """Y Yᵀ [n, n], undamped. Its scale does not affect the solution."""
@@ -59,8 +61,8 @@ class Statistics:
         self.hessian().div_(factors).div_(factors[:, None])
         if self.drift is not None:
             self.drift.div_(factors).div_(factors[:, None])
-        if self.residual_drift is not None:
-            self.residual_drift.div_(factors)
+        if self.output_drift is not None:
+            self.output_drift.div_(factors)
 
 
 def _added(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from quant.solver.curvature import Curvature, factor
@@ -38,9 +37,9 @@ class CorrectedTarget:
 
     def aim(self, weight: Tensor, statistics: Statistics, curvature: Curvature) -> Tensor:
         drift = statistics.drift
-        pull = torch.zeros_like(weight) if drift is None else matmul(weight, drift)
-        if self.residual and statistics.residual_drift is not None:
-            pull += statistics.residual_drift
+        pull = statistics.output_drift if drift is None else matmul(weight, drift)
+        if pull is None:
+            return weight
         ridge = SamplingNoise(self.ridge).share(weight.shape[1], statistics.tokens)
         return weight + self.alpha * factor(
             statistics.hessian(), curvature.damping, None, shrinkage=ridge

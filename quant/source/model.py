@@ -127,11 +127,11 @@ class Source:
             model.get_submodule(name).forward = partial(run_block, index)
         return model
 
-    def whole(self) -> PreTrainedModel:
-        """The entire model, in memory."""
+    def whole(self, fast: bool = False) -> PreTrainedModel:
+        """The entire model, in memory. If `fast`, it is made of `block`s, and cannot be saved."""
         model = self._outside()
         for index, name in enumerate(self.block_names):
-            model.set_submodule(name, self.own_block(index))
+            model.set_submodule(name, self.block(index) if fast else self.own_block(index))
         return model
 
     def _outside(self) -> PreTrainedModel:

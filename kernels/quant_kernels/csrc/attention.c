@@ -10,8 +10,22 @@ TARGET INLINE __m512 power_of_two(__m512 x) {
     return _mm512_scalef_ps(p, whole);
 }
 
+/* Panels of x [length, 2 * pairs], for sums along its rows. */
+TARGET static void pack_across(uint32_t *panels, const uint32_t *x, int64_t length, int64_t pairs) {
+    for (int64_t row = 0; row < length; row++)
+        for (int64_t p = 0; p < pairs; p++)
+            panels[(row / PANEL * pairs + p) * PANEL + row % PANEL] = x[row * pairs + p];
+}
+
+/* Panels of x [length, width], for sums along its columns. */
+TARGET static void pack_down(uint32_t *panels, const void *x, int64_t length, int64_t width) {
+    for (int64_t column = 0; column < width; column += PANEL)
+        pair_rows(panels + column * length / 2, length / 2, (const uint16_t *)x + column, width, length, PANEL);
+}
+
 /* Weights for the first `visible` of `span` scores, not yet divided by their sum, which it returns. */
-TARGET INLINE float soften(float *scores, uint16_t *weights, int64_t visible, int64_t span, float scale) {
+TARGET INLINE float soften(float *scores, uint16_t *weights, int64_t visible, int64_t span,
+                           float scale, float *log_total) {
     for (int64_t key = visible; key < span; key++) scores[key] = -INFINITY;
     __m512 largest = _mm512_set1_ps(-INFINITY), total = _mm512_setzero_ps();
     for (int64_t key = 0; key < span; key += 16) largest = _mm512_max_ps(largest, _mm512_load_ps(scores + key));
@@ -22,13 +36,15 @@ TARGET INLINE float soften(float *scores, uint16_t *weights, int64_t visible, in
         total += left + right;
         _mm512_store_si512(weights + key, (__m512i)_mm512_cvtne2ps_pbh(right, left));
     }
-    return _mm512_reduce_add_ps(total);
+    const float sum = _mm512_reduce_add_ps(total);
+    *log_total = peak * factor + log2f(sum);
+    return sum;
 }
 
 /* ROWS queries from position `first` on, against panels of keys and of values. */
 TARGET static void attend(const uint32_t *queries, const uint32_t *keys, const uint32_t *values,
                           uint16_t *out, int64_t out_stride, float *scores, int64_t first,
-                          int64_t length, int64_t width, float scale) {
+                          int64_t length, int64_t width, float scale, float *log_totals) {
     const int64_t span = (first / PANEL + 1) * PANEL, pairs = width / 2;
     uint16_t *weights = (uint16_t *)(scores + ROWS * span);
     float totals[ROWS];
@@ -41,7 +57,7 @@ TARGET static void attend(const uint32_t *queries, const uint32_t *keys, const u
         }
     }
     for (int r = 0; r < ROWS; r++)
-        totals[r] = soften(scores + r * span, weights + r * span, first + r + 1, span, scale);
+        totals[r] = soften(scores + r * span, weights + r * span, first + r + 1, span, scale, log_totals + r);
     for (int64_t column = 0; column < width; column += PANEL) {
         multiply_words((uint32_t *)weights, span / 2, 1, values + column * length / 2, span / 2, sums);
         UNROLL for (int r = 0; r < ROWS; r++) {
@@ -52,9 +68,9 @@ TARGET static void attend(const uint32_t *queries, const uint32_t *keys, const u
 }
 
 /* q [batch, heads, length, width]; k and v the same with `shared` heads; out [batch, length, heads,
-   width]. `length` and `width` are multiples of PANEL. Returns 0 if memory ran out. */
+   width]; log_totals [batch, heads, length], to base 2. `length` and `width` are multiples of PANEL. Returns 0 if memory ran out. */
 EXPORT int quant_attention(const uint32_t *q, const uint32_t *k, const uint16_t *v, uint16_t *out,
-                           int64_t batch, int64_t heads, int64_t shared, int64_t length,
+                           float *log_totals, int64_t batch, int64_t heads, int64_t shared, int64_t length,
                            int64_t width, float scale, int threads) {
     const int64_t pairs = width / 2, size = length * pairs, scratch = ROWS * length * 3 / 2;
     int failed = 0;
@@ -69,20 +85,104 @@ EXPORT int quant_attention(const uint32_t *q, const uint32_t *k, const uint16_t 
             const int64_t head = job / 2, source = head / (heads / shared);
             uint32_t *values = keys + size;
             if (source != packed) {
-                for (int64_t key = 0; key < length; key++)
-                    for (int64_t p = 0; p < pairs; p++)
-                        keys[(key / PANEL * pairs + p) * PANEL + key % PANEL] = k[source * size + key * pairs + p];
-                for (int64_t column = 0; column < width; column += PANEL)
-                    pair_rows(values + column * length / 2, length / 2, v + 2 * source * size + column,
-                              width, length, PANEL);
+                pack_across(keys, k + source * size, length, pairs);
+                pack_down(values, v + 2 * source * size, length, width);
                 packed = source;
             }
             for (int64_t first = job % 2 * ROWS; first < length; first += 2 * ROWS)
                 attend(q + head * size + first * pairs, keys, values,
                        out + ((head / heads * length + first) * heads + head % heads) * width,
-                       heads * width, (float *)(values + size), first, length, width, scale);
+                       heads * width, (float *)(values + size), first, length, width, scale,
+                       log_totals + head * length + first);
         }
         free(keys);
+    }
+    return !failed;
+}
+
+/* One side of a head: queries and the output's gradient, or keys and values. */
+typedef struct {
+    const uint32_t *rows[2];
+    uint32_t *across[2], *down[2];
+} Side;
+
+/* out [ROWS, width] = factor · weights [ROWS, low to high] times those rows of `down`. */
+TARGET static void weigh_rows(float *out, const uint16_t *weights, const uint32_t *down, int64_t low,
+                              int64_t high, int64_t length, int64_t width, float factor) {
+    Sums sums;
+    for (int64_t column = 0; column < width; column += PANEL) {
+        multiply_words((const uint32_t *)(weights + low), length / 2, 1,
+                       down + (column * length + low * PANEL) / 2, (high - low) / 2, sums);
+        UNROLL for (int r = 0; r < ROWS; r++) {
+            _mm512_storeu_ps(out + r * width + column, sums[r][0] * factor);
+            _mm512_storeu_ps(out + r * width + column + 16, sums[r][1] * factor);
+        }
+    }
+}
+
+/* P and dS = P (dP − δ) between ROWS positions of `own` from `first` on, and positions `low` to
+   `high` of `other`: each [ROWS, length]. They are computed once from each side, which costs less
+   than transposing them. */
+TARGET static void score_gradients(const Side *own, const Side *other, int by_query, int64_t first,
+                                   int64_t low, int64_t high, int64_t length, int64_t pairs,
+                                   const float *log_totals, const float *deltas, float scale,
+                                   uint16_t *p, uint16_t *ds) {
+    const __m512i lanes = _mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0);
+    Sums scores, slopes;
+    for (int64_t at = low; at < high; at += PANEL) {
+        multiply_words(own->rows[0] + first * pairs, pairs, 1, other->across[0] + at * pairs, pairs, scores);
+        multiply_words(own->rows[1] + first * pairs, pairs, 1, other->across[1] + at * pairs, pairs, slopes);
+        for (int r = 0; r < ROWS; r++) {
+            for (int half = 0; half < 2; half++) {
+                const int64_t column = at + 16 * half;
+                const __m512i diagonal = _mm512_set1_epi32((int)(first + r - column));
+                const __mmask16 visible = by_query ? _mm512_cmple_epi32_mask(lanes, diagonal)
+                                                   : _mm512_cmpge_epi32_mask(lanes, diagonal);
+                const __m512 total = by_query ? _mm512_set1_ps(log_totals[first + r]) : _mm512_loadu_ps(log_totals + column);
+                const __m512 delta = by_query ? _mm512_set1_ps(deltas[first + r]) : _mm512_loadu_ps(deltas + column);
+                scores[r][half] = _mm512_maskz_mov_ps(visible, power_of_two(scores[r][half] * (scale * 1.44269504f) - total));
+                slopes[r][half] = scores[r][half] * (slopes[r][half] - delta);
+            }
+            _mm512_storeu_si512(p + r * length + at, (__m512i)_mm512_cvtne2ps_pbh(scores[r][1], scores[r][0]));
+            _mm512_storeu_si512(ds + r * length + at, (__m512i)_mm512_cvtne2ps_pbh(slopes[r][1], slopes[r][0]));
+        }
+    }
+}
+
+/* The backward pass. `slope` is the output's gradient, laid out like q, and `deltas` its product with
+   the output. `gradients` [3, batch, heads, length, width] receives each head's for q, k and v. */
+EXPORT int quant_attention_backward(const uint32_t *q, const uint32_t *k, const uint32_t *v,
+                                    const uint32_t *slope, const float *log_totals,
+                                    const float *deltas, float *gradients, int64_t batch,
+                                    int64_t heads, int64_t shared, int64_t length, int64_t width,
+                                    float scale, int threads) {
+    const int64_t pairs = width / 2, size = length * pairs, all = 2 * size * batch * heads;
+    int failed = 0;
+#pragma omp parallel for schedule(static) num_threads(threads) reduction(| : failed)
+    for (int64_t job = 0; job < 2 * batch * heads; job++) {
+        const int64_t head = job / 2, source = head / (heads / shared);
+        const int by_query = job % 2;
+        uint32_t *memory = aligned_alloc(64, (4 * size + ROWS * length) * sizeof(uint32_t));
+        failed |= !memory;
+        if (!memory) continue;
+        Side queries = {.rows = {q + head * size, slope + head * size}};
+        Side keys = {.rows = {k + source * size, v + source * size}};
+        Side *own = by_query ? &queries : &keys, *other = by_query ? &keys : &queries;
+        for (int i = 0; i < 2; i++) {
+            pack_across(other->across[i] = memory + i * size, other->rows[i], length, pairs);
+            pack_down(other->down[i] = memory + (2 + i) * size, other->rows[i], length, width);
+        }
+        uint16_t *p = (uint16_t *)(memory + 4 * size), *ds = p + ROWS * length;
+        for (int64_t first = 0; first < length; first += ROWS) {
+            const int64_t edge = first / PANEL * PANEL;
+            const int64_t low = by_query ? 0 : edge, high = by_query ? edge + PANEL : length;
+            float *out = gradients + (head * length + first) * width;
+            score_gradients(own, other, by_query, first, low, high, length, pairs,
+                            log_totals + head * length, deltas + head * length, scale, p, ds);
+            weigh_rows(by_query ? out : out + all, ds, other->down[0], low, high, length, width, scale);
+            if (!by_query) weigh_rows(out + 2 * all, p, other->down[1], low, high, length, width, 1.0f);
+        }
+        free(memory);
     }
     return !failed;
 }

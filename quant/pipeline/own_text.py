@@ -1,0 +1,38 @@
+"""Having the model write its share of the calibration, once for a run."""
+
+from dataclasses import replace
+from functools import partial
+
+from torch import Tensor
+
+from quant.console import Fallbacks
+from quant.data import self_sampled
+from quant.pipeline.journal import Entry
+from quant.pipeline.memory import Budget
+from quant.pipeline.plan import Plan
+from quant.tensor_files import cached
+
+
+def with_own_text(plan: Plan, fallbacks: Fallbacks) -> Plan:
+    """The plan with its sampled windows. The journal keeps them, as other hardware draws others."""
+    if not len(plan.calibration.own):
+        return plan
+    if (entry := plan.journal.read(0, "text")) is None:
+        earlier = len(fallbacks.records)
+        entry = Entry({"windows": _sample(plan, fallbacks)}, {"notes": fallbacks.records[earlier:]})
+        plan.journal.write(0, entry, "text")
+    for note in entry.record["notes"]:
+        fallbacks.add(**note)
+    return replace(plan, calibration=replace(plan.calibration, own=entry.tensors["windows"]))
+
+
+def _sample(plan: Plan, fallbacks: Fallbacks) -> Tensor:
+    source, calibration, seed = plan.source, plan.calibration, plan.config.seed
+    given, own = calibration.given, calibration.own
+    free = Budget.measure(plan.config, source.runtime.device).on_device
+    if len(given) and (reason := self_sampled.obstacle(source, own.numel(), free)):
+        fallbacks.add("dataset", f"No text is added to the calibration: the model {reason}.")
+        return own[:0]
+    key = [source.fingerprint, calibration.fingerprint, len(own), seed]
+    sample = partial(self_sampled.self_sampled_windows, source, given, len(own), seed)
+    return cached("tokens", key, sample, fallbacks)
