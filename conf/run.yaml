@@ -13,6 +13,7 @@ defaults:
 model: HuggingFaceTB/SmolLM2-135M   # a Hub id or a folder
 out: null             # null is outputs/<model>-<hash of the run's identity>
 dry_run: false
+dequantize: false     # true takes a GPTQ or FP8 model as the source
 
 wbits: 4              # 2, 3, 4 or 8
 groupsize: auto       # inputs per scale; -1 is a whole row

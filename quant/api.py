@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from quant.config import RunConfig
 from quant.data.named import CORPORA
+from quant.devices import dtype_name
 from quant.errors import Refusal
 from quant.formats import open_model
 from quant.overrides import compose, flatten
@@ -32,8 +33,7 @@ def load(
 
     A float model's folder or Hub id loads too. Raises `Refusal` if the files are not sound.
     """
-    dtype = str(dtype).removeprefix("torch.")
-    source = open_model(os.fspath(path), str(device), dtype, backend)
+    source = open_model(os.fspath(path), str(device), dtype_name(dtype), backend)
     model = source.whole()
     if source.packed:  # so that `save_pretrained` writes a checkpoint, and not a broken float model
         model.config.quantization_config = source.packed.settings_in_memory()
@@ -60,7 +60,7 @@ def quantize(
         if isinstance(rules := settings.get("overrides"), dict):
             settings["overrides"] = [f"{pattern}:{bits}" for pattern, bits in rules.items()]
         if isinstance(settings.get("dtype"), torch.dtype):
-            settings["dtype"] = str(settings["dtype"]).removeprefix("torch.")
+            settings["dtype"] = dtype_name(settings["dtype"])
         settings = dict(flatten(settings))
         if twice := given.keys() & settings.keys():
             raise Refusal(f"{', '.join(twice)} is given twice: as an argument and as a setting.")

@@ -14,7 +14,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from quant.config import CommonConfig, S
-from quant.console import say
+from quant.console import is_follower, say
 from quant.errors import Refusal, first_line
 from quant.files import to_json
 from quant.overrides import CONFIGS, explain, protect, to_settings
@@ -40,7 +40,11 @@ class Command(Generic[S]):
         assert isinstance(settings, CommonConfig)
         with redirect_stdout(sys.stderr if settings.as_json else sys.stdout):
             results = self.work(settings)
-        print(to_json(results).rstrip() if settings.as_json else self.describe(results), flush=True)
+        if not is_follower():
+            print(
+                to_json(results).rstrip() if settings.as_json else self.describe(results),
+                flush=True,
+            )
 
     def main(self, arguments: list[str] | None = None) -> int:
         """Run the command, and return its exit code."""
@@ -53,9 +57,9 @@ class Command(Generic[S]):
         except HydraException as error:
             say(f"error: {explain(self.name, error)}")
         except Refusal as refusal:
-            say(f"error: {refusal}")
+            say(f"error: {refusal}", always=True)
         except OSError as error:
-            say(f"error: {first_line(error)}. Mend that, and run again.")
+            say(f"error: {first_line(error)}. Mend that, and run again.", always=True)
         except KeyboardInterrupt:
             say("Interrupted.")
             return 130

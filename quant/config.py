@@ -70,6 +70,7 @@ class MethodConfig(Settings):
     grid: Part
     rounding: Part | None
     refinement: Part | None
+    gain: Part | None
     augmentation: Part | None
     guidance: Part | None
     tuning: Part | None
@@ -109,6 +110,7 @@ class RunConfig(CommonConfig):
     model: Text
     out: Text | None
     dry_run: bool
+    dequantize: bool
     wbits: Width
     bpw: Annotated[float, Field(gt=0)] | None
     overrides: Texts

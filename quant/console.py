@@ -1,5 +1,6 @@
 """What a command says while it works. All of it goes to standard error."""
 
+import os
 import re
 import sys
 from collections.abc import Iterable
@@ -10,13 +11,21 @@ from tqdm import tqdm
 T = TypeVar("T")
 
 
-def say(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+def is_follower() -> bool:
+    """Whether a launcher started this as one of several processes, and not as the first."""
+    return os.environ.get("WORLD_SIZE", "1") != "1" and os.environ.get("RANK", "0") != "0"
+
+
+def say(message: str, always: bool = False) -> None:
+    """Of several processes only the first speaks, unless `always`."""
+    if always or not is_follower():
+        tqdm.write(message, file=sys.stderr)
 
 
 def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
     """A progress bar, which redraws rarely when it is written to a log."""
-    return tqdm(items, desc=label, total=total, mininterval=0.2 if sys.stderr.isatty() else 15)
+    interval = 0.2 if sys.stderr.isatty() else 15
+    return tqdm(items, desc=label, total=total, mininterval=interval, disable=is_follower())
 
 
 def printable(text: str) -> str:

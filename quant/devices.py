@@ -1,8 +1,12 @@
 """Where a model runs, and in which type."""
 
+import math
+import os
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import torch
 
@@ -11,6 +15,7 @@ from quant_kernels import Backend, BackendUnavailable, choose_backend
 from quant_kernels.dense import has_fast_bfloat16, linear
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,19 @@ class Runtime:
     device: torch.device
     dtype: torch.dtype
     backend: Backend
+    converts_on_device: bool = False  # whether the device holds a weight in two types as it loads
+    # What is given up when memory runs out:
+    keeps_activations: bool = True
+    batch_tokens: int | None = None
+    solves_on_host: bool = False
+
+    def batch_size(self, length: int) -> int:
+        """Windows at a time. It does not depend on the memory budget, since float sums do on it."""
+        return max(1, (self.batch_tokens or _BATCH_TOKENS[self.device.type]) // length)
+
+
+def dtype_name(dtype: torch.dtype | str) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def choose_runtime(device: str, dtype: str, backend: str, stored: torch.dtype) -> Runtime:
@@ -29,12 +47,25 @@ def choose_runtime(device: str, dtype: str, backend: str, stored: torch.dtype) -
         kernels = choose_backend(backend, place)
     except BackendUnavailable as error:
         raise Refusal(f"backend={backend} cannot run: {error} Use backend=auto.") from None
-    return Runtime(place, DTYPES.get(dtype) or _fast_dtype(stored, place), kernels)
+    _keep_to_the_quota()
+    kind = DTYPES.get(dtype) or _fast_dtype(stored, place)
+    return Runtime(place, kind, kernels, place.type == "cpu" and kind != stored)
+
+
+def _keep_to_the_quota(cgroups: Path = Path("/sys/fs/cgroup")) -> None:
+    """torch starts a thread for each of the host's cores, however few a container may use."""
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((cgroups / f).read_text() for f in files).split())
+            if "OMP_NUM_THREADS" not in os.environ and 0 < quota / period < torch.get_num_threads():
+                torch.set_num_threads(math.ceil(quota / period))
 
 
 def _device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda" and "LOCAL_RANK" in os.environ:
+        name = f"cuda:{os.environ['LOCAL_RANK']}"
     try:
         device = torch.device(name)
     except RuntimeError as error:

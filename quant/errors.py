@@ -1,6 +1,9 @@
 """The one exception that users are meant to see."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 class Refusal(Exception):
@@ -13,8 +16,31 @@ def first_line(error: BaseException) -> str:
     return lines[0][:300].rstrip(". ") if lines else type(error).__name__
 
 
-def some(names: Iterable[str], limit: int = 5) -> str:
+def some(names: Iterable[str], limit: int = 5, separator: str = ", ") -> str:
     """The first few names, and how many more there are."""
     listed = list(names)
     rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
-    return ", ".join(listed[:limit]) + rest
+    return separator.join(listed[:limit]) + rest
+
+
+class Problems:
+    """Refusals that are held back, so that the user can mend them all in one go."""
+
+    def __init__(self) -> None:
+        self.found: list[str] = []
+
+    def attempt(self, check: Callable[..., T], *arguments: Any) -> T | None:
+        """What `check` returns, or None if it refuses."""
+        try:
+            return check(*arguments)
+        except Refusal as refusal:
+            self.found.append(str(refusal))
+            return None
+
+    def report(self) -> None:
+        """Raise one refusal for all, if there were any."""
+        found = list(dict.fromkeys(self.found))
+        if len(found) > 1:
+            raise Refusal("\n- ".join([f"There are {len(found)} problems.", *found]))
+        if found:
+            raise Refusal(found[0])

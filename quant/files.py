@@ -7,7 +7,7 @@ import shutil
 import sys
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +73,30 @@ def digest(*values: Any) -> str:
 def file_digest(path: Path) -> str:
     with path.open("rb") as handle:
         return hashlib.file_digest(handle, xxhash.xxh3_128).hexdigest()
+
+
+def file_stamp(path: Path) -> list[int]:
+    """What changes when a file is written or replaced; empty if there is no such file."""
+    try:
+        status = path.stat()
+    except OSError:
+        return []
+    return [status.st_ino, status.st_size, status.st_mtime_ns]
+
+
+def remembered_digest(path: Path) -> str:
+    """`file_digest`, which for a large file is kept in the cache for as long as it is untouched."""
+    status = path.stat()
+    if status.st_size < 2**28:
+        return file_digest(path)
+    key = digest(path.resolve(), file_stamp(path), status.st_ctime_ns)  # no program can set ctime
+    note = cache_folder() / "digests" / f"{key}.json"
+    with suppress(Refusal, KeyError):
+        return read_json(note)["xxh3_128"]
+    value = file_digest(path)
+    with suppress(Refusal):
+        write_json(note, {"xxh3_128": value})
+    return value
 
 
 def cache_folder() -> Path:

@@ -1,6 +1,7 @@
 """Results, as a few lines for people."""
 
 import math
+from itertools import groupby
 from typing import Any
 
 from quant.console import printable, size
@@ -36,26 +37,66 @@ def describe_scores(results: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def describe_plan(results: dict[str, Any]) -> str:
+def _ranges(numbers: list[int]) -> str:
+    """[0, 1, 2, 5] as 0-2,5."""
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0])]
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def _outlook(results: dict[str, Any]) -> str:
+    """The plan for each kind of matrix, and what the run is expected to take."""
+    plan, lines = results["plan"], []
+    width = max(len(module["name"]) for module in plan["modules"])
+    for module in [] if results["config"]["bpw"] else plan["modules"]:
+        grid = (
+            f"{module['bits']} bits, groupsize {module['groupsize']}" if module["bits"] else "float"
+        )
+        blocks = f", blocks {_ranges(module['blocks'])}" if module["blocks"] else ""
+        lines.append(
+            "  {:{}}  {:>6} x {:<6} {}{}".format(
+                module["name"], width, *module["shape"], grid, blocks
+            )
+        )
+    gpu = f" and {size(plan['gpu_memory_bytes'])} on the GPU" if plan["gpu_memory_bytes"] else ""
+    times = ", ".join(
+        f"{_duration(time)} to {step}" for step, time in plan["seconds"].items() if time
+    )
+    return "\n".join(
+        [*lines, f"Estimates: {times}; a peak of {size(plan['memory_bytes'])} in memory{gpu}"]
+    )
+
+
+def describe_plan(results: dict[str, Any], with_modules: bool = False) -> str:
     config, plan, calibration = results["config"], results["plan"], results["calibration"]
     grid = "symmetric" if config["sym"] else "asymmetric"
     groups = "whole rows" if plan["groupsize"] == -1 else f"groups of {plan['groupsize']}"
     mix = ", ".join(f"{count} at {bits} bits" for bits, count in plan["widths"].items())
     if config["bpw"] and "layers" not in results:
         mix = "widths to be measured"
+    added = calibration["added_tokens"]
+    added = f", and {added:,} that the model writes" if added else ""
     skipped = f"Skipped: {some(plan['skipped'], 14)}\n" if plan["skipped"] else ""
     return (
         f"{config['model']}: {plan['matrices']} matrices in {plan['blocks']} blocks ({mix})\n"
         f"{config['method']['name']}, {grid}, {groups}: {results['bits_per_weight']:.2f} bits a "
         f"weight\n{plan['float_share']:.1%} of the weights stay in float; the checkpoint takes "
         f"{size(plan['checkpoint_bytes'])}\n"
-        f"{skipped}Calibration: {calibration['dataset']}, {calibration['tokens']:,} tokens"
+        f"{skipped}Calibration: {calibration['dataset']}, {calibration['tokens']:,} tokens{added}"
+        + (f"\n{_outlook(results)}" if with_modules else "")
     )
 
 
 def describe_run(results: dict[str, Any]) -> str:
     if results["config"]["dry_run"]:
-        return f"{describe_plan(results)}\nNothing was written to {results['out']}."
+        return (
+            f"{describe_plan(results, with_modules=True)}\nNothing was written to {results['out']}."
+        )
     resumed = f", {results['resumed_blocks']} blocks resumed" if results["resumed_blocks"] else ""
     return (
         f"\n{describe_scores(results)}\n{describe_plan(results)}\n"

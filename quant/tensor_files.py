@@ -25,12 +25,14 @@ def tensor_digest(tensor: Tensor) -> str:
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], details: Any = None) -> None:
     """Write `tensors` to `path`, with any JSON value beside them."""
-    metadata = {"format": "pt"} | ({} if details is None else {"details": json.dumps(details)})
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    text = json.dumps(details)
+    metadata = {"format": "pt", "details": text, "checksum": _checksum(tensors, text)}
     with written_aside(path) as aside:
         aside.touch()
         usual_mode = aside.stat().st_mode  # safetensors would let only the owner read it
         try:
-            save_file({k: v.cpu().contiguous() for k, v in tensors.items()}, aside, metadata)
+            save_file(tensors, aside, metadata)
         except SafetensorError as error:  # how it reports a full disk
             raise OSError(str(error)) from error
         aside.chmod(usual_mode)
@@ -39,11 +41,18 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], details: Any = None)
 def load_tensors(path: Path) -> tuple[dict[str, Tensor], Any] | None:
     """What `save_tensors` wrote, or None if the file is absent or damaged."""
     try:
-        with safe_open(path, "pt") as file:
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            return tensors, json.loads((file.metadata() or {}).get("details", "null"))
+        with safe_open(path, "pt", backend="pread") as file:
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            metadata = file.metadata() or {}
     except (OSError, SafetensorError, ValueError):
         return None
+    text = metadata.get("details", "null")
+    is_whole = metadata.get("checksum") in (None, _checksum(tensors, text))
+    return (tensors, json.loads(text)) if is_whole else None
+
+
+def _checksum(tensors: Mapping[str, Tensor], details: str) -> str:
+    return digest({name: tensor_digest(tensor) for name, tensor in tensors.items()}, details)
 
 
 def cached(kind: str, key: Any, compute: Callable[[], Tensor], fallbacks: Fallbacks) -> Tensor:

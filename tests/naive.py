@@ -55,12 +55,9 @@ def tensors(folder):
     return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
 
-def decoded(folder):
-    """A plain float32 transformers model with a GPTQ checkpoint's weights."""
+def dequantized(folder):
+    """A GPTQ checkpoint's tensors, with each packed matrix as a `weight` [outputs, inputs]."""
     settings = json.loads((Path(folder) / "config.json").read_text())["quantization_config"]
-    config = AutoConfig.from_pretrained(folder)
-    del config.quantization_config
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     state = tensors(folder)
     for name in [key.removesuffix(".qweight") for key in state if key.endswith(".qweight")]:
         groups, scales = state.pop(f"{name}.g_idx").long(), state.pop(f"{name}.scales").float()
@@ -69,8 +66,19 @@ def decoded(folder):
         zeros = unpack(state.pop(f"{name}.qzeros").T, bits, scales.shape[1]).T
         zeros = zeros + (settings["checkpoint_format"] == "gptq")
         weight = (unpack(words, bits, len(groups)) - zeros[groups]) * scales[groups]
-        is_conv = isinstance(model.get_submodule(name), Conv1D)
-        state[f"{name}.weight"] = weight if is_conv else weight.T
+        state[f"{name}.weight"] = weight.T.contiguous()
+    return state
+
+
+def decoded(folder):
+    """A plain float32 transformers model with a GPTQ checkpoint's weights."""
+    config = AutoConfig.from_pretrained(folder)
+    del config.quantization_config
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    state = dequantized(folder)
+    for name in state.keys() - tensors(folder).keys():
+        if isinstance(model.get_submodule(name.removesuffix(".weight")), Conv1D):
+            state[name] = state[name].T
     missing, unexpected = model.load_state_dict(state, strict=False)
     assert not unexpected
     assert set(missing) <= set(model.all_tied_weights_keys)

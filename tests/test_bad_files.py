@@ -152,8 +152,3 @@ def test_damaged_checkpoints(run, damage, message):
     damage(folder)
     with pytest.raises(Refusal, match=message):
         quant.load(folder, "cpu")
-
-
-def test_a_checkpoint_is_not_quantized_again(run):
-    with pytest.raises(Refusal, match="already quantized"):
-        run(run()["checkpoint"], out="twice")

@@ -17,9 +17,10 @@ import tiny
 from quant import Refusal
 from quant import run as run_command
 from quant.formats import open_model
-from quant.pipeline import memory, walk, widths
+from quant.pipeline import memory, widths
 from quant.pipeline.survey import survey
-from test_run import TOKENS, interrupt_after_first_block, same_weights, scored_on_tokens
+from test_resume import interrupt_after_first_block
+from test_run import TOKENS, same_weights, scored_on_tokens
 
 WINDOWS = torch.randint(300, (64, 64), generator=torch.Generator().manual_seed(2))
 ROOT = Path(__file__).parents[1]
@@ -108,7 +109,7 @@ def test_tuning_resumes_and_offloads_to_the_same_weights(run, monkeypatch, setti
     straight = run(out="straight", **settings, **scored_on_tokens())
     assert kl(straight) < 0.1
     monkeypatch.setattr(memory.Budget, "place", lambda *_: None)
-    monkeypatch.setattr(walk, "MAX_PAUSED_BYTES", 0)
+    monkeypatch.setattr(memory, "ALLOWANCE", 0)
     monkeypatch.setattr("quant.pipeline.needs.distilling", lambda _: 2**60)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         interrupt_after_first_block(patch)

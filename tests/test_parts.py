@@ -1,6 +1,7 @@
 """Each part of `plus` and `tuned`, against brute force or the formula that defines it."""
 
 import itertools
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -22,7 +23,7 @@ from test_solver import hessian, layer, statistics_of
 def losses(result, problem):
     """L for each row, in float64."""
     error = (problem.target - result.dequantize()).double()
-    return ((error @ problem.curvature.hessian.double()) * error).sum(1)
+    return ((error @ problem.curvature.hessian().double()) * error).sum(1)
 
 
 def problem_of(outputs, inputs, scheme, seed=0, **changes):
@@ -38,8 +39,7 @@ def test_the_corrected_target_is_the_least_squares_solution(residual):
     statistics = solver.Statistics(20, x.device)
     given = (None, (x - y) @ weight.T + gap) if residual else (x, None)
     statistics.add(y, *given, weights)
-    curvature = solver.factor(statistics.hessian(), 0.05, solver.MinPivot())
-    target = solver.CorrectedTarget(1.0, 2.0, residual).aim(weight, statistics, curvature)
+    target = weight + solver.CorrectedTarget(1.0, 2.0).shift(weight, deepcopy(statistics), 0.05)
 
     root = ((0.05 + 2 * (20 / 512) ** 0.5) * (y * weights[:, None]).square().sum(0).mean()).sqrt()
     wanted = x @ weight.T + gap * residual
@@ -48,7 +48,7 @@ def test_the_corrected_target_is_the_least_squares_solution(residual):
     torch.testing.assert_close(
         target.double(), torch.linalg.lstsq(left, right).solution.T, atol=1e-4, rtol=0
     )
-    half = solver.CorrectedTarget(0.5, 2.0, residual).aim(weight, statistics, curvature)
+    half = weight + solver.CorrectedTarget(0.5, 2.0).shift(weight, statistics, 0.05)
     torch.testing.assert_close(half, (weight + target) / 2)
 
 
@@ -97,7 +97,7 @@ def test_a_trials_cost_is_the_loss_of_its_sweep(backend, device):
     scales, zeros = SearchGrid(2).candidates(problem.target, problem.scheme)
     given = target, torch.zeros_like(target), scales, zeros, curvature.feedback, curvature.pivots
     costs = trial_costs(*(tensor.to(device) for tensor in given), 7, backend).cpu()
-    ordered = curvature.hessian[curvature.order][:, curvature.order]
+    ordered = curvature.hessian()[curvature.order][:, curvature.order]
     for cost, scale, zero in zip(costs, scales, zeros, strict=True):
         _, errors = sweep_block(*given[:2], scale, zero, curvature.feedback, 7, "reference")
         assert (
@@ -125,7 +125,7 @@ def test_refinement_never_raises_a_rows_loss(inputs, bits, size, flags):
 def test_the_refit_finds_the_best_scales():
     problem = problem_of(3, 40, Scheme(2, 16, False))
     result = solver.Sweep().round(problem)
-    root = torch.linalg.cholesky(problem.curvature.hessian.double())
+    root = torch.linalg.cholesky(problem.curvature.hessian().double())
     for steps, row, found in zip(
         result.steps(), problem.target, refit_scales(result, problem).scales, strict=True
     ):
@@ -153,7 +153,7 @@ def test_scaling_minimizes_its_estimate_and_keeps_ties():
         torch.rand(6),
         torch.tensor([0, 1, 2, 0, 1, 2]),
     )
-    factors = solver.BalancedScaling(0.25).factors(weight, importance, ties)
+    factors = solver.BalancedScaling(0.25).factors([weight], importance, ties)
 
     def estimate(c):
         return (importance / c**2).sum() * (weight * c).square().sum()

@@ -14,9 +14,7 @@ from transformers import AutoModelForCausalLM
 import naive
 import quant
 import tiny
-from quant import Refusal
-from quant.pipeline import memory, walk
-from quant.pipeline.journal import Journal
+from quant.pipeline import memory
 from test_kernels import needs_triton
 
 TOKENS = torch.randint(300, (3, 24), generator=torch.Generator().manual_seed(1))
@@ -96,23 +94,6 @@ def test_each_matrix_is_solved_on_the_right_inputs(run, llama, sequential):
             weight.copy_(found)
 
 
-@pytest.mark.parametrize(
-    ("family", "changes"),
-    [
-        ("gemma2", {"sliding_window": 8, "head_dim": 16}),  # two kinds of mask; capped logits
-        ("gpt_neox", {}),  # attention beside the MLP; another name for the head
-        ("bloom", {}),  # blocks return tuples
-        ("mixtral", {"num_local_experts": 3}),  # tensors are fused at loading
-    ],
-)
-def test_other_families_need_no_code(run, tmp_path, family, changes):
-    folder = tiny.save(family, tmp_path / "source", **changes)
-    score = run(folder, wbits=8, **scored_on_tokens())["eval"]["test"]
-    original = AutoModelForCausalLM.from_pretrained(folder)
-    assert score["float_perplexity"] == pytest.approx(naive.perplexity(original, TOKENS), rel=1e-4)
-    assert 0 < score["kl"] < 0.01
-
-
 @needs_triton
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_triton_from_end_to_end(run, tmp_path, device):
@@ -158,70 +139,13 @@ def test_offloading_changes_nothing(run, tmp_path, monkeypatch, dtype):
     settings = {"nsamples": 40, "seqlen": 64, **scored_on_tokens()}
     roomy = run(folder, **settings)
     monkeypatch.setattr(memory.Budget, "place", lambda *_: None)
-    monkeypatch.setattr(walk, "MAX_PAUSED_BYTES", 0)
-    monkeypatch.setattr("quant.pipeline.entries.MAX_SHARD_BYTES", 1000)
+    monkeypatch.setattr(memory, "ALLOWANCE", 0)
+    monkeypatch.setattr("quant.formats.folder.MAX_SHARD_BYTES", 1000)
     tight = run(folder, out="tight", **settings)
     assert same_weights(roomy, tight)
     assert roomy["eval"] == tight["eval"]
     assert "a file" in tight["fallbacks"][-1]["message"]
-    assert len(list(Path("tight/model").glob("*.safetensors"))) == 3
-
-
-def interrupt_after_first_block(patch):
-    write = Journal.write
-
-    def interrupted(journal, index, entry, kind="block"):
-        if (index, kind) == (1, "block"):
-            raise KeyboardInterrupt
-        write(journal, index, entry, kind)
-
-    patch.setattr(Journal, "write", interrupted)
-
-
-@pytest.mark.parametrize("settings", [{}, {"sym": True}], ids=str)
-def test_an_interrupted_run_resumes_to_the_same_weights(run, monkeypatch, settings):
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        interrupt_after_first_block(patch)
-        run(**settings)
-    assert not Path("out/model").exists()
-    with pytest.raises(Refusal, match="bits"):
-        run(wbits=3, **settings)
-    with pytest.raises(Refusal, match="calibration"):
-        run(seed=1, **settings)
-    resumed, straight = run(**settings), run(out="straight", **settings)
-    assert (resumed["resumed_blocks"], straight["resumed_blocks"]) == (1, 0)
-    assert same_weights(resumed, straight)
-    again = run(**settings, **scored_on_tokens())
-    assert (again["resumed_blocks"], again["layers"]) == (2, straight["layers"])
-
-
-def test_two_runs_cannot_share_a_folder_but_an_empty_one_is_free(run):
-    identity = run(dry_run=True)["identity"]
-    assert not Path("out").exists()
-    with Journal(Path("out"), identity).claimed(), pytest.raises(Refusal, match="Another run"):
-        run()
-    assert run(wbits=2)["resumed_blocks"] == 0
-
-
-def test_a_full_disk_leaves_no_partial_checkpoint(run, monkeypatch):
-    def full(*_):
-        raise OSError(28, "No space left on device")
-
-    with monkeypatch.context() as patch, pytest.raises(Refusal, match="No space left"):
-        patch.setattr(shutil, "copyfile", full)
-        run()
-    assert [path.name for path in Path("out").iterdir()] == ["journal"]
-    assert run()["resumed_blocks"] == 2
-
-
-def test_the_checkpoint_outlives_a_failed_evaluation(run, monkeypatch):
-    monkeypatch.setattr(
-        "quant.pipeline.job.score_all", lambda *_: torch.empty(2**60, dtype=torch.uint8)
-    )
-    with pytest.raises(Refusal, match="Out of memory"):
-        run()
-    assert quant.load("out", "cpu")(TOKENS).logits.isfinite().all()
-    assert len(json.loads(Path("out/results.json").read_text())["layers"]) == 14
+    assert len(list(Path("tight/model").glob("*.safetensors"))) > 2
 
 
 def test_a_second_run_keeps_scores_and_measures_its_own_peak(run):

@@ -88,7 +88,7 @@ def test_loss_is_the_sum_of_pivots_times_rounding_errors():
     error = (weight - gptq(weight, x, Scheme(3, 32, False)).dequantize()).double()
     ordered = error[:, curvature.order]
     residuals = ordered + ordered @ curvature.feedback.double()
-    loss = torch.trace(error @ curvature.hessian.double() @ error.T)
+    loss = torch.trace(error @ curvature.hessian().double() @ error.T)
     assert float((residuals**2 * curvature.pivots).sum()) == pytest.approx(float(loss), rel=1e-4)
 
 
@@ -97,7 +97,7 @@ def test_beats_rounding_to_nearest(bits):
     weight, x = layer(32, 256)
     scheme = Scheme(bits, 32, False)
     errors = [
-        solver.relative_error(weight, result.dequantize(), hessian(x))
+        (x @ (weight - result.dequantize()).T).square().sum()
         for result in (
             gptq(weight, x, scheme),
             solver.round_to_nearest(weight, MinMaxGrid(), scheme),

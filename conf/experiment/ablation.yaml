@@ -10,4 +10,4 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      without: nothing,weighting,scaling,shrinkage,order,target,residual,search,trials,refinement
+      without: nothing,weighting,scaling,shrinkage,order,target,residual,search,trials,refinement,gain

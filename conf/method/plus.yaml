@@ -17,3 +17,5 @@ rounding:
   _target_: quant.solver.TrialSweep
 refinement:
   _target_: quant.solver.Descent
+gain:
+  _target_: quant.solver.Unbiased

@@ -10,6 +10,7 @@ grid:
   _target_: quant.solver.MinMaxGrid
 rounding: null
 refinement: null
+gain: null
 augmentation: null
 guidance: null
 tuning: null

@@ -15,7 +15,7 @@ from quant.data.self_sampled import obstacle
 from quant.data.windows import check_tokens, packed_windows, paper_windows, window_length
 from quant.errors import Refusal
 from quant.files import digest
-from quant.source.model import Source
+from quant.source.outline import Outline
 from quant.source.tokenizer import tokenizer_digest
 from quant.tensor_files import cached, tensor_digest
 
@@ -27,13 +27,17 @@ MAX_TOKENS = 2**27
 @dataclass(frozen=True)
 class Calibration:
     dataset: str
-    fingerprint: str  # of the dataset's tokens; for `self`, of all that decides them
+    fingerprint: str  # of the dataset's tokens; for `self`, of how they are drawn
     given: Tensor  # int64 [windows, length], from the dataset
     own: Tensor  # the same, written by the model; zeros stand for them until the run samples them
 
     @classmethod
     def of(cls, dataset: str, given: Tensor) -> "Calibration":
         return cls(dataset, tensor_digest(given), given, given[:0])
+
+    @classmethod
+    def empty(cls) -> "Calibration":
+        return cls.of("none", torch.empty(0, 0, dtype=torch.int64))
 
     def with_room(self, count: int) -> "Calibration":
         """With `count` more windows for the model to write."""
@@ -57,14 +61,14 @@ class Calibration:
 
 
 def load_calibration(
-    config: RunConfig, source: Source, widest: int, free_bytes: int, fallbacks: Fallbacks
+    config: RunConfig, source: Outline, widest: int, free_bytes: int, fallbacks: Fallbacks
 ) -> Calibration:
     """Windows for `source`, whose widest layer has `widest` inputs."""
     name = config.dataset.name
     if name == "auto" and config.dataset.path:
         name = "file"
     if name in ("auto", "none") and config.method.rounding is None and config.bpw is None:
-        return Calibration.of("none", torch.empty(0, 0, dtype=torch.int64))
+        return Calibration.empty()
     if name == "none":
         raise Refusal("dataset=none goes only with method=rtn at a fixed width. Name a dataset.")
     try:
@@ -83,7 +87,12 @@ def load_calibration(
 
 
 def _load(
-    name: str, config: RunConfig, source: Source, widest: int, free_bytes: int, fallbacks: Fallbacks
+    name: str,
+    config: RunConfig,
+    source: Outline,
+    widest: int,
+    free_bytes: int,
+    fallbacks: Fallbacks,
 ) -> Calibration:
     dataset = config.dataset
     path = readers.existing_file(str(dataset.path)) if name == "file" else None
@@ -104,7 +113,7 @@ def _load(
                 "dataset.path=FILE."
             )
         none = torch.empty(0, length, dtype=torch.int64)
-        return Calibration(name, digest(source.fingerprint, recipe), none, none).with_room(count)
+        return Calibration(name, digest(name, recipe), none, none).with_room(count)
 
     if path:
         corpus = readers.file_corpus(path, dataset.column, dataset.encoding, fallbacks)

@@ -13,7 +13,7 @@ from quant.data.corpus import Corpus
 from quant.data.named import CORPORA, Unavailable, named_corpus, python_manual
 from quant.data.windows import all_tokens, check_tokens, window_length
 from quant.errors import Refusal
-from quant.source.model import Source
+from quant.source.outline import Outline
 from quant.source.tokenizer import leading_tokens, tokenizer_digest
 from quant.tensor_files import cached
 
@@ -26,7 +26,7 @@ class TestSet:
     protocol: dict[str, Any]  # what a perplexity means nothing without
 
 
-def load_test_sets(config: EvalConfig, source: Source, fallbacks: Fallbacks) -> dict[str, TestSet]:
+def load_test_sets(config: EvalConfig, source: Outline, fallbacks: Fallbacks) -> dict[str, TestSet]:
     """By name; a file goes by its stem, or by its path where two stems are alike."""
     sets: dict[str, TestSet] = {}
     for entry in dict.fromkeys(config.datasets):
@@ -45,7 +45,7 @@ def load_test_sets(config: EvalConfig, source: Source, fallbacks: Fallbacks) -> 
 
 
 def _load(
-    entry: str, config: EvalConfig, source: Source, fallbacks: Fallbacks
+    entry: str, config: EvalConfig, source: Outline, fallbacks: Fallbacks
 ) -> tuple[str, TestSet]:
     name, _, split = entry.partition(":")
     name = "wikitext2" if name in ("auto", "wikitext") else name
@@ -75,7 +75,7 @@ def _load(
 def _cut(
     corpus: Corpus,
     config: EvalConfig,
-    source: Source,
+    source: Outline,
     fallbacks: Fallbacks,
     rows: int | None = None,
     most_windows: int | None = None,

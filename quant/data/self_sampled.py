@@ -10,6 +10,7 @@ from quant.data.windows import pack
 from quant.devices import product_speed
 from quant.errors import Refusal
 from quant.source.model import Source
+from quant.source.outline import Outline
 from quant.source.tokenizer import leading_tokens, separator
 from quant_eval.generation import decode
 
@@ -20,7 +21,7 @@ MAX_MINUTES = 20
 _SHARE_OF_PEAK = 0.3  # of the matrix product's speed that batched decoding is taken to reach
 
 
-def memory_needed(source: Source) -> int:
+def memory_needed(source: Outline) -> int:
     """The whole model, and a batch's keys and values."""
     weights = sum(parameter.numel() for parameter in source.skeleton.parameters())
     config = source.skeleton.config.get_text_config()
@@ -30,13 +31,13 @@ def memory_needed(source: Source) -> int:
     return int(weights + cache + 8 * BATCH * source.vocabulary) * source.runtime.dtype.itemsize
 
 
-def seconds_needed(source: Source, tokens: int) -> float:
+def seconds_needed(source: Outline, tokens: int) -> float:
     weights = sum(parameter.numel() for parameter in source.skeleton.parameters())
     runtime = source.runtime
     return 2 * weights * tokens / product_speed(runtime.device, runtime.dtype) / _SHARE_OF_PEAK
 
 
-def obstacle(source: Source, tokens: int, free_bytes: int) -> str | None:
+def obstacle(source: Outline, tokens: int, free_bytes: int) -> str | None:
     """Why the model cannot write that many tokens here, if it cannot."""
     if (needed := memory_needed(source)) > free_bytes:
         return (

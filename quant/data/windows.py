@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quant.data.corpus import Corpus, Document, encode_document
 from quant.errors import Refusal
-from quant.source.model import Source
+from quant.source.outline import Outline
 from quant.source.tokenizer import Tokenizer, encode, leading_tokens, separator
 
 POOL = 4  # windows are drawn from this many times their tokens, so that no document dominates
@@ -96,7 +96,7 @@ def all_tokens(corpus: Corpus, tokenizer: Tokenizer, rows: int | None) -> Tensor
     return torch.tensor([token for row in documents for token in encode_document(tokenizer, row)])
 
 
-def window_length(wanted: int | str, source: Source, key: str) -> int:
+def window_length(wanted: int | str, source: Outline, key: str) -> int:
     """The setting `key`, resolved and checked against the model's context."""
     if isinstance(wanted, str):
         return min(2048, source.context or 2048)
@@ -107,7 +107,7 @@ def window_length(wanted: int | str, source: Source, key: str) -> int:
     return wanted
 
 
-def check_tokens(windows: Tensor, source: Source, name: str) -> None:
+def check_tokens(windows: Tensor, source: Outline, name: str) -> None:
     """Refuse windows that the model cannot take."""
     if source.context and windows.shape[-1] > source.context:
         raise Refusal(

@@ -5,7 +5,7 @@ it only for symmetric grids, and version 2 otherwise. This module alone knows of
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from importlib.metadata import version
 from typing import Any
 
@@ -103,14 +103,22 @@ class Reader:
     def __init__(self, shards: Shards, config: dict[str, Any]) -> None:
         self.shards, self.config = shards, config
         self.folder = shards.files[0].parent
-        split = (key.rpartition(".") for key in shards.stored)
-        self.names = dict.fromkeys(name for name, _, part in split if part in PARTS).keys()
+        self.keys = {key for key in shards.stored if key.rpartition(".")[2] in PARTS}
+        self._stored = {name: name for name in sorted({k.rpartition(".")[0] for k in self.keys})}
         kind = config.get("checkpoint_format", config.get("format", "gptq"))
         if kind not in ("gptq", "gptq_v2"):
             raise self._unsound(f"its format is {kind}, and only gptq and gptq_v2 can be read")
         if not self.names:
             raise self._unsound("its config says GPTQ, but it holds no packed tensors")
         self.v1 = kind == "gptq"
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._stored.keys()
+
+    def rename(self, module_name: Callable[[str], str]) -> None:
+        """Go by the model's names from now on, which the names on disk need not be."""
+        self._stored = {module_name(name): name for name in self._stored.values()}
 
     def settings_in_memory(self) -> dict[str, Any]:
         """The config of what `read` returns, whose zero points have no offset."""
@@ -124,7 +132,7 @@ class Reader:
         config = self.config
         try:
             for rule, overrides in (config.get("dynamic") or {}).items():
-                if re.match(rule.removeprefix("+:").removeprefix("-:"), name):
+                if re.match(rule.removeprefix("+:").removeprefix("-:"), self._stored[name]):
                     config = config | overrides
                     break
         except (re.error, AttributeError, TypeError) as error:
@@ -145,7 +153,7 @@ class Reader:
                 raise self._unsound(f"{name} is packed, but the model has no such matrix")
             scheme = self.scheme(name)
             for part, (shape, dtype) in layout(*matrices[name], scheme).items():
-                stored = self.shards.stored.get(f"{name}.{part}")
+                stored = self.shards.stored.get(f"{self._stored[name]}.{part}")
                 if stored is None:
                     raise self._unsound(f"{name}.{part} is missing")
                 if (stored.shape, stored.dtype) != (shape, dtype):
@@ -157,10 +165,12 @@ class Reader:
 
     def read(self, names: Iterable[str]) -> dict[str, PackedWeight]:
         schemes = {name: self.scheme(name) for name in names}
-        stored = self.shards.read(f"{name}.{part}" for name in schemes for part in PARTS)
+        stored = self.shards.read(
+            f"{self._stored[name]}.{part}" for name in schemes for part in PARTS
+        )
         weights = {}
         for name, scheme in schemes.items():
-            weight = weights[name] = from_tensors(name, stored, scheme.bits, self.v1)
+            weight = weights[name] = from_tensors(self._stored[name], stored, scheme.bits, self.v1)
             if not weight.scales.isfinite().all():
                 raise self._unsound(f"{name}.scales holds a value that is not finite")
             if not torch.equal(weight.g_idx.sort().values.long(), scheme.groups(weight.inputs)):

@@ -1,18 +1,23 @@
 """Quantizing one block: for each stage, gather statistics, solve, and put the result in place."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from quant import solver
+from quant import solver, team
 from quant.console import Fallbacks
 from quant.errors import Refusal, some
-from quant.pipeline.guides import Guide, read_guide
+from quant.pipeline import needs
+from quant.pipeline.gathering import Gatherer
+from quant.pipeline.guides import read_guide
+from quant.pipeline.memory import trim
 from quant.pipeline.passes import Passes
 from quant.pipeline.plan import Plan
+from quant.pipeline.pooling import pooled
 from quant.pipeline.probes import Stage
 from quant.pipeline.replay import Stream
 from quant.pipeline.tune import tune_block
@@ -20,12 +25,13 @@ from quant.pipeline.tune import tune_block
 
 @dataclass(frozen=True)
 class Streams:
-    """The calibration windows as they enter a block."""
+    """This process's calibration windows as they enter a block."""
 
     quantized: Stream  # through the quantized blocks before it
     original: Stream | None  # through the float blocks, where the method compares the two
     keep: int  # the batches of each that may stay paused between stages
     first_weight: float  # the factor on the errors of a window's first token
+    room: float  # the bytes that a GPU has for the solver
 
 
 def quantize_block(
@@ -34,84 +40,95 @@ def quantize_block(
     """The solution for each of the block's matrices, by full name. Moves `streams` past it."""
     source, method, layout = plan.source, plan.method, plan.blocks[index]
     block, prefix, guide = source.block(index), source.block_names[index], read_guide(plan, index)
-    own = original = None
-    if streams:
-        keep = streams.keep if method.true_sequential else 0
-        own = Passes(block, index, layout, streams.quantized, keep)
-        if streams.original:
-            original = Passes(source.block(index), index, layout, streams.original, keep, past=True)
-
-    def replace_weights(solved: dict[str, solver.Solution]) -> None:
-        for name, solution in solved.items():
-            _weight(block, name.removeprefix(f"{prefix}.")).copy_(solution.weight())
-
     stages = [s for s in layout.stages if any(f"{prefix}.{name}" in plan.schemes for name in s)]
     solutions: dict[str, solver.Solution] = {}
-    for together in [[stage] for stage in stages] if method.true_sequential else [stages]:
-        compared = original if method.target else None
-        gathered = (
-            _gather(together, own, compared, guide, streams.first_weight) if own and streams else {}
-        )
-        for stage in together:
-            names = [name for name in stage if f"{prefix}.{name}" in plan.schemes]
-            weights = {f"{prefix}.{name}": _weight(block, name).float() for name in names}
-            if own and stage not in gathered:
-                fallbacks.add("rtn", f"No token reached {some(weights)}: rounded to nearest.")
-            fold, fishers = plan.fold(index, stage), [guide.fisher(name) for name in names]
-            ties = fold.channels if fold else None
-            solved = solve_stage(plan, weights, gathered.pop(stage, None), fallbacks, ties, fishers)
-            replace_weights(solved)
-            solutions |= solved
 
-    if original:
-        original.finish()
-    if own and original and method.tuning and solutions:
-        own.restart()
-        wanted = original.stream.hidden
-        solutions = tune_block(plan, method.tuning, index, solutions, own.stream, wanted, guide)
-        replace_weights(solutions)
-    if own:
+    def solve(stage: Stage, statistics: solver.Statistics | None) -> None:
+        names = [name for name in stage if f"{prefix}.{name}" in plan.schemes]
+        weights = {f"{prefix}.{name}": _layer(block, name).weight for name in names}
+        if streams and not statistics:
+            fallbacks.add("rtn", f"No token reached {some(weights)}: rounded to nearest.")
+        fold, fishers = plan.fold(index, stage), [guide.fisher(name) for name in names]
+        ties = fold.channels if fold else None
+        solutions.update(solve_stage(plan, weights, statistics, fallbacks, ties, fishers))
+
+    def replace_weights(names: Sequence[str]) -> None:
+        for name in names:
+            if solution := solutions.get(f"{prefix}.{name}"):
+                _layer(block, name).weight = solution.weight(source.runtime.dtype)
+
+    if streams is None:
+        for stage in stages:
+            solve(stage, None)
+        return solutions
+
+    with ExitStack() as paused:
+        original = None
+        if streams.original:
+            original = Passes(
+                source.twin(block), index, layout, streams.original, streams.keep, True
+            )
+            paused.callback(original.restart)
+        own = Passes(block, index, layout, streams.quantized, streams.keep)
+        paused.callback(own.restart)
+        gatherer = Gatherer(own, original if method.target else None, guide, streams.first_weight)
+        for stage, found in _statistics(plan, index, stages, gatherer, streams.room, fallbacks):
+            solve(stage, found.pop(stage, None))
+            replace_weights(stage if method.true_sequential else ())
+            if plan.config.max_memory:
+                trim()
+        replace_weights([] if method.true_sequential else [n for stage in stages for n in stage])
+
+        if original:
+            original.finish()
+        if original and method.tuning and solutions:
+            own.restart()
+            wanted = original.stream.hidden
+            solutions |= tune_block(
+                plan, method.tuning, index, solutions, own.stream, wanted, guide
+            )
+            replace_weights([name for stage in stages for name in stage])
         own.finish()
     return solutions
 
 
-def _weight(block: nn.Module, name: str) -> Any:
-    return block.get_submodule(name).weight
+def _layer(block: nn.Module, name: str) -> Any:
+    return block.get_submodule(name)
 
 
-def _gather(
-    stages: list[Stage], own: Passes, original: Passes | None, guide: Guide, first_weight: float
-) -> dict[Stage, solver.Statistics]:
-    """The statistics of each stage that a token reaches, summed in the order of the batches."""
-    found: dict[Stage, solver.Statistics] = {}
-    for batch, tokens in enumerate(own.stream.token_spans()):
-        for stage in stages:
-            if (y := own.inputs(batch, stage[0])) is None:
-                continue
-            if stage not in found:
-                found[stage] = solver.Statistics(y.shape[1], y.device)
-            if len(y) != tokens.stop - tokens.start:  # an expert: the float model routes otherwise
-                found[stage].add(y)
-                continue
-            x = original.inputs(batch, stage[0]) if original else None
-            x = x if x is not None and x.shape == y.shape else None
-            weighting, gap = guide.method.weighting, None
-            base = torch.ones(len(y), device=y.device) if weighting else None
-            if stage[0] in own.layout.writers and (weighting or guide.method.follows_residual):
-                before, layer = own.residual(batch), own.block.get_submodule(stage[0])
-                after = before + layer.forward(y)
-                if original and x is not None and guide.method.follows_residual:
-                    x, gap = None, original.residual(batch).sub_(after)
-                if weighting:  # by the larger: some layers make or cancel huge activations
-                    base = weighting.weights(torch.maximum(before.abs_(), after.abs_()))
-            if base is not None:
-                base[:: own.stream.hidden.shape(batch)[1]] *= first_weight
-            if not own.stream.holds_openings(batch):
-                base = guide.token_weights(stage, tokens, base)
-            found[stage].add(y, x, gap, base)
-        for passes in filter(None, (own, original)):
-            passes.release(batch)
-    return found
+def _statistics(
+    plan: Plan,
+    index: int,
+    stages: list[Stage],
+    gatherer: Gatherer,
+    room: float,
+    fallbacks: Fallbacks,
+) -> Iterator[tuple[Stage, dict[Stage, solver.Statistics]]]:
+    """Each stage in turn, with a dict that holds its statistics if a token reached it.
+
+    A stage is summed only when it is asked for, and so after earlier ones have their new weights.
+    """
+    source, device, shapes = plan.source, plan.source.runtime.device, plan.source.matrices(index)
+    where = {}
+    for stage in stages:
+        shape = max(shapes[name] for name in stage)
+        where[stage] = needs.placement(source, shape, plan.method, room)
+        if where[stage].solving != device:
+            fallbacks.add("memory", f"Matrices with {shape[1]:,} inputs are solved on the host.")
+
+    for mixture, run in groupby(stages, plan.blocks[index].mixtures.get):
+        routing, members = gatherer.routing(mixture) if mixture else None, list(run)
+        one_by_one = routing or plan.method.true_sequential
+        for together in [[stage] for stage in members] if one_by_one else [members]:
+            if routing:
+                found = {s: f for s in together if (f := routing.stage(s, where[s].summing))}
+            else:
+                found = gatherer.stages({stage: where[stage].summing for stage in together})
+            found = pooled(found, device)
+            for stage in together:
+                if stage in found:
+                    found[stage].move(where[stage].solving)
+                yield stage, found
 
 
 def solve_stage(
@@ -123,20 +140,21 @@ def solve_stage(
     fishers: Sequence[Tensor | None] = (),
 ) -> dict[str, solver.Solution]:
     """`solver.solve` on the named matrices, with every retry and fallback put on record."""
-    method, names = plan.method, some(weights)
+    method, runtime, names = plan.method, plan.source.runtime, some(weights)
     matrices = [(weight, plan.schemes[name]) for name, weight in weights.items()]
     solutions = None
     if statistics:
-        if not statistics.hessian().isfinite().all():
+        if not statistics.hessian().diagonal().isfinite().all():
             raise Refusal(
                 f"The inputs of {names} hold a NaN or an infinity, which no damping can mend. "
                 "If the model runs in float16, use dtype=float32."
             )
         if method.rounding and (dead := int((statistics.hessian().diagonal() == 0).sum())):
             fallbacks.add("dead", f"{dead} inputs of {names} were always 0: rounded to nearest.")
+        backend = runtime.backend.name if statistics.device == runtime.device else "auto"
         try:
             solutions = solver.solve(
-                matrices, statistics, method, ties, fishers, plan.source.runtime.backend.name
+                matrices, statistics, method, ties, fishers, backend, team.Workers()
             )
         except solver.SingularHessian as error:
             fallbacks.add("rtn", f"The Hessian of {names} is {error}: rounded to nearest.")
@@ -145,4 +163,4 @@ def solve_stage(
         fallbacks.add("damping", f"The Hessian of {names} needed damping {solutions[0].damping:g}.")
     if not all(solution.quantized.scales.isfinite().all() for solution in solutions):
         raise Refusal(f"The weights of {names} are too large for float16 scales. Skip them.")
-    return dict(zip(weights, solutions, strict=True))
+    return {k: each.to(runtime.device) for k, each in zip(weights, solutions, strict=True)}

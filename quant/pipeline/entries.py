@@ -14,12 +14,10 @@ from quant.errors import Refusal
 from quant.formats import gptq
 from quant.formats.folder import write_folder
 from quant.pipeline.journal import Entry
-from quant.pipeline.memory import Budget
 from quant.pipeline.methods import describe
 from quant.pipeline.plan import Plan
 from quant.solver import Quantized, Solution, storable
 
-MAX_SHARD_BYTES = 2 * 2**30
 _FACTORS = "input_factors"
 
 
@@ -92,7 +90,7 @@ def restored_block(plan: Plan, index: int) -> nn.Module:
     block = plan.source.block(index)
     for name, solution in read_solutions(plan, index).items():
         layer: Any = block.get_submodule(name.removeprefix(f"{plan.source.block_names[index]}."))
-        layer.weight.copy_(solution.weight())
+        layer.weight = solution.weight(plan.source.runtime.dtype)
     return block
 
 
@@ -119,25 +117,27 @@ def save_checkpoint(plan: Plan) -> None:
     last = _entry(plan, len(plan.blocks)).tensors
 
     def parts() -> Iterator[dict[str, Tensor]]:
-        for index in (None, *range(len(plan.blocks))):
+        for name in filter(floats.__contains__, source.tensor_names(None)):
+            yield source.weights.read([name])
+        yield {name: tensor for name, tensor in last.items() if source.in_block(name, None)}
+        for index in range(len(plan.blocks)):
             tensors = source.weights.read(floats.intersection(source.tensor_names(index)))
-            tensors |= {} if index is None else _entry(plan, index).tensors
-            tensors |= {
-                name: tensor for name, tensor in last.items() if source.in_block(name, index)
-            }
-            if index is not None:
-                _fold(plan, index, tensors)
+            tensors |= _entry(plan, index).tensors
+            tensors |= {k: tensor for k, tensor in last.items() if source.in_block(k, index)}
+            _fold(plan, index, tensors)
             yield tensors
 
     grouped = any(scheme.group_size != -1 for scheme in plan.schemes.values())
     reordered = bool(method.order and not method.static_groups and grouped)
     details = {"method": describe(method), "calibration": plan.calibration.record}
-    schemes = dict.fromkeys(source.block_shapes) | plan.schemes
+    towers = filter(source.in_tower, source.shapes)
+    schemes = dict.fromkeys([*source.block_shapes, *towers]) | plan.schemes
     settings = gptq.settings(
         plan.choice.default, schemes, source.head_name in schemes, reordered, details
     )
+    if source.towers:  # or transformers would look for the blocks elsewhere
+        settings["block_name_to_quantize"] = source.block_names[0].removesuffix(".0")
     changes: dict[str, Any] = {"quantization_config": settings}
     if plan.unties() or source.weights.untied:
         changes["tie_word_embeddings"] = False
-    limit = min(MAX_SHARD_BYTES, Budget.measure(plan.config, source.runtime.device).host // 3)
-    write_folder(plan.journal.checkpoint, source, parts(), changes, limit)
+    write_folder(plan.journal.checkpoint, source, parts, changes)

@@ -2,24 +2,25 @@
 
 import platform
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from quant import team
 from quant.config import RunConfig
 from quant.console import Fallbacks, say
-from quant.errors import Refusal, first_line
+from quant.devices import dtype_name
 from quant.files import read_json, write_json
 from quant.formats import open_model
 from quant.pipeline.entries import save_checkpoint
-from quant.pipeline.memory import peak_resident_bytes, reset_peak
+from quant.pipeline.memory import peak_resident_bytes, release, reset_peak
 from quant.pipeline.own_text import with_own_text
 from quant.pipeline.plan import Plan
 from quant.pipeline.preflight import preflight
+from quant.pipeline.retreat import with_retreats
 from quant.pipeline.sampling import samples
 from quant.pipeline.scoring import score_all
 from quant.pipeline.tracking import Tracker
@@ -35,35 +36,44 @@ def execute(config: RunConfig, out_is_parent: bool = False) -> dict[str, Any]:
     """Quantize, save, load again and score. Returns what results.json holds."""
     reset_peak()
     fallbacks = Fallbacks()
-    with _memory_errors_explained():
+    with team.joined():
         plan = preflight(config, out_is_parent, fallbacks)
-        results = _planned(plan, fallbacks)
         if config.dry_run:
-            return results
-        say(describe_plan(results))
+            return _planned(plan, fallbacks)
+        say(describe_plan(_planned(plan, fallbacks), with_modules=True))
 
-        out = plan.journal.out
-        with plan.journal.claimed(), closing(Tracker(config, out, fallbacks)) as tracker:
-            plan = allocated(with_own_text(plan, fallbacks), fallbacks)
-            results = _planned(plan, fallbacks) | _quantize(plan, tracker, fallbacks)
-            results |= _earlier_scores(out / "results.json")
-            results["peak_memory_bytes"] = peak_resident_bytes()
-            write_json(out / "results.json", results)  # so that a failed evaluation loses nothing
+        with (
+            plan.journal.claimed(),
+            closing(Tracker(config, plan.journal.out, fallbacks)) as tracker,
+        ):
+            seen: list[tuple[dict[str, Any], bool]] = []
+            results = with_retreats(
+                lambda runtime: _quantize(plan.on(runtime), seen, tracker, fallbacks),
+                plan.source.runtime,
+                max(plan.calibration.windows.shape[1], 1),
+                "Quantizing",
+                fallbacks,
+            )
+            return team.lead(lambda: _evaluate(plan, results, tracker, fallbacks))
 
-            start = time.perf_counter()
-            runtime = plan.source.runtime
-            dtype = str(runtime.dtype).removeprefix("torch.")
-            packed = open_model(str(plan.journal.checkpoint), config.device, dtype, config.backend)
-            results["eval"] |= score_all(
-                packed, plan.source, plan.test_sets, config, out, fallbacks
-            )
-            results["samples"] = (
-                samples(packed, config.eval, config, fallbacks) or results["samples"]
-            )
-            results["seconds"]["evaluate"] = time.perf_counter() - start
-            results["peak_memory_bytes"] = peak_resident_bytes()
-            tracker.results(results)
-            write_json(out / "results.json", results)
+
+def _evaluate(
+    plan: Plan, results: dict[str, Any], tracker: Tracker, fallbacks: Fallbacks
+) -> dict[str, Any]:
+    """Add the figures of the saved checkpoint to `results`, and write them."""
+    config, out, start = plan.config, plan.journal.out, time.perf_counter()
+    results |= _earlier_scores(out / "results.json")
+    results["peak_memory_bytes"] = peak_resident_bytes()
+    write_json(out / "results.json", results)  # so that a failed evaluation loses nothing
+
+    dtype = dtype_name(plan.source.runtime.dtype)
+    packed = open_model(str(plan.journal.checkpoint), config.device, dtype, config.backend)
+    results["eval"] |= score_all(packed, plan.source, plan.test_sets, config, out, fallbacks)
+    results["samples"] = samples(packed, config.eval, config, fallbacks) or results["samples"]
+    results["seconds"]["evaluate"] = time.perf_counter() - start
+    results["peak_memory_bytes"] = peak_resident_bytes()
+    tracker.results(results)
+    write_json(out / "results.json", results)
     return results
 
 
@@ -79,8 +89,9 @@ def _planned(plan: Plan, fallbacks: Fallbacks) -> dict[str, Any]:
             "platform": platform.platform(),
             **{name: version(name) for name in ("quant", "torch", "transformers")},
             "device": str(runtime.device),
-            "dtype": str(runtime.dtype).removeprefix("torch."),
+            "dtype": dtype_name(runtime.dtype),
             "threads": torch.get_num_threads(),
+            "world_size": team.size(),
         },
         "backend": runtime.backend.name,
         "backend_detail": runtime.backend.detail,
@@ -101,36 +112,28 @@ def _earlier_scores(path: Path) -> dict[str, Any]:
     return {key: earlier[key] for key in ("eval", "samples") if key in earlier}
 
 
-def _quantize(plan: Plan, tracker: Tracker, fallbacks: Fallbacks) -> dict[str, Any]:
-    """Make the checkpoint, or as much of it as an earlier run left undone."""
-    records = plan.journal.finished() or []
-    resumed = len(records)
-    if not records:
-        for record, was_done in walk(plan, fallbacks):
-            records.append(record)
-            resumed += was_done
-            tracker.block(record)
-        with plan.journal.closing(records):
-            save_checkpoint(plan)
-    for record in records:
+def _quantize(
+    plan: Plan, seen: list[tuple[dict[str, Any], bool]], tracker: Tracker, fallbacks: Fallbacks
+) -> dict[str, Any]:
+    """Make the checkpoint, or as much of it as an earlier run left undone.
+
+    `seen` gets each block's record and whether it was resumed. It outlasts a retreat.
+    """
+    plan = allocated(with_own_text(plan, fallbacks), fallbacks)
+    if records := plan.journal.finished():
+        seen[:] = [(record, True) for record in records]
+    else:
+        for index, (record, was_done) in enumerate(walk(plan, fallbacks)):
+            if index == len(seen):
+                seen.append((record, was_done))
+                tracker.block(record)
+        release()
+        plan.journal.close([record for record, _ in seen], lambda: save_checkpoint(plan))
+    for record, _ in seen:
         for note in record["fallbacks"]:
             fallbacks.add(**note)
-    return {
-        "resumed_blocks": min(resumed, len(plan.blocks)),
-        "seconds": {"quantize": sum(record["seconds"] for record in records)},
-        "layers": [layer for record in records for layer in record["layers"]],
+    return _planned(plan, fallbacks) | {
+        "resumed_blocks": sum(was_done for _, was_done in seen[:-1]),
+        "seconds": {"quantize": sum(record["seconds"] for record, _ in seen)},
+        "layers": [layer for record, _ in seen for layer in record["layers"]],
     }
-
-
-@contextmanager
-def _memory_errors_explained() -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if not is_memory and "DefaultCPUAllocator" not in str(error):  # torch has no class for it
-            raise
-        raise Refusal(
-            f"Out of memory ({first_line(error)}). Finished blocks are kept: run again with a "
-            "lower max_memory or max_gpu_memory, which moves activations out."
-        ) from error

@@ -1,5 +1,7 @@
 """A run's folder: who may write it, and the finished blocks that let a killed run go on.
 
+Of several processes the leader reads and writes it, and tells the others.
+
 journal/run.json              the version of this layout, and the run's identity
 journal/block-N.safetensors   a finished block's tensors, with its records
 journal/guide-N.safetensors   the end loss's gradients at a block, for `method=tuned`
@@ -11,14 +13,16 @@ model/                        the checkpoint, which appears whole or not at all
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 from torch import Tensor
 
+from quant import team
 from quant.errors import Refusal, some
 from quant.files import read_json, remove, write_json
 from quant.overrides import flatten
@@ -58,6 +62,9 @@ class Journal:
 
     def check(self) -> None:
         """Refuse a folder that holds the work of anything but this very run."""
+        team.lead(self._check)
+
+    def _check(self) -> None:
         remedy = "Choose another out, or delete that folder."
         if not (self._header.exists() and self._has_work()):
             for path in (self.checkpoint, self.out / "results.json"):
@@ -76,52 +83,61 @@ class Journal:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Hold the folder against other runs."""
-        self._folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self._folder / "lock", timeout=0)
+        with ExitStack() as held:
+            team.lead(partial(self._claim, held))
+            yield
+
+    def _claim(self, held: ExitStack) -> None:
         try:
-            lock.acquire()
+            self._folder.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(self._folder / "lock", timeout=0))
         except Timeout:
             raise Refusal(
                 f"Another run is writing {self.out}. Wait, or choose another out."
             ) from None
-        try:
-            self.check()
-            for folder in (self.out, self._folder):
-                for leftover in folder.glob(".*.????????.partial"):
-                    remove(leftover)
-            if not self._has_work():
-                self._folder.joinpath("widths.json").unlink(missing_ok=True)
-            write_json(self._header, {"version": VERSION, "identity": self.identity})
-            yield
-        finally:
-            lock.release()
+        self._check()
+        for folder in (self.out, self._folder):
+            for leftover in folder.glob(".*.????????.partial"):
+                remove(leftover)
+        if not self._has_work():
+            self._folder.joinpath("widths.json").unlink(missing_ok=True)
+        write_json(self._header, {"version": VERSION, "identity": self.identity})
 
     def _entry_path(self, index: int, kind: str) -> Path:
         return self._folder / f"{kind}-{index:04}.safetensors"
 
+    def has(self, index: int, kind: str = "block") -> bool:
+        return team.lead(lambda: load_tensors(self._entry_path(index, kind)) is not None)
+
     def read(self, index: int, kind: str = "block") -> Entry | None:
-        found = load_tensors(self._entry_path(index, kind))
+        found = team.lead(partial(load_tensors, self._entry_path(index, kind)))
         return Entry(*found) if found else None
 
     def write(self, index: int, entry: Entry, kind: str = "block") -> None:
-        save_tensors(self._entry_path(index, kind), entry.tensors, entry.record)
+        team.lead(partial(save_tensors, self._entry_path(index, kind), entry.tensors, entry.record))
 
     def remembered(self, name: str, decide: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """A decision that must not change when the run is resumed, even on another machine."""
         path = self._folder / f"{name}.json"
-        if not path.exists():
-            write_json(path, decide())
-        return read_json(path)
+        team.lead(lambda: None if path.exists() else write_json(path, decide()))
+        return team.lead(partial(read_json, path))
 
     def finished(self) -> list[dict[str, Any]] | None:
         """Every block's record, if the checkpoint has been written."""
-        done = self.checkpoint.exists() and self._records.exists()
-        return read_json(self._records)["blocks"] if done else None
 
-    @contextmanager
-    def closing(self, records: list[dict[str, Any]]) -> Iterator[None]:
-        """Around the writing of the checkpoint, which makes the blocks' files redundant."""
-        write_json(self._records, {"blocks": records})
-        yield
-        for path in [*self._folder.glob("block-*"), *self._folder.glob("guide-*")]:
-            path.unlink()
+        def read() -> Any:
+            done = self.checkpoint.exists() and self._records.exists()
+            return read_json(self._records)["blocks"] if done else None
+
+        return team.lead(read)
+
+    def close(self, records: list[dict[str, Any]], save: Callable[[], None]) -> None:
+        """`save` the checkpoint, which makes the blocks' files redundant."""
+
+        def work() -> None:
+            write_json(self._records, {"blocks": records})
+            save()
+            for path in [*self._folder.glob("block-*"), *self._folder.glob("guide-*")]:
+                path.unlink()
+
+        team.lead(work)

@@ -1,5 +1,9 @@
 """Memory budgets, and where activations go under them."""
 
+import ctypes
+import gc
+import math
+import os
 import re
 import sys
 from contextlib import suppress
@@ -11,9 +15,13 @@ import torch
 
 from quant.config import CommonConfig
 from quant.console import size
+from quant.devices import Runtime
 from quant.errors import Refusal
 
 HEADROOM = 0.8  # the share of spare memory that is handed out: allocators waste the rest
+ALLOWANCE = 2**30  # of host memory for activations without `max_memory`, so the peak stays flat
+LIBRARIES = 96 * 2**20  # code and scratch that the host's libraries bring in when first used
+GPU_SLACK = 384 * 2**20  # for cuBLAS's workspace, kernels and the allocator's gaps
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -39,12 +47,26 @@ def peak_resident_bytes() -> int:
     return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
+def release() -> None:
+    """Hand freed memory back, which the C library and torch would keep for themselves."""
+    gc.collect()
+    trim()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
+def trim() -> None:
+    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.malloc_trim(0)
+
+
 def _host_limit() -> int:
-    """What this process could grow to: free memory, within a container's limit."""
-    limits = [resident_bytes() + psutil.virtual_memory().available]
+    """What this process could grow to: its part of the free memory, within a container's limit."""
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    limits = [resident_bytes() + psutil.virtual_memory().available // processes]
     for file in map(Path, _CGROUP_LIMITS):
         if file.is_file() and (text := file.read_text().strip()).isdigit():
-            limits.append(int(text))
+            limits.append(int(text) // processes)
     return min(limits)
 
 
@@ -52,42 +74,57 @@ def _host_limit() -> int:
 class Budget:
     """The bytes that are still free on the host, and on the GPU if the model runs on one."""
 
-    device: torch.device
+    runtime: Runtime
     host: int
     gpu: int
+    allowance: float  # of the host's, for activations
 
     @classmethod
-    def measure(cls, config: CommonConfig, device: torch.device) -> "Budget":
+    def measure(cls, config: CommonConfig, runtime: Runtime, fresh: bool = False) -> "Budget":
+        """What is free now. If `fresh`, less what the libraries will take when first used."""
+        trim()
         host = min(config.max_memory or sys.maxsize, _host_limit()) - resident_bytes()
-        if device.type != "cuda":
-            return cls(device, host, 0)
-        used = torch.cuda.memory_allocated(device)
-        free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - used
-        return cls(device, host, min(free, (config.max_gpu_memory or sys.maxsize) - used))
+        gpu = _gpu_room(config, runtime.device) if runtime.device.type == "cuda" else 0
+        host, gpu = host - fresh * LIBRARIES, gpu - bool(gpu) * GPU_SLACK
+        return cls(runtime, host, gpu, math.inf if config.max_memory else ALLOWANCE)
 
     @property
     def on_device(self) -> int:
-        return self.gpu if self.device.type == "cuda" else self.host
+        return self.gpu if self.runtime.device.type == "cuda" else self.host
 
-    def reserve(self, count: int, purpose: str) -> None:
-        """Set aside memory on the model's device for work that cannot go elsewhere."""
-        key = "max_gpu_memory" if self.device.type == "cuda" else "max_memory"
-        if count > self.on_device:
+    def reserve(self, count: int, purpose: str, kind: str | None = None) -> None:
+        """Set aside memory for work that cannot go elsewhere, by default on the model's device."""
+        on_gpu = (kind or self.runtime.device.type) == "cuda"
+        key, free = ("max_gpu_memory", self.gpu) if on_gpu else ("max_memory", self.host)
+        if count and count > free:
             raise Refusal(
                 f"{purpose} needs about {size(count)} more than is in use, and {key} leaves "
-                f"{size(max(self.on_device, 0))}. Raise {key}, free some memory, or lower seqlen."
+                f"{size(max(free, 0))}. Raise {key} or free some memory; a lower seqlen or "
+                "eval.seqlen, and method=gptq, need less."
             )
-        if self.device.type == "cuda":
-            self.gpu -= count
-        else:
-            self.host -= count
+        self.gpu, self.host = self.gpu - count * on_gpu, self.host - count * (not on_gpu)
 
     def place(self, count: int) -> torch.device | None:
         """The fastest place with room for `count` bytes of activations; None is the disk."""
-        if count <= HEADROOM * self.gpu:
-            self.gpu -= count
-            return self.device
-        if count <= HEADROOM * self.host:
-            self.host -= count
+        if self.runtime.device.type == "cuda" and self.hold(count, 1):
+            return self.runtime.device
+        if self.runtime.keeps_activations and count <= min(
+            HEADROOM * self.host, self.allowance / 8
+        ):
+            self.host, self.allowance = self.host - count, self.allowance - count
             return torch.device("cpu")
         return None
+
+    def hold(self, each: int, wanted: int) -> int:
+        """Set aside room on the model's device for up to `wanted` of a size. Returns how many."""
+        on_host = self.runtime.device.type == "cpu"
+        spare = min(HEADROOM * self.host, self.allowance) if on_host else HEADROOM * self.gpu
+        count = min(wanted, int(max(spare, 0) / max(each, 1))) * self.runtime.keeps_activations
+        self.reserve(count * each, "Keeping activations")
+        return count
+
+
+def _gpu_room(config: CommonConfig, device: torch.device) -> int:
+    used = torch.cuda.memory_allocated(device)
+    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - used
+    return min(free, (config.max_gpu_memory or sys.maxsize) - used)

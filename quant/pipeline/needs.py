@@ -1,79 +1,160 @@
-"""Estimates, in bytes, of the memory that each step needs on the model's device."""
+"""Estimates, in bytes, of the memory that each step needs, from the model's outline alone."""
 
+from dataclasses import dataclass
+
+import torch
 from torch import Tensor, nn
 
-from quant.config import RunConfig
-from quant.pipeline.memory import Budget
-from quant.pipeline.replay import LOGITS_AT_ONCE, batch_size
+from quant.pipeline.replay import LOGITS_AT_ONCE
 from quant.solver import Method
+from quant.solver.strips import WIDTH, elements_at_once
 from quant.source.model import Source
+from quant.source.outline import Outline
+
+HOST = torch.device("cpu")
 
 
 def _count(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def block(source: Source) -> int:
+def block(model: Outline) -> int:
     """The largest block's float weights."""
-    largest = max(_count(source.skeleton.get_submodule(name)) for name in source.block_names)
-    return largest * source.runtime.dtype.itemsize
+    largest = max(_count(model.skeleton.get_submodule(name)) for name in model.block_names)
+    return largest * model.runtime.dtype.itemsize
 
 
-def shell(source: Source) -> int:
-    """The embeddings, the head and all else outside the blocks."""
-    weights = source.weights
-    names = set(source.tensor_names(None)) - weights.aliases.keys()
-    return sum(weights.expected[name].nbytes for name in names)
+def shell(model: Outline, end: str = "both") -> int:
+    """What lies outside the blocks, with the stored copy of a table that changes its type."""
+    tensors = model.outer_tensors(end)
+    sizes = [
+        t.nbytes
+        for k, t in tensors.items()
+        if not (model.is_tied and k == f"{model.head_name}.weight")
+    ]
+    return sum(sizes) + (max(sizes, default=0) // 2 if model.runtime.converts_on_device else 0)
 
 
 def whole(source: Source) -> int:
     """The entire model. A packed layer holds its weights twice: as stored, and for its kernel."""
-    if not source.packed:
-        return shell(source) + len(source.block_names) * block(source)
-    return 2 * sum(stored.nbytes for stored in source.weights.shards.stored.values())
+    floats = sum(
+        v.nbytes for k, v in source.weights.expected.items() if k not in source.weights.aliases
+    )
+    stored = source.weights.shards.stored
+    packed = sum(v.nbytes for k, v in stored.items() if k.endswith(("qweight", "qzeros", "scales")))
+    return floats + (2 * packed + block(source) if source.packed else 0)
 
 
-def hidden(source: Source, windows: Tensor) -> int:
+def hidden(model: Outline, windows: Tensor) -> int:
     """The hidden states of all `windows` [windows, length]."""
-    return windows.numel() * source.width * source.runtime.dtype.itemsize
+    return windows.numel() * model.width * model.runtime.dtype.itemsize
 
 
-def one_pass(source: Source, windows: Tensor) -> int:
+def _batch(model: Outline, windows: Tensor) -> Tensor:
+    return windows[: model.runtime.batch_size(max(windows.shape[1], 1))]
+
+
+def paused_pass(model: Outline, windows: Tensor) -> int:
+    """What one batch holds while it waits at a matrix."""
+    widest = max(max(shape) for shape in model.block_shapes.values())
+    return hidden(model, _batch(model, windows)) * (5 * model.width + widest) // model.width
+
+
+def one_pass(model: Outline, windows: Tensor) -> int:
     """The intermediate tensors of one batch inside a block."""
-    count, length = windows.shape
-    tokens = min(count, batch_size(max(length, 1), source.runtime.device)) * length
-    widest = max(max(shape) for shape in source.block_shapes.values())
-    return tokens * (6 * source.width + 3 * widest) * source.runtime.dtype.itemsize
+    batch, config = _batch(model, windows), model.skeleton.config.get_text_config()
+    widest = max(max(shape) for shape in model.block_shapes.values())
+    total = batch.numel() * (8 * model.width + 4 * widest) * model.runtime.dtype.itemsize
+    if getattr(config, "_attn_implementation", None) == "eager":  # it holds every score
+        total += batch.numel() * batch.shape[1] * getattr(config, "num_attention_heads", 0) * 10
+    return total
 
 
-def quantizing(source: Source, windows: Tensor, method: Method) -> int:
-    """A block and a batch for each stream, and the solver's copies of a matrix and its Hessian."""
-    streams = 2 if method.follows_float_model else 1
-    squares = 4 + streams if windows.numel() else 0
-    solver = max(4 * (8 * m * n + squares * n * n) for m, n in source.block_shapes.values())
+def sums(shape: tuple[int, int], method: Method) -> int:
+    """The statistics of a matrix (outputs, inputs)."""
+    m, n = shape
+    return 4 * n * (n + (min(m, n) if method.target else 0))
+
+
+def solving(shape: tuple[int, int], method: Method, device: torch.device) -> int:
+    """The most that the solver holds for a matrix (outputs, inputs), its statistics included."""
+    m, n = shape
+    rows = 4 * (9 * min(m * n, elements_at_once(device.type)) + 4 * min(n, WIDTH) * n)
+    in_place = (
+        method.factors_in_place and not method.scaling and not hasattr(method.order, "copies")
+    )
+    factors = 0 if in_place or method.rounding is None else 1 + (bool(method.target) and m >= n)
+    targets = (bool(method.target) and m >= n) + (3 if method.guidance else 0)
+    return sums(shape, method) + 4 * (factors * n * n + targets * m * n) + 2 * m * n + rows
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a matrix's statistics are summed, and where it is solved."""
+
+    summing: torch.device
+    solving: torch.device
+
+
+def placement(model: Outline, shape: tuple[int, int], method: Method, room: float) -> Placement:
+    """The GPU for each part that fits its `room` beside the block and a batch; else the host."""
+    device = model.runtime.device
+    room = 0 if model.runtime.solves_on_host else room
+    summing = device if sums(shape, method) <= room else HOST
+    return Placement(summing, device if solving(shape, method, device) <= room else HOST)
+
+
+def replaying(model: Outline, windows: Tensor, method: Method) -> int:
+    """What must be on the device to quantize: a block, its new weights and codes, and a batch."""
+    streams, weights = 1 + method.follows_float_model, block(model) // model.runtime.dtype.itemsize
+    total = streams * (block(model) + one_pass(model, windows)) + weights
+    if method.tuning:  # steps, knobs, gradients, Adam's two moments and autograd's copies
+        total += 8 * 4 * weights + 2 * one_pass(model, windows)
+    return total
+
+
+def quantizing(model: Outline, windows: Tensor, method: Method, room: float) -> dict[str, int]:
+    """The peak on the `cpu` and on `cuda`, without stored activations. A GPU has `room` in all."""
+    device, base = model.runtime.device, replaying(model, windows, method)
+    shapes = set(model.block_shapes.values())
+    extra = {"cpu": 0, "cuda": 0}
+    for shape in shapes:
+        where = placement(model, shape, method, room - base)
+        found = {where.summing.type: sums(shape, method) if windows.numel() else 0}
+        found[where.solving.type] = solving(shape, method, where.solving)
+        if not windows.numel():
+            found[where.solving.type] -= sums(shape, method)
+        extra = {kind: max(extra[kind], found.get(kind, 0)) for kind in extra}
     if not method.true_sequential:
-        solver += sum(4 * streams * n * n for _, n in source.matrices(0).values())
-    if method.tuning:  # steps, knobs, gradients and Adam's two moments, and autograd's copies
-        solver = max(solver, 8 * 4 * block(source) // source.runtime.dtype.itemsize)
-    work = (1 + streams) * block(source) + solver
-    return max(2 * shell(source), work) + 2 * streams * one_pass(source, windows)
+        extra[device.type] += sum(sums(shape, method) for shape in model.matrices(0).values())
+    extra[device.type] = max(base + extra[device.type], shell(model, "front") + block(model))
+    return extra
 
 
-def distilling(source: Source) -> int:
+def surveying(model: Outline) -> int:
+    return shell(model) + block(model) + 8 * elements_at_once("cpu")
+
+
+def differentiating(model: Outline, windows: Tensor) -> int:
+    """A backward pass: the head, and a block with all that autograd keeps of a batch."""
+    logits = 4 * 4 * min(LOGITS_AT_ONCE, windows.shape[1] * model.vocabulary)
+    return shell(model) + block(model) + 3 * one_pass(model, windows) + logits
+
+
+def measuring_widths(model: Outline, windows: Tensor) -> int:
+    """A backward pass with two Hessians for each input of a block, and a solution at each width."""
+    shapes = model.matrices(0).values()
+    hessians = sum(8 * n * n for _, n in shapes) * 3 // 4  # about that share of them are distinct
+    return differentiating(model, windows) + hessians + 20 * max(m * n for m, n in shapes)
+
+
+def distilling(model: Outline) -> int:
     """Every block's codes, as bytes and as float32 steps, and the work on one."""
-    return 5 * sum(m * n for m, n in source.block_shapes.values()) + 8 * block(source)
+    return 5 * sum(m * n for m, n in model.block_shapes.values()) + 8 * block(model)
 
 
-def scoring(source: Source, windows: Tensor) -> int:
+def scoring(model: Outline, windows: Tensor) -> int:
     """A block, or else two models' heads with a chunk of logits."""
-    heads = 3 * shell(source) + 6 * 4 * min(LOGITS_AT_ONCE, windows.shape[1] * source.vocabulary)
-    return max(heads, 2 * block(source)) + 2 * one_pass(source, windows)
-
-
-def check(
-    config: RunConfig, source: Source, method: Method, calibration: Tensor, tests: list[Tensor]
-) -> None:
-    """Refuse a run whose quantization or evaluation would not fit."""
-    steps = [("Quantizing", quantizing(source, calibration, method))]
-    for purpose, count in steps + [("Scoring", scoring(source, windows)) for windows in tests]:
-        Budget.measure(config, source.runtime.device).reserve(count, purpose)
+    logits = 6 * 4 * min(LOGITS_AT_ONCE, windows.shape[1] * model.vocabulary)
+    blocks = max(2 * block(model) + one_pass(model, windows), shell(model, "front") + block(model))
+    return max(2 * shell(model, "back") + logits, blocks)

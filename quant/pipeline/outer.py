@@ -4,6 +4,7 @@ from quant import solver
 from quant.console import Fallbacks
 from quant.pipeline.block import solve_stage
 from quant.pipeline.plan import Plan
+from quant.pipeline.pooling import pooled
 from quant.pipeline.replay import Shell, Stream
 
 
@@ -14,14 +15,15 @@ def quantize_outer(
 
     An embedding of its own has no inputs but its rows' numbers, so it is rounded to nearest.
     """
-    source, shell = plan.source, Shell(plan.source)
+    source, device = plan.source, plan.source.runtime.device
     solutions: dict[str, solver.Solution] = {}
     for name in filter(plan.schemes.__contains__, (source.embedding_name, source.head_name)):
-        weight = shell.model.get_parameter(f"{name}.weight").float()
-        statistics = None
+        shell = Shell(source, "back" if name == source.head_name else "front")
+        weight, found = shell.model.get_parameter(f"{name}.weight").data, {}
         if stream and (name == source.head_name or (source.is_tied and not plan.unties())):
-            statistics = solver.Statistics(weight.shape[1], weight.device)
+            found[name] = solver.Statistics(weight.shape[1], device)
             for hidden in stream.hidden:
-                statistics.add(shell.head_inputs(hidden))
-        solutions |= solve_stage(plan, {name: weight}, statistics, fallbacks)
+                found[name].add(shell.head_inputs(hidden))
+        solutions |= solve_stage(plan, {name: weight}, pooled(found, device).get(name), fallbacks)
+        del shell, weight
     return solutions

@@ -5,6 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
+from quant import team
 from quant.console import Fallbacks
 from quant.data import self_sampled
 from quant.pipeline.journal import Entry
@@ -19,7 +20,8 @@ def with_own_text(plan: Plan, fallbacks: Fallbacks) -> Plan:
         return plan
     if (entry := plan.journal.read(0, "text")) is None:
         earlier = len(fallbacks.records)
-        entry = Entry({"windows": _sample(plan, fallbacks)}, {"notes": fallbacks.records[earlier:]})
+        windows = team.lead(partial(_sample, plan, fallbacks))
+        entry = Entry({"windows": windows}, {"notes": fallbacks.records[earlier:]})
         plan.journal.write(0, entry, "text")
     for note in entry.record["notes"]:
         fallbacks.add(**note)
@@ -29,7 +31,7 @@ def with_own_text(plan: Plan, fallbacks: Fallbacks) -> Plan:
 def _sample(plan: Plan, fallbacks: Fallbacks) -> Tensor:
     source, calibration, seed = plan.source, plan.calibration, plan.config.seed
     given, own = calibration.given, calibration.own
-    free = Budget.measure(plan.config, source.runtime.device).on_device
+    free = Budget.measure(plan.config, source.runtime).on_device
     if len(given) and (reason := self_sampled.obstacle(source, own.numel(), free)):
         fallbacks.add("dataset", f"No text is added to the calibration: the model {reason}.")
         return own[:0]

@@ -7,6 +7,7 @@ with the same result.
 """
 
 from functools import partial
+from typing import Any
 
 from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
@@ -23,7 +24,7 @@ class _Pass(greenlet):
 def _pause_if_wanted(name: str, _: nn.Module, args: tuple[Tensor, ...], *__: Tensor) -> None:
     current = getcurrent()
     if isinstance(current, _Pass) and current.stop_at == name and current.parent is not None:
-        current.parent.switch(args[0])
+        current.parent.switch(args)
 
 
 def _note_addition(_: nn.Module, __: tuple[Tensor, ...], output: Tensor) -> None:
@@ -52,7 +53,8 @@ class Passes:
         self._paused: dict[int, _Pass] = {}
         for name in layout.writers:
             block.get_submodule(name).register_forward_hook(_note_addition)
-        for name, *_ in layout.stages:
+        taps = (f"{m}.tap" if (m := layout.mixtures.get(s)) else s[0] for s in layout.stages)
+        for name in dict.fromkeys(taps):
             layer = block.get_submodule(name)
             register = layer.register_forward_hook if past else layer.register_forward_pre_hook
             register(partial(_pause_if_wanted, name))
@@ -64,13 +66,18 @@ class Passes:
             total += addition.view_as(total)
         return total
 
-    def inputs(self, batch: int, name: str) -> Tensor | None:
-        """What the matrix `name` is given, [tokens, inputs]; None if the batch never reaches it."""
+    def arguments(self, batch: int, name: str) -> tuple[Tensor, ...]:
+        """What the module `name` is called with; nothing if the batch never reaches it."""
         resumed = batch in self._paused
         value = self._run(batch, name)
         if batch in self._paused:
-            return value.reshape(-1, value.shape[-1])
-        return self.inputs(batch, name) if resumed else None  # it may have been passed earlier
+            return value
+        return self.arguments(batch, name) if resumed else ()  # it may have been passed earlier
+
+    def inputs(self, batch: int, name: str) -> Tensor | None:
+        """The first of those, as [tokens, inputs]."""
+        arguments = self.arguments(batch, name)
+        return arguments[0].reshape(-1, arguments[0].shape[-1]) if arguments else None
 
     def release(self, batch: int) -> None:
         """Be done with a batch for now."""
@@ -78,7 +85,7 @@ class Passes:
             self._paused.pop(batch).throw()
 
     def restart(self) -> None:
-        """Drop every paused pass, because weights behind it are about to change."""
+        """Drop every paused pass. The garbage collector cannot free one."""
         while self._paused:
             self._paused.popitem()[1].throw()
 
@@ -87,7 +94,7 @@ class Passes:
         for batch in range(len(self.stream)):
             self.stream.hidden[batch] = self._run(batch, None)
 
-    def _run(self, batch: int, stop_at: str | None) -> Tensor:
+    def _run(self, batch: int, stop_at: str | None) -> Any:
         current = self._paused.pop(batch, None)
         arguments = () if current else (self.block, self.stream.hidden[batch])
         current = current or _Pass(self.stream.call(batch, self.index).run)

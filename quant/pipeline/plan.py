@@ -1,13 +1,17 @@
 """What a run will do, as preflight has settled it."""
 
-from collections import Counter
-from dataclasses import dataclass
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
 from typing import Any
 
+from torch import Tensor
+
+from quant import team
 from quant.config import RunConfig
 from quant.data.calibration import Calibration
 from quant.data.evaluation import TestSet
-from quant.formats import gptq
+from quant.devices import Runtime
 from quant.pipeline.journal import Journal
 from quant.pipeline.probes import BlockPlan, Fold, Stage
 from quant.pipeline.schemes import Choice
@@ -21,10 +25,19 @@ class Plan:
     source: Source
     method: Method
     choice: Choice
-    blocks: list[BlockPlan]
+    blocks: list[BlockPlan]  # empty until the survey has run
     calibration: Calibration
     test_sets: dict[str, TestSet]
     journal: Journal
+    forecast: dict[str, Any]  # `memory_bytes`, `gpu_memory_bytes` and `seconds`
+
+    def on(self, runtime: Runtime) -> "Plan":
+        return replace(self, source=self.source.on(runtime))
+
+    @property
+    def own_windows(self) -> Tensor:
+        """This process's share of the calibration."""
+        return self.calibration.windows[team.share(len(self.calibration.windows))]
 
     @property
     def schemes(self) -> dict[str, Scheme]:
@@ -50,8 +63,7 @@ class Plan:
         )
 
     def stored_bits(self) -> int:
-        shapes = self.source.shapes
-        return sum(gptq.stored_bits(*shapes[name], scheme) for name, scheme in self.schemes.items())
+        return self.choice.stored_bits(self.source)
 
     def weight_count(self) -> int:
         return sum(
@@ -66,11 +78,36 @@ class Plan:
         indices = 4 * sum(self.source.shapes[name][1] for name in self.schemes)
         widths = Counter(scheme.bits for scheme in self.schemes.values())
         return {
-            "blocks": len(self.blocks),
+            "blocks": len(self.source.block_names),
             "matrices": len(self.schemes),
             "groupsize": self.choice.default.group_size,
             "widths": {str(bits): count for bits, count in sorted(widths.items())},
             "skipped": [name for name in self.source.block_shapes if name not in self.schemes],
             "float_share": floats / (floats + self.weight_count()),
             "checkpoint_bytes": self.stored_bits() // 8 + indices + floats * itemsize,
+            "modules": self._modules(),
+            **self.forecast,
         }
+
+    def _modules(self) -> list[dict[str, Any]]:
+        """The matrices, with those that differ only in their numbers as one entry."""
+        source, found = self.source, defaultdict(list)
+        for name in source.block_shapes | self.schemes:
+            scheme, pattern = self.schemes.get(name), re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
+            grid = (scheme.bits, scheme.group_size) if scheme else (None, None)
+            found[pattern, source.shapes[name], *grid].append(name)
+        numbers = {
+            name: int(re.findall(r"\d+", name.removeprefix(source.block_names[0][:-1]))[0])
+            for name in source.block_shapes
+        }
+        return [
+            {
+                "name": pattern,
+                "shape": list(shape),
+                "bits": bits,
+                "groupsize": group_size,
+                "count": len(names),
+                "blocks": sorted({numbers[name] for name in names if name in numbers}),
+            }
+            for (pattern, shape, bits, group_size), names in found.items()
+        ]

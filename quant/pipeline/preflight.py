@@ -2,49 +2,125 @@
 
 import re
 import shutil
-from dataclasses import asdict
+import sys
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
+from quant import team
 from quant.config import RunConfig
-from quant.console import Fallbacks, size
-from quant.data.calibration import load_calibration
+from quant.console import Fallbacks, say, size
+from quant.data import readers
+from quant.data.calibration import Calibration, load_calibration
 from quant.data.evaluation import load_test_sets
-from quant.errors import Refusal, some
+from quant.errors import Problems, Refusal, some
 from quant.files import digest
-from quant.formats import open_model
-from quant.pipeline import methods, needs, widths
+from quant.formats import open_float, open_outline
+from quant.pipeline import forecast, methods, needs, widths
 from quant.pipeline.guides import MAX_ROWS
+from quant.pipeline.inventory import take_inventory
 from quant.pipeline.journal import Journal, check_apart
 from quant.pipeline.memory import Budget
 from quant.pipeline.plan import Plan
+from quant.pipeline.retreat import with_retreats
 from quant.pipeline.sampling import encode_prompt
-from quant.pipeline.schemes import choose_schemes
+from quant.pipeline.schemes import Choice, choose_schemes
 from quant.pipeline.survey import survey
+from quant.solver import Method
 from quant.source.model import Source
+from quant.source.outline import Outline
 
+QUICK_BYTES = 2**30  # a dry run reads the weights of a model up to this size
 _WIDTH_KEYS = {"bpw", "overrides", "skip", "head_bits", "embedding_bits"}
 
 
 def preflight(config: RunConfig, out_is_parent: bool, fallbacks: Fallbacks) -> Plan:
-    """Cheap checks come first. Nothing is written but the cache."""
-    method = methods.build_method(config)
-    source = _open_float(config, fallbacks)
-    out = Path(config.out or "outputs").expanduser()
-    check_apart(out, source.folder)
+    """One refusal names all that the quick checks find. Nothing is written but the cache."""
+    problems = Problems()
+    plan = _checked(config, out_is_parent, problems, fallbacks)
+    problems.found = [problem for found in team.gather(problems.found) for problem in found]
+    problems.report()
+    assert plan is not None
+    if len({digest(identity) for identity in team.gather(plan.journal.identity)}) > 1:
+        raise Refusal(
+            "The processes of this run see different models, data or settings. Give each the same."
+        )
+    plan.journal.check()
+    return _surveyed(plan, fallbacks)
 
-    choice = choose_schemes(config, source, fallbacks)
-    if config.bpw is not None:
-        choice = widths.provisional(choice, source, config.bpw)
-    test_sets = load_test_sets(config.eval, source, fallbacks)
-    for prompt in config.eval.prompts:
-        encode_prompt(source, prompt)
-    free = Budget.measure(config, source.runtime.device).on_device
-    widest = max(source.shapes[name][1] for name in choice.schemes)
-    calibration = load_calibration(config, source, widest, free, fallbacks)
-    if method.augmentation and len(calibration.given):
-        calibration = calibration.with_room(method.augmentation.added(*calibration.given.shape))
 
-    identity = {
+def _checked(
+    config: RunConfig, out_is_parent: bool, problems: Problems, fallbacks: Fallbacks
+) -> Plan | None:
+    """Make every check that the failures so far leave possible."""
+    attempt, out = problems.attempt, Path(config.out or "outputs").expanduser()
+    method = attempt(methods.build_method, config)
+    runtime = config.device, config.dtype, config.backend
+    source = attempt(open_float, config.model, *runtime, config.dequantize)
+    model = source or attempt(open_outline, config.model)
+    if config.dataset.path and config.dataset.name in ("auto", "file"):
+        attempt(readers.existing_file, config.dataset.path)
+    if model is None:
+        return None
+
+    attempt(check_apart, out, model.folder)
+    choice = attempt(_schemes, config, model, fallbacks)
+    calibration = test_sets = None
+    if attempt(getattr, model, "tokenizer") is not None:
+        test_sets = attempt(load_test_sets, config.eval, model, fallbacks)
+        for prompt in config.eval.prompts:
+            attempt(encode_prompt, model, prompt)
+        calibration = attempt(_calibration, config, model, method, choice, fallbacks)
+    if not (method and choice):
+        return None
+
+    tests = [each.windows for each in (test_sets or {}).values()]
+    tokens, packed = calibration or Calibration.empty(), choice.stored_bits(model) // 8
+    peaks = attempt(forecast.memory, config, model, method, tokens, tests, packed)
+    if not (source and calibration and test_sets is not None):
+        attempt(_check_disk, out, 2 * packed)
+        return None
+    identity = _identity(config, source, method, choice, calibration)
+    if out_is_parent or config.out is None:
+        name = re.sub(r"[^\w.-]+", "-", Path(config.model).expanduser().resolve().name)
+        out /= f"{name}-{digest(identity)[:8]}"
+    journal = Journal(out, identity)
+    plan = Plan(config, source, method, choice, [], calibration, test_sets, journal, {})
+    if team.rank() == 0 and not journal.checkpoint.exists():
+        attempt(_check_disk, out, _disk_needed(plan))
+    if peaks is None:
+        return None
+    times = forecast.seconds(config, source, method, calibration, tests)
+    take_inventory(source, fallbacks)
+    return replace(plan, forecast=peaks | {"seconds": times})
+
+
+def _schemes(config: RunConfig, model: Outline, fallbacks: Fallbacks) -> Choice:
+    choice = choose_schemes(config, model, fallbacks)
+    return choice if config.bpw is None else widths.provisional(choice, model, config.bpw)
+
+
+def _calibration(
+    config: RunConfig,
+    model: Outline,
+    method: Method | None,
+    choice: Choice | None,
+    fallbacks: Fallbacks,
+) -> Calibration:
+    widest = max(model.shapes[name][1] for name in (choice.schemes if choice else model.shapes))
+    free = Budget.measure(config, model.runtime).on_device
+    calibration = load_calibration(config, model, widest, free, fallbacks)
+    if 0 < (count := len(calibration.windows)) < team.size():
+        raise Refusal(f"{team.size()} processes cannot share {count} windows. Raise nsamples.")
+    if method and method.augmentation and len(calibration.given):
+        return calibration.with_room(method.augmentation.added(*calibration.given.shape))
+    return calibration
+
+
+def _identity(
+    config: RunConfig, source: Source, method: Method, choice: Choice, calibration: Calibration
+) -> dict[str, Any]:
+    return {
         "model": source.fingerprint,
         "calibration": calibration.fingerprint,
         "seed": config.seed if len(calibration.own) else None,
@@ -54,58 +130,24 @@ def preflight(config: RunConfig, out_is_parent: bool, fallbacks: Fallbacks) -> P
         "target": config.target.name,
         "dtype": config.dtype,
     }
-    if out_is_parent or config.out is None:
-        name = re.sub(r"[^\w.-]+", "-", Path(config.model).expanduser().resolve().name)
-        out /= f"{name}-{digest(identity)[:8]}"
-    journal = Journal(out, identity)
-    journal.check()
-
-    needs.check(
-        config, source, method, calibration.windows, [each.windows for each in test_sets.values()]
-    )
-    blocks = survey(source, with_folds=bool(method.scaling))
-    plan = Plan(config, source, method, choice, blocks, calibration, test_sets, journal)
-    _check_packable(plan)
-    if not journal.checkpoint.exists():
-        _check_disk(plan)
-    return plan
 
 
-def _open_float(config: RunConfig, fallbacks: Fallbacks) -> Source:
-    source = open_model(config.model, config.device, config.dtype, config.backend)
-    if source.packed:
-        raise Refusal(f"{config.model} is already quantized. Name its float original.")
-    source.tokenizer  # noqa: B018 - a checkpoint without one would be of no use
-    if unused := source.weights.unused:
-        fallbacks.add(
-            "tensors",
-            f"transformers' {type(source.skeleton).__name__} has no place for {some(unused)}: "
-            "they are neither run nor saved.",
-        )
-    if source.weights.untied:
-        fallbacks.add("tensors", "The config ties tensors that differ; both are kept, untied.")
-    return source
-
-
-def _check_packable(plan: Plan) -> None:
-    for prefix, block in zip(plan.source.block_names, plan.blocks, strict=True):
-        if bypassed := [name for name in block.bypassed if f"{prefix}.{name}" in plan.schemes]:
-            raise Refusal(
-                f"{prefix} reads the weights of {some(bypassed)} directly, so they cannot be "
-                f"packed. Add skip=[{','.join(bypassed)}]."
-            )
-
-
-def _check_disk(plan: Plan) -> None:
-    """Room for the checkpoint, the journal, and what a backward pass keeps of each block."""
-    out, source = plan.journal.out, plan.source
-    needed = plan.summary()["checkpoint_bytes"] + plan.stored_bits() // 8
-    if plan.method.guidance or plan.config.bpw:
-        needed += (len(plan.blocks) + 1) * needs.hidden(source, plan.calibration.windows)
+def _disk_needed(plan: Plan) -> int:
+    """The checkpoint, the journal, activations that wait in files, and what gradients leave."""
+    source, hidden = plan.source, needs.hidden(plan.source, plan.calibration.windows)
+    needed = plan.summary()["checkpoint_bytes"] + plan.stored_bits() // 8 + 2 * hidden
     if plan.method.guidance:
+        needed += len(source.block_names) * hidden
         needed += sum(
             4 * m * m for m, _ in source.block_shapes.values() if m <= MAX_ROWS * source.width
         )
+    elif plan.config.bpw:
+        measured = widths.measured_windows(source, plan.calibration.windows)
+        needed += len(source.block_names) * needs.hidden(source, measured)
+    return needed
+
+
+def _check_disk(out: Path, needed: int) -> None:
     nearest = next(path for path in (out.absolute(), *out.absolute().parents) if path.exists())
     written = sum(file.stat().st_size for file in out.glob("journal/*.safetensors"))
     if (free := shutil.disk_usage(nearest).free) < needed - written:
@@ -113,3 +155,25 @@ def _check_disk(plan: Plan) -> None:
             f"The run needs {size(needed)} at {out}, and {size(free)} is free. "
             "Make room, or choose another out."
         )
+
+
+def _surveyed(plan: Plan, fallbacks: Fallbacks) -> Plan:
+    """The plan with its blocks' structure. This is the one check that reads every weight."""
+    source, with_folds = plan.source, bool(plan.method.scaling)
+    if plan.config.dry_run and needs.whole(source) > QUICK_BYTES:
+        say("A run first checks every weight and the replay of every block; this dry run has not.")
+        return plan
+    blocks = with_retreats(
+        lambda runtime: survey(source.on(runtime), with_folds),
+        source.runtime,
+        sys.maxsize,
+        "The survey",
+        fallbacks,
+    )
+    for prefix, block in zip(source.block_names, blocks, strict=True):
+        if bypassed := [name for name in block.bypassed if f"{prefix}.{name}" in plan.schemes]:
+            raise Refusal(
+                f"{prefix} reads the weights of {some(bypassed)} directly, so they cannot be "
+                f"packed. Add skip=[{','.join(bypassed)}]."
+            )
+    return replace(plan, blocks=blocks)

@@ -1,6 +1,7 @@
 """Experiments on a float32 block, which find its structure without knowing its architecture."""
 
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from quant.pipeline.replay import Call
+from quant.solver.strips import elements_at_once, row_spans
+from quant.source.experts import Experts, mixtures
 from quant.source.skeleton import Dense
 
 TOLERANCE = 1e-3  # relative to what the block adds to its input
@@ -45,6 +48,7 @@ class BlockPlan:
     writers: list[str]  # matrices whose outputs are added straight into the residual stream
     folds: dict[Stage, Fold]
     bypassed: list[str]  # matrices whose weights the block reads without calling them
+    mixtures: dict[Stage, str]  # for each expert's stages, the name of its `Experts`
 
 
 @dataclass(frozen=True)
@@ -56,44 +60,78 @@ class _Trace:
 
 def probe(block: nn.Module, call: Call, hidden: Tensor, with_folds: bool) -> BlockPlan:
     """Learn the plan of `block`, which is used up, from one batch `hidden`."""
-    matrices = {name: layer for name, layer in block.named_modules() if isinstance(layer, Dense)}
-    for layer in matrices.values():
-        layer.weight, layer.bias = _in_float32((layer.weight, layer.bias))
+    dense = {name: layer for name, layer in block.named_modules() if isinstance(layer, Dense)}
+    for layer in dense.values():
+        if layer.weight.numel() <= elements_at_once("cpu") // 4:  # a block may read it directly
+            layer.weight = layer.weight.float()
+        layer.forward = partial(_widened, weakref.proxy(layer))  # type: ignore[method-assign]
+    experts = mixtures(block)
+    inside = tuple(f"{name}." for name in experts)
+    matrices = {name: layer for name, layer in dense.items() if not name.startswith(inside)}
     call = Call(*_in_float32((call.args, call.kwargs)))
-    trace = partial(_trace, block.float(), matrices, call, hidden.float())
+    trace = partial(_trace, block.float(), matrices | experts, call, hidden.float())
     seen = trace()
 
     by_input: dict[Any, Stage] = {}
     for name in [*seen.inputs, *(name for name in matrices if name not in seen.inputs)]:
-        key = id(seen.inputs[name]) if name in seen.inputs else name
+        key = id(seen.inputs[name]) if name in seen.inputs and name not in experts else name
         by_input[key] = (*by_input.get(key, ()), name)
-    stages = list(by_input.values())
+    stages = [stage for stage in by_input.values() if stage[0] not in experts]
     folds: dict[Stage, Fold] = {}
     for stage in stages if with_folds else []:
         taken = {fold.producer for fold in folds.values()}
         found = (f for f in _candidates(block, stage, seen, trace) if f.producer not in taken)
         if fold := next((f for f in found if _is_harmless(block, stage, f, seen, trace)), None):
             folds[stage] = fold
-    alone = {stage[0] for stage in stages if len(stage) == 1}
+    alone = {stage[0] for stage in by_input.values() if len(stage) == 1}
     bypassed = []
     for name in matrices.keys() - seen.inputs.keys():
-        with _changed(matrices[name], lambda _, weight: weight * torch.nan, ("weight",)):
+        with _changed(
+            matrices[name], lambda _, w: w.new_full((), torch.nan).expand_as(w), ("weight",)
+        ):
             bypassed += [] if trace().added.isfinite().all() else [name]
-    return BlockPlan(
-        stages, [name for name in _writers(seen) if name in alone], folds, sorted(bypassed)
-    )
+
+    stages, owners = [], {}
+    for stage in by_input.values():
+        parts = (
+            _expert_stages(stage[0], experts[stage[0]]) if stage[0] in experts else {stage: None}
+        )
+        stages += parts
+        owners |= dict.fromkeys(parts, stage[0]) if stage[0] in experts else {}
+        folds |= {part: fold for part, fold in parts.items() if fold and with_folds}
+    writers = [name for name in _writers(seen) if name in alone]
+    return BlockPlan(stages, writers, folds, sorted(bypassed), owners)
+
+
+def _expert_stages(prefix: str, experts: Experts) -> dict[Stage, Fold | None]:
+    """Each expert's two stages. With the usual gate, `up` scales the second one's inputs."""
+    stages: dict[Stage, Fold | None] = {}
+    for expert in range(experts.num_experts):
+        readers = tuple(f"{prefix}.{expert}.{name}" for name in experts.readers)
+        inputs = experts.get_submodule(f"{expert}.{experts.writer}").weight.shape[1]
+        fold = Fold(readers[-1], torch.arange(inputs), 0.0) if experts.has_plain_gate else None
+        stages |= {readers: None, (f"{prefix}.{expert}.{experts.writer}",): fold}
+    return stages
+
+
+def _widened(layer: Dense, x: Tensor) -> Tensor:
+    """A matrix's output in float32, with no float32 copy of the whole of it."""
+    y = torch.cat([x @ layer.weight[rows].float().T for rows in row_spans(layer.weight)], dim=-1)
+    return y if layer.bias is None else y + layer.bias
 
 
 def _in_float32(values: Any) -> Any:
     return tree_map_only(Tensor, lambda x: x.float() if x.is_floating_point() else x, values)
 
 
-def _trace(block: nn.Module, matrices: dict[str, Dense], call: Call, hidden: Tensor) -> _Trace:
+def _trace(
+    block: nn.Module, matrices: Mapping[str, nn.Module], call: Call, hidden: Tensor
+) -> _Trace:
     inputs: dict[str, Tensor] = {}
     outputs: dict[str, Tensor] = {}
 
     def note(name: str, _: nn.Module, args: tuple[Tensor], output: Tensor) -> None:
-        inputs.setdefault(name, args[0])
+        inputs.setdefault(name, args[0] if args else output)
         outputs.setdefault(name, output.clone())
 
     hooks = [layer.register_forward_hook(partial(note, name)) for name, layer in matrices.items()]
@@ -135,8 +173,11 @@ def _changed(
 
 
 def _folded(block: nn.Module, fold: Fold, factors: Tensor) -> Any:
-    change = partial(fold.divided, factors=factors)
-    return _changed(block.get_submodule(fold.producer), change, ("weight", "bias"))
+    producer = block.get_submodule(fold.producer)
+    if isinstance(producer, Dense):
+        spread = fold.spread(factors, len(producer.weight))
+        return producer.register_forward_hook(lambda _, __, y: y / spread, prepend=True)
+    return _changed(producer, partial(fold.divided, factors=factors), ("weight", "bias"))
 
 
 def _candidates(
@@ -148,7 +189,8 @@ def _candidates(
     before = seen.inputs[stage[0]].flatten(0, -2).double()
     width, order = before.shape[1], list(seen.inputs)
     options: list[tuple[str, int, int, float]] = []  # producer, first channel, channels, offset
-    for name in reversed(order[: order.index(stage[0])]):
+    earlier = order[: order.index(stage[0])]
+    for name in (n for n in reversed(earlier) if isinstance(block.get_submodule(n), Dense)):
         count = seen.outputs[name].shape[-1]
         options.append((name, max(count - width, 0), count, 0.0))  # a fused matrix ends in v or up
     for name, module in block.named_modules():
@@ -180,6 +222,6 @@ def _is_harmless(
     with ExitStack() as changes:
         changes.enter_context(_folded(block, fold, factors))
         for name in stage:
-            scaled = _changed(block.get_submodule(name), lambda _, w: w * factors, ("weight",))
-            changes.enter_context(scaled)
+            layer = block.get_submodule(name)
+            changes.enter_context(layer.register_forward_pre_hook(lambda _, x: (x[0] * factors,)))
         return _close(trace().added, seen.added)

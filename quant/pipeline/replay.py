@@ -8,9 +8,9 @@ yields their logits.
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,7 @@ from quant.source.model import Source
 from quant.source.skeleton import Dense
 
 LOGITS_AT_ONCE = 6 * 2**20
+_EXTRAS: WeakKeyDictionary[nn.Module, int | None] = WeakKeyDictionary()  # found once for a model
 
 
 class _Captured(Exception):
@@ -73,19 +74,17 @@ class Stream:
             self.hidden[batch] = self.call(batch, index).run(block, self.hidden[batch])
 
 
-def batch_size(length: int, device: torch.device) -> int:
-    """Windows at a time. It does not depend on the memory budget, since float sums depend on it."""
-    return max(1, (4096 if device.type == "cuda" else 1024) // length)
-
-
 class Shell:
-    """The parts of a model before and after its blocks. Holds their weights while it lives."""
+    """The parts of a model before and after its blocks. Holds their weights while it lives.
 
-    def __init__(self, source: Source) -> None:
+    With only the `front` it can `enter` and `embed`; with only the `back` it gives logits.
+    """
+
+    def __init__(self, source: Source, end: str = "both") -> None:
         self.source = source
         self._stub: list[Any] = [None]  # a cell: a bound method would keep the weights in a cycle
         cell = self._stub
-        self.model = source.shell(lambda *args, **kwargs: cell[0](*args, **kwargs))
+        self.model = source.shell(lambda *args, **kwargs: cell[0](*args, **kwargs), end)
         head = self.model.get_output_embeddings()
         if type(head) is nn.Linear:
             head.forward = Dense(head).forward  # type: ignore[method-assign, assignment]
@@ -98,18 +97,20 @@ class Shell:
         finally:
             self._stub[0] = None
 
-    @cached_property
+    @property
     def _extras(self) -> int | None:
         """How many values a block returns behind the hidden states; None if it returns no tuple."""
-        outputs = []
 
         def first_block(index: int, *args: Any, **kwargs: Any) -> None:
-            outputs.append(self.source.own_block(index)(*args, **kwargs))
+            hidden, call = Call.split(args, kwargs)  # without the front, it is NaN
+            output = self.source.own_block(index)(hidden.nan_to_num(1.0), *call.args, **call.kwargs)
+            _EXTRAS[self.source.skeleton] = None if isinstance(output, Tensor) else len(output) - 1
             raise _Captured
 
-        with suppress(_Captured):
-            self.run(torch.zeros(1, 2, dtype=torch.int64), first_block)
-        return None if isinstance(outputs[0], Tensor) else len(outputs[0]) - 1
+        if self.source.skeleton not in _EXTRAS:
+            with suppress(_Captured):
+                self.run(torch.zeros(1, 2, dtype=torch.int64), first_block)
+        return _EXTRAS[self.source.skeleton]
 
     def enter(self, tokens: Tensor) -> tuple[Tensor, list[Call]]:
         """The first block's input for `tokens` [windows, length], and each block's arguments."""
@@ -133,7 +134,7 @@ class Shell:
         `openings` [count] become a last batch, of windows of one token.
         """
         stream = Stream(store, {})
-        batches = [*windows.split(batch_size(windows.shape[1], store.device))]
+        batches = [*windows.split(self.source.runtime.batch_size(windows.shape[1]))]
         for tokens in batches + (
             [] if openings is None or not len(openings) else [openings[:, None]]
         ):

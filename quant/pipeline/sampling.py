@@ -1,5 +1,6 @@
 """Text from a model folder: a run's samples, and the `generate` command."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -10,17 +11,20 @@ from quant.config import CommonConfig, EvalConfig, GenerateConfig
 from quant.console import Fallbacks, progress
 from quant.data.corpus import encode_document
 from quant.data.windows import check_tokens
+from quant.devices import Runtime
 from quant.errors import Refusal
 from quant.formats import open_model
 from quant.pipeline import needs
-from quant.pipeline.memory import HEADROOM, Budget
+from quant.pipeline.memory import Budget, release
+from quant.pipeline.retreat import with_retreats
 from quant.source.model import Source
+from quant.source.outline import Outline
 from quant_eval.generation import continue_prompt
 
 STREAMED_SAMPLE = 8  # tokens in a sample, when each token must read the whole model from the disk
 
 
-def encode_prompt(source: Source, prompt: str, chat: bool = False) -> list[int]:
+def encode_prompt(source: Outline, prompt: str, chat: bool = False) -> list[int]:
     """The prompt's tokens, which leave room for at least one more."""
     tokenizer = source.tokenizer
     prompt = prompt.encode("utf-8", "replace").decode()  # arguments may hold undecodable bytes
@@ -36,7 +40,8 @@ def encode_prompt(source: Source, prompt: str, chat: bool = False) -> list[int]:
 
 def _runnable(source: Source, config: CommonConfig, fallbacks: Fallbacks) -> tuple[Any, bool]:
     """The model, and whether it fits in memory. If not, it loads each block for each token."""
-    if needs.whole(source) <= HEADROOM * Budget.measure(config, source.runtime.device).on_device:
+    release()
+    if Budget.measure(config, source.runtime).hold(needs.whole(source), 1):
         return source.whole(), True
     fallbacks.add(
         "memory", "The model does not fit in memory, so it generates slowly, from the disk."
@@ -59,6 +64,16 @@ def samples(
     """The likeliest continuation of each prompt."""
     if not settings.prompts:
         return []
+
+    def work(runtime: Runtime) -> list[dict[str, Any]]:
+        return _samples(source.on(runtime), settings, config, fallbacks)
+
+    return with_retreats(work, source.runtime, sys.maxsize, "Sampling", fallbacks)
+
+
+def _samples(
+    source: Source, settings: EvalConfig, config: CommonConfig, fallbacks: Fallbacks
+) -> list[dict[str, Any]]:
     model, resident = _runnable(source, config, fallbacks)
     prompts, count = settings.prompts, settings.max_new_tokens
     if not resident:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from quant.config import RunConfig, is_group_size
 from quant.console import Fallbacks
 from quant.errors import Refusal, some
+from quant.formats import gptq
 from quant.solver import Scheme
-from quant.source.model import Source
+from quant.source.outline import Outline
 from quant_kernels import WIDTHS
 
 
@@ -17,8 +18,11 @@ class Choice:
     schemes: dict[str, Scheme]  # by full name; a skipped matrix is absent
     free: list[str]  # the matrices whose width no rule has fixed, which `bpw` may choose
 
+    def stored_bits(self, model: Outline) -> int:
+        return sum(gptq.stored_bits(*model.shapes[k], scheme) for k, scheme in self.schemes.items())
 
-def choose_schemes(config: RunConfig, source: Source, fallbacks: Fallbacks) -> Choice:
+
+def choose_schemes(config: RunConfig, source: Outline, fallbacks: Fallbacks) -> Choice:
     names = list(source.block_shapes)
     skipped = {name for pattern in config.skip for name in _matching(pattern, names, "skip")}
     names = [name for name in names if name not in skipped]
@@ -65,7 +69,7 @@ def _parse(rule: str, default: Scheme) -> tuple[str, Scheme]:
     return match[1], replace(default, bits=int(match[2]), group_size=size)
 
 
-def _outer_widths(config: RunConfig, source: Source, fallbacks: Fallbacks) -> dict[str, int]:
+def _outer_widths(config: RunConfig, source: Outline, fallbacks: Fallbacks) -> dict[str, int]:
     """The embedding's and the head's widths. Tied ones of one width stay one matrix."""
     head, embedding = config.head_bits, config.embedding_bits
     if source.is_tied and embedding and head in (None, embedding):

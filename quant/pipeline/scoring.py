@@ -1,5 +1,6 @@
 """Scoring a folder beside its float model, one block and one chunk of logits at a time."""
 
+from dataclasses import replace
 from itertools import repeat
 from pathlib import Path
 from typing import Any
@@ -11,19 +12,21 @@ from quant.config import CommonConfig, EvaluateConfig
 from quant.console import Fallbacks, progress
 from quant.data.evaluation import TestSet, load_test_sets
 from quant.data.windows import check_tokens
+from quant.devices import Runtime
 from quant.errors import Refusal
 from quant.files import cache_folder
 from quant.formats import open_model
 from quant.pipeline import needs
-from quant.pipeline.memory import Budget
-from quant.pipeline.replay import Shell, batch_size
+from quant.pipeline.memory import Budget, release
+from quant.pipeline.replay import Shell
+from quant.pipeline.retreat import with_retreats
 from quant.pipeline.sampling import encode_prompt, samples
 from quant.pipeline.store import Store
 from quant.source.model import Source
 from quant.tensor_files import cached, tensor_digest
 from quant_eval.perplexity import Scorer
 
-MAX_CACHED_BYTES = 2**28  # of a float baseline: the last block's outputs, from which logits follow
+MAX_CACHED_BYTES = 2**27  # of a float baseline: the last block's outputs, from which logits follow
 
 
 def evaluate_checkpoint(config: EvaluateConfig) -> dict[str, Any]:
@@ -61,24 +64,43 @@ def score_all(
     """Each test set's scores, with its protocol. Activations that do not fit go under `scratch`."""
     results = {}
     for name, test_set in test_sets.items():
-        windows, device = test_set.windows, model.runtime.device
-        budget = Budget.measure(config, device)
-        budget.reserve(needs.scoring(model, windows), "Scoring")
-        own, theirs = (
-            Store(budget.place(needs.hidden(model, windows)), device, scratch) for _ in range(2)
-        )
-        _run_blocks(model, windows, own, name)
-        if reference:
-            _baseline(reference, windows, theirs, f"{name}, reference", fallbacks)
-        scores = _compare(windows, (model, own), (reference, theirs) if reference else None, name)
+        windows = test_set.windows
+
+        def score(runtime: Runtime, name: str = name, windows: Tensor = windows) -> dict[str, Any]:
+            theirs = reference and reference.on(replace(runtime, dtype=reference.runtime.dtype))
+            return _score(model.on(runtime), theirs, windows, name, config, scratch, fallbacks)
+
+        scores = with_retreats(score, model.runtime, windows.shape[1], "Scoring", fallbacks)
         counts = {"tokens": windows.numel(), "windows": len(windows), "seqlen": windows.shape[1]}
         results[name] = scores | counts | test_set.protocol
     return results
 
 
+def _score(
+    model: Source,
+    reference: Source | None,
+    windows: Tensor,
+    name: str,
+    config: CommonConfig,
+    scratch: Path,
+    fallbacks: Fallbacks,
+) -> dict[str, Any]:
+    release()
+    budget, device = Budget.measure(config, model.runtime), model.runtime.device
+    budget.reserve(needs.scoring(model, windows), "Scoring")
+    own, theirs = (
+        Store(budget.place(needs.hidden(model, windows)), device, scratch) for _ in range(2)
+    )
+    _run_blocks(model, windows, own, name)
+    if reference:
+        _baseline(reference, windows, theirs, f"{name}, reference", fallbacks)
+    release()
+    return _compare(windows, (model, own), (reference, theirs) if reference else None, name)
+
+
 def _run_blocks(model: Source, windows: Tensor, store: Store, label: str) -> None:
     """Leave the last block's outputs in `store`."""
-    stream = Shell(model).embed(windows, store)
+    stream = Shell(model, "front").embed(windows, store)
     for index in progress(range(len(model.block_names)), label):
         stream.advance(model.block(index), index)
 
@@ -94,10 +116,16 @@ def _baseline(
         _run_blocks(model, windows, store, label)
         return torch.cat([batch.cpu() for batch in store])
 
-    key = [model.fingerprint, tensor_digest(windows), model.runtime.dtype, store.device.type]
+    key = [
+        model.fingerprint,
+        tensor_digest(windows),
+        model.runtime.dtype,
+        store.device.type,
+        model.runtime.batch_tokens,
+    ]
     outputs = cached("baselines", key, compute, fallbacks)
     if not len(store):
-        for batch in outputs.split(batch_size(windows.shape[1], store.device)):
+        for batch in outputs.split(model.runtime.batch_size(windows.shape[1])):
             store.append(batch)
 
 
@@ -105,7 +133,7 @@ def _compare(
     windows: Tensor, model: tuple[Source, Store], reference: tuple[Source, Store] | None, label: str
 ) -> dict[str, Any]:
     def logits(source: Source, store: Store) -> Any:
-        shell = Shell(source)
+        shell = Shell(source, "back")
         return (shell.logits(hidden[:-1]) for batch in store for hidden in batch)
 
     scorer = Scorer()

@@ -5,15 +5,18 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
+
+_SMALL_BYTES = 2**26
 
 
 class Store:
     """A list of tensors that are kept at `place` (None: in a file) and handed out on `device`."""
 
     def __init__(self, place: torch.device | None, device: torch.device, folder: Path) -> None:
-        self.place, self.device = place, device
+        self.place, self.device, self._folder = place, device, folder
         self._tensors: list[Tensor] = []  # on the meta device, if their values are in the file
         self._offsets = [0]
         if place is None:
@@ -27,6 +30,23 @@ class Store:
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[index] for index in range(len(self)))
+
+    def like(self) -> "Store":
+        """An empty store for as much again, which waits in a file unless this one is small."""
+        is_small = sum(tensor.nbytes for tensor in self._tensors) <= _SMALL_BYTES
+        return Store(self.place if is_small else None, self.device, self._folder)
+
+    def rows(self, index: int, rows: Tensor) -> Tensor:
+        """`self[index][rows]`, without reading the other rows."""
+        like = self._tensors[index]
+        if self.place is not None:
+            return like[rows.to(self.place)].to(self.device)
+        self._file.flush()
+        mapped = np.memmap(
+            self._file, np.uint8, "r", self._offsets[index], (len(like), like[0].nbytes)
+        )
+        found = torch.from_numpy(np.array(mapped[rows.cpu().numpy()])).view(like.dtype)
+        return found.view(len(rows), *like.shape[1:]).to(self.device)
 
     def shape(self, index: int) -> torch.Size:
         return self._tensors[index].shape

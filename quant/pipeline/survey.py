@@ -1,6 +1,7 @@
 """One short pass through the float model, before any work: it checks the weights, proves that
 replaying the blocks is the model's own computation, and probes their structure."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from quant.errors import Refusal
 from quant.pipeline.probes import BlockPlan, probe
 from quant.pipeline.replay import Call, Shell, hidden_of
+from quant.source.experts import mixtures
 from quant.source.model import Source
 
 TOKENS = 16
@@ -18,11 +20,10 @@ TOKENS = 16
 def survey(source: Source, with_folds: bool) -> list[BlockPlan]:
     """Each block's plan. Refuses a model whose replay is not its forward pass."""
     shell, dtype = Shell(source), source.runtime.dtype
-    _check_finite(shell.model, "")
+    _check_finite(shell.model, "", source.in_tower)
     shape = (2, 2, min(TOKENS, source.context or TOKENS))
-    tokens, others = torch.randint(
-        source.vocabulary, shape, generator=torch.Generator().manual_seed(0)
-    )
+    count = max(2, source.vocabulary * 9 // 10)  # special tokens, as for images, come last
+    tokens, others = torch.randint(count, shape, generator=torch.Generator().manual_seed(0))
     expected, _ = shell.enter(tokens)
     _, calls = shell.enter(others)  # a run reuses one batch's arguments for all
     plans: list[BlockPlan] = []
@@ -30,19 +31,19 @@ def survey(source: Source, with_folds: bool) -> list[BlockPlan]:
 
     def watch(index: int, *args: Any, **kwargs: Any) -> Any:
         nonlocal expected
-        name, (hidden, _) = source.block_names[index], Call.split(args, kwargs)
+        name, (hidden, call) = source.block_names[index], Call.split(args, kwargs)
         _check_same(expected, hidden, dtype, f"the input of {name}", in_order=index == len(plans))
-        block = source.block(index)
+        block = source.own_block(index)
         _check_finite(block, f"{name}.")
-        replayed = calls[index].run(block, hidden.clone())
-        if (kind := repr(block) + repr(source.matrices(index))) not in by_kind:
-            by_kind[kind] = probe(block, calls[index], hidden, with_folds)
-        del block
-        output = source.own_block(index)(*args, **kwargs)
+        _check_experts(block, hidden, dtype, name)
+        output = block(hidden.clone(), *call.args, **call.kwargs)
         expected = hidden_of(output).clone()
+        replayed = calls[index].run(source.tapped(block), hidden.clone())
         if not expected.isfinite().all():
             raise Refusal(f"The output of {name} is not finite in {dtype}. Use dtype=float32.")
         _check_same(expected, replayed, dtype, f"the output of {name}")
+        if (kind := repr(block) + repr(source.matrices(index))) not in by_kind:
+            by_kind[kind] = probe(block, calls[index], hidden, with_folds)
         plans.append(by_kind[kind])
         return output
 
@@ -54,11 +55,24 @@ def survey(source: Source, with_folds: bool) -> list[BlockPlan]:
     return plans
 
 
-def _check_finite(module: nn.Module, prefix: str) -> None:
+def _check_experts(block: nn.Module, hidden: Tensor, dtype: torch.dtype, prefix: str) -> None:
+    """The experts were split into matrices; compare one with transformers' own code."""
+    for name, experts in mixtures(block).items():
+        inputs = experts.get_submodule(f"0.{experts.readers[0]}").in_features
+        x = torch.randn(8, inputs, generator=torch.Generator().manual_seed(0)).to(hidden)
+        arguments = x, x.new_zeros(8, 1, dtype=torch.int64), x.new_full((8, 1), 0.5)
+        _check_same(experts.as_fused()(*arguments), experts(*arguments), dtype, f"{prefix}.{name}")
+
+
+def _check_finite(
+    module: nn.Module, prefix: str, is_unloaded: Callable[[str], bool] | None = None
+) -> None:
     for name, child in module.named_modules():
-        tensors = dict(child.named_parameters(recurse=False)) | vars(child)
+        if is_unloaded and is_unloaded(f"{name}."):
+            continue
+        tensors = dict(child.named_parameters(recurse=False))
         for attribute, tensor in tensors.items():
-            is_weight = isinstance(tensor, Tensor) and attribute in ("weight", "bias")
+            is_weight = isinstance(tensor, nn.Parameter) and tensor.numel()
             if is_weight and not tensor.is_meta and not all(x.isfinite() for x in tensor.aminmax()):
                 raise Refusal(
                     f"{prefix}{name}.{attribute} holds a NaN or an infinity in {tensor.dtype}. "

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from quant import team
 from quant.config import RunConfig
 from quant.console import Fallbacks
 from quant.errors import first_line
@@ -14,7 +15,7 @@ class Tracker:
     def __init__(self, config: RunConfig, out: Path, fallbacks: Fallbacks) -> None:
         self._fallbacks = fallbacks
         self._run: Any = None
-        if config.wandb.mode != "disabled":
+        if config.wandb.mode != "disabled" and team.rank() == 0:
             with self._guarded() as wandb:
                 self._run = wandb.init(
                     **config.wandb.model_dump(),

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from quant import team
 from quant.console import Fallbacks, progress
 from quant.pipeline import entries, needs
 from quant.pipeline.backward import OUTPUT, Tape
 from quant.pipeline.guides import Guide
 from quant.pipeline.memory import HEADROOM, Budget
 from quant.pipeline.plan import Plan
-from quant.pipeline.replay import Shell, Stream, batch_size
+from quant.pipeline.replay import Shell, Stream
 from quant.pipeline.store import Store
 from quant.solver import BlockTuning, Distillation, Solution
 from quant.solver.tuning import Knobs, TunableMatrix
@@ -57,9 +58,19 @@ def _tuned(block: nn.Module, prefix: str) -> dict[str, Solution]:
 
 def _shuffled(batches: list[int], passes: int, seed: int) -> list[int]:
     generator = torch.Generator().manual_seed(seed)
-    return [
+    order = [
         batches[i] for _ in range(passes) for i in torch.randperm(len(batches), generator=generator)
     ]
+    return order[: min(team.gather(len(order)))]  # processes step together
+
+
+def _pool_gradients(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    """The gradients, summed over all processes."""
+    knobs = [knob for group in optimizer.param_groups for knob in group["params"]]
+    for knob in knobs if team.size() > 1 else ():
+        knob.grad = torch.zeros_like(knob) if knob.grad is None else knob.grad
+        team.add_up(knob.grad)
+    return [knob.grad for knob in knobs if knob.grad is not None]
 
 
 def tune_block(
@@ -99,15 +110,16 @@ def tune_block(
     steps = _shuffled(
         [batch for batch in every if batch not in checked] or checked, tuning.passes, index
     )
-    before = sum(float(loss(batch)) for batch in checked)
+    before = sum(team.gather(sum(float(loss(batch)) for batch in checked)))
     optimizer, schedule = tuning.optimizer(knobs, len(steps))
     for batch in steps:
         with torch.enable_grad():
             loss(batch).backward()
+        _pool_gradients(optimizer)
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-    after = sum(float(loss(batch)) for batch in checked)
+    after = sum(team.gather(sum(float(loss(batch)) for batch in checked)))
     gain = 1 - after / before if after < before else 0.0
     result = _tuned(block, plan.source.block_names[index]) if gain else solutions
     return {name: replace(result[name], tuning_gain=gain) for name in solutions}
@@ -121,17 +133,17 @@ def distill(
     `teacher` holds the float model's last hidden states. Blocks stay in memory if they fit there,
     and are otherwise read again for each step.
     """
-    source, windows = plan.source, plan.calibration.windows
+    source, windows = plan.source, plan.own_windows
     shell, device, count = Shell(source), source.runtime.device, len(plan.blocks)
-    batches = windows.split(batch_size(windows.shape[1], device))
+    batches = windows.split(source.runtime.batch_size(windows.shape[1]))
     knobs: dict[str, Knobs] = {}
 
     def load(index: int) -> nn.Module:
         return _tunable(plan, index, entries.read_solutions(plan, index), knobs, with_codes=False)
 
-    budget = Budget.measure(plan.config, device)
+    budget = Budget.measure(plan.config, source.runtime)
     place = budget.place((count + 1) * needs.hidden(source, batches[0]))
-    if needs.distilling(source) <= HEADROOM * budget.on_device:
+    if all(team.gather(needs.distilling(source) <= HEADROOM * budget.on_device)):
         load = cache(load)
     else:
         fallbacks.add(
@@ -150,11 +162,7 @@ def distill(
         tape.turn(partial(_kl_gradient, shell, iter(wanted)))
         for index in reversed(range(count)):
             list(tape.backward(load(index)))
-        if all(
-            p.grad is None or p.grad.isfinite().all()
-            for g in optimizer.param_groups
-            for p in g["params"]
-        ):
+        if all(gradient.isfinite().all() for gradient in _pool_gradients(optimizer)):
             optimizer.step()
         else:
             fallbacks.add("tuning", "A step of distillation overflowed, and was left out.")

@@ -7,20 +7,19 @@ from typing import Any
 
 from torch import Tensor
 
+from quant import team
 from quant.console import Fallbacks, progress
-from quant.pipeline import entries, needs
+from quant.pipeline import entries
 from quant.pipeline.block import Streams, quantize_block
+from quant.pipeline.forecast import lay_out
 from quant.pipeline.guides import measure_guides
 from quant.pipeline.journal import Entry
-from quant.pipeline.memory import HEADROOM, Budget
+from quant.pipeline.memory import Budget
 from quant.pipeline.outer import quantize_outer
 from quant.pipeline.plan import Plan
-from quant.pipeline.replay import Shell, Stream
+from quant.pipeline.replay import Shell
 from quant.pipeline.store import Store
 from quant.pipeline.tune import distill
-from quant.solver import Solution
-
-MAX_PAUSED_BYTES = 2**30  # in host memory, so that the peak does not grow with the calibration
 
 
 def walk(plan: Plan, fallbacks: Fallbacks) -> Iterator[tuple[dict[str, Any], bool]]:
@@ -29,6 +28,7 @@ def walk(plan: Plan, fallbacks: Fallbacks) -> Iterator[tuple[dict[str, Any], boo
     Yields each entry's record, and whether an earlier run had made it.
     """
     start, count = time.perf_counter(), len(plan.blocks)
+    earlier = len(fallbacks.records)
     measure_guides(plan)
     streams = _start(plan, fallbacks)
     intact = True  # an entry holds only if all those before it do
@@ -36,10 +36,11 @@ def walk(plan: Plan, fallbacks: Fallbacks) -> Iterator[tuple[dict[str, Any], boo
         entry = plan.journal.read(index) if intact else None
         intact = entry is not None
         if entry is None:
-            earlier = len(fallbacks.records)
-            solutions, tensors = _work(plan, index, streams, fallbacks)
+            layers, tensors = _work(plan, index, streams, fallbacks)
+            for note in chain.from_iterable(team.gather(fallbacks.records[earlier:])):
+                fallbacks.add(**note)
             record = {
-                "layers": entries.to_records(plan, index, solutions),
+                "layers": layers,
                 "fallbacks": fallbacks.records[earlier:],
                 "seconds": time.perf_counter() - start,
             }
@@ -50,44 +51,42 @@ def walk(plan: Plan, fallbacks: Fallbacks) -> Iterator[tuple[dict[str, Any], boo
             if streams.original:
                 streams.original.advance(plan.source.block(index), index)
         yield entry.record, intact
-        start = time.perf_counter()
+        start, earlier = time.perf_counter(), len(fallbacks.records)
 
 
 def _work(
     plan: Plan, index: int, streams: Streams | None, fallbacks: Fallbacks
-) -> tuple[dict[str, Solution], dict[str, Tensor]]:
-    """An entry's solutions and its tensors."""
+) -> tuple[list[dict[str, Any]], dict[str, Tensor]]:
+    """An entry's records of layers, and its tensors."""
     if index < len(plan.blocks):
         solutions = quantize_block(plan, index, streams, fallbacks)
-        return solutions, entries.to_tensors(plan, solutions)
+        return entries.to_records(plan, index, solutions), entries.to_tensors(plan, solutions)
     solutions = quantize_outer(plan, streams.quantized if streams else None, fallbacks)
     tensors = entries.to_tensors(plan, solutions)
     if plan.method.distillation and streams and streams.original:
         for tuned in distill(plan, plan.method.distillation, streams.original.hidden, fallbacks):
             tensors |= entries.scale_tensors(tuned)
-    return solutions, tensors
+    return entries.to_records(plan, index, solutions), tensors
 
 
 def _start(plan: Plan, fallbacks: Fallbacks) -> Streams | None:
-    """The calibration windows at the first block, wherever the memory budget lets them be."""
-    source, windows, device = plan.source, plan.calibration.windows, plan.source.runtime.device
-    if not windows.numel():
+    """This process's windows at the first block, wherever the memory budget lets them be."""
+    source, method, device = plan.source, plan.method, plan.source.runtime.device
+    if not plan.calibration.windows.numel():
         return None
-    budget = Budget.measure(plan.config, device)
-    budget.reserve(needs.quantizing(source, windows, plan.method), "Quantizing")
-    shell, weighting = Shell(source), plan.method.weighting
-    openings, first_weight = weighting.openings(windows) if weighting else (None, 1.0)
-
-    def stream() -> Stream:
-        place = budget.place(needs.hidden(source, windows))
+    layout = lay_out(source, plan.own_windows, method, Budget.measure(plan.config, source.runtime))
+    openings, first_weight = None, 1.0
+    if method.weighting:
+        openings, first_weight = method.weighting.openings(plan.calibration.windows)
+        openings = openings[team.share(len(openings))]
+    shell, streams = Shell(source, "front"), []
+    for place in layout.places:
         if place != device:
             fallbacks.add(
                 "memory", f"Calibration activations wait in {place or 'a file'}, to save memory."
             )
-        return shell.embed(windows, Store(place, device, plan.journal.out), openings)
-
-    quantized, original = stream(), stream() if plan.method.follows_float_model else None
-    spare = HEADROOM * budget.on_device
-    spare = min(spare, MAX_PAUSED_BYTES) if device.type == "cpu" else spare
-    keep = int(spare / needs.one_pass(source, windows) / (1 + bool(original)))
-    return Streams(quantized, original, keep, first_weight)
+        streams.append(
+            shell.embed(plan.own_windows, Store(place, device, plan.journal.out), openings)
+        )
+    quantized, *original = streams
+    return Streams(quantized, next(iter(original), None), layout.keep, first_weight, layout.room)

@@ -16,7 +16,7 @@ from quant.pipeline.backward import fisher_flows
 from quant.pipeline.plan import Plan
 from quant.pipeline.schemes import Choice
 from quant.solver.solve import row_losses
-from quant.source.model import Source
+from quant.source.outline import Outline
 from quant.tensor_files import cached, tensor_digest
 from quant_kernels import WIDTHS
 
@@ -24,7 +24,7 @@ TOKENS_PER_INPUT, LEAST_TOKENS = 10, 16 * 1024  # of the calibration, for the me
 _QUICK = solver.Method(solver.SearchGrid(3), order=solver.ActOrder(), rounding=solver.Sweep())
 
 
-def _sizes(choice: Choice, source: Source, bpw: float) -> tuple[np.ndarray, int]:
+def _sizes(choice: Choice, source: Outline, bpw: float) -> tuple[np.ndarray, int]:
     """The bits [free matrices, widths] of each option, and the bits that they may take in all."""
     shapes, schemes = source.shapes, choice.schemes
     options = [
@@ -54,7 +54,7 @@ def with_widths(choice: Choice, widths: dict[str, int]) -> Choice:
     return Choice(replace(choice.default, bits=commonest), schemes, choice.free)
 
 
-def provisional(choice: Choice, source: Source, bpw: float) -> Choice:
+def provisional(choice: Choice, source: Outline, bpw: float) -> Choice:
     """Even widths of about the right size, for planning. Refuses a budget that is out of reach."""
     sizes, budget = _sizes(choice, source, bpw)
     spare, chosen = budget - sizes[:, 0].sum(), dict.fromkeys(choice.free, WIDTHS[0])
@@ -65,6 +65,11 @@ def provisional(choice: Choice, source: Source, bpw: float) -> Choice:
     return with_widths(choice, chosen)
 
 
+def measured_windows(model: Outline, windows: Tensor) -> Tensor:
+    widest = max(n for _, n in model.block_shapes.values())
+    return windows[: -(-max(LEAST_TOKENS, TOKENS_PER_INPUT * widest) // windows.shape[1])]
+
+
 def allocated(plan: Plan, fallbacks: Fallbacks) -> Plan:
     """The plan with the widths that lose least within its budget. The journal keeps them."""
     bpw, choice, source = plan.config.bpw, plan.choice, plan.source
@@ -72,11 +77,7 @@ def allocated(plan: Plan, fallbacks: Fallbacks) -> Plan:
         return plan
 
     def choose() -> dict[str, Any]:
-        windows = plan.calibration.windows
-        tokens = max(
-            LEAST_TOKENS, TOKENS_PER_INPUT * max(n for _, n in source.block_shapes.values())
-        )
-        windows = windows[: -(-tokens // windows.shape[1])]
+        windows = measured_windows(source, plan.calibration.windows)
         grid = choice.default.group_size, choice.default.symmetric
         key = [source.fingerprint, tensor_digest(windows), grid]
         costs = cached("sensitivities", key, lambda: _measure(plan, windows), fallbacks)
@@ -117,14 +118,16 @@ def _measure(plan: Plan, windows: Tensor) -> Tensor:
 
         block: Any = source.block(index)
         for stage in stages:
-            if not judged_on[stage].hessian().isfinite().all():
+            if not judged_on[stage].hessian().diagonal().isfinite().all():
                 raise Refusal(
                     f"The gradients in {source.block_names[index]} overflow. Use dtype=float32."
                 )
             total = sum(float(squares[name].sum()) for name in stage) or 1.0
+            matrices = [(block.get_submodule(name).weight, s) for name in stage for s in schemes]
+            solved = iter(solver.solve(matrices, solved_on.pop(stage), _QUICK))
             for name in stage:
-                weight = block.get_submodule(name).weight.float()
-                solutions = solver.solve([(weight, s) for s in schemes], solved_on[stage], _QUICK)
+                weight = block.get_submodule(name).weight
+                solutions = [next(solved) for _ in schemes]
                 losses = (
                     row_losses(weight - s.weight(), judged_on[stage].hessian()) for s in solutions
                 )

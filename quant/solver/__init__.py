@@ -7,6 +7,7 @@ inputs. The solver minimizes L = tr((T − Q) H (T − Q)ᵀ), where for GPTQ th
 from quant.solver.allocation import allocate
 from quant.solver.augmentation import OwnText
 from quant.solver.curvature import Curvature, NotFinite, SingularHessian, factor
+from quant.solver.gain import Gain, Unbiased
 from quant.solver.grid import Grid, MinMaxGrid, Quantized, Scheme, round_to_nearest, storable
 from quant.solver.guidance import EndLoss
 from quant.solver.order import ActOrder, MinPivot, Order
@@ -16,7 +17,7 @@ from quant.solver.scaling import BalancedScaling, Scaling
 from quant.solver.search import SearchGrid
 from quant.solver.shrinkage import SamplingNoise, Shrinkage
 from quant.solver.solution import Solution
-from quant.solver.solve import Method, nearest, relative_error, solve
+from quant.solver.solve import Method, nearest, solve
 from quant.solver.statistics import Statistics
 from quant.solver.target import CorrectedTarget, Target
 from quant.solver.tuning import BlockTuning, Distillation
@@ -31,6 +32,7 @@ __all__ = [
     "Descent",
     "Distillation",
     "EndLoss",
+    "Gain",
     "Grid",
     "Method",
     "MinMaxGrid",
@@ -54,11 +56,11 @@ __all__ = [
     "Target",
     "TokenWeighting",
     "TrialSweep",
+    "Unbiased",
     "Weighting",
     "allocate",
     "factor",
     "nearest",
-    "relative_error",
     "round_to_nearest",
     "solve",
     "storable",

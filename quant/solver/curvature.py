@@ -1,4 +1,4 @@
-"""Damping the Hessian and factoring it as H = (I + A) D (I + A)ᵀ."""
+"""Damping the Hessian and factoring it as H = (I + A) D (I + A)ᵀ, with no second copy of it."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from quant.solver.order import Order, by_whole_groups
+from quant.solver.strips import mirror_upper, permute, strips
+from quant_kernels.dense import linear
 
 ATTEMPTS = 8
 GROWTH = 10.0  # of the damping, from one attempt to the next
@@ -26,7 +28,8 @@ class NotFinite(ArithmeticError):
 class Curvature:
     """A factored Hessian. `feedback` and `pivots` are in the order of rounding."""
 
-    hessian: Tensor  # H [n, n], damped, in the matrix's own order
+    undamped: Tensor | None  # Y Yᵀ [n, n]; None if `feedback` has taken its memory
+    added: Tensor  # [n]: H is that, with this on its diagonal
     order: Tensor  # [n]: the column that is rounded first, second, ...
     feedback: Tensor  # A [n, n], strictly upper triangular
     pivots: Tensor  # D [n]: what a unit of squared rounding error costs in each column
@@ -37,11 +40,31 @@ class Curvature:
         """D [n], in the matrix's own order."""
         return self.pivots[self.order.argsort()]
 
+    def hessian(self, columns: Tensor | slice = slice(None)) -> Tensor:
+        """A copy of some rows [k, n] of the damped H, in the matrix's own order."""
+        assert self.undamped is not None
+        columns = torch.arange(len(self.added), device=self.added.device)[columns]
+        rows = self.undamped.index_select(0, columns)
+        return rows.scatter_add_(1, columns[:, None], self.added[columns, None])
+
+    def times(self, rows: Tensor) -> Tensor:
+        """`rows` [m, n] times H."""
+        assert self.undamped is not None
+        return linear(rows, self.undamped).addcmul_(rows, self.added)
+
     def divide(self, rows: Tensor) -> Tensor:
         """`rows` [m, n] times H⁻¹."""
         divided = partial(torch.linalg.solve_triangular, left=False, unitriangular=True)
         rows = divided(self.feedback.T, rows[:, self.order], upper=False) / self.pivots
         return divided(self.feedback, rows, upper=True)[:, self.order.argsort()]
+
+    def energy(self, rows: Tensor) -> float:
+        """‖E Y‖² for E [m, n]: Σ_j D_j ‖(E + E A)_j‖², less the damping's part."""
+        total, rows = -(rows.square().sum(0) @ self.added), rows[:, self.order]
+        for span in strips(len(self.order)):
+            fed = rows[:, span] + linear(rows[:, : span.stop], self.feedback[: span.stop, span].T)
+            total += fed.square_().sum(0) @ self.pivots[span]
+        return max(float(total), 0.0)
 
 
 def factor(
@@ -50,30 +73,63 @@ def factor(
     order: Order | None,
     groups: Tensor | None = None,
     shrinkage: float = 0.0,
+    overwrite: bool = False,
 ) -> Curvature:
     """Factor an undamped H [n, n], with the least damping of `damp`, 10·`damp`, ... that works.
 
     An input that was always 0 is coupled to no other, so its weights are rounded to nearest.
     With `groups` [n], the order keeps the inputs of each group together. `shrinkage` is a further
-    share of the mean diagonal, which retries leave as it is.
+    share of the mean diagonal, which retries leave as it is. `overwrite` uses up `hessian`.
     """
-    diagonal = hessian.diagonal()
-    if not hessian.isfinite().all():
+    if not all(extreme.isfinite() for extreme in hessian.aminmax()):
         raise NotFinite
+    diagonal = hessian.diagonal().clone()
     mean = float(diagonal.double().mean()) or 1.0
-    alive = torch.where(diagonal == 0, LEAST_PIVOT * mean, diagonal)
     damping = damp
     for attempt in range(1, ATTEMPTS + 1):
-        damped = hessian.clone()
-        damped.diagonal().copy_(alive + (damping + shrinkage) * mean)
-        columns = order.permutation(damped) if order else torch.arange(len(alive)).to(alive.device)
-        columns = columns if groups is None else by_whole_groups(columns, groups)
-        # The Cholesky factor of H in reversed order, reversed again, is (I + A)·√D.
-        backwards = columns.flip(0)
-        lower, failed = torch.linalg.cholesky_ex(damped[backwards].index_select(1, backwards))
-        roots = lower.diagonal().clone()
-        if not failed and (roots.square() > LEAST_PIVOT * damped.diagonal()[backwards]).all():
-            feedback = lower.div_(roots).flip(0, 1).triu_(1)
-            return Curvature(damped, columns, feedback, roots.flip(0).square(), damping, attempt)
+        added = ((diagonal == 0) * LEAST_PIVOT + damping + shrinkage).to(diagonal) * mean
+        hessian.diagonal().add_(added)
+        try:
+            columns = order.permutation(hessian) if order else torch.arange(len(added))
+            columns = columns.to(added.device)
+            columns = columns if groups is None else by_whole_groups(columns, groups)
+            work = hessian if overwrite else hessian.clone()
+        finally:
+            hessian.diagonal().copy_(diagonal)
+        work.diagonal().copy_(diagonal + added)
+        permute(work, columns)
+        if (pivots := _eliminate(work)) is not None:
+            undamped = None if overwrite else hessian
+            return Curvature(undamped, added, columns, work.T, pivots, damping, attempt)
+        permute(work, columns.argsort())
+        work.diagonal().copy_(diagonal)
+        del work
         tried, damping = damping, max(damping * GROWTH, LEAST_RETRY)
     raise SingularHessian(f"singular after {ATTEMPTS} attempts, with damping up to {tried:g}")
+
+
+def _eliminate(matrix: Tensor) -> Tensor | None:
+    """Turn H into Aᵀ and return D. If H is singular, leave it as it was and return None.
+
+    This is Cholesky's method from the last column to the first, a strip at a time. It writes only
+    on and below the diagonal, so what lies above can restore H.
+    """
+    spans, least = strips(len(matrix)), LEAST_PIVOT * matrix.diagonal()
+    corners, pivots = [matrix[span, span].clone() for span in spans], torch.empty_like(least)
+    for span in reversed(spans):
+        flipped, failed = torch.linalg.cholesky_ex(matrix[span, span].flip(0, 1))
+        upper = flipped.flip(0, 1)  # (I + A)·√D within the strip
+        roots = upper.diagonal()
+        pivots[span] = roots.square()
+        if failed or not (pivots[span] > least[span]).all():
+            mirror_upper(matrix)
+            for each, corner in zip(spans, corners, strict=True):
+                matrix[each, each] = corner
+            return None
+        panel = torch.linalg.solve_triangular(upper, matrix[span, : span.start], upper=True)
+        panel = panel.T.contiguous()
+        for rows in strips(span.start):
+            matrix[rows, : rows.stop] -= linear(panel[rows], panel[: rows.stop])
+        matrix[span, : span.stop] = (torch.cat([panel, upper]) / roots).T
+    matrix.tril_(-1)
+    return pivots

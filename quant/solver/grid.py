@@ -52,6 +52,19 @@ class Quantized:
     zeros: Tensor  # float32 [m, groups], each an integer
     groups: Tensor  # int64 [n]: the group of each input
 
+    def __getitem__(self, rows: slice | Tensor) -> "Quantized":
+        return Quantized(self.codes[rows], self.scales[rows], self.zeros[rows], self.groups)
+
+    @classmethod
+    def join(cls, parts: "list[Quantized]") -> "Quantized":
+        """The rows of each part in turn."""
+        fields = zip(*((part.codes, part.scales, part.zeros) for part in parts), strict=True)
+        codes, scales, zeros = map(torch.cat, fields)
+        return cls(codes, scales, zeros, parts[0].groups)
+
+    def to(self, device: torch.device) -> "Quantized":
+        return Quantized(*(tensor.to(device) for tensor in vars(self).values()))
+
     def steps(self) -> Tensor:
         """code − zero, in float32 [m, n]."""
         return self.codes - self.zeros.index_select(1, self.groups)

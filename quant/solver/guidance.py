@@ -62,9 +62,4 @@ class EndLoss:
             )
             parts.append(round_set(rows + shift))
             errors[span], start = rows - parts[-1].dequantize(), span.stop
-        undo = order.argsort()
-        codes, scales, zeros = (
-            torch.cat([getattr(part, field) for part in parts])[undo]
-            for field in ("codes", "scales", "zeros")
-        )
-        return Quantized(codes, scales, zeros, parts[0].groups)
+        return Quantized.join(parts)[order.argsort()]

@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from quant.solver.strips import strips
 from quant_kernels.dense import linear
 
 _PANEL = 128  # columns that are eliminated between two updates of the whole matrix
@@ -28,8 +29,10 @@ class ActOrder:
 class MinPivot:
     """Fill the order from its end, always with the column whose pivot D_j would be least."""
 
+    copies = True  # H, which the memory plan must know
+
     def permutation(self, hessian: Tensor) -> Tensor:
-        rest, columns = hessian, torch.arange(len(hessian), device=hessian.device)
+        rest, columns = hessian.clone(), torch.arange(len(hessian), device=hessian.device)
         chosen = []
         while len(columns):
             diagonal = rest.diagonal().clone()
@@ -42,8 +45,17 @@ class MinPivot:
                 left[j] = False
                 chosen.append(columns[j])
             kept = panel[:, left].T.contiguous()
-            rest, columns = rest[left][:, left] - linear(kept, kept), columns[left]
+            rest, columns = _remainder(rest, left.nonzero()[:, 0], kept), columns[left]
         return torch.stack(chosen).flip(0)
+
+
+def _remainder(matrix: Tensor, left: Tensor, kept: Tensor) -> Tensor:
+    """matrix[left, left] − kept·keptᵀ, written over `matrix`. No row lands on an unread one."""
+    rest = matrix.view(-1)[: len(left) ** 2].view(len(left), len(left))
+    for span in strips(len(left)):
+        rows = matrix.index_select(0, left[span])
+        rest[span] = rows.gather(1, left.expand(len(rows), -1)).sub_(linear(kept[span], kept))
+    return rest
 
 
 def by_whole_groups(columns: Tensor, groups: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from quant_kernels.dense import linear
 from quant_kernels.sweep import BLOCK, sweep_block
 
 _RIDGE = 1e-6  # pulls a refit towards the old scales: a group of all zeros leaves it singular
+_SYSTEM_ELEMENTS = 2**21  # of the rows' systems that are held at once
 
 
 class Refinement(Protocol):
@@ -30,22 +31,31 @@ class Descent:
 
     def refine(self, result: Quantized, problem: Problem) -> Quantized:
         for _ in range(self.rounds):
-            result = descend(refit_scales(result, problem), problem)
+            count = max(1, _SYSTEM_ELEMENTS // result.scales.shape[1] ** 2)
+            spans = [slice(start, start + count) for start in range(0, len(result.codes), count)]
+            parts = [
+                refit_scales(result[s], replace(problem, target=problem.target[s])) for s in spans
+            ]
+            result = descend(Quantized.join(parts), problem)
         return result
 
 
 def refit_scales(result: Quantized, problem: Problem) -> Quantized:
     """With codes fixed, a row is s·C, and its best scales s solve (C H Cᵀ) s = C H tᵀ."""
-    scheme, by_group = problem.scheme, result.groups.argsort(stable=True)
-    hessian = problem.curvature.hessian[by_group][:, by_group]
+    scheme, curvature, by_group = (
+        problem.scheme,
+        problem.curvature,
+        result.groups.argsort(stable=True),
+    )
     flat = result.steps()[:, by_group]
-    steps, length = scheme.grouped(flat), scheme.group_length(len(hessian))
-    error = (problem.target - result.dequantize())[:, by_group]
-    slope = (scheme.grouped(linear(error, hessian)) * steps).sum(-1).double()  # C H (t − q)ᵀ [m, G]
+    steps, length = scheme.grouped(flat), scheme.group_length(len(by_group))
+    pull = curvature.times(problem.target - result.dequantize())[:, by_group]
+    slope = (scheme.grouped(pull) * steps).sum(-1).double()  # C H (t − q)ᵀ [m, G]
     system = slope.new_empty(*slope.shape, slope.shape[1])  # C H Cᵀ [m, G, G]
-    for group, start in enumerate(range(0, len(hessian), length)):
+    for group, start in enumerate(range(0, len(by_group), length)):
         span = slice(start, start + length)
-        products = linear(flat[:, span], hessian[start:, span]).mul_(flat[:, start:])
+        hessian = curvature.hessian(by_group[span]).T[by_group[start:]]
+        products = linear(flat[:, span], hessian).mul_(flat[:, start:])
         system[:, group, group:] = system[:, group:, group] = scheme.grouped(products).sum(-1)
 
     ridge = _RIDGE * system.diagonal(dim1=1, dim2=2).mean(1, keepdim=True) + 1e-30
@@ -62,18 +72,18 @@ def descend(result: Quantized, problem: Problem) -> Quantized:
     That level is the nearest to Q_j + ((T − Q) H)_j / H_jj. This is a sweep whose target is the old
     Q, and whose feedback from column k to j is H_kj / H_jj.
     """
-    hessian = problem.curvature.hessian
     old, codes = result.dequantize(), result.codes.clone()
     error = problem.target - old
-    for start in range(0, len(hessian), BLOCK):
+    for start in range(0, old.shape[1], BLOCK):
         block = slice(start, start + BLOCK)
-        diagonal, groups = hessian.diagonal()[block], result.groups[block]
+        hessian, groups = problem.curvature.hessian(block), result.groups[block]
+        diagonal = hessian[:, block].diagonal()
         block_codes, moved_back = sweep_block(
             old[:, block].T,
-            (linear(error, hessian[block]) / diagonal).T,
+            (linear(error, hessian) / diagonal).T,
             result.scales.T[groups],
             result.zeros.T[groups],
-            (hessian[block, block] / diagonal).triu(1),
+            (hessian[:, block] / diagonal).triu(1),
             problem.scheme.top,
             problem.backend,
         )

@@ -6,12 +6,14 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from quant.solver.strips import row_spans
+
 LIMIT = 16.0  # on a factor and its inverse, to stay far inside float16's range
 
 
 class Scaling(Protocol):
-    def factors(self, weight: Tensor, importance: Tensor, ties: Tensor) -> Tensor:
-        """c [n], such that W·c [m, n] is easier to quantize on inputs y / c.
+    def factors(self, weights: list[Tensor], importance: Tensor, ties: Tensor) -> Tensor:
+        """c [n], such that each W·c [m, n] is easier to quantize on inputs y / c.
 
         `importance` [n] is D. Columns with the same number in `ties` [n] must get the same factor.
         """
@@ -32,9 +34,12 @@ class BalancedScaling:
         if not isinstance(self.power, int | float) or not 0 <= self.power <= 1:
             raise ValueError("power must be a number from 0 to 1")
 
-    def factors(self, weight: Tensor, importance: Tensor, ties: Tensor) -> Tensor:
+    def factors(self, weights: list[Tensor], importance: Tensor, ties: Tensor) -> Tensor:
         sums = torch.zeros(2, int(ties.max()) + 1, dtype=torch.float64)
-        terms = torch.stack([importance, weight.square().sum(0)]).cpu().double()
+        squares = sum(
+            w[rows].float().square().sum(0).cpu() for w in weights for rows in row_spans(w)
+        )
+        terms = torch.stack([importance.cpu(), torch.as_tensor(squares)]).double()
         costs, sizes = sums.index_add_(1, ties.cpu(), terms)[:, ties.cpu()] + 1e-30
         factors = (costs / sizes) ** self.power
-        return (factors / factors.median()).clamp(1 / LIMIT, LIMIT).to(weight)
+        return (factors / factors.median()).clamp(1 / LIMIT, LIMIT).to(importance)

@@ -1,10 +1,12 @@
 """What the solver returns for a matrix."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from quant.solver.grid import Quantized
+from quant.solver.strips import row_spans
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,14 @@ class Solution:
     attempts: int = 0
     tuning_gain: float | None = None  # the share of its block's loss that tuning removed
 
-    def weight(self) -> Tensor:
-        """What takes W's place, in float32 [m, n]."""
-        rounded = self.quantized.dequantize()
-        return rounded if self.factors is None else rounded / self.factors
+    def weight(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """What takes W's place [m, n]."""
+        weight = torch.empty_like(self.quantized.codes, dtype=dtype)
+        for rows in row_spans(weight):
+            rounded = self.quantized[rows].dequantize()
+            weight[rows] = rounded if self.factors is None else rounded.div_(self.factors)
+        return weight
+
+    def to(self, device: torch.device) -> "Solution":
+        factors = None if self.factors is None else self.factors.to(device)
+        return replace(self, quantized=self.quantized.to(device), factors=factors)

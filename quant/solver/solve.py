@@ -1,16 +1,16 @@
 """A method is a choice of parts, and `solve` runs them on the matrices that share an input."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from quant.solver.augmentation import OwnText
 from quant.solver.curvature import Curvature, factor
+from quant.solver.gain import Gain
 from quant.solver.grid import Grid, Quantized, Scheme, round_to_nearest
 from quant.solver.guidance import EndLoss
 from quant.solver.order import ActOrder, Order
@@ -20,6 +20,7 @@ from quant.solver.scaling import Scaling
 from quant.solver.shrinkage import Shrinkage
 from quant.solver.solution import Solution
 from quant.solver.statistics import Statistics
+from quant.solver.strips import Alone, Workers, row_spans
 from quant.solver.target import Target
 from quant.solver.tuning import BlockTuning, Distillation
 from quant.solver.weighting import Weighting
@@ -38,6 +39,7 @@ class Method:
     target: Target | None = None  # None: T = W
     rounding: Rounding | None = None  # None: round to nearest, and use no other part but the grid
     refinement: Refinement | None = None
+    gain: Gain | None = None
     augmentation: OwnText | None = None
     guidance: EndLoss | None = None
     tuning: BlockTuning | None = None
@@ -52,6 +54,11 @@ class Method:
         return bool(self.target or self.tuning or self.distillation)
 
     @property
+    def factors_in_place(self) -> bool:
+        """Whether nothing needs H once it is factored."""
+        return not (self.target or self.refinement or self.gain)
+
+    @property
     def follows_residual(self) -> bool:
         """Whether a layer that adds to the residual stream aims at the float model's stream."""
         return bool(getattr(self.target, "residual", False))
@@ -64,58 +71,109 @@ def solve(
     ties: Tensor | None = None,
     fishers: Sequence[Tensor | None] = (),
     backend: str = "auto",
+    workers: Workers | None = None,
 ) -> list[Solution]:
-    """Quantize each W, float32 [m, n], to its scheme. Changes `statistics` if it scales the inputs.
+    """Quantize each W [m, n] to its scheme, on the device of `statistics`, which are used up.
 
     `ties` is given where the inputs can be scaled; see `Scaling`. `fishers` holds S [m, m] for
     the matrices that have one; see `EndLoss`. May raise `SingularHessian`.
     """
+    hessian, factors, workers = statistics.hessian(), None, workers or Alone()
     if method.rounding is None:
-        return [
-            nearest(weight, scheme, method.grid, statistics.hessian())
-            for weight, scheme in matrices
-        ]
+        return [nearest(weight, scheme, method.grid, hessian) for weight, scheme in matrices]
 
-    hessian, factors = statistics.hessian(), None
-    extra = method.shrinkage.share(len(hessian), statistics.tokens) if method.shrinkage else 0.0
-    if method.scaling and ties is not None:
+    inputs = len(hessian)
+    extra = method.shrinkage.share(inputs, statistics.tokens) if method.shrinkage else 0.0
+    if (scaling := method.scaling) and ties is not None:
         importance = factor(hessian, method.damp, ActOrder(), shrinkage=extra).importance()
-        factors = method.scaling.factors(torch.cat([w for w, _ in matrices]), importance, ties)
+        weights = [weight for weight, _ in matrices]
+        [factors] = workers.map(partial(scaling.factors, weights, importance), [ties])
+        factors = factors.to(hessian)
         statistics.divide_inputs(factors)
-        matrices = [(weight * factors, scheme) for weight, scheme in matrices]
 
     solutions = []
     curvatures: dict[int | None, Curvature] = {}
-    for (weight, scheme), fisher in zip_longest(matrices, fishers):
-        length = _whole_group_length(method, scheme, weight.shape[1])
+    lengths = [_whole_group_length(method, scheme, inputs) for _, scheme in matrices]
+    last_use = method.factors_in_place and len(set(lengths)) == 1
+    for (weight, scheme), length, fisher in zip_longest(matrices, lengths, fishers):
+        shift = method.target.shift(weight, statistics, method.damp) if method.target else None
         if length not in curvatures:
-            groups = scheme.groups(weight.shape[1], weight.device) if length else None
-            curvatures[length] = factor(hessian, method.damp, method.order, groups, extra)
-        curvature = curvatures[length]
-        target = method.target.aim(weight, statistics, curvature) if method.target else weight
-        round_rows = partial(_round, method, curvature, scheme, backend)
-        if method.guidance and fisher is not None:
-            result = method.guidance.round_rows(target, fisher, round_rows)
-        else:
-            result = round_rows(target)
-        error = relative_error(target, result.dequantize(), hessian)
-        solutions.append(Solution(result, factors, error, curvature.damping, curvature.attempts))
+            groups = scheme.groups(inputs, hessian.device) if length else None
+            curvatures[length] = factor(hessian, method.damp, method.order, groups, extra, last_use)
+        job = _Matrix(weight, factors, shift, scheme, curvatures[length], method, backend, workers)
+        solutions.append(job.solve(fisher))
+        del job, shift
     return solutions
 
 
-def _round(
-    method: Method, curvature: Curvature, scheme: Scheme, backend: str, target: Tensor
-) -> Quantized:
-    assert method.rounding is not None
-    problem = Problem(target, curvature, method.grid, scheme, method.static_groups, backend)
-    result = method.rounding.round(problem)
-    return method.refinement.refine(result, problem) if method.refinement else result
+@dataclass(frozen=True)
+class _Matrix:
+    """One matrix. Its rows are independent, so they are solved a span at a time."""
+
+    weight: Tensor
+    factors: Tensor | None
+    shift: Tensor | None
+    scheme: Scheme
+    curvature: Curvature
+    method: Method
+    backend: str
+    workers: Workers
+
+    def solve(self, fisher: Tensor | None) -> Solution:
+        guidance, curvature = self.method.guidance, self.curvature
+        spans = row_spans(self.weight, self.workers.size())
+        if guidance and fisher is not None:
+            target = self.target(slice(None))
+            result = guidance.round_rows(target, fisher.to(target), self.round_set)
+        else:
+            result = self.round_spans(self.target, spans)
+
+        def energies(rows: slice) -> list[float]:
+            target = self.target(rows)
+            return [curvature.energy(target - result[rows].dequantize()), curvature.energy(target)]
+
+        error = _ratio(self.workers.map(energies, spans))
+        return Solution(result, self.factors, error, curvature.damping, curvature.attempts)
+
+    def target(self, rows: slice) -> Tensor:
+        target = self.weight[rows].to(self.curvature.pivots, copy=True)
+        target = target if self.factors is None else target.mul_(self.factors)
+        return target if self.shift is None else target.add_(self.shift[rows])
+
+    def round_set(self, target: Tensor) -> Quantized:
+        return self.round_spans(target.__getitem__, row_spans(target, self.workers.size()))
+
+    def round_spans(self, target: Callable[[slice], Tensor], spans: list[slice]) -> Quantized:
+        method = self.method
+
+        def round_span(rows: slice) -> dict[str, Tensor]:
+            assert method.rounding is not None
+            settings = method.grid, self.scheme, method.static_groups, self.backend
+            problem = Problem(target(rows), self.curvature, *settings)
+            result = method.rounding.round(problem)
+            result = method.refinement.refine(result, problem) if method.refinement else result
+            return vars(method.gain.restore(result, problem) if method.gain else result)
+
+        device = self.curvature.pivots.device
+        return Quantized.join(
+            [Quantized(**p).to(device) for p in self.workers.map(round_span, spans)]
+        )
 
 
 def nearest(weight: Tensor, scheme: Scheme, grid: Grid, hessian: Tensor | None = None) -> Solution:
     """Round to nearest. The undamped `hessian` serves only to measure the error."""
-    result = round_to_nearest(weight, grid, scheme)
-    return Solution(result, None, relative_error(weight, result.dequantize(), hessian))
+    parts, energies = [], []
+    for span in row_spans(weight):
+        rows = weight[span].float() if hessian is None else weight[span].to(hessian)
+        parts.append(round_to_nearest(rows, grid, scheme))
+        errors = rows - parts[-1].dequantize()
+        energies.append([float(row_losses(each, hessian).sum()) for each in (errors, rows)])
+    return Solution(Quantized.join(parts), None, _ratio(energies))
+
+
+def _ratio(energies: list[list[float]]) -> float:
+    error, signal = map(sum, zip(*energies, strict=True))
+    return error / signal if signal > 0 else 0.0
 
 
 def _whole_group_length(method: Method, scheme: Scheme, inputs: int) -> int | None:
@@ -132,9 +190,3 @@ def row_losses(difference: Tensor, hessian: Tensor | None) -> Tensor:
     """e H eᵀ [m] for each row e of `difference` [m, n]. No Hessian stands for the identity."""
     weighted = difference if hessian is None else linear(difference, hessian)
     return (weighted * difference).sum(1)
-
-
-def relative_error(weight: Tensor, rounded: Tensor, hessian: Tensor | None) -> float:
-    """‖(W − Q) Y‖² / ‖W Y‖², from the undamped H = Y Yᵀ."""
-    signal = float(row_losses(weight, hessian).sum())
-    return float(row_losses(weight - rounded, hessian).sum()) / signal if signal > 0 else 0.0

@@ -5,15 +5,15 @@ from typing import Protocol
 
 from torch import Tensor
 
-from quant.solver.curvature import Curvature, factor
+from quant.solver.curvature import factor
 from quant.solver.shrinkage import SamplingNoise
 from quant.solver.statistics import Statistics
-from quant_kernels.dense import matmul
+from quant.solver.strips import row_spans
 
 
 class Target(Protocol):
-    def aim(self, weight: Tensor, statistics: Statistics, curvature: Curvature) -> Tensor:
-        """T [m, n], for W [m, n]."""
+    def shift(self, weight: Tensor, statistics: Statistics, damp: float) -> Tensor | None:
+        """T − W in float32 [m, n], for W [m, n]. None leaves W as it is."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class CorrectedTarget:
     """
 
     alpha: float = 0.6
-    ridge: float = 6.0
+    ridge: float = 4.0
     residual: bool = True
 
     def __post_init__(self) -> None:
@@ -35,12 +35,11 @@ class CorrectedTarget:
         if not isinstance(self.ridge, int | float) or not self.ridge >= 0:
             raise ValueError("ridge must be a number, at least 0")
 
-    def aim(self, weight: Tensor, statistics: Statistics, curvature: Curvature) -> Tensor:
-        drift = statistics.drift
-        pull = statistics.output_drift if drift is None else matmul(weight, drift)
-        if pull is None:
-            return weight
+    def shift(self, weight: Tensor, statistics: Statistics, damp: float) -> Tensor | None:
+        if (pull := statistics.take_pull(weight)) is None:
+            return None
         ridge = SamplingNoise(self.ridge).share(weight.shape[1], statistics.tokens)
-        return weight + self.alpha * factor(
-            statistics.hessian(), curvature.damping, None, shrinkage=ridge
-        ).divide(pull)
+        curvature = factor(statistics.hessian(), damp, None, shrinkage=ridge)
+        for rows in row_spans(pull):
+            pull[rows] = self.alpha * curvature.divide(pull[rows])
+        return pull

@@ -12,7 +12,7 @@ from quant.errors import Refusal, first_line
 from quant.files import read_json
 from quant.source.shards import WEIGHT_FILES, shard_names
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*", "NOTICE*"]
 
 
 def locate(name: str) -> Path:

@@ -1,24 +1,24 @@
 """A model folder, from which one part at a time is brought into memory."""
 
 from collections.abc import Callable, Collection, Iterable
-from copy import deepcopy
+from copy import copy, deepcopy
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
 from accelerate.utils import set_module_tensor_to_device
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from quant.devices import Runtime
-from quant.files import digest, file_digest, read_json
+from quant.files import digest, read_json, remembered_digest
 from quant.source import skeleton
 from quant.source.attention import use_fast_attention
-from quant.source.folder import read_generation_config
+from quant.source.names import Names
+from quant.source.outline import Outline
 from quant.source.shards import Shards
-from quant.source.tokenizer import Tokenizer, load_tokenizer
 from quant.source.weights import Weights
-from quant_eval.generation import stop_tokens
 from quant_kernels import PackedEmbedding, PackedLinear, PackedWeight
 
 
@@ -28,6 +28,8 @@ class PackedReader(Protocol):
     @property
     def names(self) -> Collection[str]: ...
 
+    def rename(self, module_name: Callable[[str], str]) -> None: ...
+
     def check(self, matrices: dict[str, tuple[int, int]], unused: list[str]) -> None: ...
 
     def read(self, names: Iterable[str]) -> dict[str, PackedWeight]: ...
@@ -35,7 +37,7 @@ class PackedReader(Protocol):
     def settings_in_memory(self) -> dict[str, Any]: ...
 
 
-class Source:
+class Source(Outline):
     """A float model or a packed checkpoint. Nothing but its structure stays in memory."""
 
     def __init__(
@@ -46,44 +48,32 @@ class Source:
         runtime: Runtime,
         packed: PackedReader | None,
     ) -> None:
-        self.folder, self.runtime, self.packed = folder, runtime, packed
-        self.skeleton = skeleton.build(config, runtime.dtype)
-        self.skeleton.generation_config = read_generation_config(folder, config)
-        self.skeleton.generation_config.eos_token_id = stop_tokens(self.skeleton) or None
-        self.block_names = skeleton.find_blocks(self.skeleton)
-
-        names = {module: name for name, module in self.skeleton.named_modules()}
-        embedding, head = (
-            self.skeleton.get_input_embeddings(),
-            self.skeleton.get_output_embeddings(),
-        )
-        self.embedding_name, self.head_name = names[embedding], names.get(head, "the head")
-        self.shapes = skeleton.find_matrices(self.skeleton)  # (outputs, inputs), by full name
-        self.block_shapes = {k: v for k, v in self.shapes.items() if not self.in_block(k, None)}
-        if isinstance(embedding, nn.Embedding):
-            self.shapes[self.embedding_name] = embedding.num_embeddings, embedding.embedding_dim
-
+        super().__init__(folder, config, runtime, shards.stored)
+        self.packed, names = packed, Names(self.skeleton, self.renamed)
+        if packed:
+            packed.rename(names.of_module)
         stored = set(packed.names if packed else ())
-        tied = f"{self.head_name}.weight" in self.skeleton.all_tied_weights_keys
-        self._shares_table = tied and self.embedding_name in stored and self.head_name not in stored
+        self._shares_table = self.is_tied and stored & {self.embedding_name, self.head_name} == {
+            self.embedding_name
+        }
         self.weights = Weights(
-            self.skeleton, shards, stored | {self.head_name} if self._shares_table else stored
+            names, shards, stored | {self.head_name} if self._shares_table else stored
         )
-        self.is_tied = tied and not self.weights.untied
+        self.is_tied = self.is_tied and not self.weights.untied
         if packed:
             packed.check(self.shapes, self.weights.unused)
-        self.context = skeleton.context_length(config)
-        self.vocabulary, self.width = self.skeleton.get_input_embeddings().weight.shape
 
-    @cached_property
-    def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self.folder)
+    def on(self, runtime: Runtime) -> "Source":
+        """The same model, run in another way but in the same type."""
+        twin = copy(self)
+        twin.runtime = runtime
+        return twin
 
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the weights and the configuration, wherever the folder lies."""
         config = read_json(self.folder / "config.json")
-        return digest(config, [file_digest(file) for file in self.weights.shards.files])
+        return digest(config, [remembered_digest(file) for file in self.weights.shards.files])
 
     @property
     def backend_record(self) -> dict[str, str]:
@@ -92,16 +82,6 @@ class Source:
             return {"backend": "float", "backend_detail": f"torch, in {self.runtime.dtype}"}
         return {"backend": self.runtime.backend.name, "backend_detail": self.runtime.backend.detail}
 
-    def matrices(self, index: int) -> dict[str, tuple[int, int]]:
-        """The (outputs, inputs) of a block's matrices, by their names within it."""
-        return skeleton.find_matrices(self.skeleton.get_submodule(self.block_names[index]))
-
-    def in_block(self, name: str, index: int | None) -> bool:
-        """Whether the named tensor or module is in that block; for None, in no block."""
-        if index is None:
-            return not name.startswith(self.block_names[0].removesuffix("0"))
-        return name.startswith(f"{self.block_names[index]}.")
-
     def tensor_names(self, index: int | None) -> list[str]:
         """The float tensors of a block; for None, those outside the blocks."""
         return [name for name in self.weights.expected if self.in_block(name, index)]
@@ -109,44 +89,59 @@ class Source:
     def own_block(self, index: int) -> nn.Module:
         """A fresh copy of a block, made of the model's own modules and of packed layers."""
         block = self._copy(self.skeleton.get_submodule(self.block_names[index]))
-        self._fill(block, f"{self.block_names[index]}.", index)
+        self._fill(block, f"{self.block_names[index]}.", index, self.tensor_names(index))
         return block
 
     def block(self, index: int) -> nn.Module:
         """`own_block`, with each float matrix as a `Dense`, which can be tapped and replaced."""
-        block = self.own_block(index)
+        return self.tapped(self.own_block(index))
+
+    def tapped(self, block: nn.Module) -> nn.Module:
+        """Turn an `own_block` into a `block`."""
         for name in skeleton.find_matrices(block):
             block.set_submodule(name, skeleton.Dense(block.get_submodule(name)))
         use_fast_attention(block, self.skeleton)
         return block
 
-    def shell(self, run_block: Callable[..., Any]) -> PreTrainedModel:
-        """The model around its blocks: it calls `run_block(index, *args, **kwargs)` for each."""
-        model = self._outside()
+    def twin(self, block: nn.Module) -> nn.Module:
+        """A copy of a `block` that shares its matrices, until they are replaced."""
+        shared = (m.weight for m in block.modules() if isinstance(m, skeleton.Dense))
+        return self._copy(block, shared)
+
+    def shell(self, run_block: Callable[..., Any], end: str = "both") -> PreTrainedModel:
+        """The model around its blocks: it calls `run_block(index, *args, **kwargs)` for each.
+
+        It holds the `outer_tensors` of that `end`. NaNs that take no memory stand for the others.
+        """
+        model, needed = self._copy(self.skeleton), self.outer_tensors(end)
+        self._fill(model, "", None, [k for k in self.tensor_names(None) if k in needed])
+        for name, like in list(model.named_parameters(remove_duplicate=False)):
+            if like.is_meta and self.in_block(name, None):
+                owner, _, attribute = name.rpartition(".")
+                value = like.new_full((), torch.nan, device=self.runtime.device).expand_as(like)
+                setattr(model.get_submodule(owner), attribute, nn.Parameter(value, False))
         for index, name in enumerate(self.block_names):
             model.get_submodule(name).forward = partial(run_block, index)
         return model
 
     def whole(self, fast: bool = False) -> PreTrainedModel:
         """The entire model, in memory. If `fast`, it is made of `block`s, and cannot be saved."""
-        model = self._outside()
+        model = self._copy(self.skeleton)
+        self._fill(model, "", None, self.tensor_names(None))
         for index, name in enumerate(self.block_names):
             model.set_submodule(name, self.block(index) if fast else self.own_block(index))
         return model
 
-    def _outside(self) -> PreTrainedModel:
-        model = self._copy(self.skeleton)
-        self._fill(model, "", None)
-        return model
-
-    def _copy(self, module: nn.Module) -> Any:
+    def _copy(self, module: nn.Module, shared: Iterable[Any] = ()) -> Any:
         configs = (vars(child).get("config") for child in module.modules())
-        return deepcopy(module, {id(config): config for config in configs if config is not None})
+        return deepcopy(
+            module, {id(each): each for each in (*configs, *shared) if each is not None}
+        )
 
-    def _fill(self, module: nn.Module, prefix: str, index: int | None) -> None:
-        """Give `module`, whose name is `prefix`, the weights of one block or of none."""
+    def _fill(self, module: nn.Module, prefix: str, index: int | None, names: list[str]) -> None:
+        """Give `module`, whose name is `prefix`, the named float tensors, and the packed ones of
+        one block or of none."""
         device, aliases = self.runtime.device, self.weights.aliases
-        names = self.tensor_names(index)
         tensors: dict[str, Tensor] = self.weights.read({aliases.get(name, name) for name in names})
         placed: dict[str, Any] = {}
         for name in names:

@@ -8,12 +8,12 @@ from itertools import groupby
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
 from quant.errors import Refusal, first_line, some
-from quant.files import read_json
+from quant.files import file_stamp, read_json
 
 WEIGHT_FILES = (  # a single file, and the index of a sharded one; the first kind found is used
     ("model.safetensors", "model.safetensors.index.json"),
@@ -76,6 +76,7 @@ class Shards:
     def __init__(self, folder: Path) -> None:
         self.files, promised = self._find(folder)
         self.stored: dict[str, Stored] = {}
+        self._stamps = {file: file_stamp(file) for file in self.files}
         problems = []
         for file in self.files:
             found = _inspect(file)
@@ -102,13 +103,26 @@ class Shards:
         raise Refusal(f"{folder} has no weights: it needs one of {names}.")
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
-        """Copies of the named tensors, so that no shard stays mapped."""
+        """Copies of the named tensors: no shard stays mapped. A shard may not change meanwhile."""
 
         def file_of(name: str) -> Path:
             return self.stored[name].file
 
         tensors: dict[str, Tensor] = {}
         for file, wanted in groupby(sorted(names, key=file_of), key=file_of):
-            mapped = _mapped(file)
-            tensors |= {name: mapped[name].detach().clone() for name in wanted}
+            try:
+                tensors |= _copies(file, list(wanted))
+            finally:
+                if file_stamp(file) != self._stamps[file]:
+                    raise Refusal(
+                        f"{file} has changed while it was in use. Restore it, and run again."
+                    )
         return tensors
+
+
+def _copies(file: Path, names: list[str]) -> dict[str, Tensor]:
+    if file.suffix == ".safetensors":
+        with safe_open(file, "pt", backend="pread") as opened:
+            return {name: opened.get_tensor(name) for name in names}
+    mapped = _mapped(file)
+    return {name: mapped[name].detach().clone() for name in names}

@@ -1,9 +1,17 @@
 """A model without its weights, and what can be learned from its shape alone."""
 
+from collections.abc import Collection, Iterator
+
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.pytorch_utils import Conv1D
 
 from quant.errors import Refusal, first_line
@@ -25,10 +33,14 @@ class Dense(nn.Module):
 
 def build(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     """The model with its parameters on the meta device. Buffers, as rotary tables, are real."""
+    is_multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.sub_configs
+    kind = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
     try:
+        if config.is_encoder_decoder:
+            raise ValueError("it has an encoder")
         with init_empty_weights(include_buffers=False):
-            model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
-    except (ValueError, TypeError, KeyError, ImportError, RuntimeError) as error:
+            model = kind.from_config(config, dtype=dtype, trust_remote_code=False)
+    except (ValueError, TypeError, KeyError, ImportError, RuntimeError, AssertionError) as error:
         raise Refusal(
             f"transformers cannot build this {config.model_type} as a causal language model: "
             f"{first_line(error)}. Name a decoder-only model."
@@ -36,12 +48,32 @@ def build(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     return model.eval().requires_grad_(False)
 
 
-def find_blocks(model: nn.Module) -> list[str]:
-    """The names of the blocks: the members of the module list that holds the most weights."""
+def add_biases(model: PreTrainedModel, stored: Collection[str]) -> list[str]:
+    """Make room for the `stored` biases of a config that asks for them in vain, as MPT's does.
+
+    Returns their names.
+    """
+    added = []
+    for name, module in () if getattr(model.config, "no_bias", True) else model.named_modules():
+        keys = f"{name}.bias", f"{name.removeprefix(model.base_model_prefix + '.')}.bias"
+        if getattr(module, "bias", False) is None and any(key in stored for key in keys):
+            module.bias = nn.Parameter(module.weight.new_empty(len(module.weight)), False)
+            added.append(keys[0])
+    return added
+
+
+def _decoder(model: PreTrainedModel) -> nn.Module:
+    """The language part of a multimodal model; any other model itself."""
+    return model if model.config.get_text_config() is model.config else model.get_decoder()
+
+
+def find_blocks(model: PreTrainedModel) -> list[str]:
+    """The names of the blocks: the members of the decoder's module list with the most weights."""
+    inside = set(_decoder(model).modules())
     lists = {
         name: (sum(parameter.numel() for parameter in module.parameters()), len(module))
         for name, module in model.named_modules()
-        if isinstance(module, nn.ModuleList) and len(module)
+        if isinstance(module, nn.ModuleList) and len(module) and module in inside
     }
     if not lists:
         raise Refusal(f"{type(model).__name__} has no list of blocks, so it cannot be streamed.")
@@ -49,14 +81,34 @@ def find_blocks(model: nn.Module) -> list[str]:
     return [f"{name}.{index}" for index in range(lists[name][1])]
 
 
+def find_towers(model: PreTrainedModel) -> list[str]:
+    """The names of the modules beside the decoder and the head, such as an image encoder."""
+    text = {_decoder(model), model.get_input_embeddings(), model.get_output_embeddings()}
+
+    def beside(module: nn.Module, prefix: str) -> Iterator[str]:
+        for name, child in () if module in text else module.named_children():
+            if text.isdisjoint(child.modules()):
+                yield prefix + name
+            else:
+                yield from beside(child, f"{prefix}{name}.")
+
+    return list(beside(model, ""))
+
+
 def find_matrices(module: nn.Module) -> dict[str, tuple[int, int]]:
-    """The (outputs, inputs) of each weight matrix in `module`."""
-    found = {}
+    """The (outputs, inputs) of each weight matrix in `module`, but for the routers of mixtures."""
+    found, routers = {}, set()
     for name, child in module.named_modules():
-        if isinstance(child, nn.Linear):
+        if isinstance(child, nn.Linear) and child not in routers:
             found[name] = child.out_features, child.in_features
         elif isinstance(child, Conv1D):
             found[name] = child.nf, child.nx
+        elif isinstance(experts := getattr(child, "experts", None), nn.Module):
+            count = getattr(experts, "num_experts", None) or len([*experts.children()])
+            beside = set(child.modules()) - set(experts.modules())
+            routers |= {
+                m for m in beside if isinstance(m, nn.Linear) and m.out_features in (1, count)
+            }
     return found
 
 

@@ -1,12 +1,17 @@
 """A model's tokenizer, and the special tokens that it may or may not have."""
 
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from transformers import AutoTokenizer
 
 from quant.errors import Refusal, first_line
-from quant.files import digest
+from quant.files import digest, read_json
 
 Tokenizer = Any  # transformers' tokenizers share behaviour, but no useful type
 _PROBE = "A short text."
@@ -15,7 +20,8 @@ _PROBE = "A short text."
 def load_tokenizer(location: Path | str) -> Tokenizer:
     remedy = "Copy the model's tokenizer files into that folder."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
+        with _mended(location) as readable:
+            tokenizer = AutoTokenizer.from_pretrained(readable, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises nothing more specific
         raise Refusal(
             f"Cannot load a tokenizer from {location}: {first_line(error)}. {remedy}"
@@ -23,6 +29,40 @@ def load_tokenizer(location: Path | str) -> Tokenizer:
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):  # built from no files at all
         raise Refusal(f"{location} has no tokenizer. {remedy}")
     return tokenizer
+
+
+def mended_files(folder: Path) -> dict[str, dict[str, Any]]:
+    """The tokenizer's files that transformers would misread or choke on, as they should be.
+
+    Early conversions of Llama spell its class `LLaMATokenizer`, and give "" as special tokens.
+    """
+    found = {}
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        settings = read_json(folder / name) if (folder / name).is_file() else {}
+        mended = {k: v for k, v in settings.items() if not (k.endswith("_token") and _is_empty(v))}
+        if isinstance(kind := mended.get("tokenizer_class"), str):
+            mended["tokenizer_class"] = kind.replace("LLaMA", "Llama")
+        if mended != settings:
+            found[name] = mended
+    return found
+
+
+def _is_empty(token: Any) -> bool:
+    return (token.get("content") if isinstance(token, dict) else token) == ""
+
+
+@contextmanager
+def _mended(location: Path | str) -> Iterator[Path | str]:
+    if not (mended := mended_files(Path(location))):
+        yield location
+        return
+    with TemporaryDirectory() as scratch:
+        for file in Path(location).iterdir():
+            if file.suffix in (".json", ".model", ".txt", ".jinja"):
+                shutil.copyfile(file, Path(scratch, file.name))
+        for name, settings in mended.items():
+            Path(scratch, name).write_text(json.dumps(settings), encoding="utf-8")
+        yield scratch
 
 
 def encode(tokenizer: Tokenizer, text: str, special: bool = True) -> list[int]:

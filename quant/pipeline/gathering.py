@@ -1,0 +1,121 @@
+"""Summing the statistics of a stage over the calibration batches."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quant.pipeline.guides import Guide
+from quant.pipeline.passes import Passes
+from quant.pipeline.probes import Stage
+from quant.pipeline.store import Store
+from quant.solver import Statistics
+from quant_kernels.dense import linear
+
+
+@dataclass(frozen=True)
+class Gatherer:
+    """The passes through one block: with its weights so far, and with the float ones."""
+
+    own: Passes
+    original: Passes | None
+    guide: Guide
+    first_weight: float  # the factor on the errors of a window's first token
+
+    def stages(self, places: dict[Stage, torch.device]) -> dict[Stage, Statistics]:
+        """The statistics of each stage that a token reaches, summed in the order of the batches."""
+        found: dict[Stage, Statistics] = {}
+        for batch, tokens in enumerate(self.own.stream.token_spans()):
+            for stage, place in places.items():
+                if (y := self.own.inputs(batch, stage[0])) is None:
+                    continue
+                if stage not in found:
+                    found[stage] = Statistics(y.shape[1], place)
+                if len(y) == tokens.stop - tokens.start:
+                    found[stage].add(y, *self._compare(batch, tokens, stage, y))
+                else:  # it sees only some tokens, and others in the float model
+                    found[stage].add(y)
+            self._release(batch)
+        return found
+
+    def _compare(
+        self, batch: int, tokens: slice, stage: Stage, y: Tensor
+    ) -> tuple[Tensor | None, ...]:
+        """The x, the output gap and the weights that go with y; see `Statistics.add`."""
+        own, original, method = self.own, self.original, self.guide.method
+        layer: Any = own.block.get_submodule(stage[0])
+        x = original.inputs(batch, stage[0]) if original else None
+        x, gap = x if x is not None and x.shape == y.shape else None, None
+        weights = torch.ones(len(y), device=y.device) if method.weighting else None
+        if stage[0] in own.layout.writers and (method.weighting or method.follows_residual):
+            before = own.residual(batch)
+            after = before + layer.forward(y)
+            if original and x is not None and method.follows_residual:
+                x, gap = None, original.residual(batch).sub_(after)
+            if method.weighting:  # by the larger: some layers make or cancel huge activations
+                weights = method.weighting.weights(torch.maximum(before.abs_(), after.abs_()))
+        if x is not None and len(stage) == 1 and len(layer.weight) < y.shape[1]:
+            x, gap = None, linear(x - y, layer.weight)  # the same, in a smaller sum
+        if weights is not None:
+            weights[:: own.stream.hidden.shape(batch)[1]] *= self.first_weight
+        if not own.stream.holds_openings(batch):
+            weights = self.guide.token_weights(stage, tokens, weights)
+        return x, gap, weights
+
+    def _release(self, batch: int) -> None:
+        for passes in filter(None, (self.own, self.original)):
+            passes.release(batch)
+
+    def routing(self, mixture: str) -> "Routing":
+        """What reaches the experts of that name. Each one is then summed with no further pass."""
+        stream = self.own.stream.hidden
+        routing = Routing(self, mixture, stream.like(), stream.like(), [])
+        for batch in range(len(stream)):
+            if arguments := self.own.arguments(batch, f"{mixture}.tap"):
+                y, index, weights = arguments
+                routing.y.append(y.clone())
+                routing.choices.append((index, weights.float()))
+                if (
+                    self.original
+                    and (x := self.original.inputs(batch, f"{mixture}.tap")) is not None
+                ):
+                    routing.x.append(x.clone())
+            self._release(batch)
+        return routing
+
+
+@dataclass(frozen=True)
+class Routing:
+    """A mixture's inputs in both models, and the experts that the quantized model chose."""
+
+    gatherer: Gatherer
+    mixture: str
+    y: Store
+    x: Store  # empty if the method does not compare
+    choices: list[tuple[Tensor, Tensor]]  # each batch's experts and their weights [tokens, top k]
+
+    def stage(self, stage: Stage, place: torch.device) -> Statistics | None:
+        """The statistics of one expert's stage, on the tokens that were sent to it."""
+        number, name = stage[0].removeprefix(f"{self.mixture}.").split(".")
+        found, gatherer = None, self.gatherer
+        for batch, (index, weights) in enumerate(self.choices):
+            tokens, slots = (index == int(number)).nonzero(as_tuple=True)
+            if not len(tokens):
+                continue
+
+            def inputs(
+                passes: Passes, store: Store, batch: int = batch, tokens: Tensor = tokens
+            ) -> Tensor:
+                experts: Any = passes.block.get_submodule(self.mixture)
+                rows = store.rows(batch, tokens)
+                return experts.inner(int(number), rows) if name == experts.writer else rows
+
+            y = inputs(gatherer.own, self.y)
+            x = inputs(gatherer.original, self.x) if gatherer.original and len(self.x) else None
+            found = found or Statistics(y.shape[1], place)
+            # An expert's errors count as much as its outputs do.
+            found.add(
+                y, x, None, weights[tokens, slots] if gatherer.guide.method.weighting else None
+            )
+        return found

@@ -1,0 +1,54 @@
+"""Saying what of a source will not reach the checkpoint as it is, or will not be quantized."""
+
+import re
+
+from quant.console import Fallbacks
+from quant.errors import some
+from quant.formats.folder import side_files
+from quant.source.model import Source
+from quant.source.tokenizer import mended_files
+
+
+def take_inventory(source: Source, fallbacks: Fallbacks) -> None:
+    weights, tokenizer = source.weights, source.tokenizer
+    if weights.unused:
+        fallbacks.add(
+            "tensors",
+            f"transformers' {type(source.skeleton).__name__} has no place for "
+            f"{some(weights.unused)}: they are neither run nor saved.",
+        )
+    if weights.untied:
+        fallbacks.add("tensors", "The config ties tensors that differ; both are kept, untied.")
+    if source.added_biases:
+        fallbacks.add(
+            "tensors",
+            f"{some(source.added_biases, 2)} are run and saved. quant.load reads them, but "
+            f"transformers' own {type(source.skeleton).__name__} leaves biases out.",
+        )
+    if source.towers:
+        fallbacks.add("float", f"Only the language model is quantized, not {some(source.towers)}.")
+    odd = [
+        re.sub(r"\.\d+\.", ".*.", name)
+        for name, tensor in weights.expected.items()
+        if not source.in_block(name, None)
+        and tensor.numel() >= source.width**2
+        and name.removesuffix(".weight") not in source.shapes
+    ]
+    if odd:
+        fallbacks.add(
+            "float", f"{some(dict.fromkeys(odd))} are no plain matrices, and stay in float."
+        )
+    if len(tokenizer) > source.vocabulary:
+        strays = tokenizer.convert_ids_to_tokens(list(range(source.vocabulary, len(tokenizer))))
+        fallbacks.add(
+            "tokenizer",
+            f"The model has no embeddings for {some(map(repr, strays))}: keep them out of text.",
+        )
+    if mended := mended_files(source.folder):
+        fallbacks.add(
+            "tokenizer",
+            f"{some(mended)}: an old class name or empty special tokens are mended, here and in "
+            "the checkpoint.",
+        )
+    if left := side_files(source)[1]:
+        fallbacks.add("files", f"{some(left)} will not be copied to the checkpoint.")

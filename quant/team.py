@@ -1,0 +1,126 @@
+"""The processes that `torchrun` or `accelerate launch` started for one run. Usually there is one.
+
+Every process makes the same calls here in the same order. Only tensors and plain values travel, and
+they arrive on the host. Only the leader touches the run's folder, so no disk need be shared.
+"""
+
+import atexit
+import io
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+from quant.errors import Refusal, first_line
+
+T = TypeVar("T")
+PATIENCE = timedelta(days=7)  # the others wait while the leader samples, saves and evaluates
+_together = ContextVar("together", default=False)
+
+
+def _meet() -> None:
+    """Meet the other processes, if a launcher has started any."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+        with_gpus = torch.cuda.is_available() and dist.is_nccl_available()
+        try:
+            dist.init_process_group("cpu:gloo,cuda:nccl" if with_gpus else "gloo", timeout=PATIENCE)
+        except (ValueError, RuntimeError) as error:
+            raise Refusal(
+                f"WORLD_SIZE is set, but the processes cannot meet: {first_line(error)}. "
+                "Start them with torchrun, or unset it."
+            ) from error
+        atexit.register(dist.destroy_process_group)
+
+
+@contextmanager
+def joined() -> Iterator[None]:
+    """The scope of a run. Outside it, each process works for itself."""
+    _meet()
+    token = _together.set(dist.is_available() and dist.is_initialized())
+    try:
+        yield
+    finally:
+        _together.reset(token)
+
+
+def size() -> int:
+    return dist.get_world_size() if _together.get() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if _together.get() else 0
+
+
+def share(count: int) -> slice:
+    """This process's run of `count` items."""
+    return slice(count * rank() // size(), count * (rank() + 1) // size())
+
+
+def lead(work: Callable[[], T]) -> T:
+    """Have the leader do `work` by itself. Its result, or its refusal, comes to everyone."""
+    if size() == 1:
+        return work()
+    outcome = None
+    if rank() == 0:
+        token = _together.set(False)
+        try:
+            outcome = {"value": work()}
+        except Refusal as refusal:
+            outcome = {"refusal": str(refusal)}
+        finally:
+            _together.reset(token)
+    found = _broadcast(outcome, 0)
+    if "refusal" in found:
+        raise Refusal(found["refusal"])
+    return found["value"]
+
+
+def gather(value: T) -> list[T]:
+    """Each process's `value`, in order of rank."""
+    return [value] if size() == 1 else [_broadcast(value, sender) for sender in range(size())]
+
+
+def add_up(tensor: Tensor) -> None:
+    """Replace `tensor` by its sum over all processes."""
+    if size() > 1:
+        with _connection():
+            dist.all_reduce(tensor)
+
+
+class Workers:
+    """The team, as the solver takes it."""
+
+    def size(self) -> int:
+        return size()
+
+    def map(self, work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+        return [each for own in gather([*map(work, items[share(len(items))])]) for each in own]
+
+
+def _broadcast(value: Any, sender: int) -> Any:
+    buffer = io.BytesIO()
+    if rank() == sender:
+        torch.save(value, buffer)
+    length = torch.tensor(buffer.tell())
+    with _connection():
+        dist.broadcast(length, sender)
+        data = bytearray(buffer.getbuffer()) if rank() == sender else bytearray(int(length))
+        dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), sender)
+    return torch.load(io.BytesIO(data), "cpu", weights_only=True)
+
+
+@contextmanager
+def _connection() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # gloo has no class of its own for a lost peer
+        raise Refusal(
+            f"Another process of this run has ended ({first_line(error)}). Finished blocks are "
+            "kept: mend what it reported, and run again."
+        ) from error
