@@ -1,5 +1,6 @@
 """A run's peak memory and its time, worked out before it starts."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from quant import team
 from quant.config import RunConfig
 from quant.data import self_sampled
-from quant.data.calibration import Calibration
+from quant.data.calibration import LEAST_TOKENS, Calibration
 from quant.devices import product_speed
 from quant.pipeline import needs
 from quant.pipeline.memory import GPU_SLACK, HEADROOM, LIBRARIES, Budget, resident_bytes
@@ -41,7 +42,10 @@ def lay_out(model: Outline, windows: Tensor, method: Method, budget: Budget) -> 
     if not windows.numel():
         return Layout([], 0, room, budget)
     places = [budget.place(needs.hidden(model, windows)) for _ in range(streams)]
-    batches = -(-len(windows) // runtime.batch_size(windows.shape[1])) + 1  # and the openings
+    length = windows.shape[1]
+    batches = -(-len(windows) // runtime.batch_size(length)) + 1  # and the openings
+    if budget.allowance < math.inf and runtime.device.type == "cpu":
+        batches = min(batches, LEAST_TOKENS // runtime.batch_size(length) // length + 2)
     keep = budget.hold(
         streams * needs.paused_pass(model, windows), batches * method.true_sequential
     )

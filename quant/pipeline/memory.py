@@ -109,7 +109,7 @@ class Budget:
         if self.runtime.device.type == "cuda" and self.hold(count, 1):
             return self.runtime.device
         if self.runtime.keeps_activations and count <= min(
-            HEADROOM * self.host, self.allowance / 8
+            HEADROOM * self.host, self.allowance / 12
         ):
             self.host, self.allowance = self.host - count, self.allowance - count
             return torch.device("cpu")

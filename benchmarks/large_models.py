@@ -1,0 +1,125 @@
+"""Peak memory and time on generated Llamas, each run in a process of its own.
+
+    python benchmarks/large_models.py SCRATCH [budget] [growth] [wide]
+
+`budget` needs 7 GiB of disk under SCRATCH. With no parts named, all run.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+
+from quant import solver
+from quant.config import RunConfig
+from quant.overrides import compose
+from quant.pipeline import memory
+from quant.pipeline.methods import build_method
+
+GIB, LENGTH = 2**30, 1024
+
+
+def generate(folder: Path, width: int, blocks: int, vocabulary: int) -> Path:
+    """A random bfloat16 Llama with one shard for each block, made without holding it whole."""
+    sizes = {"hidden_size": width, "intermediate_size": width * 11 // 4, "vocab_size": vocabulary}
+    config = LlamaConfig(**sizes, num_attention_heads=width // 64, num_hidden_layers=1)
+    torch.manual_seed(0)
+    state = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).state_dict()
+    config.num_hidden_layers = blocks
+    config.save_pretrained(folder)
+    shards = {"outer": {k: v for k, v in state.items() if ".layers." not in k}}
+    for index in range(blocks):
+        shards[str(index)] = {k.replace(".0.", f".{index}."): state[k] for k in state if ".0." in k}
+    for name, tensors in shards.items():
+        save_file(tensors, folder / f"{name}.safetensors")
+    files = {key: f"{name}.safetensors" for name, tensors in shards.items() for key in tensors}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    words = Tokenizer(models.WordLevel({str(n): n for n in range(vocabulary)}, "0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    return folder
+
+
+def run(label: str, model: Path, windows: int, *settings: str) -> None:
+    """Quantize, score and sample, and print a row."""
+    scratch = model.parent / "run"
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir()
+    rng = np.random.default_rng(0)
+    for name, count in {"calibration": windows, "test": 1}.items():
+        np.save(scratch / name, rng.integers(1000, size=(count, LENGTH)))
+    paths = f"model={model}", f"out={scratch}/out", f"dataset.path={scratch}/calibration.npy"
+    scored = f"eval.datasets=[{scratch}/test.npy]", "eval.prompts=['1 2']", "eval.max_new_tokens=2"
+    command = [sys.executable, "-m", "quant.run", "json=true", *paths, *scored, *settings]
+    environment = os.environ | {"QUANT_CACHE_DIR": str(scratch / "cache")}
+    results = json.loads(subprocess.check_output(command, env=environment))
+    size, plan = sum(file.stat().st_size for file in model.iterdir()), results["plan"]
+    print(
+        f"{label}: {size / GIB:.2f} GiB, {windows * LENGTH:,} tokens, {' '.join(settings)}: "
+        f"peak {results['peak_memory_bytes'] / GIB:.2f} GiB (forecast {plan['memory_bytes'] / GIB:.2f}), "
+        f"{results['seconds']['quantize']:.0f} s (forecast {plan['seconds']['quantize']:.0f})",
+        flush=True,
+    )
+
+
+def budget(scratch: Path) -> None:
+    for blocks, method in [(2, "plus"), (42, "gptq")]:
+        model = generate(scratch / "large", 2048, blocks, 32000)
+        run(
+            f"{blocks} blocks", model, 2 if blocks > 2 else 8, f"method={method}", "max_memory=2GiB"
+        )
+        shutil.rmtree(model)
+
+
+def growth(scratch: Path) -> None:
+    for blocks, windows in [(2, 32), (20, 32), (2, 320)]:
+        model = generate(scratch / "small", 256, blocks, 4096)
+        run(f"{blocks} blocks", model, windows, "method=plus")
+        shutil.rmtree(model)
+
+
+def solve_wide(name: str, outputs: int = 4096, inputs: int = 16384) -> str:
+    """The peak of summing and solving one matrix, beyond what holds its weights and one batch."""
+    method = build_method(compose("run", RunConfig, {"method": name}))
+    weight, y = (torch.randn(count, inputs).bfloat16() for count in (outputs, LENGTH))
+    gap = torch.randn(LENGTH, outputs) if method.target else None
+    memory.release()
+    memory.reset_peak()
+    before, start = memory.resident_bytes(), time.perf_counter()
+    statistics = solver.Statistics(inputs, y.device)
+    statistics.add(y, None, gap)
+    solver.solve([(weight, solver.Scheme(4, 128, False))], statistics, method, torch.arange(inputs))
+    hessians = (memory.peak_resident_bytes() - before) / (4 * inputs**2)
+    return f"{name}, {outputs} x {inputs}: {hessians:.2f} Hessians, {time.perf_counter() - start:.0f} s"
+
+
+def wide(_: Path) -> None:
+    for name in ("gptq", "plus"):
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            print(process.submit(solve_wide, name).result(), flush=True)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (budget, growth, wide)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scratch", type=Path)
+    parser.add_argument("parts", nargs="*", choices=[*parts, []])
+    args = parser.parse_args()
+    for name in args.parts or parts:
+        parts[name](args.scratch)
+
+
+if __name__ == "__main__":
+    main()
