@@ -66,9 +66,10 @@ def run(label: str, model: Path, windows: int, *settings: str) -> None:
     environment = os.environ | {"QUANT_CACHE_DIR": str(scratch / "cache")}
     results = json.loads(subprocess.check_output(command, env=environment))
     size, plan = sum(file.stat().st_size for file in model.iterdir()), results["plan"]
+    peak, expected = results["peak_memory_bytes"] / GIB, plan["memory_bytes"] / GIB
     print(
         f"{label}: {size / GIB:.2f} GiB, {windows * LENGTH:,} tokens, {' '.join(settings)}: "
-        f"peak {results['peak_memory_bytes'] / GIB:.2f} GiB (forecast {plan['memory_bytes'] / GIB:.2f}), "
+        f"peak {peak:.2f} GiB (forecast {expected:.2f}), "
         f"{results['seconds']['quantize']:.0f} s (forecast {plan['seconds']['quantize']:.0f})",
         flush=True,
     )
@@ -102,7 +103,8 @@ def solve_wide(name: str, outputs: int = 4096, inputs: int = 16384) -> str:
     statistics.add(y, None, gap)
     solver.solve([(weight, solver.Scheme(4, 128, False))], statistics, method, torch.arange(inputs))
     hessians = (memory.peak_resident_bytes() - before) / (4 * inputs**2)
-    return f"{name}, {outputs} x {inputs}: {hessians:.2f} Hessians, {time.perf_counter() - start:.0f} s"
+    seconds = time.perf_counter() - start
+    return f"{name}, {outputs} x {inputs}: {hessians:.2f} Hessians, {seconds:.0f} s"
 
 
 def wide(_: Path) -> None:

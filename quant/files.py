@@ -15,6 +15,8 @@ import xxhash
 
 from quant.errors import Refusal, first_line
 
+MAX_JSON_BYTES = 2**28  # of a config, an index or our own records
+
 
 @contextmanager
 def written_aside(path: Path) -> Iterator[Path]:
@@ -57,6 +59,8 @@ def write_json(path: Path, value: Any) -> None:
 def read_json(path: Path) -> dict[str, Any]:
     """A file that holds one JSON object."""
     try:
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise ValueError(f"it is larger than {MAX_JSON_BYTES // 2**20} MiB")
         value = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise Refusal(f"Cannot read {path}: {first_line(error)}. Restore the file.") from error

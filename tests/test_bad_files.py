@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from safetensors.torch import save_file
 from transformers.models.llama.modeling_llama import LlamaModel
 
@@ -68,6 +70,14 @@ def own_code(folder):
         ),
         (lambda f: change_tensors(f, lambda s: s.pop(f"{UP}.weight")), f"lacks {UP}"),
         (lambda f: change_tensors(f, lambda s: s[f"{UP}.weight"][3, 4].fill_(torch.nan)), UP),
+        (lambda f: tiny.edit_json(f / "config.json", num_hidden_layers=10**9), "at most 2,048"),
+        (lambda f: (f / "config.json").write_text("[" * 10**5), "Cannot read"),
+        (
+            lambda f: change_tensors(
+                f, lambda s: s.update({f"{UP}.weight": s[f"{UP}.weight"].char()})
+            ),
+            f"{UP}.weight holds torch.int8",
+        ),
         (only_a_pickle, "never unpickled"),
         (own_code, "own code"),
     ],
@@ -124,10 +134,15 @@ def test_the_source_is_never_the_output(run, llama):
     assert before == {path: path.read_bytes() for path in folder.iterdir()}
 
 
+def truncate(folder):
+    file = folder / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-10])
+
+
 def other_settings(**changes):
     def damage(folder):
-        settings = json.loads((folder / "config.json").read_text())["quantization_config"]
-        tiny.edit_json(folder / "config.json", quantization_config=settings | changes)
+        stated = json.loads((folder / "config.json").read_text())["quantization_config"]
+        tiny.edit_json(folder / "config.json", quantization_config=stated | changes)
 
     return damage
 
@@ -137,6 +152,14 @@ def other_settings(**changes):
     [
         (other_settings(group_size=64), "group_size=64"),
         (other_settings(bits=3), "bits=3"),
+        (truncate, r"ends before model\.layers\.1\.self_attn\.v_proj\.scales"),
+        (
+            lambda f: change_tensors(
+                f, lambda s: s.update({f"{UP}.qweight": s[f"{UP}.qweight"].long()})
+            ),
+            f"{UP}.qweight is torch.int64",
+        ),
+        (lambda f: change_tensors(f, lambda s: s[f"{UP}.g_idx"][5].fill_(-1)), f"{UP}.g_idx"),
         (other_settings(checkpoint_format="marlin"), "marlin"),
         (lambda f: change_tensors(f, lambda s: s.pop(f"{UP}.qzeros")), f"{UP}.qzeros is missing"),
         (lambda f: change_tensors(f, lambda s: s[f"{UP}.g_idx"][0].fill_(9)), f"{UP}.g_idx"),
@@ -152,3 +175,70 @@ def test_damaged_checkpoints(run, damage, message):
     damage(folder)
     with pytest.raises(Refusal, match=message):
         quant.load(folder, "cpu")
+
+
+@pytest.fixture(scope="module")
+def checkpoint(llama, tmp_path_factory):
+    out = tmp_path_factory.mktemp("packed")
+    quant.quantize(llama, method="rtn", wbits=3, groupsize=40, eval="none", device="cpu", out=out)
+    return out / "model"
+
+
+def is_refused(checkpoint, damage):
+    """Otherwise the damaged copy loads and runs: nothing else may happen."""
+    folder = shutil.copytree(checkpoint, Path("copy"), dirs_exist_ok=True)
+    damage(folder)
+    try:
+        model = quant.load(folder, "cpu")
+    except Refusal as refusal:
+        return str(refusal)
+    assert model(torch.tensor([[1, 5]])).logits.shape == (1, 2, tiny.VOCABULARY)
+    return None
+
+
+sharing_a_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(-2, 2**70) | st.floats() | st.text(max_size=5),
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=4), inner, max_size=2)
+    ),
+    max_leaves=3,
+)
+
+
+@sharing_a_folder
+@given(st.integers(0, 9000), st.binary(min_size=1, max_size=8), st.booleans())
+def test_any_damage_to_the_bytes(checkpoint, position, noise, cut):
+    def damage(folder):
+        data = (folder / "model.safetensors").read_bytes()
+        rest = b"" if cut else data[position + len(noise) :]
+        (folder / "model.safetensors").write_bytes(data[:position] + noise + rest)
+
+    assert is_refused(checkpoint, damage) or not cut
+
+
+@sharing_a_folder
+@given(st.data())
+def test_any_tensor_of_another_shape_or_type_is_named(checkpoint, data):
+    name = data.draw(st.sampled_from(sorted(naive.tensors(checkpoint))))
+    changes = [lambda t: t[:-1], lambda t: t[None], lambda t: t.flatten()[0], torch.Tensor.short]
+    change = data.draw(st.sampled_from(changes))
+    found = is_refused(
+        checkpoint, lambda f: change_tensors(f, lambda s: s.update({name: change(s[name])}))
+    )
+    assert name in found
+
+
+@sharing_a_folder
+@given(
+    st.sampled_from(["bits", "group_size", "sym", "dynamic", "checkpoint_format", "quant_method"]),
+    VALUES,
+)
+def test_any_value_in_the_settings(checkpoint, key, value):
+    refused = is_refused(checkpoint, other_settings(**{key: value}))
+    assert (
+        refused
+        or key in ("sym", "dynamic")
+        or value in (3, 40, "gptq", "gptq_v2")
+        or 32 <= value < 48
+    )

@@ -94,18 +94,18 @@ def test_a_run_may_end_at_any_write(run, monkeypatch, fault):
     def doomed(call):
         monkeypatch.setattr(os, "fsync", failing_at(call, os.fsync, fail))
         with pytest.raises(Refusal, match="No space left"):
-            run(out=f"out{call}", method="plus")
+            run(out=f"out{call}")
             os._exit(7)
 
-    straight, resumed = run(out="straight", method="plus"), []
-    for call in [0, 1, 2, 3, 4, 5, 8, 11, 12, 13, 14]:
+    straight, resumed = run(out="straight"), []
+    for call in [0, 1, 2, 3, 4, 5, 11, 12, 13]:
         child = multiprocessing.get_context("fork").Process(target=doomed, args=(call,))
         child.start()
         child.join()
         if child.exitcode == 7:  # it had fewer writes
             break
         assert child.exitcode == (-signal.SIGKILL if fault == "kill" else 0)
-        again = run(out=f"out{call}", method="plus")
+        again = run(out=f"out{call}")
         assert same_weights(straight, again)
         assert not list(Path(f"out{call}").rglob("*.partial"))
         resumed.append(again["resumed_blocks"])

@@ -14,12 +14,13 @@ from quant.devices import product_speed
 from quant.pipeline import needs
 from quant.pipeline.memory import GPU_SLACK, HEADROOM, LIBRARIES, Budget, resident_bytes
 from quant.solver import Method
+from quant.source.experts import mixtures
 from quant.source.outline import Outline
 
 EFFICIENCY = 0.6  # the share of a plain matrix product's speed that a whole block reaches
 SOLVER_EFFICIENCY = 0.35  # the same for the solver, in float32
 RESTARTS = 3.3  # forward passes through a block for a batch that is not kept paused
-SWEPT_TRIALS = 64  # candidates for each group, which are swept at about a product's speed
+ELEMENTWISE = 2000  # what the work on one weight by itself costs, in operations of a product
 
 
 @dataclass(frozen=True)
@@ -97,37 +98,41 @@ def memory(
 
 
 def operations(
-    model: Outline, windows: Tensor, method: Method, paused: float
+    model: Outline, windows: Tensor, method: Method, layout: Layout, processes: int
 ) -> tuple[float, float]:
-    """Floating-point operations of the walk: on tokens, in the model's type, and in the solver.
+    """One process's floating-point operations: on its `windows`, in the model's type, and in the
+    solver, in float32."""
+    length, config = windows.shape[1], model.skeleton.config.get_text_config()
+    chosen = getattr(config, "num_experts_per_tok", None) or 1
+    experts = max((each.num_experts for each in mixtures(model.skeleton).values()), default=1)
+    forward, sums, solver = 2.0 * length * model.width * len(model.block_names), 0.0, 0.0
+    for name, (m, n) in model.block_shapes.items():
+        reached = min(chosen / experts, 1) if ".experts." in name else 1
+        own = 0.6 if n == model.width else 1  # q, k and v share their sums, as do gate and up
+        forward += reached * 2 * m * n
+        sums += reached * own * n * (n + (2 * min(m, n) if method.target else 0))
+        factoring, per_row = _solver_operations(n, method)
+        solver += own * factoring + m * per_row / processes
 
-    `paused` is the share of batches that stay paused between stages.
-    """
-    shapes, length = model.block_shapes, windows.shape[1]
-    config = model.skeleton.config.get_text_config()
-    chosen = getattr(config, "num_experts_per_tok", 1) / (getattr(config, "num_experts", 0) or 1)
-    active = {name: min(chosen, 1) if ".experts." in name else 1 for name in shapes}
-    forward = sum(2 * m * n * active[name] for name, (m, n) in shapes.items())
-    forward += 2 * length * model.width * len(model.block_names)  # causal attention
-    streams = 1 + method.follows_float_model
-    passes = streams * (paused + (1 - paused) * (RESTARTS if method.true_sequential else 2))
-    passes += 3.5 * bool(method.guidance) + (3.5 * method.tuning.passes + 1 if method.tuning else 0)
+    paused = min(1, layout.keep * model.runtime.batch_size(max(length, 1)) / max(len(windows), 1))
+    again = RESTARTS if method.true_sequential else 2
+    passes = (1 + method.follows_float_model) * (paused + (1 - paused) * again)
+    passes += 3.5 if method.guidance else 0
+    passes += 3.5 * method.tuning.passes + 1 if method.tuning else 0
     passes += 6 * method.distillation.passes if method.distillation else 0
-    sums = solver = 0.0
-    for name, (m, n) in shapes.items():
-        shared = 0.6 if n == model.width else 1  # q, k and v share their sums, as do gate and up
-        sums += shared * active[name] * n * (n + (2 * min(m, n) if method.target else 0))
-        if method.rounding:
-            factors = (
-                1 + bool(method.scaling) + bool(method.target) + 2 * hasattr(method.order, "copies")
-            )
-            products = (
-                3 + 4 * bool(method.target) + 12 * bool(method.refinement) + 4 * bool(method.gain)
-            )
-            solver += shared * factors * n**3 / 3 + products * m * n * n
-        trials = SWEPT_TRIALS * 64 if hasattr(method.grid, "candidates") else 0
-        solver += (2000 + trials) * m * n  # work on each weight by itself
     return windows.numel() * (passes * forward + sums), solver
+
+
+def _solver_operations(n: int, method: Method) -> tuple[float, float]:
+    """For a Hessian [n, n], and for each row that is solved on it."""
+    each_weight = ELEMENTWISE * (3 if hasattr(method.grid, "candidates") else 1)
+    if method.rounding is None:
+        return 0, each_weight * n
+    factorings = (
+        1 + bool(method.scaling) + bool(method.target) + 2 * hasattr(method.order, "copies")
+    )
+    products = 3 + 4 * bool(method.target) + 12 * bool(method.refinement) + 2 * bool(method.gain)
+    return factorings * n**3 / 3, products * n * n + each_weight * n
 
 
 def seconds(
@@ -137,11 +142,8 @@ def seconds(
     runtime, windows = model.runtime, calibration.windows[team.share(len(calibration.windows))]
     speed = EFFICIENCY * product_speed(runtime.device, runtime.dtype)
     layout = lay_out(model, windows, method, Budget.measure(config, runtime, fresh=True))
-    paused = min(
-        1, layout.keep * runtime.batch_size(max(windows.shape[1], 1)) / max(len(windows), 1)
-    )
-    on_tokens, solver = operations(model, windows, method, paused)
-    solver /= SOLVER_EFFICIENCY * product_speed(runtime.device, torch.float32) * team.size()
+    on_tokens, solver = operations(model, windows, method, layout, team.size())
+    solver /= SOLVER_EFFICIENCY * product_speed(runtime.device, torch.float32)
     weights = sum(m * n for m, n in model.block_shapes.values()) + model.vocabulary * model.width
     sampling = self_sampled.seconds_needed(model, calibration.own.numel())
     return {

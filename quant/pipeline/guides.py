@@ -41,7 +41,7 @@ def measure_guides(plan: Plan) -> None:
     source, guidance, journal = plan.source, plan.method.guidance, plan.journal
     if guidance is None or all(journal.has(i, "guide") for i in range(len(plan.blocks))):
         return
-    for index, batches in fisher_flows(source, plan.own_windows, journal.out, "Gradients"):
+    for index, batches in fisher_flows(source, plan.own_windows, journal.scratch, "Gradients"):
         experts = {name for stage in plan.blocks[index].mixtures for name in stage}
         norms: dict[str, list[Tensor]] = {}
         sums: dict[str, solver.Statistics] = {}

@@ -12,6 +12,7 @@ model/                        the checkpoint, which appears whole or not at all
 """
 
 import json
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -56,6 +57,11 @@ class Journal:
         self.out, self.identity = out, json.loads(json.dumps(identity))
         self.checkpoint, self._folder = out / "model", out / "journal"
         self._header, self._records = self._folder / "run.json", self._folder / "records.json"
+
+    @property
+    def scratch(self) -> Path:
+        """Where activations may wait. On another machine than the leader's, `out` is absent."""
+        return self.out if self.out.is_dir() else Path(tempfile.gettempdir())
 
     def _has_work(self) -> bool:
         return self._records.exists() or any(self._folder.glob("*.safetensors"))

@@ -1,7 +1,6 @@
 """Memory budgets, and where activations go under them."""
 
 import ctypes
-import gc
 import math
 import os
 import re
@@ -49,7 +48,6 @@ def peak_resident_bytes() -> int:
 
 def release() -> None:
     """Hand freed memory back, which the C library and torch would keep for themselves."""
-    gc.collect()
     trim()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()

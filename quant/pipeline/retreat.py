@@ -1,5 +1,6 @@
 """What to do when memory runs out in spite of the plan: give something up, and go on."""
 
+import gc
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TypeVar
@@ -44,7 +45,8 @@ def with_retreats(
             if not _is_lack_of_memory(error):
                 raise
             cause = first_line(error)
-        release()  # outside the handler, whose traceback holds the tensors
+        gc.collect()  # outside the handler, whose traceback holds the tensors
+        release()
         if (retreat := next(retreats, None)) is None:
             raise Refusal(
                 f"{step} ran out of memory ({cause}). What was finished is kept: free some memory, "

@@ -156,7 +156,7 @@ def distill(
     steps = _shuffled(list(range(len(batches))), settings.passes, 0)
     optimizer, schedule = settings.optimizer(knobs, len(steps))
     for batch in progress(steps, "Distilling"):
-        tape = Tape(shell, batches[batch], partial(Store, place, device, plan.journal.out))
+        tape = Tape(shell, batches[batch], partial(Store, place, device, plan.journal.scratch))
         tape.forward(map(load, range(count)))
         wanted = [chunk for window in teacher[batch] for chunk in window.split(shell.chunk_length)]
         tape.turn(partial(_kl_gradient, shell, iter(wanted)))

@@ -86,7 +86,7 @@ def _start(plan: Plan, fallbacks: Fallbacks) -> Streams | None:
                 "memory", f"Calibration activations wait in {place or 'a file'}, to save memory."
             )
         streams.append(
-            shell.embed(plan.own_windows, Store(place, device, plan.journal.out), openings)
+            shell.embed(plan.own_windows, Store(place, device, plan.journal.scratch), openings)
         )
     quantized, *original = streams
     return Streams(quantized, next(iter(original), None), layout.keep, first_weight, layout.room)

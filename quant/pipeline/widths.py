@@ -97,7 +97,7 @@ def _measure(plan: Plan, windows: Tensor) -> Tensor:
     """
     source, costs = plan.source, {}
     schemes = [replace(plan.choice.default, bits=bits) for bits in WIDTHS]
-    for index, batches in fisher_flows(source, windows, plan.journal.out, "Sensitivity"):
+    for index, batches in fisher_flows(source, windows, plan.journal.scratch, "Sensitivity"):
         stages, shapes = plan.blocks[index].stages, source.matrices(index)
         device = source.runtime.device
         # Solving on the fully weighted H would fit its few heavy tokens, and flatter the result.

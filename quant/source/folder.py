@@ -1,5 +1,6 @@
 """Finding a model's folder, and reading its configuration."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from quant.errors import Refusal, first_line
 from quant.files import read_json
 from quant.source.shards import WEIGHT_FILES, shard_names
 
+MAX_COUNT = 2048  # of blocks, and of a block's experts
+_COUNTS = re.compile(r"(n|num)_(hidden_|local_|routed_)?(layers?|experts)")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*", "NOTICE*"]
 
 
@@ -57,7 +60,9 @@ def _download(repo: str) -> Path:
 
 def read_config(folder: Path) -> tuple[PreTrainedConfig, dict[str, Any] | None]:
     """The model's configuration, and apart from it any quantization settings."""
-    settings = read_json(folder / "config.json").get("quantization_config")
+    document = read_json(folder / "config.json")
+    settings = document.get("quantization_config")
+    _check_counts(document, folder)
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (
@@ -78,6 +83,17 @@ def read_config(folder: Path) -> tuple[PreTrainedConfig, dict[str, Any] | None]:
     if not isinstance(settings, dict | None):
         raise Refusal(f"quantization_config in {folder / 'config.json'} is not an object.")
     return config, settings
+
+
+def _check_counts(document: dict[str, Any], folder: Path) -> None:
+    """Building the model comes before comparing it with its weights, so it must not take hours."""
+    for part in (document, *(value for value in document.values() if isinstance(value, dict))):
+        for key, value in part.items():
+            if _COUNTS.fullmatch(key) and isinstance(value, int) and not 0 <= value <= MAX_COUNT:
+                raise Refusal(
+                    f"{folder / 'config.json'} has {key}={value}, and at most {MAX_COUNT:,} can be "
+                    "built. Restore the file."
+                )
 
 
 def read_generation_config(folder: Path, config: PreTrainedConfig) -> GenerationConfig:

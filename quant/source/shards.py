@@ -1,8 +1,10 @@
 """The tensors in a folder's safetensors or `.bin` shards: checked at once, read on demand."""
 
+import json
 import pickle
 import zipfile
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -67,7 +69,26 @@ def _inspect(file: Path) -> dict[str, Stored] | str:
     except pickle.UnpicklingError:
         return "is damaged, or holds objects other than tensors, which are never unpickled"
     except _UNREADABLE as error:
-        return f"is damaged or cut short ({first_line(error)})"
+        return f"is damaged or cut short ({_cut_off(file) or first_line(error)})"
+
+
+def _cut_off(file: Path) -> str | None:
+    """Which tensors a truncated safetensors file has lost, if its header is whole."""
+    with (
+        suppress(
+            OSError, ValueError, KeyError, TypeError, AttributeError, IndexError, RecursionError
+        ),
+        file.open("rb") as handle,
+    ):
+        header = json.loads(handle.read(min(int.from_bytes(handle.read(8), "little"), 10**8)))
+        header.pop("__metadata__", None)
+        ends, left = (
+            {k: v["data_offsets"][1] for k, v in header.items()},
+            file.stat().st_size - handle.tell(),
+        )
+        if lost := sorted((name for name in ends if ends[name] > left), key=ends.__getitem__):
+            return f"it ends before {some(lost, 3)}"
+    return None
 
 
 class Shards:

@@ -1,0 +1,45 @@
+"""The forecast for models and GPUs that are not at hand. Nothing here is measured.
+
+python benchmarks/forecast_table.py
+"""
+
+import math
+from pathlib import Path
+
+import torch
+from transformers import LlamaConfig
+
+from quant.config import RunConfig
+from quant.devices import Runtime
+from quant.overrides import compose
+from quant.pipeline import forecast, needs
+from quant.pipeline.memory import GPU_SLACK, Budget
+from quant.pipeline.methods import build_method
+from quant.source.outline import Outline
+from quant_kernels import Backend
+
+CARD = Runtime(torch.device("cuda", 0), torch.bfloat16, Backend("triton", "assumed"))
+CARD_BYTES, TOKEN_SPEED, SOLVER_SPEED = 80 * 10**9, 400e12, 15e12
+MODELS = {"8B": (4096, 14336, 32), "70B": (8192, 28672, 80), "405B": (16384, 53248, 126)}
+
+
+def main() -> None:
+    print("| Model | Method | Least GPU memory | One GPU | Eight GPUs |\n|---|---|---|---|---|")
+    for name, (width, inner, blocks) in MODELS.items():
+        sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": blocks}
+        heads = {"num_attention_heads": width // 128, "num_key_value_heads": 8}
+        model = Outline(Path(), LlamaConfig(**sizes, **heads, vocab_size=128256), CARD)
+        for kind in ("gptq", "plus"):
+            method, cells = build_method(compose("run", RunConfig, {"method": kind})), []
+            for cards in (1, 8):
+                windows = torch.zeros(128 // cards, 2048)
+                budget = Budget(CARD, 2**40, CARD_BYTES - GPU_SLACK, math.inf)
+                layout = forecast.lay_out(model, windows, method, budget)
+                on_tokens, solver = forecast.operations(model, windows, method, layout, cards)
+                cells.append(f"{(on_tokens / TOKEN_SPEED + solver / SOLVER_SPEED) / 60:.0f} min")
+            least = needs.quantizing(model, windows, method, CARD_BYTES)["cuda"] + GPU_SLACK
+            print(f"| {name} | `{kind}` | {least / 2**30:.1f} GiB | {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()
