@@ -66,7 +66,7 @@ def lead(work: Callable[[], T]) -> T:
     """Have the leader do `work` by itself. Its result, or its refusal, comes to everyone."""
     if size() == 1:
         return work()
-    outcome = None
+    outcome: dict[str, Any] = {}
     if rank() == 0:
         token = _together.set(False)
         try:

@@ -1,8 +1,10 @@
-# `plus`, and then what gradients can add. One block is in memory at a time.
+# `plus` on more text, and then what gradients can add. One block is in memory at a time.
 defaults: [plus, _self_]
 name: tuned
 augmentation:
   _target_: quant.solver.OwnText
+target:
+  alpha: 0.7    # more text bears a fuller correction
 guidance:
   _target_: quant.solver.EndLoss
 tuning:

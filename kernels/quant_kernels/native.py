@@ -5,6 +5,7 @@ import importlib.util
 import os
 from ctypes import c_char_p, c_float, c_int, c_int64, c_void_p
 from functools import cache
+from typing import Any
 
 INSTRUCTION_SETS = ("avx512_vnni", "avx2", "neon", "portable")  # fastest first
 
@@ -22,7 +23,7 @@ def library() -> ctypes.CDLL | None:
     loaded.quant_sweep.argtypes = [c_void_p, c_void_p, c_int]
     if loaded.quant_has_bfloat16():
         loaded.quant_gram.argtypes = [c_void_p] * 3 + [c_int64] * 3 + [c_int]
-        sizes = [c_int64] * 5 + [c_float, c_int]
+        sizes: list[Any] = [c_int64] * 5 + [c_float, c_int]
         loaded.quant_attention.argtypes = [c_void_p] * 5 + sizes
         loaded.quant_attention_backward.argtypes = [c_void_p] * 7 + sizes
     return loaded

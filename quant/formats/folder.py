@@ -38,7 +38,8 @@ Parts = Callable[[], Iterable[dict[str, Tensor]]]  # the tensors, a few at a tim
 
 def side_files(source: Source) -> tuple[list[Path], list[str]]:
     """The source's files that a checkpoint takes along, and the names of those that it does not."""
-    copied, left = [], []
+    copied: list[Path] = []
+    left = []
     for path in sorted(source.folder.iterdir()):
         is_read = path.name.endswith(".index.json") or path in source.weights.shards.files
         if path.name.startswith(".") or path.name in _WRITTEN or is_read:
@@ -99,7 +100,8 @@ def _without_values(part: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def _write_weights(folder: Path, parts: Parts) -> None:
     """The library would hold a whole shard in memory, so headers come first and then each part."""
-    shards, places = list(_shards(parts)), {}
+    shards = list(_shards(parts))
+    places: dict[str, tuple[Path, int]] = {}
     for number, shard in enumerate(shards, start=1):
         name = "model" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}"
         file = folder / f"{name}.safetensors"

@@ -14,7 +14,6 @@ from quant.errors import Refusal, some
 from quant.pipeline import needs
 from quant.pipeline.gathering import Gatherer
 from quant.pipeline.guides import read_guide
-from quant.pipeline.memory import trim
 from quant.pipeline.passes import Passes
 from quant.pipeline.plan import Plan
 from quant.pipeline.pooling import pooled
@@ -75,8 +74,6 @@ def quantize_block(
         for stage, found in _statistics(plan, index, stages, gatherer, streams.room, fallbacks):
             solve(stage, found.pop(stage, None))
             replace_weights(stage if method.true_sequential else ())
-            if plan.config.max_memory:
-                trim()
         replace_weights([] if method.true_sequential else [n for stage in stages for n in stage])
 
         if original:

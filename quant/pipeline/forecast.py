@@ -17,6 +17,7 @@ from quant.solver import Method
 from quant.source.experts import mixtures
 from quant.source.outline import Outline
 
+WASTE, MOST_WASTE = 0.42, 2**30  # what the allocator holds beyond what is in use
 EFFICIENCY = 0.6  # the share of a plain matrix product's speed that a whole block reaches
 SOLVER_EFFICIENCY = 0.35  # the same for the solver, in float32
 RESTARTS = 3.3  # forward passes through a block for a batch that is not kept paused
@@ -63,7 +64,10 @@ def memory(
     tests: list[Tensor],
     packed_bytes: int,
 ) -> dict[str, int]:
-    """The peak of `memory_bytes` and of `gpu_memory_bytes`. Refuses a run that would not fit."""
+    """The peak of `memory_bytes` and of `gpu_memory_bytes`. Refuses a run that would not fit.
+
+    `memory_is_tight` says that the run cannot afford the allocator's usual waste.
+    """
     start = Budget.measure(config, model.runtime, fresh=True)
     windows = calibration.windows[team.share(len(calibration.windows))]
     ends = [lay_out(model, windows, method, start).left]
@@ -91,8 +95,11 @@ def memory(
             step(count, "")
     host = start.host - min(end.host for end in ends)
     on_gpu = model.runtime.device.type == "cuda"
+    is_tight = 2 * host > start.host
+    host += 0 if is_tight else min(int(WASTE * host), MOST_WASTE)
     return {
         "memory_bytes": resident_bytes() + LIBRARIES + host,
+        "memory_is_tight": is_tight,
         "gpu_memory_bytes": on_gpu * (GPU_SLACK + start.gpu - min(e.gpu for e in ends)),
     }
 

@@ -56,7 +56,8 @@ class Gatherer:
             if method.weighting:  # by the larger: some layers make or cancel huge activations
                 weights = method.weighting.weights(torch.maximum(before.abs_(), after.abs_()))
         if x is not None and len(stage) == 1 and len(layer.weight) < y.shape[1]:
-            x, gap = None, linear(x - y, layer.weight)  # the same, in a smaller sum
+            gap = linear(x - y, layer.weight)  # the same, in a smaller sum
+            x = None
         if weights is not None:
             weights[:: own.stream.hidden.shape(batch)[1]] *= self.first_weight
         if not own.stream.holds_openings(batch):

@@ -16,7 +16,7 @@ from quant.devices import dtype_name
 from quant.files import read_json, write_json
 from quant.formats import open_model
 from quant.pipeline.entries import save_checkpoint
-from quant.pipeline.memory import peak_resident_bytes, release, reset_peak
+from quant.pipeline.memory import no_waste, peak_resident_bytes, release, reset_peak
 from quant.pipeline.own_text import with_own_text
 from quant.pipeline.plan import Plan
 from quant.pipeline.preflight import preflight
@@ -43,6 +43,7 @@ def execute(config: RunConfig, out_is_parent: bool = False) -> dict[str, Any]:
         say(describe_plan(_planned(plan, fallbacks), with_modules=True))
 
         with (
+            no_waste(plan.forecast["memory_is_tight"]),
             plan.journal.claimed(),
             closing(Tracker(config, plan.journal.out, fallbacks)) as tracker,
         ):

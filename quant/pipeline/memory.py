@@ -3,10 +3,13 @@
 import ctypes
 import math
 import os
+import platform
 import re
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -21,6 +24,7 @@ HEADROOM = 0.8  # the share of spare memory that is handed out: allocators waste
 ALLOWANCE = 2**30  # of host memory for activations without `max_memory`, so the peak stays flat
 LIBRARIES = 96 * 2**20  # code and scratch that the host's libraries bring in when first used
 GPU_SLACK = 384 * 2**20  # for cuBLAS's workspace, kernels and the allocator's gaps
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's parameters
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -54,8 +58,30 @@ def release() -> None:
 
 
 def trim() -> None:
-    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
-        library.malloc_trim(0)
+    if glibc := _glibc():
+        glibc.malloc_trim(0)
+
+
+@contextmanager
+def no_waste(wanted: bool) -> Iterator[None]:
+    """Give every large tensor pages of its own, which go back to the system when it is freed.
+
+    glibc's heap otherwise holds some 40% more than is in use. This makes a run up to half slower.
+    """
+    glibc = _glibc() if wanted else None
+    if glibc:
+        glibc.mallopt(_MMAP_THRESHOLD, 2**20)
+    try:
+        yield
+    finally:
+        if glibc:  # the values that it would have settled on by itself
+            glibc.mallopt(_MMAP_THRESHOLD, 2**25)
+            glibc.mallopt(_TRIM_THRESHOLD, 2**26)
+
+
+@cache
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def _host_limit() -> int:

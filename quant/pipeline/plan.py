@@ -29,7 +29,7 @@ class Plan:
     calibration: Calibration
     test_sets: dict[str, TestSet]
     journal: Journal
-    forecast: dict[str, Any]  # `memory_bytes`, `gpu_memory_bytes` and `seconds`
+    forecast: dict[str, Any]  # of memory and time; see forecast.py
 
     def on(self, runtime: Runtime) -> "Plan":
         return replace(self, source=self.source.on(runtime))

@@ -91,7 +91,8 @@ def probe(block: nn.Module, call: Call, hidden: Tensor, with_folds: bool) -> Blo
         ):
             bypassed += [] if trace().added.isfinite().all() else [name]
 
-    stages, owners = [], {}
+    stages = []
+    owners: dict[Stage, str] = {}
     for stage in by_input.values():
         parts = (
             _expert_stages(stage[0], experts[stage[0]]) if stage[0] in experts else {stage: None}
@@ -108,13 +109,16 @@ def _expert_stages(prefix: str, experts: Experts) -> dict[Stage, Fold | None]:
     stages: dict[Stage, Fold | None] = {}
     for expert in range(experts.num_experts):
         readers = tuple(f"{prefix}.{expert}.{name}" for name in experts.readers)
-        inputs = experts.get_submodule(f"{expert}.{experts.writer}").weight.shape[1]
-        fold = Fold(readers[-1], torch.arange(inputs), 0.0) if experts.has_plain_gate else None
+        fold = (
+            Fold(readers[-1], torch.arange(experts.inner_width), 0.0)
+            if experts.has_plain_gate
+            else None
+        )
         stages |= {readers: None, (f"{prefix}.{expert}.{experts.writer}",): fold}
     return stages
 
 
-def _widened(layer: Dense, x: Tensor) -> Tensor:
+def _widened(layer: Any, x: Tensor) -> Tensor:
     """A matrix's output in float32, with no float32 copy of the whole of it."""
     y = torch.cat([x @ layer.weight[rows].float().T for rows in row_spans(layer.weight)], dim=-1)
     return y if layer.bias is None else y + layer.bias

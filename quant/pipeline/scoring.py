@@ -17,7 +17,7 @@ from quant.errors import Refusal
 from quant.files import cache_folder
 from quant.formats import open_model
 from quant.pipeline import needs
-from quant.pipeline.memory import Budget, release
+from quant.pipeline.memory import Budget, no_waste, release
 from quant.pipeline.replay import Shell
 from quant.pipeline.retreat import with_retreats
 from quant.pipeline.sampling import encode_prompt, samples
@@ -44,12 +44,13 @@ def evaluate_checkpoint(config: EvaluateConfig) -> dict[str, Any]:
         check_tokens(test_set.windows, reference or model, name)
     for prompt in config.eval.prompts:
         encode_prompt(model, prompt)
-    return {
-        "eval": score_all(model, reference, test_sets, config, cache_folder(), fallbacks),
-        "samples": samples(model, config.eval, config, fallbacks),
-        **model.backend_record,
-        "fallbacks": fallbacks.records,
-    }
+    with no_waste(bool(config.max_memory)):
+        return {
+            "eval": score_all(model, reference, test_sets, config, cache_folder(), fallbacks),
+            "samples": samples(model, config.eval, config, fallbacks),
+            **model.backend_record,
+            "fallbacks": fallbacks.records,
+        }
 
 
 @torch.no_grad()

@@ -58,8 +58,7 @@ def survey(source: Source, with_folds: bool) -> list[BlockPlan]:
 def _check_experts(block: nn.Module, hidden: Tensor, dtype: torch.dtype, prefix: str) -> None:
     """The experts were split into matrices; compare one with transformers' own code."""
     for name, experts in mixtures(block).items():
-        inputs = experts.get_submodule(f"0.{experts.readers[0]}").in_features
-        x = torch.randn(8, inputs, generator=torch.Generator().manual_seed(0)).to(hidden)
+        x = torch.randn(8, experts.width, generator=torch.Generator().manual_seed(0)).to(hidden)
         arguments = x, x.new_zeros(8, 1, dtype=torch.int64), x.new_full((8, 1), 0.5)
         _check_same(experts.as_fused()(*arguments), experts(*arguments), dtype, f"{prefix}.{name}")
 

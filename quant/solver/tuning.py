@@ -48,8 +48,8 @@ class _Schedule:
 class BlockTuning(_Schedule):
     """Tune a block's codes and scales so that its output approaches the float model's."""
 
-    passes: int = 2
-    scale_rate: float = 1e-3
+    passes: int = 1
+    scale_rate: float = 2e-3
     code_rate: float = 0.02
 
 
@@ -57,7 +57,7 @@ class BlockTuning(_Schedule):
 class Distillation(_Schedule):
     """Tune all scales at once, on the KL divergence from the float model."""
 
-    passes: int = 2
+    passes: int = 1
     scale_rate: float = 2e-3
 
 

@@ -44,6 +44,9 @@ class Experts(nn.Module):
         self.num_experts: int = len(fused.down_proj)
         self.readers: tuple[str, ...] = names[:2] if fused.has_gate else names[1:2]
         self.writer = names[2]
+        self.inner_width, self.width = fused.down_proj.shape[1:][
+            :: 1 if fused.is_transposed else -1
+        ]
         self.has_plain_gate = fused.has_gate and type(fused)._apply_gate is _default_apply_gate
         self.tap = _Tap()
         for expert in range(self.num_experts):
@@ -57,8 +60,7 @@ class Experts(nn.Module):
     def slices(self) -> dict[str, Slice]:
         """By the name of each parameter in this module."""
         fused: Any = self.fused
-        inner = fused.down_proj.shape[1 if fused.is_transposed else 2]
-        halves = [slice(inner), slice(inner, None)]
+        halves = [slice(self.inner_width), slice(self.inner_width, None)]
         halves = halves if fused.is_concatenated else [slice(0, None, 2), slice(1, None, 2)]
         sources = [("gate_up_proj", rows) for rows in halves]
         sources = sources if fused.has_gate else [("up_proj", slice(None))]
@@ -95,7 +97,8 @@ class Experts(nn.Module):
     def as_fused(self) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         """transformers' own forward pass, as if every expert were the first."""
         twin: Any = copy(self.fused)
-        twin._parameters, first = {}, {}
+        twin._parameters = {}
+        first: dict[str, Tensor] = {}
         for name, where in self.slices().items():
             if where.expert == 0:
                 owner, _, kind = name.rpartition(".")
