@@ -122,6 +122,11 @@ def test_a_matrix_that_is_read_and_never_called(run, tmp_path):
     assert run(folder, skip=["mixer.dt_proj"], **{"eval.prompts": ["the cat"]})["samples"]
 
 
+def test_a_model_that_reaches_into_its_blocks(run, tmp_path):
+    with pytest.raises(Refusal, match="from outside their blocks"):
+        run(tiny.save("rwkv", tmp_path / "source"))
+
+
 def test_the_source_is_never_the_output(run, llama):
     folder = shutil.copytree(llama, Path("parent/model"))
     Path("link").symlink_to(folder)

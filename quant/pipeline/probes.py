@@ -1,7 +1,7 @@
 """Experiments on a float32 block, which find its structure without knowing its architecture."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -47,7 +47,7 @@ class BlockPlan:
     stages: list[Stage]  # in the order in which they run
     writers: list[str]  # matrices whose outputs are added straight into the residual stream
     folds: dict[Stage, Fold]
-    bypassed: list[str]  # matrices whose weights the block reads without calling them
+    bypassed: list[str]  # matrices whose weights the block reads itself
     mixtures: dict[Stage, str]  # for each expert's stages, the name of its `Experts`
 
 
@@ -84,12 +84,8 @@ def probe(block: nn.Module, call: Call, hidden: Tensor, with_folds: bool) -> Blo
         if fold := next((f for f in found if _is_harmless(block, stage, f, seen, trace)), None):
             folds[stage] = fold
     alone = {stage[0] for stage in by_input.values() if len(stage) == 1}
-    bypassed = []
-    for name in matrices.keys() - seen.inputs.keys():
-        with _changed(
-            matrices[name], lambda _, w: w.new_full((), torch.nan).expand_as(w), ("weight",)
-        ):
-            bypassed += [] if trace().added.isfinite().all() else [name]
+    with watching_weights(block, matrices) as bypassed:
+        call.run(block, hidden.float().clone())
 
     stages = []
     owners: dict[Stage, str] = {}
@@ -102,6 +98,34 @@ def probe(block: nn.Module, call: Call, hidden: Tensor, with_folds: bool) -> Blo
         folds |= {part: fold for part, fold in parts.items() if fold and with_folds}
     writers = [name for name in _writers(seen) if name in alone]
     return BlockPlan(stages, writers, folds, sorted(bypassed), owners)
+
+
+class _Opaque(nn.Module):
+    """A matrix as it is once packed, when it has no `weight`; but this notes who asks for that."""
+
+    def __init__(self, layer: Any, on_read: Callable[[], None]) -> None:
+        super().__init__()
+        self.layer, self.bias, self._on_read = layer, layer.bias, on_read
+
+    @property
+    def weight(self) -> Tensor:
+        self._on_read()
+        return self.layer.weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer(x)
+
+
+@contextmanager
+def watching_weights(module: nn.Module, names: Iterable[str]) -> Iterator[set[str]]:
+    """Collects those of the named matrices whose weights anything but they themselves reads."""
+    read: set[str] = set()
+    layers = {name: module.get_submodule(name) for name in names}
+    for name, layer in layers.items():
+        module.set_submodule(name, _Opaque(layer, partial(read.add, name)))
+    yield read
+    for name, layer in layers.items():
+        module.set_submodule(name, layer)
 
 
 def _expert_stages(prefix: str, experts: Experts) -> dict[Stage, Fold | None]:

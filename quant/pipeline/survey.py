@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quant.errors import Refusal
-from quant.pipeline.probes import BlockPlan, probe
+from quant.errors import Refusal, some
+from quant.pipeline.probes import BlockPlan, probe, watching_weights
 from quant.pipeline.replay import Call, Shell, hidden_of
 from quant.source.experts import mixtures
 from quant.source.model import Source
@@ -24,7 +24,13 @@ def survey(source: Source, with_folds: bool) -> list[BlockPlan]:
     shape = (2, 2, min(TOKENS, source.context or TOKENS))
     count = max(2, source.vocabulary * 9 // 10)  # special tokens, as for images, come last
     tokens, others = torch.randint(count, shape, generator=torch.Generator().manual_seed(0))
-    expected, _ = shell.enter(tokens)
+    with watching_weights(shell.model, source.block_shapes) as read:
+        expected, _ = shell.enter(tokens)
+    if read:
+        raise Refusal(
+            f"This model reads the weights of {some(sorted(read))} from outside their blocks. "
+            "This architecture cannot be quantized yet."
+        )
     _, calls = shell.enter(others)  # a run reuses one batch's arguments for all
     plans: list[BlockPlan] = []
     by_kind: dict[str, BlockPlan] = {}  # blocks that are built alike are probed once
