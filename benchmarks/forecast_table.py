@@ -12,14 +12,14 @@ from transformers import LlamaConfig
 from quant.config import RunConfig
 from quant.devices import Runtime
 from quant.overrides import compose
-from quant.pipeline import forecast, needs
+from quant.pipeline import duration, forecast, needs
 from quant.pipeline.memory import GPU_SLACK, Budget
 from quant.pipeline.methods import build_method
 from quant.source.outline import Outline
 from quant_kernels import Backend
 
 CARD = Runtime(torch.device("cuda", 0), torch.bfloat16, Backend("triton", "assumed"))
-CARD_BYTES, TOKEN_SPEED, SOLVER_SPEED = 80 * 10**9, 400e12, 15e12
+CARD_BYTES, SPEEDS = 80 * 10**9, [600e12, 45e12]  # FLOP/s in bfloat16 and in float32
 MODELS = {"8B": (4096, 14336, 32), "70B": (8192, 28672, 80), "405B": (16384, 53248, 126)}
 
 
@@ -35,8 +35,8 @@ def main() -> None:
                 windows = torch.zeros(128 // cards, 2048)
                 budget = Budget(CARD, 2**40, CARD_BYTES - GPU_SLACK, math.inf)
                 layout = forecast.lay_out(model, windows, method, budget)
-                on_tokens, solver = forecast.operations(model, windows, method, layout, cards)
-                cells.append(f"{(on_tokens / TOKEN_SPEED + solver / SOLVER_SPEED) / 60:.0f} min")
+                seconds = duration.walk_seconds(model, windows, method, layout, cards, SPEEDS)
+                cells.append(f"{seconds / 60:.0f} min")
             least = needs.quantizing(model, windows, method, CARD_BYTES)["cuda"] + GPU_SLACK
             print(f"| {name} | `{kind}` | {least / 2**30:.1f} GiB | {' | '.join(cells)} |")
 

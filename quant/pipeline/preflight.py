@@ -16,7 +16,7 @@ from quant.data.evaluation import load_test_sets
 from quant.errors import Problems, Refusal, some
 from quant.files import digest
 from quant.formats import open_float, open_outline
-from quant.pipeline import forecast, methods, needs, widths
+from quant.pipeline import duration, forecast, methods, needs, widths
 from quant.pipeline.guides import MAX_ROWS
 from quant.pipeline.inventory import take_inventory
 from quant.pipeline.journal import Journal, check_apart
@@ -90,7 +90,7 @@ def _checked(
         attempt(_check_disk, out, _disk_needed(plan))
     if peaks is None:
         return None
-    times = forecast.seconds(config, source, method, calibration, tests)
+    times = duration.seconds(config, source, method, calibration, tests)
     take_inventory(source, fallbacks)
     return replace(plan, forecast=peaks | {"seconds": times})
 
