@@ -24,7 +24,7 @@ MODELS = {"8B": (4096, 14336, 32), "70B": (8192, 28672, 80), "405B": (16384, 532
 
 
 def main() -> None:
-    print("| Model | Method | Least GPU memory | One GPU | Eight GPUs |\n|---|---|---|---|---|")
+    print("| Model | Method | GPU memory | One GPU | Eight GPUs |\n|---|---|---|---|---|")
     for name, (width, inner, blocks) in MODELS.items():
         sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": blocks}
         heads = {"num_attention_heads": width // 128, "num_key_value_heads": 8}
@@ -36,7 +36,7 @@ def main() -> None:
                 budget = Budget(CARD, 2**40, CARD_BYTES - GPU_SLACK, math.inf)
                 layout = forecast.lay_out(model, windows, method, budget)
                 seconds = duration.walk_seconds(model, windows, method, layout, cards, SPEEDS)
-                cells.append(f"{seconds / 60:.0f} min")
+                cells.append(f"{seconds / 60:.{int(seconds < 600)}f} min")
             least = needs.quantizing(model, windows, method, CARD_BYTES)["cuda"] + GPU_SLACK
             print(f"| {name} | `{kind}` | {least / 2**30:.1f} GiB | {' | '.join(cells)} |")
 

@@ -134,6 +134,10 @@ class RunConfig(CommonConfig):
     eval: EvalConfig
     wandb: WandbConfig
 
+    @property
+    def packs_tables(self) -> bool:
+        return bool(self.head_bits or self.embedding_bits)
+
     @field_validator("groupsize")
     @classmethod
     def _possible_group(cls, size: int | str) -> int | str:

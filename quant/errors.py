@@ -37,10 +37,6 @@ class Problems:
             self.found.append(str(refusal))
             return None
 
-    def report(self) -> None:
-        """Raise one refusal for all, if there were any."""
+    def message(self) -> str:
         found = list(dict.fromkeys(self.found))
-        if len(found) > 1:
-            raise Refusal("\n- ".join([f"There are {len(found)} problems.", *found]))
-        if found:
-            raise Refusal(found[0])
+        return "\n- ".join([f"There are {len(found)} problems."] * (len(found) > 1) + found)

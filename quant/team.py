@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -21,32 +22,65 @@ from quant.errors import Refusal, first_line
 
 T = TypeVar("T")
 PATIENCE = timedelta(days=7)  # the others wait while the leader samples, saves and evaluates
+_BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 _together = ContextVar("together", default=False)
 
 
-def _meet() -> None:
-    """Meet the other processes, if a launcher has started any."""
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
-        with_gpus = torch.cuda.is_available() and dist.is_nccl_available()
-        try:
-            dist.init_process_group("cpu:gloo,cuda:nccl" if with_gpus else "gloo", timeout=PATIENCE)
-        except (ValueError, RuntimeError) as error:
-            raise Refusal(
-                f"WORLD_SIZE is set, but the processes cannot meet: {first_line(error)}. "
-                "Start them with torchrun, or unset it."
-            ) from error
-        atexit.register(dist.destroy_process_group)
+class SharedRefusal(Refusal):
+    """One that every process raises at the same point, so that they can go on to another run."""
+
+
+@dataclass
+class _Link:
+    groups: dict[str, Any] = field(default_factory=dict)  # our own, by the type of device
+    is_broken: bool = False
+
+
+_link = _Link()
+
+
+def _meet() -> bool:
+    """Whether there are other processes. The first call connects to them."""
+    if _link.is_broken:
+        raise Refusal("An earlier run failed in one of the processes. Start them again.")
+    if not dist.is_available():
+        return False
+    try:
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+            dist.init_process_group("gloo", timeout=PATIENCE)
+            atexit.register(dist.destroy_process_group)
+        if dist.is_initialized() and dist.get_world_size() > 1:
+            _group("cpu")
+    except (ValueError, RuntimeError) as error:
+        raise Refusal(
+            f"WORLD_SIZE is set, but the processes cannot meet: {first_line(error)}. "
+            "Start them with torchrun, or unset it."
+        ) from error
+    return bool(_link.groups)
+
+
+def _group(kind: str) -> Any:
+    """The caller's own group may lack a back end for the host, or the patience."""
+    if kind not in _link.groups:
+        _link.groups[kind] = dist.new_group(backend=_BACKENDS[kind], timeout=PATIENCE)
+    return _link.groups[kind]
 
 
 @contextmanager
 def joined() -> Iterator[None]:
     """The scope of a run. Outside it, each process works for itself."""
-    _meet()
-    token = _together.set(dist.is_available() and dist.is_initialized())
+    token, in_step = _together.set(_meet()), False
     try:
         yield
+        in_step = True
+    except SharedRefusal:
+        in_step = True
+        raise
     finally:
         _together.reset(token)
+        while _link.groups and not in_step:  # the others are waiting; this makes them fail too
+            _link.is_broken = True
+            dist.destroy_process_group(_link.groups.popitem()[1])
 
 
 def size() -> int:
@@ -77,7 +111,7 @@ def lead(work: Callable[[], T]) -> T:
             _together.reset(token)
     found = _broadcast(outcome, 0)
     if "refusal" in found:
-        raise Refusal(found["refusal"])
+        raise SharedRefusal(found["refusal"])
     return found["value"]
 
 
@@ -89,8 +123,8 @@ def gather(value: T) -> list[T]:
 def add_up(tensor: Tensor) -> None:
     """Replace `tensor` by its sum over all processes."""
     if size() > 1:
-        with _connection():
-            dist.all_reduce(tensor)
+        with _connection(), torch.cuda.device_of(tensor):
+            dist.all_reduce(tensor, group=_group(tensor.device.type))
 
 
 class Workers:
@@ -109,9 +143,9 @@ def _broadcast(value: Any, sender: int) -> Any:
         torch.save(value, buffer)
     length = torch.tensor(buffer.tell())
     with _connection():
-        dist.broadcast(length, sender)
+        dist.broadcast(length, sender, _group("cpu"))
         data = bytearray(buffer.getbuffer()) if rank() == sender else bytearray(int(length))
-        dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), sender)
+        dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), sender, _group("cpu"))
     return torch.load(io.BytesIO(data), "cpu", weights_only=True)
 
 
@@ -121,6 +155,6 @@ def _connection() -> Iterator[None]:
         yield
     except RuntimeError as error:  # gloo has no class of its own for a lost peer
         raise Refusal(
-            f"Another process of this run has ended ({first_line(error)}). Finished blocks are "
-            "kept: mend what it reported, and run again."
+            f"The processes have lost touch ({first_line(error)}), most likely because one has "
+            "failed. Finished blocks are kept: mend what it reported, and run again."
         ) from error

@@ -105,6 +105,13 @@ def test_threads_change_nothing_and_nan_is_not_hidden():
     assert torch.equal(alone.nan_to_num(), together.nan_to_num())
 
 
+@pytest.mark.gpu
+def test_the_last_gpu_need_not_be_the_current_one():
+    weight, matrix = random_weight(64, 128, 32, 4)
+    device, x = f"cuda:{torch.cuda.device_count() - 1}", torch.randn(3, 128)
+    assert distance(PackedLinear(weight).to(device)(x.to(device)), x.double() @ matrix.T) < 1e-5
+
+
 def test_wrong_width_is_refused_before_a_kernel_reads_it():
     with pytest.raises(ValueError, match="64"):
         PackedLinear(random_weight(8, 64, 32, 4)[0])(torch.zeros(2, 32))

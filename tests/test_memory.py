@@ -17,12 +17,15 @@ from transformers import AutoConfig
 import tiny
 from quant import Refusal, devices, solver
 from quant.config import RunConfig
+from quant.console import Fallbacks
 from quant.data.calibration import Calibration
 from quant.overrides import compose
 from quant.pipeline import forecast, memory, methods, needs, retreat, scoring
 from quant.pipeline.replay import Call
-from quant.solver import strips
+from quant.pipeline.schemes import choose_schemes
+from quant.solver import refinement, strips
 from quant.source.outline import Outline
+from quant_eval.perplexity import Scorer
 from quant_kernels import Backend
 from test_run import same_weights, scored_on_tokens
 from test_solver import layer
@@ -44,7 +47,12 @@ def planned(monkeypatch, card_bytes, family, sizes, **settings):
         methods.build_method(config),
     )
     peaks = forecast.memory(
-        config, model, method, Calibration.of("c4", WINDOWS), [WINDOWS], 4 * GIB
+        config,
+        model,
+        method,
+        Calibration.of("c4", WINDOWS),
+        [WINDOWS],
+        choose_schemes(config, model, Fallbacks()),
     )
     return (
         peaks,
@@ -117,6 +125,7 @@ def test_a_wide_layer_is_factored_in_place(monkeypatch, method, hessians):
     monkeypatch.setattr("quant.solver.order._PANEL", 8)
     monkeypatch.setattr("quant.solver.rounding.BLOCK", 8)
     monkeypatch.setattr("quant.solver.refinement.BLOCK", 8)
+    monkeypatch.setattr(refinement, "_SYSTEM_ELEMENTS", refinement._SYSTEM_ELEMENTS // 256)
     parts = methods.build_method(compose("run", RunConfig, {"method": method}))
     weight, statistics = (
         torch.randn(256, 1024).bfloat16(),
@@ -126,9 +135,9 @@ def test_a_wide_layer_is_factored_in_place(monkeypatch, method, hessians):
     with LiveBytes(weight) as counted:
         [tensor.view(-1) for tensor in statistics.sums.values()]
         solver.solve(
-            [(weight, solver.Scheme(4, 8, False))],
+            [(weight, solver.Scheme(4, 32, False))],
             statistics,
-            replace(parts, refinement=None),
+            parts,
             torch.arange(1024),
         )
     assert 1 < counted.peak / (4 * 1024**2) <= hessians
@@ -193,6 +202,36 @@ def test_a_batch_that_never_fits_is_made_smaller(run, monkeypatch):
     assert sum("one window at a time" in note["message"] for note in tight["fallbacks"]) == 2
     first = [[layer["error"] for layer in results["layers"][:3]] for results in (roomy, tight)]
     assert first[1] == pytest.approx(first[0], rel=0.02)
+    assert any("one window" in note["message"] for note in run()["fallbacks"])  # it stays on record
+
+
+def test_a_long_context_and_a_large_vocabulary_come_in_pieces(
+    run, tmp_path, text_file, monkeypatch
+):
+    sizes = {"max_position_embeddings": 32768, "vocab_size": 20000, "num_hidden_layers": 1}
+    folder, chunks, add = tiny.save("llama", tmp_path / "source", **sizes), [], Scorer.add
+    monkeypatch.setattr(
+        Scorer, "add", lambda s, t, own, *a: chunks.append(own.numel()) or add(s, t, own, *a)
+    )
+    scored = {"eval.datasets": [str(text_file)], "eval.windows": 1}
+    results = run(folder, nsamples=1, seqlen="auto", **scored)
+    assert results["calibration"]["seqlen"] == results["eval"]["prose"]["seqlen"] == 2048
+    assert sum(chunks) == 2047 * 20000 and max(chunks) <= 6 * 2**20
+
+
+def test_a_head_that_would_not_fit_is_refused_at_once(monkeypatch):
+    sizes = {
+        "vocab_size": 256000,
+        "hidden_size": 2304,
+        "num_attention_heads": 8,
+        "intermediate_size": 2304,
+    }
+    settings = {"method": "gptq", "max_gpu_memory": "2.5GiB", "eval": "none"}
+    monkeypatch.setattr(needs, "scoring", lambda *_: 0)
+    sizes |= {"tie_word_embeddings": True, "num_hidden_layers": 2}
+    planned(monkeypatch, 6 * GIB, "llama", sizes, **settings)
+    with pytest.raises(Refusal, match="Quantizing needs"):
+        planned(monkeypatch, 6 * GIB, "llama", sizes, embedding_bits=4, **settings)
 
 
 def test_a_gpu_retreats_to_the_host_in_the_end():

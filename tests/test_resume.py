@@ -60,7 +60,7 @@ def test_a_full_disk_leaves_no_partial_checkpoint(run, monkeypatch):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(Refusal, match="No space left"):
-        patch.setattr(shutil, "copyfile", full)
+        patch.setattr(Path, "write_bytes", full)
         run()
     assert [path.name for path in Path("out").iterdir()] == ["journal"]
     assert run()["resumed_blocks"] == 2
@@ -146,3 +146,39 @@ def test_text_that_the_model_wrote_is_kept_for_the_run(run, monkeypatch):
     shutil.rmtree("cache")
     monkeypatch.setattr("quant.data.self_sampled.self_sampled_windows", None)
     assert same_weights(run(method="tuned"), straight)
+
+
+def test_blocks_after_a_lost_one_are_dropped(run, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(
+            "quant.pipeline.job.save_checkpoint", lambda _: signal.raise_signal(signal.SIGINT)
+        )
+        run()
+    Path("out/journal/block-0000.safetensors").unlink()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        interrupt_after_first_block(patch)
+        run()
+    assert run()["resumed_blocks"] == 1
+
+
+def test_a_new_stop_token_reaches_a_finished_checkpoint(run, tmp_path):
+    folder = tiny.save("llama", tmp_path / "source")
+    run(folder)
+    Path("out/model/chat_template.jinja").write_text("the user's own")
+    tiny.edit_json(folder / "generation_config.json", eos_token_id=[2, 77])
+    again = run(folder)
+    assert again["resumed_blocks"] == 2
+    assert "generation_config.json changed" in again["fallbacks"][0]["message"]
+    assert quant.load("out", "cpu").generation_config.eos_token_id == [2, 77]
+    assert Path("out/model/chat_template.jinja").read_text() == "the user's own"
+
+
+def test_text_that_is_written_need_not_be_writable_again(run, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        interrupt_after_first_block(patch)
+        run(calibration="self")
+    monkeypatch.setattr("quant.data.self_sampled.memory_needed", lambda _: 2**60)
+    assert run(calibration="self")["resumed_blocks"] == 1
+    with pytest.raises(Refusal, match="dataset=self needs the whole model"):
+        run(calibration="self", out="other")
+    assert "No text is added" in run(method="tuned", out="other")["fallbacks"][0]["message"]

@@ -13,7 +13,7 @@ import torch
 import naive
 import quant
 import tiny
-from quant import Refusal, solver
+from quant import Refusal, solver, team
 from quant.pipeline.journal import Journal
 
 COMMON = {"groupsize": 32, "device": "cpu", "eval": "none", "eval.datasets": ["test.npy"]}
@@ -31,7 +31,7 @@ def as_one_of_two():
 
     def interrupted(journal, index, *rest):
         if index == 1:
-            raise Refusal("interrupted")
+            raise team.SharedRefusal("interrupted")
         write(journal, index, *rest)
 
     def attempt(**settings):
@@ -56,6 +56,15 @@ def as_one_of_two():
     seen["results"] = {name: attempt(out=f"{name}-{rank}", **run) for name, run in RUNS.items()}
     attempt(out="other", **RUNS["gptq"] | {"wbits": 3 + rank})
     attempt(out="few", calibration=torch.ones(1, 8, dtype=torch.int64), **RUNS["gptq"])
+    seen["again"] = attempt(out="resumed", **RUNS["gptq"])["resumed_blocks"]
+    seen["planned"] = attempt(out="dry", model="llama", dry_run=True)["environment"]["world_size"]
+    seen["rtn"] = len(attempt(out="rtn", model="llama", method="rtn", calibration=None)["layers"])
+    if rank == 1:
+        solver.solve = lambda *_: torch.empty(2**60, dtype=torch.uint8)
+    seen["last"] = []
+    for out in ("failing", "next"):
+        attempt(out=out, **RUNS["gptq"])
+        seen["last"].append(seen["refusals"].pop())
     Path(f"seen-{rank}.json").write_text(json.dumps(seen))
 
 
@@ -99,6 +108,9 @@ def test_under_torchrun(inputs):
     assert first["resumed"] == 1 and all(torch.equal(ours[key], resumed[key]) for key in ours)
     assert (sum(first["tokens"]), sum(second["tokens"])) == (8 * 2200, 8 * 2300)  # 8 stages
     assert first["rows"][:7] == second["rows"][:7] == [32, 16, 16, 32, 48, 48, 32]
+    assert (first["again"], first["planned"], first["rtn"]) == (2, 2, 14)
+    assert "lost touch" in first["last"][0] and "ran out of memory" in second["last"][0]
+    assert all("earlier run failed" in seen["last"][1] for seen in (first, second))
     assert first["refusals"] == second["refusals"]
     assert "see different" in first["refusals"][1] and "cannot share" in first["refusals"][2]
 

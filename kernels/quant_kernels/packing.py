@@ -18,7 +18,8 @@ def word_count(codes: int, bits: int) -> int:
 def pack(codes: Tensor, bits: int) -> Tensor:
     """Integer codes [K, N] in [0, 2^bits) to int32 words [ceil(K·bits/32), N], packed along K."""
     count, width = codes.shape
-    runs = F.pad(codes, (0, 0, 0, -count % 32)).reshape(-1, 32, width)  # 32 codes fill `bits` words
+    codes = F.pad(codes, (0, 0, 0, -count % 32)) if count % 32 else codes
+    runs = codes.reshape(-1, 32, width)  # 32 codes fill `bits` words
     words = torch.zeros(len(runs), bits, width, dtype=torch.int32, device=codes.device)
     for position in range(32):
         word, shift = divmod(position * bits, 32)

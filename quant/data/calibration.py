@@ -11,7 +11,6 @@ from quant.config import RunConfig
 from quant.console import Fallbacks
 from quant.data import readers
 from quant.data.named import Unavailable, hub_corpus, named_corpus
-from quant.data.self_sampled import obstacle
 from quant.data.windows import check_tokens, packed_windows, paper_windows, window_length
 from quant.errors import Refusal
 from quant.files import digest
@@ -61,7 +60,7 @@ class Calibration:
 
 
 def load_calibration(
-    config: RunConfig, source: Outline, widest: int, free_bytes: int, fallbacks: Fallbacks
+    config: RunConfig, source: Outline, widest: int, fallbacks: Fallbacks
 ) -> Calibration:
     """Windows for `source`, whose widest layer has `widest` inputs."""
     name = config.dataset.name
@@ -73,7 +72,7 @@ def load_calibration(
         raise Refusal("dataset=none goes only with method=rtn at a fixed width. Name a dataset.")
     try:
         wanted = "c4" if name == "auto" else name
-        calibration = _load(wanted, config, source, widest, free_bytes, fallbacks)
+        calibration = _load(wanted, config, source, widest, fallbacks)
     except Unavailable as error:
         if name != "auto":
             raise Refusal(
@@ -81,7 +80,7 @@ def load_calibration(
                 "with dataset=self."
             ) from error
         fallbacks.add("dataset", f"{error} Calibrating on the model's own text (dataset=self).")
-        calibration = _load("self", config, source, widest, free_bytes, fallbacks)
+        calibration = _load("self", config, source, widest, fallbacks)
     check_tokens(calibration.windows, source, config.dataset.path or calibration.dataset)
     return calibration
 
@@ -91,7 +90,6 @@ def _load(
     config: RunConfig,
     source: Outline,
     widest: int,
-    free_bytes: int,
     fallbacks: Fallbacks,
 ) -> Calibration:
     dataset = config.dataset
@@ -107,11 +105,6 @@ def _load(
     count = _window_count(config.nsamples, length, widest)
     recipe = count, length, config.seed, tokenizer_digest(source.tokenizer)
     if name == "self":
-        if reason := obstacle(source, count * length, free_bytes):
-            raise Refusal(
-                f"dataset=self {reason}. Use dataset=c4, dataset=wikitext2, or your own text with "
-                "dataset.path=FILE."
-            )
         none = torch.empty(0, length, dtype=torch.int64)
         return Calibration(name, digest(name, recipe), none, none).with_room(count)
 

@@ -1,7 +1,6 @@
 """Writing a transformers folder: safetensors shards, the config and the source's other files."""
 
 import json
-import shutil
 from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
 from pathlib import Path
@@ -57,30 +56,31 @@ def side_files(source: Source) -> tuple[list[Path], list[str]]:
     return copied, left
 
 
+def side_contents(source: Source) -> dict[str, bytes]:
+    """The checkpoint's files that do not depend on the weights."""
+    # The source's model card describes another model, so it goes by another name.
+    names = {"README.md": "README.source.md"}
+    files = {file.relative_to(source.folder).as_posix(): file for file in side_files(source)[0]}
+    generation = source.skeleton.generation_config.to_diff_dict()
+    generation.pop("_from_model_config", None)  # or transformers may derive it afresh
+    documents = mended_files(source.folder) | {"generation_config.json": generation}
+    copied = {names.get(name, name): file.read_bytes() for name, file in files.items()}
+    return copied | {name: to_json(document).encode() for name, document in documents.items()}
+
+
 def write_folder(path: Path, source: Source, parts: Parts, changes: dict[str, Any]) -> None:
     """Write the tensors with one part in memory, and the config with its `changes`."""
     config = read_json(source.folder / "config.json") | changes
     if "tie_word_embeddings" in changes and isinstance(config.get("text_config"), dict):
         config["text_config"]["tie_word_embeddings"] = changes["tie_word_embeddings"]
-    generation = source.skeleton.generation_config.to_diff_dict()
-    generation.pop("_from_model_config", None)  # or transformers may derive it afresh
-    documents = mended_files(source.folder) | {
-        "config.json": config,
-        "quantize_config.json": changes["quantization_config"],
-        "generation_config.json": generation,
-    }
+    documents = {"config.json": config, "quantize_config.json": changes["quantization_config"]}
+    contents = side_contents(source) | {k: to_json(v).encode() for k, v in documents.items()}
     with written_aside(path) as aside:
         aside.mkdir()
         _write_weights(aside, parts)
-        for file in side_files(source)[0]:
-            # The source's model card describes another model, so it goes by another name.
-            name = (
-                "README.source.md" if file.name == "README.md" else file.relative_to(source.folder)
-            )
+        for name, data in contents.items():
             (aside / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, aside / name)
-        for name, document in documents.items():
-            (aside / name).write_text(to_json(document), encoding="utf-8")
+            (aside / name).write_bytes(data)
 
 
 def _shards(parts: Parts) -> Iterator[dict[str, Tensor]]:

@@ -118,10 +118,10 @@ def _statistics(
         one_by_one = routing or plan.method.true_sequential
         for together in [[stage] for stage in members] if one_by_one else [members]:
             if routing:
-                found = {s: f for s in together if (f := routing.stage(s, where[s].summing))}
+                found = routing.stage(together[0], where[together[0]].summing)
             else:
                 found = gatherer.stages({stage: where[stage].summing for stage in together})
-            found = pooled(found, device)
+            found = pooled(found, device, where[together[0]].summing)
             for stage in together:
                 if stage in found:
                     found[stage].move(where[stage].solving)

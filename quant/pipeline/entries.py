@@ -8,11 +8,14 @@ resumed run sees exactly the numbers that the first one did.
 from collections.abc import Iterator
 from typing import Any
 
+import xxhash
 from torch import Tensor, nn
 
-from quant.errors import Refusal
+from quant.console import Fallbacks
+from quant.errors import Refusal, some
+from quant.files import written_aside
 from quant.formats import gptq
-from quant.formats.folder import write_folder
+from quant.formats.folder import side_contents, write_folder
 from quant.pipeline.journal import Entry
 from quant.pipeline.methods import describe
 from quant.pipeline.plan import Plan
@@ -108,6 +111,22 @@ def _fold(plan: Plan, index: int, tensors: dict[str, Tensor]) -> None:
         if (key := f"{producer}.scales") in tensors:
             scales = tensors[key].float()
             tensors[key] = storable(scales / fold.spread(factors, scales.shape[1])).half()
+
+
+def follow_side_files(plan: Plan, fallbacks: Fallbacks) -> None:
+    """Pass on to a finished checkpoint the changes to the source's tokenizer, stop tokens and such.
+
+    They do not affect the weights, so they need not cost the run.
+    """
+    contents = side_contents(plan.source)
+    digests = {name: xxhash.xxh3_128_hexdigest(data) for name, data in contents.items()}
+    earlier = plan.journal.remembered("files", lambda: digests)
+    if changed := [name for name in digests if digests[name] != earlier.get(name)]:
+        for name in changed:
+            with written_aside(plan.journal.checkpoint / name) as aside:
+                aside.write_bytes(contents[name])
+        plan.journal.remember("files", digests)
+        fallbacks.add("files", f"{some(changed)} changed in the source, and so in the checkpoint.")
 
 
 def save_checkpoint(plan: Plan) -> None:

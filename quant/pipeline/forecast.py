@@ -12,6 +12,7 @@ from quant.data import self_sampled
 from quant.data.calibration import LEAST_TOKENS, Calibration
 from quant.pipeline import needs
 from quant.pipeline.memory import GPU_SLACK, HEADROOM, LIBRARIES, Budget, resident_bytes
+from quant.pipeline.schemes import Choice
 from quant.solver import Method
 from quant.source.outline import Outline
 
@@ -28,10 +29,12 @@ class Layout:
     left: Budget
 
 
-def lay_out(model: Outline, windows: Tensor, method: Method, budget: Budget) -> Layout:
+def lay_out(
+    model: Outline, windows: Tensor, method: Method, budget: Budget, with_tables: bool = False
+) -> Layout:
     """Spend a copy of `budget` on the walk over `windows`. Refuses if it falls short."""
     budget, runtime, streams = replace(budget), model.runtime, 1 + method.follows_float_model
-    peaks = needs.quantizing(model, windows, method, budget.gpu)
+    peaks = needs.quantizing(model, windows, method, budget.gpu, with_tables)
     room = budget.gpu - needs.replaying(model, windows, method)
     budget.reserve(peaks["cuda"], "Quantizing", "cuda")
     budget.reserve(peaks["cpu"], "Quantizing", "cpu")
@@ -56,7 +59,7 @@ def memory(
     method: Method,
     calibration: Calibration,
     tests: list[Tensor],
-    packed_bytes: int,
+    choice: Choice,
 ) -> dict[str, int]:
     """The peak of `memory_bytes` and of `gpu_memory_bytes`. Refuses a run that would not fit.
 
@@ -64,7 +67,7 @@ def memory(
     """
     start = Budget.measure(config, model.runtime, fresh=True)
     windows = calibration.windows[team.share(len(calibration.windows))]
-    ends = [lay_out(model, windows, method, start).left]
+    ends = [lay_out(model, windows, method, start, config.packs_tables).left]
 
     def step(count: int, purpose: str, *activations: int) -> None:
         ends.append(budget := replace(start))
@@ -73,8 +76,14 @@ def memory(
             budget.place(each)
 
     step(needs.surveying(model), "Checking the model")
-    if method.guidance or method.distillation:
+    if method.guidance:
         step(needs.differentiating(model, windows), "Measuring gradients")
+    if method.distillation:  # for each scale a knob, its gradient and Adam's two moments
+        scales = sum(
+            model.shapes[k][0] * s.group_count(model.shapes[k][1])
+            for k, s in choice.schemes.items()
+        )
+        step(needs.differentiating(model, windows) + 16 * scales, "Distilling")
     if config.bpw:
         step(needs.measuring_widths(model, windows), "Measuring widths")
     for each in tests:
@@ -82,7 +91,9 @@ def memory(
     optional = {  # steps that go another way if they do not fit
         self_sampled.memory_needed(model): len(calibration.own),
         needs.distilling(model): method.distillation,
-        needs.shell(model) + needs.block(model) + 2 * packed_bytes: config.eval.prompts,
+        needs.shell(model)
+        + needs.block(model)
+        + choice.stored_bits(model) // 4: config.eval.prompts,
     }
     for count, wanted in optional.items():
         if wanted and count <= HEADROOM * start.on_device:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from quant.pipeline.guides import Guide
 from quant.pipeline.passes import Passes
@@ -55,9 +55,8 @@ class Gatherer:
                 x, gap = None, original.residual(batch).sub_(after)
             if method.weighting:  # by the larger: some layers make or cancel huge activations
                 weights = method.weighting.weights(torch.maximum(before.abs_(), after.abs_()))
-        if x is not None and len(stage) == 1 and len(layer.weight) < y.shape[1]:
-            gap = linear(x - y, layer.weight)  # the same, in a smaller sum
-            x = None
+        if x is not None:
+            x, gap = _cheaper(own.block, stage, x, y)
         if weights is not None:
             weights[:: own.stream.hidden.shape(batch)[1]] *= self.first_weight
         if not own.stream.holds_openings(batch):
@@ -96,8 +95,8 @@ class Routing:
     x: Store  # empty if the method does not compare
     choices: list[tuple[Tensor, Tensor]]  # each batch's experts and their weights [tokens, top k]
 
-    def stage(self, stage: Stage, place: torch.device) -> Statistics | None:
-        """The statistics of one expert's stage, on the tokens that were sent to it."""
+    def stage(self, stage: Stage, place: torch.device) -> dict[Stage, Statistics]:
+        """The statistics of one expert's stage, on the tokens that were sent to it, if any were."""
         number, name = stage[0].removeprefix(f"{self.mixture}.").split(".")
         found, gatherer = None, self.gatherer
         for batch, (index, weights) in enumerate(self.choices):
@@ -114,9 +113,19 @@ class Routing:
 
             y = inputs(gatherer.own, self.y)
             x = inputs(gatherer.original, self.x) if gatherer.original and len(self.x) else None
+            x, gap = (None, None) if x is None else _cheaper(gatherer.own.block, stage, x, y)
             found = found or Statistics(y.shape[1], place)
             # An expert's errors count as much as its outputs do.
             found.add(
-                y, x, None, weights[tokens, slots] if gatherer.guide.method.weighting else None
+                y, x, gap, weights[tokens, slots] if gatherer.guide.method.weighting else None
             )
-        return found
+        return {stage: found} if found else {}
+
+
+def _cheaper(
+    block: nn.Module, stage: Stage, x: Tensor, y: Tensor
+) -> tuple[Tensor | None, Tensor | None]:
+    """x, or else W (x − y), which says the same in a smaller sum for one wide matrix."""
+    weight: Any = block.get_submodule(stage[0]).weight
+    is_wide = len(stage) == 1 and len(weight) < y.shape[1]
+    return (None, linear(x - y, weight)) if is_wide else (x, None)

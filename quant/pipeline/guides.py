@@ -39,7 +39,9 @@ class Guide:
 def measure_guides(plan: Plan) -> None:
     """Journal a guide for each block, unless an earlier run has."""
     source, guidance, journal = plan.source, plan.method.guidance, plan.journal
-    if guidance is None or all(journal.has(i, "guide") for i in range(len(plan.blocks))):
+    if guidance is None or team.lead(
+        lambda: all(journal.holds(i, "guide") for i in range(len(plan.blocks)))
+    ):
         return
     for index, batches in fisher_flows(source, plan.own_windows, journal.scratch, "Gradients"):
         experts = {name for stage in plan.blocks[index].mixtures for name in stage}

@@ -15,7 +15,7 @@ from quant.console import Fallbacks, say
 from quant.devices import dtype_name
 from quant.files import read_json, write_json
 from quant.formats import open_model
-from quant.pipeline.entries import save_checkpoint
+from quant.pipeline.entries import follow_side_files, save_checkpoint
 from quant.pipeline.memory import no_waste, peak_resident_bytes, release, reset_peak
 from quant.pipeline.own_text import with_own_text
 from quant.pipeline.plan import Plan
@@ -47,11 +47,12 @@ def execute(config: RunConfig, out_is_parent: bool = False) -> dict[str, Any]:
             plan.journal.claimed(),
             closing(Tracker(config, plan.journal.out, fallbacks)) as tracker,
         ):
-            seen: list[tuple[dict[str, Any], bool]] = []
+            work = _Quantization(tracker, fallbacks)
+            length = max(plan.calibration.windows.shape[1], 1)
             results = with_retreats(
-                lambda runtime: _quantize(plan.on(runtime), seen, tracker, fallbacks),
+                lambda runtime: work(plan.on(runtime)),
                 plan.source.runtime,
-                max(plan.calibration.windows.shape[1], 1),
+                length,
                 "Quantizing",
                 fallbacks,
             )
@@ -113,28 +114,32 @@ def _earlier_scores(path: Path) -> dict[str, Any]:
     return {key: earlier[key] for key in ("eval", "samples") if key in earlier}
 
 
-def _quantize(
-    plan: Plan, seen: list[tuple[dict[str, Any], bool]], tracker: Tracker, fallbacks: Fallbacks
-) -> dict[str, Any]:
-    """Make the checkpoint, or as much of it as an earlier run left undone.
+class _Quantization:
+    """Makes the checkpoint, or as much of it as is left undone. A retreat calls it again."""
 
-    `seen` gets each block's record and whether it was resumed. It outlasts a retreat.
-    """
-    plan = allocated(with_own_text(plan, fallbacks), fallbacks)
-    if records := plan.journal.finished():
-        seen[:] = [(record, True) for record in records]
-    else:
-        for index, (record, was_done) in enumerate(walk(plan, fallbacks)):
-            if index == len(seen):
-                seen.append((record, was_done))
-                tracker.block(record)
-        release()
-        plan.journal.close([record for record, _ in seen], lambda: save_checkpoint(plan))
-    for record, _ in seen:
-        for note in record["fallbacks"]:
+    def __init__(self, tracker: Tracker, fallbacks: Fallbacks) -> None:
+        self.tracker, self.fallbacks, self.first_note = tracker, fallbacks, len(fallbacks.records)
+        self.records: list[dict[str, Any]] = []
+        self.resumed = 0
+
+    def __call__(self, plan: Plan) -> dict[str, Any]:
+        fallbacks, records = self.fallbacks, self.records
+        plan = allocated(with_own_text(plan, fallbacks), fallbacks)
+        if finished := plan.journal.finished():
+            records[:], self.resumed = finished, len(finished)
+        else:
+            for index, (record, was_done) in enumerate(walk(plan, fallbacks, self.first_note)):
+                if index == len(records):
+                    records.append(record)
+                    self.resumed += was_done
+                    self.tracker.block(record)
+            release()
+            plan.journal.close(records, lambda: save_checkpoint(plan))
+        team.lead(lambda: follow_side_files(plan, fallbacks))
+        for note in (note for record in records for note in record["fallbacks"]):
             fallbacks.add(**note)
-    return _planned(plan, fallbacks) | {
-        "resumed_blocks": sum(was_done for _, was_done in seen[:-1]),
-        "seconds": {"quantize": sum(record["seconds"] for record, _ in seen)},
-        "layers": [layer for record, _ in seen for layer in record["layers"]],
-    }
+        return _planned(plan, fallbacks) | {
+            "resumed_blocks": min(self.resumed, len(plan.blocks)),
+            "seconds": {"quantize": sum(record["seconds"] for record in records)},
+            "layers": [layer for record in records for layer in record["layers"]],
+        }

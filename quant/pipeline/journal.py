@@ -7,6 +7,7 @@ journal/block-N.safetensors   a finished block's tensors, with its records
 journal/guide-N.safetensors   the end loss's gradients at a block, for `method=tuned`
 journal/text-0000.safetensors the calibration windows that the model wrote
 journal/widths.json           the widths that were chosen for `bpw`
+journal/files.json            digests of the source's other files, as the checkpoint has them
 journal/records.json          all blocks' records, which outlast their tensors
 model/                        the checkpoint, which appears whole or not at all
 """
@@ -112,8 +113,19 @@ class Journal:
     def _entry_path(self, index: int, kind: str) -> Path:
         return self._folder / f"{kind}-{index:04}.safetensors"
 
-    def has(self, index: int, kind: str = "block") -> bool:
-        return team.lead(lambda: load_tensors(self._entry_path(index, kind)) is not None)
+    def holds(self, index: int, kind: str) -> bool:
+        """Whether this machine has that entry, whole."""
+        return load_tensors(self._entry_path(index, kind)) is not None
+
+    def forget(self, first: int) -> None:
+        """Drop the blocks from `first` on, which were solved on the outputs of one that is lost."""
+
+        def work() -> None:
+            for path in sorted(self._folder.glob("block-*"), reverse=True):
+                if path >= self._entry_path(first, "block"):
+                    path.unlink()
+
+        team.lead(work)
 
     def read(self, index: int, kind: str = "block") -> Entry | None:
         found = team.lead(partial(load_tensors, self._entry_path(index, kind)))
@@ -122,10 +134,13 @@ class Journal:
     def write(self, index: int, entry: Entry, kind: str = "block") -> None:
         team.lead(partial(save_tensors, self._entry_path(index, kind), entry.tensors, entry.record))
 
+    def remember(self, name: str, value: dict[str, Any]) -> None:
+        write_json(self._folder / f"{name}.json", value)
+
     def remembered(self, name: str, decide: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """A decision that must not change when the run is resumed, even on another machine."""
         path = self._folder / f"{name}.json"
-        team.lead(lambda: None if path.exists() else write_json(path, decide()))
+        team.lead(lambda: None if path.exists() else self.remember(name, decide()))
         return team.lead(partial(read_json, path))
 
     def finished(self) -> list[dict[str, Any]] | None:
@@ -142,6 +157,7 @@ class Journal:
 
         def work() -> None:
             write_json(self._records, {"blocks": records})
+            self._folder.joinpath("files.json").unlink(missing_ok=True)
             save()
             for path in [*self._folder.glob("block-*"), *self._folder.glob("guide-*")]:
                 path.unlink()

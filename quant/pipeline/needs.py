@@ -1,6 +1,6 @@
 """Estimates, in bytes, of the memory that each step needs, from the model's outline alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -113,22 +113,34 @@ def replaying(model: Outline, windows: Tensor, method: Method) -> int:
     return total
 
 
-def quantizing(model: Outline, windows: Tensor, method: Method, room: float) -> dict[str, int]:
+def table(model: Outline, method: Method) -> tuple[tuple[int, int], Method]:
+    """The shape of a head or an embedding, and the parts of `method` that apply to it."""
+    parts = replace(method, target=None, guidance=None, scaling=None)
+    return model.shapes.get(model.head_name, (model.vocabulary, model.width)), parts
+
+
+def quantizing(
+    model: Outline, windows: Tensor, method: Method, room: float, with_tables: bool = False
+) -> dict[str, int]:
     """The peak on the `cpu` and on `cuda`, without stored activations. A GPU has `room` in all."""
-    device, base = model.runtime.device, replaying(model, windows, method)
-    shapes = set(model.block_shapes.values())
-    extra = {"cpu": 0, "cuda": 0}
-    for shape in shapes:
-        where = placement(model, shape, method, room - base)
-        found = {where.summing.type: sums(shape, method) if windows.numel() else 0}
-        found[where.solving.type] = solving(shape, method, where.solving)
-        if not windows.numel():
-            found[where.solving.type] -= sums(shape, method)
-        extra = {kind: max(extra[kind], found.get(kind, 0)) for kind in extra}
-    if not method.true_sequential:
-        extra[device.type] += sum(sums(shape, method) for shape in model.matrices(0).values())
-    extra[device.type] = max(base + extra[device.type], shell(model, "front") + block(model))
-    return extra
+    kind, base = model.runtime.device.type, replaying(model, windows, method)
+    if not (method.true_sequential or model.runtime.solves_on_host):
+        shapes = {v for k, v in model.matrices(0).items() if ".experts." not in k}
+        base += sum(sums(shape, method) for shape in shapes)
+    steps = [(base, shape, method) for shape in set(model.block_shapes.values())]
+    if with_tables:  # packing takes two bytes a weight
+        steps.append(
+            (shell(model, "back") + 2 * model.vocabulary * model.width, *table(model, method))
+        )
+    peaks = {"cpu": 0, "cuda": 0} | {kind: shell(model, "front") + block(model)}
+    for held, shape, parts in steps:
+        where, summed = placement(model, shape, parts, room - held), sums(shape, parts)
+        found = {"cpu": 0, "cuda": 0} | {where.summing.type: summed}
+        found[where.solving.type] = solving(shape, parts, where.solving)
+        found[where.solving.type] -= 0 if windows.numel() else summed
+        found[kind] += held
+        peaks = {each: max(peaks[each], found[each]) for each in peaks}
+    return peaks
 
 
 def surveying(model: Outline) -> int:

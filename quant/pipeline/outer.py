@@ -2,7 +2,9 @@
 
 from quant import solver
 from quant.console import Fallbacks
+from quant.pipeline import needs
 from quant.pipeline.block import solve_stage
+from quant.pipeline.memory import Budget
 from quant.pipeline.plan import Plan
 from quant.pipeline.pooling import pooled
 from quant.pipeline.replay import Shell, Stream
@@ -21,7 +23,9 @@ def quantize_outer(
         shell = Shell(source, "back" if name == source.head_name else "front")
         weight, found = shell.model.get_parameter(f"{name}.weight").data, {}
         if stream and (name == source.head_name or (source.is_tied and not plan.unties())):
-            found[name] = solver.Statistics(weight.shape[1], device)
+            room = Budget.measure(plan.config, source.runtime).gpu
+            where = needs.placement(source, *needs.table(source, plan.method), room)
+            found[name] = solver.Statistics(weight.shape[1], where.solving)
             for hidden in stream.hidden:
                 found[name].add(shell.head_inputs(hidden))
         solutions |= solve_stage(plan, {name: weight}, pooled(found, device).get(name), fallbacks)

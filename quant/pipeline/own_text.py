@@ -8,10 +8,29 @@ from torch import Tensor
 from quant import team
 from quant.console import Fallbacks
 from quant.data import self_sampled
+from quant.errors import Refusal
 from quant.pipeline.journal import Entry
 from quant.pipeline.memory import Budget
 from quant.pipeline.plan import Plan
 from quant.tensor_files import cached
+
+
+def check_own_text(plan: Plan) -> None:
+    """Refuse `dataset=self` if the text is still to be written, and cannot be."""
+    if (
+        plan.calibration.dataset == "self"
+        and not plan.journal.holds(0, "text")
+        and (reason := _obstacle(plan))
+    ):
+        raise Refusal(
+            f"dataset=self {reason}. Use dataset=c4, dataset=wikitext2, or your own text with "
+            "dataset.path=FILE."
+        )
+
+
+def _obstacle(plan: Plan) -> str | None:
+    free = Budget.measure(plan.config, plan.source.runtime).on_device
+    return self_sampled.obstacle(plan.source, plan.calibration.own.numel(), free)
 
 
 def with_own_text(plan: Plan, fallbacks: Fallbacks) -> Plan:
@@ -31,8 +50,7 @@ def with_own_text(plan: Plan, fallbacks: Fallbacks) -> Plan:
 def _sample(plan: Plan, fallbacks: Fallbacks) -> Tensor:
     source, calibration, seed = plan.source, plan.calibration, plan.config.seed
     given, own = calibration.given, calibration.own
-    free = Budget.measure(plan.config, source.runtime).on_device
-    if len(given) and (reason := self_sampled.obstacle(source, own.numel(), free)):
+    if len(given) and (reason := _obstacle(plan)):
         fallbacks.add("dataset", f"No text is added to the calibration: the model {reason}.")
         return own[:0]
     key = [source.fingerprint, calibration.fingerprint, len(own), seed]

@@ -10,8 +10,11 @@ from quant.solver import Statistics
 K = TypeVar("K")
 
 
-def pooled(found: dict[K, Statistics], device: torch.device) -> dict[K, Statistics]:
-    """The statistics of all processes' tokens. Some may have seen none for a key."""
+def pooled(
+    found: dict[K, Statistics], device: torch.device, place: torch.device | None = None
+) -> dict[K, Statistics]:
+    """The statistics of all processes' tokens. One that has seen none for a key holds the sums
+    at `place`, by default on the `device` through which they travel."""
     if team.size() == 1:
         return found
     own = {k: (s.tokens, {name: v.shape for name, v in s.sums.items()}) for k, s in found.items()}
@@ -19,11 +22,11 @@ def pooled(found: dict[K, Statistics], device: torch.device) -> dict[K, Statisti
     for key in {key: None for layout in layouts for key in layout}:
         parts = [layout[key] for layout in layouts if key in layout]
         shapes = {name: shape for _, each in parts for name, shape in each.items()}
-        total = totals[key] = found.get(key) or Statistics(shapes["inputs"][0], device)
-        total.tokens, place = sum(tokens for tokens, _ in parts), total.device
+        total = totals[key] = found.get(key) or Statistics(shapes["inputs"][0], place or device)
+        total.tokens = sum(tokens for tokens, _ in parts)
         for name, shape in shapes.items():
             if name not in total.sums:
-                total.sums[name] = torch.zeros(shape, device=place)
+                total.sums[name] = torch.zeros(shape, device=total.device)
             # Through the host, if it lies there: the processes may have placed it differently.
             for strip in total.sums[name].view(-1).split(2**26):
                 team.add_up(travelling := strip.to(device))

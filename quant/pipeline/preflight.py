@@ -20,7 +20,7 @@ from quant.pipeline import duration, forecast, methods, needs, widths
 from quant.pipeline.guides import MAX_ROWS
 from quant.pipeline.inventory import take_inventory
 from quant.pipeline.journal import Journal, check_apart
-from quant.pipeline.memory import Budget
+from quant.pipeline.own_text import check_own_text
 from quant.pipeline.plan import Plan
 from quant.pipeline.retreat import with_retreats
 from quant.pipeline.sampling import encode_prompt
@@ -38,13 +38,15 @@ def preflight(config: RunConfig, out_is_parent: bool, fallbacks: Fallbacks) -> P
     """One refusal names all that the quick checks find. Nothing is written but the cache."""
     problems = Problems()
     plan = _checked(config, out_is_parent, problems, fallbacks)
+    identities = team.gather(plan and digest(plan.journal.identity))
     problems.found = [problem for found in team.gather(problems.found) for problem in found]
-    problems.report()
+    if not problems.found and len(set(identities)) > 1:
+        problems.found = [
+            "The processes see different models, data or settings. Give each the same."
+        ]
+    if problems.found:
+        raise team.SharedRefusal(problems.message())
     assert plan is not None
-    if len({digest(identity) for identity in team.gather(plan.journal.identity)}) > 1:
-        raise Refusal(
-            "The processes of this run see different models, data or settings. Give each the same."
-        )
     plan.journal.check()
     return _surveyed(plan, fallbacks)
 
@@ -76,7 +78,7 @@ def _checked(
 
     tests = [each.windows for each in (test_sets or {}).values()]
     tokens, packed = calibration or Calibration.empty(), choice.stored_bits(model) // 8
-    peaks = attempt(forecast.memory, config, model, method, tokens, tests, packed)
+    peaks = attempt(forecast.memory, config, model, method, tokens, tests, choice)
     if not (source and calibration and test_sets is not None):
         attempt(_check_disk, out, 2 * packed)
         return None
@@ -88,10 +90,11 @@ def _checked(
     plan = Plan(config, source, method, choice, [], calibration, test_sets, journal, {})
     if team.rank() == 0 and not journal.checkpoint.exists():
         attempt(_check_disk, out, _disk_needed(plan))
+        attempt(check_own_text, plan)
     if peaks is None:
         return None
-    times = duration.seconds(config, source, method, calibration, tests)
-    take_inventory(source, fallbacks)
+    times = attempt(duration.seconds, config, source, method, calibration, tests)
+    attempt(take_inventory, source, fallbacks)
     return replace(plan, forecast=peaks | {"seconds": times})
 
 
@@ -108,8 +111,7 @@ def _calibration(
     fallbacks: Fallbacks,
 ) -> Calibration:
     widest = max(model.shapes[name][1] for name in (choice.schemes if choice else model.shapes))
-    free = Budget.measure(config, model.runtime).on_device
-    calibration = load_calibration(config, model, widest, free, fallbacks)
+    calibration = load_calibration(config, model, widest, fallbacks)
     if 0 < (count := len(calibration.windows)) < team.size():
         raise Refusal(f"{team.size()} processes cannot share {count} windows. Raise nsamples.")
     if method and method.augmentation and len(calibration.given):

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from torch import Tensor
-
 from quant import team
 from quant.console import Fallbacks, progress
 from quant.pipeline import entries
@@ -22,51 +20,54 @@ from quant.pipeline.store import Store
 from quant.pipeline.tune import distill
 
 
-def walk(plan: Plan, fallbacks: Fallbacks) -> Iterator[tuple[dict[str, Any], bool]]:
+def walk(
+    plan: Plan, fallbacks: Fallbacks, first_note: int
+) -> Iterator[tuple[dict[str, Any], bool]]:
     """Journal every block, and then what lies outside the blocks as one entry more.
 
-    Yields each entry's record, and whether an earlier run had made it.
+    Yields each entry's record, and whether it was there already. Each of the `fallbacks` from
+    `first_note` on goes into the next record.
     """
     start, count = time.perf_counter(), len(plan.blocks)
-    earlier = len(fallbacks.records)
     measure_guides(plan)
     streams = _start(plan, fallbacks)
-    intact = True  # an entry holds only if all those before it do
+    intact, journaled = True, []  # an entry holds only if all those before it do
     for index in chain(progress(range(count), "Quantizing"), [count]):
         entry = plan.journal.read(index) if intact else None
-        intact = entry is not None
+        if intact and entry is None:
+            intact = False
+            plan.journal.forget(index)
         if entry is None:
-            layers, tensors = _work(plan, index, streams, fallbacks)
-            for note in chain.from_iterable(team.gather(fallbacks.records[earlier:])):
+            entry = _work(plan, index, streams, fallbacks)
+            for note in chain.from_iterable(team.gather(fallbacks.records[first_note:])):
                 fallbacks.add(**note)
-            record = {
-                "layers": layers,
-                "fallbacks": fallbacks.records[earlier:],
-                "seconds": time.perf_counter() - start,
-            }
-            entry = Entry(tensors, record)
+            entry.record["fallbacks"] = [
+                n for n in fallbacks.records[first_note:] if n not in journaled
+            ]
+            entry.record["seconds"] = time.perf_counter() - start
             plan.journal.write(index, entry)
         elif streams and index < count:
             streams.quantized.advance(entries.restored_block(plan, index), index)
             if streams.original:
                 streams.original.advance(plan.source.block(index), index)
+        journaled += entry.record["fallbacks"]
         yield entry.record, intact
-        start, earlier = time.perf_counter(), len(fallbacks.records)
+        start = time.perf_counter()
 
 
-def _work(
-    plan: Plan, index: int, streams: Streams | None, fallbacks: Fallbacks
-) -> tuple[list[dict[str, Any]], dict[str, Tensor]]:
-    """An entry's records of layers, and its tensors."""
+def _work(plan: Plan, index: int, streams: Streams | None, fallbacks: Fallbacks) -> Entry:
     if index < len(plan.blocks):
         solutions = quantize_block(plan, index, streams, fallbacks)
-        return entries.to_records(plan, index, solutions), entries.to_tensors(plan, solutions)
+        return Entry(
+            entries.to_tensors(plan, solutions),
+            {"layers": entries.to_records(plan, index, solutions)},
+        )
     solutions = quantize_outer(plan, streams.quantized if streams else None, fallbacks)
     tensors = entries.to_tensors(plan, solutions)
     if plan.method.distillation and streams and streams.original:
         for tuned in distill(plan, plan.method.distillation, streams.original.hidden, fallbacks):
             tensors |= entries.scale_tensors(tuned)
-    return entries.to_records(plan, index, solutions), tensors
+    return Entry(tensors, {"layers": entries.to_records(plan, index, solutions)})
 
 
 def _start(plan: Plan, fallbacks: Fallbacks) -> Streams | None:
@@ -74,7 +75,13 @@ def _start(plan: Plan, fallbacks: Fallbacks) -> Streams | None:
     source, method, device = plan.source, plan.method, plan.source.runtime.device
     if not plan.calibration.windows.numel():
         return None
-    layout = lay_out(source, plan.own_windows, method, Budget.measure(plan.config, source.runtime))
+    layout = lay_out(
+        source,
+        plan.own_windows,
+        method,
+        Budget.measure(plan.config, source.runtime),
+        plan.config.packs_tables,
+    )
     openings, first_weight = None, 1.0
     if method.weighting:
         openings, first_weight = method.weighting.openings(plan.calibration.windows)

@@ -1,6 +1,7 @@
 """Meeting a `bpw` budget: measure what each width costs in each matrix, and choose the best mix."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from quant import solver
 from quant.console import Fallbacks
 from quant.errors import Refusal
 from quant.formats import gptq
-from quant.pipeline.backward import fisher_flows
+from quant.pipeline.backward import Flow, fisher_flows
 from quant.pipeline.plan import Plan
 from quant.pipeline.schemes import Choice
 from quant.solver.solve import row_losses
@@ -96,44 +97,50 @@ def _measure(plan: Plan, windows: Tensor) -> Tensor:
     weighted by ‖g_t‖² in H and s_i the share of row i in Σ g². E comes from a quick solve.
     """
     source, costs = plan.source, {}
-    schemes = [replace(plan.choice.default, bits=bits) for bits in WIDTHS]
     for index, batches in fisher_flows(source, windows, plan.journal.scratch, "Sensitivity"):
-        stages, shapes = plan.blocks[index].stages, source.matrices(index)
-        device = source.runtime.device
-        # Solving on the fully weighted H would fit its few heavy tokens, and flatter the result.
-        solved_on, judged_on = (
-            {s: solver.Statistics(shapes[s[0]][1], device) for s in stages} for _ in range(2)
-        )
-        squares = {
-            name: torch.zeros(outputs, device=device) for name, (outputs, _) in shapes.items()
-        }
-        for flows in batches:
-            for stage in (stage for stage in stages if stage[0] in flows):
-                own = {name: flows[name].gradient.float().square() for name in stage}
-                norms = torch.stack([square.sum(1) for square in own.values()]).sum(0).sqrt()
-                solved_on[stage].add(flows[stage[0]].inputs, weights=norms.sqrt())
-                judged_on[stage].add(flows[stage[0]].inputs, weights=norms)
-                for name in stage:
-                    squares[name] += own[name].sum(0)
-
-        block: Any = source.block(index)
-        for stage in stages:
-            if not judged_on[stage].hessian().diagonal().isfinite().all():
-                raise Refusal(
-                    f"The gradients in {source.block_names[index]} overflow. Use dtype=float32."
-                )
-            total = sum(float(squares[name].sum()) for name in stage) or 1.0
-            matrices = [(block.get_submodule(name).weight, s) for name in stage for s in schemes]
-            solved = iter(solver.solve(matrices, solved_on.pop(stage), _QUICK))
-            for name in stage:
-                weight = block.get_submodule(name).weight
-                solutions = [next(solved) for _ in schemes]
-                losses = (
-                    row_losses(weight - s.weight(), judged_on[stage].hessian()) for s in solutions
-                )
-                costs[f"{source.block_names[index]}.{name}"] = [
-                    float(squares[name] @ loss) / total for loss in losses
-                ]
+        costs |= _measure_block(plan, index, batches)
     return torch.tensor([costs[name] for name in source.block_shapes]).double() / (
         2 * windows.numel()
     )
+
+
+def _measure_block(
+    plan: Plan, index: int, batches: Iterable[dict[str, Flow]]
+) -> dict[str, list[float]]:
+    source, costs = plan.source, {}
+    schemes = [replace(plan.choice.default, bits=bits) for bits in WIDTHS]
+    stages, shapes = plan.blocks[index].stages, source.matrices(index)
+    device = source.runtime.device
+    # Solving on the fully weighted H would fit its few heavy tokens, and flatter the result.
+    solved_on, judged_on = (
+        {s: solver.Statistics(shapes[s[0]][1], device) for s in stages} for _ in range(2)
+    )
+    squares = {name: torch.zeros(outputs, device=device) for name, (outputs, _) in shapes.items()}
+    for flows in batches:
+        for stage in (stage for stage in stages if stage[0] in flows):
+            own = {name: flows[name].gradient.float().square() for name in stage}
+            norms = torch.stack([square.sum(1) for square in own.values()]).sum(0).sqrt()
+            solved_on[stage].add(flows[stage[0]].inputs, weights=norms.sqrt())
+            judged_on[stage].add(flows[stage[0]].inputs, weights=norms)
+            for name in stage:
+                squares[name] += own[name].sum(0)
+
+    block: Any = source.block(index)
+    for stage in stages:
+        if not judged_on[stage].hessian().diagonal().isfinite().all():
+            raise Refusal(
+                f"The gradients in {source.block_names[index]} overflow. Use dtype=float32."
+            )
+        total = sum(float(squares[name].sum()) for name in stage) or 1.0
+        matrices = [(block.get_submodule(name).weight, s) for name in stage for s in schemes]
+        solved = iter(solver.solve(matrices, solved_on.pop(stage), _QUICK))
+        for name in stage:
+            weight = block.get_submodule(name).weight
+            solutions = [next(solved) for _ in schemes]
+            losses = (
+                row_losses(weight - s.weight(), judged_on[stage].hessian()) for s in solutions
+            )
+            costs[f"{source.block_names[index]}.{name}"] = [
+                float(squares[name] @ loss) / total for loss in losses
+            ]
+    return costs

@@ -121,7 +121,7 @@ class _Matrix:
 
     def solve(self, fisher: Tensor | None) -> Solution:
         guidance, curvature = self.method.guidance, self.curvature
-        spans = row_spans(self.weight, self.workers.size())
+        spans = row_spans(self.weight, self.workers.size(), curvature.pivots.device)
         if guidance and fisher is not None:
             target = self.target(slice(None))
             result = guidance.round_rows(target, fisher.to(target), self.round_set)
@@ -163,7 +163,7 @@ class _Matrix:
 def nearest(weight: Tensor, scheme: Scheme, grid: Grid, hessian: Tensor | None = None) -> Solution:
     """Round to nearest. The undamped `hessian` serves only to measure the error."""
     parts, energies = [], []
-    for span in row_spans(weight):
+    for span in row_spans(weight, 1, None if hessian is None else hessian.device):
         rows = weight[span].float() if hessian is None else weight[span].to(hessian)
         parts.append(round_to_nearest(rows, grid, scheme))
         errors = rows - parts[-1].dequantize()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 WIDTH = 384  # of a strip of a square matrix
@@ -35,10 +36,13 @@ def elements_at_once(device_type: str) -> int:
     return _ELEMENTS[device_type]
 
 
-def row_spans(matrix: Tensor, workers: int = 1) -> list[slice]:
-    """Even runs of the rows of [m, n]: few enough rows in each, and as many for every worker."""
-    rows = len(matrix)
-    count = min(rows, workers * -(-matrix.numel() // (workers * _ELEMENTS[matrix.device.type])))
+def row_spans(matrix: Tensor, workers: int = 1, device: torch.device | None = None) -> list[slice]:
+    """Even runs of the rows of [m, n]: few enough rows in each, and as many for every worker.
+
+    `device` is where they will be worked on, if that is not where they are.
+    """
+    rows, limit = len(matrix), _ELEMENTS[(device or matrix.device).type]
+    count = min(rows, workers * -(-matrix.numel() // (workers * limit)))
     return [slice(*ends) for ends in pairwise(rows * k // count for k in range(count + 1))]
 
 
