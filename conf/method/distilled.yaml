@@ -1,5 +1,5 @@
-# `tuned`, and then its scales trained on KL through the whole model. It pays at 2 bits.
+# `tuned`, with its scales trained on KL through the whole model at every width, not only at 2 bits.
 defaults: [tuned, _self_]
 name: distilled
 distillation:
-  _target_: quant.solver.Distillation
+  up_to_bits: 8

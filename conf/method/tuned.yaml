@@ -1,4 +1,4 @@
-# `plus` on more text, and then what gradients can add. One block is in memory at a time.
+# `plus` on more text, and then what gradients can add.
 defaults: [plus, _self_]
 name: tuned
 augmentation:
@@ -9,3 +9,5 @@ guidance:
   _target_: quant.solver.EndLoss
 tuning:
   _target_: quant.solver.BlockTuning
+distillation:
+  _target_: quant.solver.Distillation

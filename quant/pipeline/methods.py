@@ -8,7 +8,8 @@ from hydra.utils import instantiate
 
 from quant.config import Part, RunConfig
 from quant.errors import Refusal, first_line
-from quant.solver import Method
+from quant.pipeline.schemes import Choice
+from quant.solver import Distillation, Method
 
 _DUTIES = {  # each part, and the method that it must have
     "weighting": "weights",
@@ -51,6 +52,12 @@ def _build(name: str, settings: Part | None) -> Any:
     if not callable(getattr(part, _DUTIES[name], None)):
         raise Refusal(f"method.{name}._target_ must name a class with a `{_DUTIES[name]}` method.")
     return part
+
+
+def distillation(method: Method, choice: Choice) -> Distillation | None:
+    """The method's distillation, if these widths call for it."""
+    part, least = method.distillation, min(scheme.bits for scheme in choice.schemes.values())
+    return part if part and least <= getattr(part, "up_to_bits", least) else None
 
 
 def describe(method: Method) -> dict[str, Any]:

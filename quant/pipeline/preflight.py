@@ -76,9 +76,12 @@ def _checked(
     if not (method and choice):
         return None
 
+    expected = (
+        method if config.bpw else replace(method, distillation=methods.distillation(method, choice))
+    )
     tests = [each.windows for each in (test_sets or {}).values()]
     tokens, packed = calibration or Calibration.empty(), choice.stored_bits(model) // 8
-    peaks = attempt(forecast.memory, config, model, method, tokens, tests, choice)
+    peaks = attempt(forecast.memory, config, model, expected, tokens, tests, choice)
     if not (source and calibration and test_sets is not None):
         attempt(_check_disk, out, 2 * packed)
         return None
@@ -93,7 +96,7 @@ def _checked(
         attempt(check_own_text, plan)
     if peaks is None:
         return None
-    times = attempt(duration.seconds, config, source, method, calibration, tests)
+    times = attempt(duration.seconds, config, source, expected, calibration, tests)
     attempt(take_inventory, source, fallbacks)
     return replace(plan, forecast=peaks | {"seconds": times})
 

@@ -1,5 +1,6 @@
 """Gradient tuning of solved blocks: one block on its output, or all of them on the end loss."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
@@ -56,12 +57,14 @@ def _tuned(block: nn.Module, prefix: str) -> dict[str, Solution]:
     return {name: layer.tuned() for name, layer in layers if isinstance(layer, TunableMatrix)}
 
 
-def _shuffled(batches: list[int], passes: int, seed: int) -> list[int]:
+def _shuffled(batches: list[int], passes: float, seed: int) -> list[int]:
     generator = torch.Generator().manual_seed(seed)
     order = [
-        batches[i] for _ in range(passes) for i in torch.randperm(len(batches), generator=generator)
+        batches[i]
+        for _ in range(math.ceil(passes))
+        for i in torch.randperm(len(batches), generator=generator)
     ]
-    return order[: min(team.gather(len(order)))]  # processes step together
+    return order[: min(team.gather(math.ceil(passes * len(batches))))]  # processes step together
 
 
 def _pool_gradients(optimizer: torch.optim.Optimizer) -> list[Tensor]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from quant import team
 from quant.console import Fallbacks, progress
-from quant.pipeline import entries
+from quant.pipeline import entries, methods
 from quant.pipeline.block import Streams, quantize_block
 from quant.pipeline.forecast import lay_out
 from quant.pipeline.guides import measure_guides
@@ -64,8 +64,12 @@ def _work(plan: Plan, index: int, streams: Streams | None, fallbacks: Fallbacks)
         )
     solutions = quantize_outer(plan, streams.quantized if streams else None, fallbacks)
     tensors = entries.to_tensors(plan, solutions)
-    if plan.method.distillation and streams and streams.original:
-        for tuned in distill(plan, plan.method.distillation, streams.original.hidden, fallbacks):
+    if (
+        (settings := methods.distillation(plan.method, plan.choice))
+        and streams
+        and streams.original
+    ):
+        for tuned in distill(plan, settings, streams.original.hidden, fallbacks):
             tensors |= entries.scale_tensors(tuned)
     return Entry(tensors, {"layers": entries.to_records(plan, index, solutions)})
 

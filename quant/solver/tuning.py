@@ -14,17 +14,13 @@ from quant.solver.solution import Solution
 class _Schedule:
     """Adam, with a rate that falls linearly to 0."""
 
-    passes: int  # over the calibration windows
+    passes: float  # over the calibration windows
     scale_rate: float  # on the logarithms of scales and input factors, at 3 bits
     code_rate: float = 0.0  # in levels; 0 leaves the codes alone
 
     def __post_init__(self) -> None:
-        if not (
-            isinstance(self.passes, int)
-            and self.passes > 0
-            and self.scale_rate >= 0 <= self.code_rate
-        ):
-            raise ValueError("passes must be a positive count, and rates at least 0")
+        if not (0 < self.passes <= 10**6 and self.scale_rate >= 0 <= self.code_rate):
+            raise ValueError("passes must be positive, and rates at least 0")
 
     def optimizer(
         self, knobs: "dict[str, Knobs]", steps: int
@@ -48,17 +44,21 @@ class _Schedule:
 class BlockTuning(_Schedule):
     """Tune a block's codes and scales so that its output approaches the float model's."""
 
-    passes: int = 1
+    passes: float = 1
     scale_rate: float = 2e-3
     code_rate: float = 0.02
 
 
 @dataclass(frozen=True)
 class Distillation(_Schedule):
-    """Tune all scales at once, on the KL divergence from the float model."""
+    """Tune all scales at once, on the KL divergence from the float model.
 
-    passes: int = 1
+    It is left out if every matrix has more than `up_to_bits`: from 3 bits on, it gains little.
+    """
+
+    passes: float = 0.5
     scale_rate: float = 2e-3
+    up_to_bits: int = 2
 
 
 @dataclass(frozen=True)
