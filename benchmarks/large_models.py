@@ -1,6 +1,6 @@
 """Peak memory and time on generated Llamas, each run in a process of its own.
 
-    python benchmarks/large_models.py SCRATCH [budget] [growth] [wide]
+    python benchmarks/large_models.py SCRATCH [budget] [tight] [growth] [wide]
 
 `budget` needs 7 GiB of disk under SCRATCH. With no parts named, all run.
 """
@@ -76,12 +76,16 @@ def run(label: str, model: Path, windows: int, *settings: str) -> None:
 
 
 def budget(scratch: Path) -> None:
-    for blocks, method in [(2, "plus"), (42, "gptq")]:
-        model = generate(scratch / "large", 2048, blocks, 32000)
-        run(
-            f"{blocks} blocks", model, 2 if blocks > 2 else 8, f"method={method}", "max_memory=2GiB"
-        )
-        shutil.rmtree(model)
+    model = generate(scratch / "large", 2048, 42, 32000)
+    run("42 blocks", model, 2, "method=gptq", "max_memory=2GiB")
+    shutil.rmtree(model)
+
+
+def tight(scratch: Path) -> None:
+    """Blocks of the same shape with `plus`, and more activations than the budget holds."""
+    model = generate(scratch / "large", 2048, 2, 32000)
+    run("2 blocks", model, 12, "method=plus", "max_memory=2GiB")
+    shutil.rmtree(model)
 
 
 def growth(scratch: Path) -> None:
@@ -114,7 +118,7 @@ def wide(_: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (budget, growth, wide)}
+    parts = {part.__name__: part for part in (budget, tight, growth, wide)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scratch", type=Path)
     parser.add_argument("parts", nargs="*", choices=[*parts, []])

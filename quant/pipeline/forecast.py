@@ -35,7 +35,7 @@ def lay_out(
     """Spend a copy of `budget` on the walk over `windows`. Refuses if it falls short."""
     budget, runtime, streams = replace(budget), model.runtime, 1 + method.follows_float_model
     peaks = needs.quantizing(model, windows, method, budget.gpu, with_tables)
-    room = budget.gpu - needs.replaying(model, windows, method)
+    room = budget.gpu - needs.holding(model, method) - needs.passing(model, windows, method)
     budget.reserve(peaks["cuda"], "Quantizing", "cuda")
     budget.reserve(peaks["cpu"], "Quantizing", "cpu")
     if not windows.numel():
@@ -48,8 +48,6 @@ def lay_out(
     keep = budget.hold(
         streams * needs.paused_pass(model, windows), batches * method.true_sequential
     )
-    if runtime.device.type == "cuda":
-        room = peaks["cuda"] - needs.replaying(model, windows, method) + budget.gpu
     return Layout(places, keep, room, budget)
 
 
@@ -88,14 +86,12 @@ def memory(
         step(needs.measuring_widths(model, windows), "Measuring widths")
     for each in tests:
         step(needs.scoring(model, each), "Scoring", *[needs.hidden(model, each)] * 2)
-    optional = {  # steps that go another way if they do not fit
-        self_sampled.memory_needed(model): len(calibration.own),
-        needs.distilling(model): method.distillation,
-        needs.shell(model)
-        + needs.block(model)
-        + choice.stored_bits(model) // 4: config.eval.prompts,
-    }
-    for count, wanted in optional.items():
+    loaded = needs.shell(model) + needs.block(model) + choice.stored_bits(model) // 4
+    for count, wanted in [  # steps that go another way if they do not fit
+        (self_sampled.memory_needed(model), len(calibration.own)),
+        (needs.distilling(model), method.distillation),
+        (loaded, config.eval.prompts),
+    ]:
         if wanted and count <= HEADROOM * start.on_device:
             step(count, "")
     host = start.host - min(end.host for end in ends)

@@ -97,29 +97,28 @@ class Routing:
 
     def stage(self, stage: Stage, place: torch.device) -> dict[Stage, Statistics]:
         """The statistics of one expert's stage, on the tokens that were sent to it, if any were."""
-        number, name = stage[0].removeprefix(f"{self.mixture}.").split(".")
-        found, gatherer = None, self.gatherer
-        for batch, (index, weights) in enumerate(self.choices):
-            tokens, slots = (index == int(number)).nonzero(as_tuple=True)
+        found, own, original = None, self.gatherer.own, self.gatherer.original
+        number = int(stage[0].split(".")[-2])
+        for batch, (index, shares) in enumerate(self.choices):
+            tokens, slots = (index == number).nonzero(as_tuple=True)
             if not len(tokens):
                 continue
-
-            def inputs(
-                passes: Passes, store: Store, batch: int = batch, tokens: Tensor = tokens
-            ) -> Tensor:
-                experts: Any = passes.block.get_submodule(self.mixture)
-                rows = store.rows(batch, tokens)
-                return experts.inner(int(number), rows) if name == experts.writer else rows
-
-            y = inputs(gatherer.own, self.y)
-            x = inputs(gatherer.original, self.x) if gatherer.original and len(self.x) else None
-            x, gap = (None, None) if x is None else _cheaper(gatherer.own.block, stage, x, y)
-            found = found or Statistics(y.shape[1], place)
+            x = gap = None
+            y = self._inputs(own, stage, self.y.rows(batch, tokens))
+            if original and len(self.x):
+                x = self._inputs(original, stage, self.x.rows(batch, tokens))
+                x, gap = _cheaper(own.block, stage, x, y)
             # An expert's errors count as much as its outputs do.
-            found.add(
-                y, x, gap, weights[tokens, slots] if gatherer.guide.method.weighting else None
-            )
+            weights = shares[tokens, slots] if self.gatherer.guide.method.weighting else None
+            found = found or Statistics(y.shape[1], place)
+            found.add(y, x, gap, weights)
         return {stage: found} if found else {}
+
+    def _inputs(self, passes: Passes, stage: Stage, rows: Tensor) -> Tensor:
+        """What the stage is given, when its expert is given `rows`."""
+        *_, number, name = stage[0].split(".")
+        experts: Any = passes.block.get_submodule(self.mixture)
+        return experts.inner(int(number), rows) if name == experts.writer else rows
 
 
 def _cheaper(

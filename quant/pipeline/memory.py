@@ -102,15 +102,16 @@ class Budget:
     host: int
     gpu: int
     allowance: float  # of the host's, for activations
+    refuses: bool = True  # once work has begun, it is better to try than to give up
 
     @classmethod
     def measure(cls, config: CommonConfig, runtime: Runtime, fresh: bool = False) -> "Budget":
-        """What is free now. If `fresh`, less what the libraries will take when first used."""
+        """What is free now. `fresh` is before any work, and allows for the libraries' first use."""
         trim()
         host = min(config.max_memory or sys.maxsize, _host_limit()) - resident_bytes()
         gpu = _gpu_room(config, runtime.device) if runtime.device.type == "cuda" else 0
         host, gpu = host - fresh * LIBRARIES, gpu - bool(gpu) * GPU_SLACK
-        return cls(runtime, host, gpu, math.inf if config.max_memory else ALLOWANCE)
+        return cls(runtime, host, gpu, math.inf if config.max_memory else ALLOWANCE, fresh)
 
     @property
     def on_device(self) -> int:
@@ -120,7 +121,7 @@ class Budget:
         """Set aside memory for work that cannot go elsewhere, by default on the model's device."""
         on_gpu = (kind or self.runtime.device.type) == "cuda"
         key, free = ("max_gpu_memory", self.gpu) if on_gpu else ("max_memory", self.host)
-        if count and count > free:
+        if self.refuses and count and count > free:
             raise Refusal(
                 f"{purpose} needs about {size(count)} more than is in use, and {key} leaves "
                 f"{size(max(free, 0))}. Raise {key} or free some memory; a lower seqlen or "

@@ -104,13 +104,21 @@ def placement(model: Outline, shape: tuple[int, int], method: Method, room: floa
     return Placement(summing, device if solving(shape, method, device) <= room else HOST)
 
 
-def replaying(model: Outline, windows: Tensor, method: Method) -> int:
-    """What must be on the device to quantize: a block, its new weights and codes, and a batch."""
-    streams, weights = 1 + method.follows_float_model, block(model) // model.runtime.dtype.itemsize
-    total = streams * (block(model) + one_pass(model, windows)) + weights
-    if method.tuning:  # steps, knobs, gradients, Adam's two moments and autograd's copies
-        total += 8 * 4 * weights + 2 * one_pass(model, windows)
-    return total
+def holding(model: Outline, method: Method) -> int:
+    """A block that is being quantized: its weights for each stream, and its codes."""
+    return (1 + method.follows_float_model) * block(model) + block(
+        model
+    ) // model.runtime.dtype.itemsize
+
+
+def passing(model: Outline, windows: Tensor, method: Method) -> int:
+    """One batch on its way through a block, beside the other stream's and their difference."""
+    return one_pass(model, windows) + method.follows_float_model * 2 * paused_pass(model, windows)
+
+
+def tuning(model: Outline, windows: Tensor) -> int:
+    """Steps, knobs, gradients, Adam's two moments and autograd's copies, all in float32."""
+    return 8 * 4 * block(model) // model.runtime.dtype.itemsize + 3 * one_pass(model, windows)
 
 
 def table(model: Outline, method: Method) -> tuple[tuple[int, int], Method]:
@@ -123,23 +131,32 @@ def quantizing(
     model: Outline, windows: Tensor, method: Method, room: float, with_tables: bool = False
 ) -> dict[str, int]:
     """The peak on the `cpu` and on `cuda`, without stored activations. A GPU has `room` in all."""
-    kind, base = model.runtime.device.type, replaying(model, windows, method)
+    kind, weights, batch = (
+        model.runtime.device.type,
+        holding(model, method),
+        passing(model, windows, method),
+    )
+    peaks = {"cpu": 0, "cuda": 0} | {kind: shell(model, "front") + block(model)}
+    if method.tuning:
+        peaks[kind] = max(peaks[kind], weights + tuning(model, windows))
+    others = 0
     if not (method.true_sequential or model.runtime.solves_on_host):
         shapes = {v for k, v in model.matrices(0).items() if ".experts." not in k}
-        base += sum(sums(shape, method) for shape in shapes)
-    steps = [(base, shape, method) for shape in set(model.block_shapes.values())]
+        others = sum(sums(shape, method) for shape in shapes)
+    steps = [(weights, shape, method) for shape in set(model.block_shapes.values())]
     if with_tables:  # packing takes two bytes a weight
-        steps.append(
-            (shell(model, "back") + 2 * model.vocabulary * model.width, *table(model, method))
-        )
-    peaks = {"cpu": 0, "cuda": 0} | {kind: shell(model, "front") + block(model)}
+        packing = 2 * model.vocabulary * model.width
+        steps.append((shell(model, "back") + packing, *table(model, method)))
+
     for held, shape, parts in steps:
-        where, summed = placement(model, shape, parts, room - held), sums(shape, parts)
-        found = {"cpu": 0, "cuda": 0} | {where.summing.type: summed}
-        found[where.solving.type] = solving(shape, parts, where.solving)
-        found[where.solving.type] -= 0 if windows.numel() else summed
-        found[kind] += held
-        peaks = {each: max(peaks[each], found[each]) for each in peaks}
+        where, summed = placement(model, shape, parts, room - held - batch), sums(shape, parts)
+        solved = solving(shape, parts, where.solving) - (0 if windows.numel() else summed)
+        for each in peaks:  # sums are made while a batch passes, and solved when none does
+            summing = (each == kind) * batch + (
+                each == where.summing.type and windows.numel() > 0
+            ) * summed
+            work = max(summing, (each == where.solving.type) * solved)
+            peaks[each] = max(peaks[each], (each == kind) * (held + others) + work)
     return peaks
 
 

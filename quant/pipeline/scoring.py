@@ -42,6 +42,8 @@ def evaluate_checkpoint(config: EvaluateConfig) -> dict[str, Any]:
     test_sets = load_test_sets(config.eval, model, fallbacks)
     for name, test_set in test_sets.items():
         check_tokens(test_set.windows, reference or model, name)
+        budget = Budget.measure(config, model.runtime, fresh=True)
+        budget.reserve(needs.scoring(model, test_set.windows), "Scoring")
     for prompt in config.eval.prompts:
         encode_prompt(model, prompt)
     with no_waste(bool(config.max_memory)):
