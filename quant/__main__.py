@@ -3,6 +3,7 @@
   run        quantize a model, save it and score it
   evaluate   score a checkpoint or a float model
   generate   continue a prompt
+  bench      time the kernels and decoding
 
 `quant COMMAND --help` shows a command's keys.
 """
@@ -10,7 +11,7 @@
 import importlib
 import sys
 
-COMMANDS = ("run", "evaluate", "generate")
+COMMANDS = ("run", "evaluate", "generate", "bench")
 
 
 def main() -> int:

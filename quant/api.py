@@ -19,6 +19,7 @@ from quant.formats import open_model
 from quant.overrides import compose, flatten
 from quant.pipeline.job import execute
 from quant.source.tokenizer import Tokenizer, load_tokenizer
+from quant_kernels import PackedLinear
 
 Location = str | os.PathLike[str]
 
@@ -37,6 +38,9 @@ def load(
     model = source.whole()
     if source.packed:  # so that `save_pretrained` writes a checkpoint, and not a broken float model
         model.config.quantization_config = source.packed.settings_in_memory()
+    for name, module in model.named_modules():
+        if isinstance(module, PackedLinear) and name != f"{source.embedding_name}.table":
+            module.prepare()
     return model
 
 

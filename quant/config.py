@@ -20,7 +20,8 @@ Length = Annotated[int, Field(strict=True, ge=2, le=2**31)]
 Seed = Annotated[int, Field(strict=True, ge=0, lt=2**63)]
 Text = Annotated[str, Field(min_length=1)]
 Budget = Annotated[ByteSize, Field(ge=2**20)] | None
-Texts = Annotated[list[Text], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
+Listed = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+Texts = Annotated[list[Text], Listed]
 Auto = Literal["auto"]
 Width = Literal[2, 3, 4, 8]
 Part = dict[str, Any]  # a `_target_` and its arguments
@@ -159,7 +160,23 @@ class GenerateConfig(CommonConfig):
     chat: bool
     temperature: Annotated[float, Field(ge=0)]
     top_p: Annotated[float, Field(gt=0, le=1)]
+    lean: bool
+    head_bits: Width | None
     seed: Seed
+
+
+Side = Annotated[int, Field(strict=True, gt=0, le=2**15)]
+
+
+class BenchConfig(CommonConfig):
+    shapes: list[tuple[Side, Side]] = _expects("like [[4096,4096]], with sides of at most 32768")
+    batches: Annotated[list[Side], Listed, Field(min_length=1)]
+    wbits: Annotated[list[Width], Listed]
+    threads: Annotated[int, Field(strict=True, gt=0, le=1024)] | None
+    checkpoint: Text | None
+    reference: Text | None
+    tokens: Count
+    out: Text
 
 
 S = TypeVar("S", bound=Settings)

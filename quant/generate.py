@@ -31,7 +31,9 @@ def _describe(results: Results) -> str:
     """The text has been streamed, so standard output lacks only its line end."""
     speed = results["tokens_per_second"]
     rate = f", {speed:.1f} a second" if speed else ""
-    say(f"\n[{len(results['token_ids'])} tokens{rate}; ended by {results['ended_by']}]")
+    bits = results["head_rounded_to_bits"]
+    head = f"; head rounded to {bits} bits" if bits else ""
+    say(f"\n[{len(results['token_ids'])} tokens{rate}; ended by {results['ended_by']}{head}]")
     return ""
 
 

@@ -22,12 +22,14 @@ static double distance(const float *a, const float *b, int count) {
 
 static double product(const Kernels *kernels, int bits, int batch) {
     enum { TILES = 3, GROUPS = 2, STEPS = 2, INPUTS = GROUPS * STEPS * STEP };
-    const int count = TILES * GROUPS * STEPS * bits * TILE, outputs = batch * TILES * TILE;
+    const int lines = 1 + STEPS * bits, count = TILES * GROUPS * lines * TILE;
+    const int outputs = batch * TILES * TILE;
     uint32_t *words = malloc(count * sizeof *words);
-    uint16_t grids[TILES * GROUPS * 2 * TILE];
-    for (int i = 0; i < count; i++) words[i] = (uint32_t)rand() << 16 ^ rand();
-    for (size_t i = 0; i < sizeof grids / 2; i++) grids[i] = 0x3000 + rand() % 0x1000;
-    const Weight weight = {words, grids, NULL, INPUTS, TILES, GROUPS, STEPS, bits};
+    for (int i = 0; i < count; i++) { /* each group's first line holds float16s */
+        words[i] = (uint32_t)rand() << 16 ^ rand();
+        if (i / TILE % lines == 0) words[i] = (words[i] & 0x0fff0fff) | 0x30003000;
+    }
+    const Weight weight = {words, NULL, INPUTS, TILES, GROUPS, STEPS, bits};
     float *x = randoms(batch * INPUTS, -1, 1), *y = randoms(outputs, 0, 1), *z = randoms(outputs, 0, 1);
     quant_matmul(kernels, &weight, x, y, batch, 1);
     quant_matmul(quant_kernels("portable"), &weight, x, z, batch, 1);
@@ -46,6 +48,21 @@ static double sweep(const Kernels *kernels, int trials) {
     return distance(y, z, SIZE);
 }
 
+static float *block(const Kernels *kernels, int64_t first) {
+    enum { WIDTH = 48, LENGTH = 300, ROOM = 304, COUNT = 3 };
+    srand(1);
+    const Memory memory = {calloc(ROOM * WIDTH, 2), calloc(ROOM * WIDTH, 2), WIDTH};
+    for (int position = 0; position < LENGTH; position++)
+        kernels->remember(&memory, position, randoms(WIDTH, -1, 1), randoms(WIDTH, -1, 1));
+    float *x = randoms(COUNT * WIDTH, -1, 1);
+    Query queries[COUNT];
+    for (int q = 0; q < COUNT; q++) queries[q] = (Query){x + q * WIDTH, first + q, LENGTH - COUNT + q};
+    kernels->attend(&memory, queries, COUNT);
+    kernels->normalize(x, randoms(COUNT * WIDTH, 1, 2), 1e-6f, COUNT * WIDTH, x);
+    kernels->gate(x, randoms(COUNT * WIDTH, -1, 1), COUNT * WIDTH);
+    return x;
+}
+
 int main(int count, char **names) {
     for (int i = 1; i < count; i++) {
         const Kernels *kernels = quant_kernels(names[i]);
@@ -53,6 +70,8 @@ int main(int count, char **names) {
         for (const char *bits = "2348"; *bits; bits++)
             printf("%g %g\n", product(kernels, *bits - '0', 1), product(kernels, *bits - '0', 79));
         printf("%g %g\n", sweep(kernels, 0), sweep(kernels, 3));
+        for (int first = 0; first < 300; first += 270)
+            printf("%g\n", distance(block(kernels, first), block(quant_kernels("portable"), first), 144));
     }
     return 0;
 }

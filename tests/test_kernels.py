@@ -1,15 +1,15 @@
 """Every back end of the packed product, against a float64 product of the plain codes."""
 
 import copy
-import subprocess
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quant_kernels import WIDTHS, PackedLinear, PackedWeight, backends, dense, native
+from quant_kernels import WIDTHS, PackedLinear, backends, checks, dense, gpu_check, native
 from quant_kernels.attention import causal_attention
+from quant_kernels.checks import distance, random_weight
 
 needs_triton = pytest.mark.skipif(not backends.has_triton(), reason="Triton is not installed")
 needs_native = pytest.mark.skipif(not native.library(), reason="built without a C compiler")
@@ -21,38 +21,13 @@ PLACES = [
 ]
 
 
-def random_weight(outputs, inputs, size, bits, shuffled=False):
-    """A packed weight, and the float64 matrix that it stands for."""
-    groups = torch.arange(inputs) // size
-    groups = groups[torch.randperm(inputs)] if shuffled else groups
-    codes = torch.randint(2**bits, (outputs, inputs))
-    zeros = torch.randint(2**bits, (outputs, int(groups.max()) + 1))
-    scales = ((torch.rand(zeros.shape) + 0.5) / 2**bits).half()
-    matrix = (codes - zeros[:, groups]) * scales.double()[:, groups]
-    return PackedWeight.from_codes(codes, scales, zeros, groups, bits), matrix
-
-
-def distance(y, expected):
-    return float((y.cpu().double() - expected).norm() / expected.norm())
-
-
 @pytest.mark.parametrize(("backend", "device"), PLACES)
 @pytest.mark.parametrize("bits", WIDTHS)
-@pytest.mark.parametrize(
-    ("batch", "outputs", "inputs", "size", "shuffled"),
-    [
-        (1, 64, 128, 64, False),  # even tiles
-        (3, 48, 80, 32, False),  # a short last group
-        (19, 17, 96, 32, True),  # act-order with dynamic groups
-        (70, 33, 50, 50, False),  # whole rows; more rows than one chunk or tile
-        (2, 5, 40, 16, False),  # groups shorter than a step
-    ],
-)
-def test_awkward_shapes(backend, device, bits, batch, outputs, inputs, size, shuffled):
-    weight, matrix = random_weight(outputs, inputs, size, bits, shuffled)
-    x, bias = torch.randn(batch, inputs), torch.randn(outputs)
-    y = PackedLinear(weight, bias, backend).to(device)(x.to(device))
-    assert distance(y, x.double() @ matrix.T + bias) < (0.015 if backend == "cpu" else 1e-5)
+@pytest.mark.parametrize("shape", checks.SHAPES)
+def test_awkward_shapes(backend, device, bits, shape):
+    for dtype in (torch.float32, torch.float16):
+        limit = 0.015 if backend == "cpu" else checks.TOLERANCES[dtype]
+        assert checks.product_error(shape, bits, backend, device, dtype) < limit
 
 
 @pytest.mark.parametrize(("backend", "device"), PLACES)
@@ -156,41 +131,13 @@ def test_attention(heads, shared, length, width):
     assert causal_attention(q, k[:, :, :-1], v[:, :, :-1], 0.2) is None
 
 
-def compile_for(capability, kernel, pointers, constants):
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    kinds = dict.fromkeys(kernel.arg_names, "i32") | dict.fromkeys(constants, "constexpr")
-    source = triton.compiler.ASTSource(kernel, kinds | pointers, constants)
-    return triton.compile(source, target=GPUTarget("cuda", capability, 32))
+@pytest.mark.parametrize(("backend", "device"), PLACES[1:])
+def test_torch_compile_takes_a_layer_as_one_graph(backend, device):
+    options = {"mode": "reduce-overhead"} if device == "cuda" else {"backend": "aot_eager"}
+    assert checks.compiled_error(3, backend, device, **options) < 0.015
 
 
 @needs_triton
-@pytest.mark.parametrize("capability", [75, 80, 90])
-@pytest.mark.parametrize("bits", WIDTHS)
-def test_triton_product_compiles(capability, bits):
-    from quant_kernels.triton_matmul import matmul_kernel, tiling
-
-    kind = "*bf16" if capability == 90 else "*fp16"
-    pointers = {"x_ptr": kind, "y_ptr": kind, "scales_ptr": "*fp16", "zeros_ptr": "*u8"}
-    pointers |= {"words_ptr": "*i32", "groups_ptr": "*i32"}
-    for batch, ordered in ((1, True), (512, False)):
-        constants = {"N": 4096, "K": 4096, "BITS": bits, "ONE_GROUP_PER_TILE": ordered}
-        compiled = compile_for(capability, matmul_kernel, pointers, constants | tiling(batch))
-        assert f"sm_{capability}" in compiled.asm["ptx"]
-        assert capability < 80 or "mma" in compiled.asm["ptx"]
-
-
-@needs_triton
-@pytest.mark.parametrize("capability", [75, 80, 90])
-def test_triton_sweep_compiles_without_spills(capability, tmp_path):
-    from triton import knobs
-
-    from quant_kernels.triton_sweep import BLOCK_ROWS, sweep_kernel
-
-    pointers = {name: "*fp32" for name in sweep_kernel.arg_names if name.endswith("_ptr")}
-    constants = {"COLUMNS": 128, "TOP": 15, "BLOCK_COLUMNS": 128, "BLOCK_ROWS": BLOCK_ROWS}
-    compiled = compile_for(capability, sweep_kernel, pointers | {"codes_ptr": "*u8"}, constants)
-    (tmp_path / "sweep.cubin").write_bytes(compiled.asm["cubin"])
-    usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", "sweep.cubin"])
-    assert b"STACK:0 " in usage
+def test_the_gpu_command_passes_under_the_interpreter_and_needs_a_gpu():
+    assert all(share <= 1 for _, share in gpu_check.errors("cpu", checks.SHAPES[:1]))
+    assert torch.cuda.is_available() or gpu_check.main() == 1

@@ -35,5 +35,5 @@ def test_kernels_agree_with_the_portable_ones(compiler, flags, runner, names, mo
         [compiler, *flags.split(), "-I", SOURCES, *files, "-lm", "-o", "check"], check=True
     )
     distances = subprocess.check_output([*runner, "./check", *names]).split()
-    assert len(distances) == 10 * len(names)
+    assert len(distances) == 12 * len(names)
     assert all(float(distance) < 1e-5 for distance in distances)

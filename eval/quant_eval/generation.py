@@ -16,6 +16,7 @@ class Continuation:
     token_ids: list[int]  # the new tokens, with the stop token if one came
     tokens_per_second: float | None  # after the first token, which pays for the prompt
     ended_by: str  # "stop token", "length" or "NaN logits"
+    prompt_tokens_per_second: float | None = None
 
 
 def stop_tokens(model: Any, tokenizer: Any = None) -> list[int]:
@@ -32,6 +33,26 @@ def stop_tokens(model: Any, tokenizer: Any = None) -> list[int]:
     return list(dict.fromkeys(found))
 
 
+def stepper(model: Any, length: int) -> Callable[[Tensor], Tensor]:
+    """New texts of up to `length` tokens. The function takes their next tokens [batch, count], and
+    gives the float32 logits [batch, vocabulary] that follow. A model may bring its own."""
+    if hasattr(model, "stepper"):
+        return model.stepper(length)
+    device = model.get_input_embeddings().weight.device  # `model.device` may be an unloaded block's
+    state: dict[str, Any] = {}
+    uncached: list[Tensor] = []
+
+    def step(tokens: Tensor) -> Tensor:
+        uncached.append(tokens.to(device))
+        output = model(torch.cat(uncached, dim=1), use_cache=True, logits_to_keep=1, **state)
+        if output.get("cache") is not None:
+            state["cache"] = output.cache
+            uncached.clear()
+        return output.logits[:, -1].float()
+
+    return step
+
+
 @torch.no_grad()
 def decode(
     model: Any,
@@ -46,23 +67,17 @@ def decode(
     Unlike transformers' `generate`, this applies none of the penalties that a model's generation
     config may hold, which would hide the damage that a sample is there to show.
     """
-    device = model.get_input_embeddings().weight.device  # `model.device` may be an unloaded block's
-    generator = torch.Generator(device).manual_seed(seed)
-    tokens = prompts.to(device)
-    state: dict[str, Any] = {}
+    step, tokens, generator = stepper(model, prompts.shape[1] + count), prompts, None
     for _ in range(count):
-        output = model(tokens, use_cache=True, logits_to_keep=1, **state)
-        state = {} if output.get("cache") is None else {"cache": output.cache}
-        logits = output.logits[:, -1].float()
-        if logits.isnan().any():
+        logits = step(tokens)
+        generator = generator or torch.Generator(logits.device).manual_seed(seed)
+        largest, chosen = logits.max(-1)  # a NaN is the largest
+        if largest.isnan().any():
             raise FloatingPointError("the model's logits are NaN")
-        chosen = (
-            logits.argmax(-1)
-            if temperature == 0
-            else _sample(logits, temperature, top_p, generator)
-        )
+        if temperature:
+            chosen = _sample(logits, temperature, top_p, generator)
         yield chosen
-        tokens = chosen[:, None] if state else torch.cat([tokens, chosen[:, None]], dim=1)
+        tokens = chosen[:, None]
 
 
 def _sample(logits: Tensor, temperature: float, top_p: float, generator: torch.Generator) -> Tensor:
@@ -92,7 +107,7 @@ def continue_prompt(
         lead, skip = [], 0
     new: list[int] = []
     times, text, shown = [], "", 0
-    ended_by = "length"
+    ended_by, start = "length", time.perf_counter()
     try:
         for chosen in decode(model, torch.tensor([prompt]), count, **sampling):
             new.append(int(chosen))
@@ -109,4 +124,6 @@ def continue_prompt(
     if on_text:
         on_text(text[shown:])
     speed = (len(new) - 1) / (times[-1] - times[0]) if len(new) > 1 else None
-    return Continuation(text, new, speed, ended_by)
+    return Continuation(
+        text, new, speed, ended_by, len(prompt) / (times[0] - start) if new else None
+    )

@@ -28,7 +28,7 @@ class Backend:
         if self.name == "cpu":
             return CpuProduct(weight)
         if self.name == "triton":
-            from quant_kernels.triton_matmul import TritonProduct
+            from quant_kernels.triton_product import TritonProduct
 
             return TritonProduct(weight)
         return lambda x: dense.linear(x.float(), weight.dequantize()).to(x.dtype)

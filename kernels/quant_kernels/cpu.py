@@ -1,93 +1,128 @@
 """The native CPU product: weights interleaved for integer dot instructions, activations in int8.
 
-Inputs are sorted by group, and each group is padded to whole *steps* of 32 inputs. A step of one
-output is `bits` words. A word's four bytes belong to four consecutive inputs (a *quad*), and each
-byte holds the codes of several quads, so that one shift and one mask give a dot instruction its
-operand. Three bits are a 2-bit plane and a 1-bit plane. The words of 16 outputs (a *tile*) lie
-side by side, and a tile is contiguous, so a product reads memory once and in order.
+A step (see columns.py) of one output is `bits` words. A word's four bytes belong to four
+consecutive inputs (a *quad*), and each byte holds the codes of several quads, so that one shift and
+one mask give a dot instruction its operand. The words of 16 outputs (a *tile*) make a cache line.
+A group is one line of float16 scales and zeros and then its steps, and a tile's groups follow one
+another, so a product reads memory once and in order.
 """
 
 import ctypes
+from copy import copy
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from quant_kernels import native
+from quant_kernels.columns import STEP, is_in_order, sorted_columns
 from quant_kernels.packing import PackedWeight
 
-TILE, STEP = 16, 32
+TILE, _LINE = 16, 64
+_CODES_AT_ONCE = 2**23  # bounds the scratch memory of laying a matrix out
 
 
-class _Weight(ctypes.Structure):
+class Weight(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("words", "grids", "columns")),
+        *((name, ctypes.c_void_p) for name in ("lines", "columns")),
         *((name, ctypes.c_int64) for name in ("inputs", "tiles", "groups", "steps", "bits")),
     )
 
 
-def _columns(g_idx: Tensor, groups: int) -> Tensor:
-    """The input at each position of each padded group, or -1: int32 [groups, steps · STEP]."""
-    sizes = torch.bincount(g_idx, minlength=groups)
-    length = -(-int(sizes.max()) // STEP) * STEP
-    columns = torch.full((groups, length), -1, dtype=torch.int32)
-    columns[torch.arange(length) < sizes[:, None]] = g_idx.argsort(stable=True).int()
-    return columns
+class Arena:
+    """Memory for weights, handed out in order from slabs of at least `slab` bytes.
+
+    It comes from numpy, which asks Linux for huge pages: they are read faster.
+    """
+
+    def __init__(self, slab: int = 0) -> None:
+        self._slab, self._free = slab, torch.empty(0, dtype=torch.uint8)
+
+    def take(self, count: int) -> Tensor:
+        """uint8 [count], for a count of whole lines."""
+        if count > len(self._free):
+            import numpy as np  # here, so that the GPU's kernels need only torch and Triton
+
+            fresh = np.empty(max(count, self._slab) + _LINE, np.uint8)
+            self._free = torch.from_numpy(fresh[-fresh.ctypes.data % _LINE :])
+        taken, self._free = self._free[:count], self._free[count:]
+        return taken
 
 
-def _plane(quads: Tensor, bits: int) -> Tensor:
-    """uint8 [steps, 8 quads, ...] to [steps, bits, ...]: 8 / bits quads share each byte."""
-    fields = quads.unflatten(1, (bits, 8 // bits))
-    plane = fields[:, :, 0].clone()
-    for position in range(1, 8 // bits):
-        plane |= fields[:, :, position] << (position * bits)
-    return plane
+def _fields(quads: Tensor, bits: int) -> Tensor:
+    """uint8 [steps, 8 quads, ...] to [steps, bits, ...].
+
+    At 3 bits each byte holds two whole codes. Quads 6 and 7 have their low bits on top of words 0
+    and 1, and their high bits on top of word 2.
+    """
+    each = 8 // bits
+    fields = quads[:, : bits * each].unflatten(1, (bits, each))
+    words = fields[:, :, 0].clone()
+    for position in range(1, each):
+        words |= fields[:, :, position] << (position * bits)
+    if bits == 3:
+        words[:, :2] |= quads[:, 6:] << 6
+        words[:, 2] |= (quads[:, 6] >> 2 << 6) | (quads[:, 7] >> 2 << 7)
+    return words
+
+
+def _lay_out(weight: PackedWeight, columns: Tensor, arena: Arena) -> Tensor:
+    """uint8 [tiles, groups, bytes]."""
+    groups, length = columns.shape
+    tiles, grids = -(-weight.outputs // TILE), torch.stack([weight.scales, weight.zeros()], dim=1)
+    lines = arena.take(tiles * groups * (1 + length // STEP * weight.bits) * _LINE)
+    lines = lines.view(tiles, groups, -1)
+    grids = F.pad(grids.half(), (0, -weight.outputs % TILE)).view(groups, 2, tiles, TILE)
+    lines[..., :_LINE] = grids.permute(2, 0, 1, 3).flatten(2).contiguous().view(torch.uint8)
+    count = max(1, _CODES_AT_ONCE // (TILE * columns.numel()))
+    for first in range(0, tiles, count):
+        codes = weight.codes(slice(first * TILE, (first + count) * TILE))
+        codes = F.pad(codes, (0, -codes.shape[1] % TILE))[columns.flatten()]  # padding meets x = 0
+        words = _fields(codes.view(len(codes) // STEP, 8, 4, -1, TILE), weight.bits)
+        words = words.permute(3, 0, 1, 4, 2)
+        lines[first : first + count, :, _LINE:] = words.reshape(len(words), groups, -1)
+    return lines
+
+
+def _describe(lines: Tensor, columns: Tensor | None, inputs: int, bits: int) -> Weight:
+    tiles, groups, size = lines.shape
+    pointers = lines.data_ptr(), None if columns is None else columns.data_ptr()
+    return Weight(*pointers, inputs, tiles, groups, (size // _LINE - 1) // bits, bits)
+
+
+def _multiply(x: Tensor, lines: Tensor, columns: Tensor | None, outputs: int, bits: int) -> Tensor:
+    library, kernels = native.kernels()
+    rows, weight = x.float().contiguous(), _describe(lines, columns, x.shape[1], bits)
+    y = rows.new_empty(rows.shape[0], weight.tiles * TILE)
+    pointers = kernels, ctypes.byref(weight), rows.data_ptr(), y.data_ptr()
+    if not library.quant_matmul(*pointers, rows.shape[0], torch.get_num_threads()):
+        raise MemoryError("no memory for the rounded activations")
+    return (y if y.shape[1] == outputs else y[:, :outputs].contiguous()).to(x.dtype)
+
+
+_operator = torch.library.custom_op("quant::cpu_matmul", _multiply, mutates_args=())
+_operator.register_fake(lambda x, lines, columns, outputs, bits: x.new_empty(x.shape[0], outputs))
 
 
 class CpuProduct:
     """x [M, K] to x·Wᵀ [M, N]. Rounds x to int8, with one scale to every 32 inputs."""
 
-    def __init__(self, weight: PackedWeight) -> None:
-        self.library, self.kernels = native.kernels()
-        self.outputs, groups = weight.outputs, len(weight.scales)
-        padding = -self.outputs % TILE
-        columns = _columns(weight.g_idx.long(), groups)
-        self.columns = columns.flatten()
+    def __init__(self, weight: PackedWeight, arena: Arena | None = None) -> None:
+        self.inputs, self.outputs, self.bits = weight.inputs, weight.outputs, weight.bits
+        columns = sorted_columns(weight)
+        self.lines = _lay_out(weight, columns, arena or Arena())
+        self.columns = None if is_in_order(columns, weight.inputs) else columns
 
-        codes = F.pad(weight.codes(), (0, padding))[self.columns.long()]  # padding meets x = 0
-        quads = codes.view(len(codes) // STEP, 8, 4, -1, TILE)
-        if weight.bits == 3:
-            planes = torch.cat([_plane(quads & 3, 2), _plane(quads >> 2, 1)], dim=1)
-        else:
-            planes = _plane(quads, weight.bits)
-        self.words = planes.permute(3, 0, 1, 4, 2).contiguous()
+    def __deepcopy__(self, _: Any) -> Self:
+        twin = copy(self)
+        twin.lines = Arena().take(self.lines.numel()).view_as(self.lines).copy_(self.lines)
+        return twin
 
-        grids = torch.stack([weight.scales.half(), weight.zeros().half()], dim=1)
-        grids = F.pad(grids, (0, padding)).view(groups, 2, -1, TILE)
-        self.grids = grids.permute(2, 0, 1, 3).contiguous()
-
-        in_order = torch.equal(self.columns, torch.arange(weight.inputs, dtype=torch.int32))
-        self.weight = _Weight(
-            words=self.words.data_ptr(),
-            grids=self.grids.data_ptr(),
-            columns=None if in_order else self.columns.data_ptr(),
-            inputs=weight.inputs,
-            tiles=len(self.words),
-            groups=groups,
-            steps=columns.shape[1] // STEP,
-            bits=weight.bits,
-        )
+    def description(self) -> Weight:
+        """For native code. It holds addresses, so this object must outlive it."""
+        return _describe(self.lines, self.columns, self.inputs, self.bits)
 
     def __call__(self, x: Tensor) -> Tensor:
-        rows = x.float().contiguous()
-        y = rows.new_empty(len(rows), self.weight.tiles * TILE)
-        if not self.library.quant_matmul(
-            self.kernels,
-            ctypes.byref(self.weight),
-            rows.data_ptr(),
-            y.data_ptr(),
-            len(rows),
-            torch.get_num_threads(),
-        ):
-            raise MemoryError("no memory for the rounded activations")
-        return y[:, : self.outputs].to(x.dtype).contiguous()
+        multiply = _operator if torch.compiler.is_compiling() else _multiply  # spares a dispatch
+        return multiply(x, self.lines, self.columns, self.outputs, self.bits)

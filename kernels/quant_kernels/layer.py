@@ -28,11 +28,17 @@ class PackedLinear(nn.Module):
         for name in ("qweight", "qzeros", "scales", "g_idx"):
             self.register_buffer(name, getattr(weight, name))
         self.register_buffer("bias", bias)
-        self._product: Product | None = None  # built at the first call, for the device of the time
+        self._product: Product | None = None  # for the device of the time
 
     @property
     def packed(self) -> PackedWeight:
         return PackedWeight(self.qweight, self.qzeros, self.scales, self.g_idx, self.bits)
+
+    def prepare(self) -> Product:
+        """Lay the weights out for the kernel, once. Do it before `torch.compile` or a CUDA graph."""
+        if self._product is None:
+            self._product = choose_backend(self.backend, self.qweight.device).prepare(self.packed)
+        return self._product
 
     def forward(self, x: Tensor) -> Tensor:
         """x [..., K] to [..., N], in x's type."""
@@ -41,9 +47,7 @@ class PackedLinear(nn.Module):
                 f"This layer takes [..., {self.in_features}] on {self.qweight.device}, "
                 f"not {list(x.shape)} on {x.device}."
             )
-        if self._product is None:
-            self._product = choose_backend(self.backend, x.device).prepare(self.packed)
-        y = self._product(x.reshape(-1, self.in_features))
+        y = self.prepare()(x.reshape(-1, self.in_features))
         if self.bias is not None:
             y += self.bias
         return y.view(*x.shape[:-1], self.out_features)
@@ -64,7 +68,7 @@ class PackedLinear(nn.Module):
         self._product = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_product": None}  # it holds raw addresses
+        return {**self.__dict__, "_product": None}  # it is made again when needed
 
 
 class PackedEmbedding(nn.Module):

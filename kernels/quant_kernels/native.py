@@ -20,6 +20,8 @@ def library() -> ctypes.CDLL | None:
     loaded.quant_kernels.argtypes = [c_char_p]
     loaded.quant_kernels.restype = c_void_p
     loaded.quant_matmul.argtypes = [c_void_p] * 4 + [c_int64, c_int]
+    loaded.quant_decode.argtypes = [c_void_p] * 4 + [c_int64, c_int64, c_int]
+    loaded.quant_read.argtypes = [c_void_p, c_int64, c_int]
     loaded.quant_sweep.argtypes = [c_void_p, c_void_p, c_int]
     if loaded.quant_has_bfloat16():
         loaded.quant_gram.argtypes = [c_void_p] * 3 + [c_int64] * 3 + [c_int]

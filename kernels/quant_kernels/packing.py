@@ -79,9 +79,9 @@ class PackedWeight:
     def outputs(self) -> int:
         return self.scales.shape[1]
 
-    def codes(self) -> Tensor:
-        """uint8 [K, N]."""
-        return unpack(self.qweight, self.bits, self.inputs)
+    def codes(self, rows: Tensor | slice = _ALL) -> Tensor:
+        """uint8 [K, N], or the part of it that holds some rows of W."""
+        return unpack(self.qweight[:, rows], self.bits, self.inputs)
 
     def zeros(self) -> Tensor:
         """uint8 [G, N]."""
@@ -89,5 +89,5 @@ class PackedWeight:
 
     def dequantize(self, rows: Tensor | slice = _ALL) -> Tensor:
         """The matrix itself, or some of its rows, in float32 [N, K]."""
-        group, codes = self.g_idx.long(), unpack(self.qweight[:, rows], self.bits, self.inputs)
+        group, codes = self.g_idx.long(), self.codes(rows)
         return ((codes.float() - self.zeros()[:, rows][group]) * self.scales[:, rows][group]).T

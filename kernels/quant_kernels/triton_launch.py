@@ -4,20 +4,19 @@ from functools import cache
 from typing import Any
 
 import torch
-from triton.runtime.interpreter import InterpretedFunction
 
 
 @cache
 def _interpreted(kernel: Any) -> Any:
+    from triton.runtime.interpreter import InterpretedFunction
+
     return InterpretedFunction(kernel.fn)
 
 
-def launch(
-    kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any
-) -> None:
+def launch(kernel: Any, grid: Any, device: torch.device, *args: Any, **options: Any) -> None:
     """Run `kernel`. Choosing here spares users `TRITON_INTERPRET`, which must precede imports."""
     if device.type == "cuda":
         with torch.cuda.device(device):
-            kernel[grid](*args, **options)
+            kernel[grid](*args, enable_fp_fusion=True, **options)
     else:
         _interpreted(kernel)[grid](*args, **options)

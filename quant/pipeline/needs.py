@@ -35,14 +35,14 @@ def shell(model: Outline, end: str = "both") -> int:
     return sum(sizes) + (max(sizes, default=0) // 2 if model.runtime.converts_on_device else 0)
 
 
-def whole(source: Source) -> int:
-    """The entire model. A packed layer holds its weights twice: as stored, and for its kernel."""
+def whole(source: Source, copies: int = 2) -> int:
+    """The entire model. A packed layer holds two `copies`: as stored, and for its kernel."""
     floats = sum(
         v.nbytes for k, v in source.weights.expected.items() if k not in source.weights.aliases
     )
     stored = source.weights.shards.stored
     packed = sum(v.nbytes for k, v in stored.items() if k.endswith(("qweight", "qzeros", "scales")))
-    return floats + (2 * packed + block(source) if source.packed else 0)
+    return floats + (copies * packed + block(source) if source.packed else 0)
 
 
 def hidden(model: Outline, windows: Tensor) -> int:

@@ -15,8 +15,9 @@ from quant.devices import Runtime
 from quant.errors import Refusal
 from quant.formats import open_model
 from quant.pipeline import needs
-from quant.pipeline.memory import Budget, release
+from quant.pipeline.memory import Budget, peak_resident_bytes, release
 from quant.pipeline.retreat import with_retreats
+from quant.source import lean
 from quant.source.model import Source
 from quant.source.outline import Outline
 from quant_eval.generation import continue_prompt
@@ -38,10 +39,19 @@ def encode_prompt(source: Outline, prompt: str, chat: bool = False) -> list[int]
     return ids
 
 
-def _runnable(source: Source, config: CommonConfig, fallbacks: Fallbacks) -> tuple[Any, bool]:
+def _runnable(
+    source: Source,
+    config: CommonConfig,
+    fallbacks: Fallbacks,
+    native: bool = True,
+    head_bits: int | None = None,
+) -> tuple[Any, bool]:
     """The model, and whether it fits in memory. If not, it loads each block for each token."""
     release()
-    if Budget.measure(config, source.runtime).hold(needs.whole(source), 1):
+    budget = Budget.measure(config, source.runtime)
+    if native and not lean.obstacle(source) and budget.hold(needs.whole(source, copies=1), 1):
+        return lean.LeanModel(source, head_bits), True
+    if budget.hold(needs.whole(source), 1):
         return source.whole(), True
     fallbacks.add(
         "memory", "The model does not fit in memory, so it generates slowly, from the disk."
@@ -94,7 +104,13 @@ def generate_from_checkpoint(
     source = open_model(config.checkpoint, config.device, config.dtype, config.backend)
     ids = encode_prompt(source, config.prompt, config.chat)
     count = _room(source, ids, config.max_new_tokens, fallbacks)
-    model, _ = _runnable(source, config, fallbacks)
+    model, _ = _runnable(source, config, fallbacks, config.lean, config.head_bits)
     sampling = config.model_dump(include={"temperature", "top_p", "seed"})
     result = continue_prompt(model, source.tokenizer, ids, count, on_text, **sampling)
-    return asdict(result) | source.backend_record | {"fallbacks": fallbacks.records}
+    is_lean = isinstance(model, lean.LeanModel)
+    how = {
+        "decoder": "lean" if is_lean else "transformers",
+        "head_rounded_to_bits": model.rounded_head if is_lean else None,
+        "peak_memory_bytes": peak_resident_bytes(),
+    }
+    return asdict(result) | source.backend_record | how | {"fallbacks": fallbacks.records}

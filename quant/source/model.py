@@ -63,6 +63,12 @@ class Source(Outline):
         if packed:
             packed.check(self.shapes, self.weights.unused)
 
+    @property
+    def shares_table(self) -> bool:
+        """Whether the head and the embedding are one matrix, packed or not."""
+        packed = self.packed.names if self.packed else ()
+        return self._shares_table or (self.is_tied and self.head_name not in packed)
+
     def on(self, runtime: Runtime) -> "Source":
         """The same model, run in another way but in the same type."""
         twin = copy(self)

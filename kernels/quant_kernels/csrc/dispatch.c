@@ -28,7 +28,6 @@ EXPORT int quant_is_threaded(void) {
 /* y [batch, tiles * TILE] = x [batch, inputs] times the weight. Returns 0 if memory ran out. */
 EXPORT int quant_matmul(const Kernels *kernels, const Weight *w, const float *x, float *y,
                         int64_t batch, int threads) {
-    enum { CHUNK = 64 }; /* rows of x that stay in cache while every tile passes over them */
     const int64_t steps = w->groups * w->steps;
     Step *rounded = malloc(CHUNK * steps * sizeof(Step));
     if (!rounded) return 0;
@@ -44,6 +43,17 @@ EXPORT int quant_matmul(const Kernels *kernels, const Weight *w, const float *x,
     }
     free(rounded);
     return 1;
+}
+
+/* Fetch every cache line and do nothing else, which measures the memory's bandwidth. */
+EXPORT int quant_read(const uint8_t *bytes, int64_t count, int threads) {
+    int seen = 0;
+#pragma omp parallel for schedule(static) num_threads(threads) reduction(| : seen)
+    for (int64_t i = 0; i < count; i += 64) {
+        PREFETCH_FAR(bytes + i + 8192);
+        seen |= bytes[i];
+    }
+    return seen;
 }
 
 EXPORT void quant_sweep(const Kernels *kernels, const Sweep *s, int threads) {

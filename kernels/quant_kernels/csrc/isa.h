@@ -3,7 +3,8 @@
    LANES outputs fill a vector of Ints or Floats, and ROWS rows of x fit in the registers.
    field(v, shift, mask) is (v >> shift) & mask in each word; a negative shift goes left.
    dot(sum, codes, quad, bits) adds each word's four unsigned bytes times quad's signed bytes. */
+#include "block.h"
 #include "matmul.h"
 #include "sweep.h"
 
-const Kernels KERNELS = {round_row, multiply_tile, sweep_strip};
+const Kernels KERNELS = {round_row, multiply_tile, sweep_strip, normalize, gate, remember, attend};

@@ -10,11 +10,13 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 8")
 #define PREFETCH(address) __builtin_prefetch(address)
+#define PREFETCH_FAR(address) __builtin_prefetch(address, 0, 2) /* to the second level */
 #else
 #define EXPORT __declspec(dllexport)
 #define INLINE static __forceinline
 #define UNROLL
 #define PREFETCH(address)
+#define PREFETCH_FAR(address)
 #endif
 
 #if defined(__GNUC__) && defined(__x86_64__)
@@ -24,10 +26,14 @@
 #endif
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 
 enum {
     TILE = 16,         /* outputs whose codes are interleaved */
     STEP = 32,         /* inputs that share one activation scale */
+    CHUNK = 64,        /* rows of x that stay in cache while every tile passes over them */
+    QUERIES = 4,       /* that attend to one head's keys together */
+    WIDEST_HEAD = 256,
     SWEEP_STRIP = 64,  /* rows of a weight matrix that one thread rounds together */
     SWEEP_BLOCK = 128, /* the most columns in one sweep */
 };
@@ -39,8 +45,7 @@ typedef struct {
 } Step;
 
 typedef struct {
-    const uint32_t *words;   /* [tiles, groups, steps, bits, TILE] */
-    const uint16_t *grids;   /* [tiles, groups, 2, TILE]: scales, then zeros, in float16 */
+    const uint32_t *lines;   /* [tiles, groups, 1 + steps * bits, TILE]: a grid, then its codes */
     const int32_t *columns;  /* [groups * steps * STEP]: the input at each position, or -1 */
     int64_t inputs, tiles, groups, steps, bits;
 } Weight;
@@ -56,10 +61,27 @@ typedef struct {
     int64_t columns, rows, top, trials;
 } Sweep;
 
+/* One head's keys and values so far, in float16. */
+typedef struct {
+    uint16_t *keys;          /* [positions / TILE, width, TILE] */
+    uint16_t *values;        /* [positions, width] */
+    int64_t width;           /* a multiple of TILE */
+} Memory;
+
+/* A query [width], scaled, which sees positions `first` to `last`. Its result replaces it. */
+typedef struct {
+    float *vector;
+    int64_t first, last;
+} Query;
+
 typedef struct {
     void (*round_row)(const Weight *, const float *x, Step *out);
     void (*multiply_tile)(const Weight *, int64_t tile, const Step *x, int64_t batch, float *y);
     void (*sweep_strip)(const Sweep *, int64_t first_row, int64_t trial);
+    void (*normalize)(const float *x, const float *gains, float epsilon, int64_t n, float *out);
+    void (*gate)(float *gates, const float *values, int64_t n);
+    void (*remember)(const Memory *, int64_t position, const float *key, const float *value);
+    void (*attend)(const Memory *, const Query *queries, int count);
 } Kernels;
 
 extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_neon;

@@ -1,0 +1,16 @@
+defaults:
+  - common
+  - _self_
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+shapes: [[4096, 4096], [11008, 4096], [4096, 11008]]   # outputs and inputs; [] times no kernel
+batches: [1, 4, 32]
+wbits: [2, 3, 4]
+threads: null         # null is torch's own choice
+
+checkpoint: null      # also time decoding with this packed model
+reference: null       # and with this float one
+tokens: 128           # in the prompt, and again in what is generated
+
+out: outputs/bench    # gets bench.json and bench.png

@@ -1,0 +1,199 @@
+"""Timing the packed product beside its baselines, with the weights out of cache."""
+
+import importlib.util
+import platform
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quant_kernels import dense, native
+from quant_kernels.backends import Backend, Product
+from quant_kernels.cpu import Arena
+from quant_kernels.packing import PackedWeight, word_count
+
+SHAPES_7B = ((4096, 4096), (11008, 4096), (4096, 11008))  # outputs and inputs
+GROUP = 128
+CYCLED_BYTES = 2**28  # several times what any cache holds
+_MOST_COPIES, _ROUNDS = 128, 5
+_ROUND_SECONDS = 0.04
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    bits: int
+    is_ours: bool
+    product: Product
+    dtype: torch.dtype  # of its activations
+
+    def weight_bytes(self, outputs: int, inputs: int) -> int:
+        grids = 4 * outputs * -(-inputs // GROUP) if self.bits <= 8 else 0
+        return outputs * inputs * self.bits // 8 + grids
+
+
+def _random(outputs: int, inputs: int, bits: int, device: torch.device) -> PackedWeight:
+    words = partial(torch.randint, -(2**31), 2**31, dtype=torch.int32, device=device)
+    groups = torch.arange(inputs, dtype=torch.int32, device=device) // GROUP
+    scales = torch.rand(-(-inputs // GROUP), outputs, device=device).half() / 64
+    zeros = words((len(scales), word_count(outputs, bits)))
+    return PackedWeight(words((word_count(inputs, bits), outputs)), zeros, scales, groups, bits)
+
+
+def _torch_int4(weight: PackedWeight) -> Product:
+    codes = weight.codes().T.contiguous()
+    packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes.int(), 1)
+    grids = torch.stack([weight.scales, weight.scales], dim=2).bfloat16()
+    multiply = torch.ops.aten._weight_int4pack_mm_for_cpu
+    return partial(lambda words, grids, x: multiply(x, words, GROUP, grids), packed, grids)
+
+
+def _gemlite(weight: PackedWeight) -> Product:
+    from gemlite import DType, GemLiteLinear
+
+    layer = GemLiteLinear(weight.bits, GROUP, weight.inputs, weight.outputs, DType.FP16, DType.FP16)
+    grids = (each.T.half().reshape(-1, 1) for each in (weight.scales, weight.zeros()))
+    layer.pack(weight.codes().T.contiguous(), *grids, bias=None)
+    return layer
+
+
+def _contenders(
+    shape: tuple[int, int], widths: Sequence[int], backend: Backend, device: torch.device
+) -> Iterator[Contender]:
+    half = torch.float16 if device.type == "cuda" else torch.bfloat16
+    # A processor without bfloat16 instructions is quicker in float32, so that is timed too.
+    for dtype in [half] + [torch.float32] * (device.type == "cpu"):
+        weight, name = torch.randn(shape, device=device).to(dtype), str(dtype).split(".")[1]
+        yield Contender(
+            name, 8 * dtype.itemsize, False, partial(dense.linear, weight=weight), dtype
+        )
+    if device.type == "cpu" and shape[0] % 16 == shape[1] % GROUP == 0:
+        yield Contender("torch int4", 4, False, _torch_int4(_random(*shape, 4, device)), half)
+    for bits in widths:
+        packed = _random(*shape, bits, device)
+        if device.type == "cuda" and bits != 3 and importlib.util.find_spec("gemlite"):
+            yield Contender(f"GemLite {bits} bits", bits, False, _gemlite(packed), half)
+        yield Contender(f"quant {bits} bits", bits, True, backend.prepare(packed), half)
+
+
+def _gpu_timer(products: Sequence[Callable[[Tensor], Any]], x: Tensor) -> Callable[[], float]:
+    """Through a CUDA graph, which leaves out the cost of launching."""
+    products[0](x)  # compiles and tunes
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for product in products:
+            product(x)
+
+    def seconds() -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1000 / len(products)
+
+    return seconds
+
+
+def _timer(products: Sequence[Callable[[Tensor], Any]], x: Tensor) -> Callable[[], float]:
+    """A function that times one round of calls, and gives the seconds of each."""
+    if x.is_cuda:
+        return _gpu_timer(products, x)
+    turns = cycle(products)
+
+    def seconds() -> float:
+        start, calls = time.perf_counter(), 0
+        while (taken := time.perf_counter() - start) < _ROUND_SECONDS or not calls:
+            next(turns)(x)
+            calls += 1
+        return taken / calls
+
+    return seconds
+
+
+def _medians(timers: Sequence[Callable[[], float]]) -> list[float]:
+    """Rounds take turns, so that a machine's changes of speed hit all alike."""
+    rounds = [[timer() for timer in timers] for _ in range(1 + _ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
+
+
+def _readers(device: torch.device) -> list[Callable[[], float]]:
+    """Timers of reading `CYCLED_BYTES`: by torch, and by a loop that only fetches cache lines."""
+    if device.type == "cuda":
+        return [_timer([torch.sum], torch.ones(CYCLED_BYTES // 4, device=device))]
+    x = Arena().take(CYCLED_BYTES).view(torch.float32).fill_(1)
+    readers: list[Callable[[Tensor], Any]] = [torch.sum]
+    if library := native.library():
+        threads = torch.get_num_threads()
+        readers.append(lambda x: library.quant_read(x.data_ptr(), x.nbytes, threads))
+    return [_timer([reader], x) for reader in readers]
+
+
+@torch.no_grad()
+def measure(
+    shape: tuple[int, int],
+    batches: Sequence[int],
+    widths: Sequence[int],
+    backend: Backend,
+    device: torch.device,
+) -> Iterator[Row]:
+    """A row for each batch and contender, on a matrix (outputs, inputs)."""
+    contenders, readers = list(_contenders(shape, widths, backend, device)), _readers(device)
+    sizes = [each.weight_bytes(*shape) for each in contenders]
+    copies = [
+        [
+            each.product,
+            *(deepcopy(each.product) for _ in range(min(CYCLED_BYTES // n, _MOST_COPIES))),
+        ]
+        for each, n in zip(contenders, sizes, strict=True)
+    ]
+    for batch in batches:
+        x = torch.randn(batch, shape[1], device=device)
+        timers = [
+            _timer(all_of, x.to(c.dtype)) for c, all_of in zip(contenders, copies, strict=True)
+        ]
+        times = _medians([*timers, *readers])
+        bandwidth = CYCLED_BYTES / min(times[len(timers) :])
+        baselines = {c.name: t for c, t in zip(contenders, times, strict=False) if not c.is_ours}
+        for each, size, seconds in zip(contenders, sizes, times, strict=False):
+            yield {
+                "shape": list(shape),
+                "batch": batch,
+                "name": each.name,
+                "seconds": seconds,
+                "bytes_per_second": size / seconds,
+                "bandwidth": bandwidth,
+                "speedups": {k: t / seconds for k, t in baselines.items() if each.is_ours},
+            }
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.split(":")[1].strip() for line in lines if line.startswith("model name"))
+    return f"{next(names, platform.machine())}, threads: {torch.get_num_threads()}"
+
+
+def table(rows: Sequence[Row]) -> str:
+    lines = [
+        f"{'matrix':>13} {'batch':>5}  {'':15} {'ms':>9} {'GB/s':>7} {'of memory':>9}  speed-up"
+    ]
+    for row in rows:
+        speed, shape = row["bytes_per_second"], "{} x {}".format(*row["shape"])
+        ratios = ", ".join(f"{ratio:.2f}x {name}" for name, ratio in row["speedups"].items())
+        lines.append(
+            f"{shape:>13} {row['batch']:5}  {row['name']:15} {1000 * row['seconds']:9.3f} "
+            f"{speed / 1e9:7.1f} {speed / row['bandwidth']:9.0%}  {ratios}".rstrip()
+        )
+    return "\n".join(lines)

@@ -1,0 +1,57 @@
+"""Checks of the packed product against plain float64 arithmetic, which need no test framework."""
+
+import torch
+from torch import Tensor
+
+from quant_kernels.layer import PackedLinear
+from quant_kernels.packing import PackedWeight
+
+# Batch, outputs, inputs, group size, and whether groups are scattered as by act-order.
+SHAPES = [
+    (1, 64, 128, 64, False),  # even tiles
+    (2, 5, 40, 16, False),  # groups shorter than a step
+    (1, 20, 608, 32, True),  # more steps than one tile of them
+    (3, 48, 80, 32, False),  # a short last group
+    (19, 17, 544, 32, True),  # enough inputs to split
+    (70, 33, 50, 50, False),  # whole rows; more rows than one chunk or tile
+]
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+
+
+def random_weight(
+    outputs: int, inputs: int, size: int, bits: int, shuffled: bool = False
+) -> tuple[PackedWeight, Tensor]:
+    """A packed weight, and the float64 matrix [outputs, inputs] that it stands for."""
+    groups = torch.arange(inputs) // size
+    groups = groups[torch.randperm(inputs)] if shuffled else groups
+    codes = torch.randint(2**bits, (outputs, inputs))
+    zeros = torch.randint(2**bits, (outputs, int(groups.max()) + 1))
+    scales = ((torch.rand(zeros.shape) + 0.5) / 2**bits).half()
+    matrix = (codes - zeros[:, groups]) * scales.double()[:, groups]
+    return PackedWeight.from_codes(codes, scales, zeros, groups, bits), matrix
+
+
+def distance(y: Tensor, expected: Tensor) -> float:
+    return float((y.cpu().double() - expected).norm() / expected.norm())
+
+
+def product_error(
+    shape: tuple[int, int, int, int, bool], bits: int, backend: str, device: str, dtype: torch.dtype
+) -> float:
+    """The relative error of a layer with a bias, on one of the `SHAPES` or its like."""
+    batch, outputs, inputs, size, shuffled = shape
+    weight, matrix = random_weight(outputs, inputs, size, bits, shuffled)
+    x, bias = torch.randn(batch, inputs).to(dtype), torch.randn(outputs).to(dtype)
+    y = PackedLinear(weight, bias, backend).to(device)(x.to(device))
+    return distance(y, x.double() @ matrix.T + bias)
+
+
+def compiled_error(batch: int, backend: str, device: str, /, **options: str) -> float:
+    """The same through `torch.compile`, as one graph. The third call replays any CUDA graph."""
+    weight, matrix = random_weight(128, 512, 64, 3)
+    layer = PackedLinear(weight, backend=backend).to(device)
+    layer.prepare()
+    compiled = torch.compile(layer, fullgraph=True, **options)  # type: ignore[call-overload]
+    inputs = torch.randn(3, batch, 512).half()
+    with torch.no_grad():
+        return max(distance(compiled(x.to(device)), x.double() @ matrix.T) for x in inputs)

@@ -1,0 +1,27 @@
+"""The order in which kernels read a matrix's inputs.
+
+Inputs are sorted by group, and each group is padded to whole *steps* of 32 inputs. So a kernel
+meets one scale and one zero point at a time, whatever order the quantizer chose.
+"""
+
+import torch
+from torch import Tensor
+
+from quant_kernels.packing import PackedWeight
+
+STEP = 32
+
+
+def sorted_columns(weight: PackedWeight) -> Tensor:
+    """The input at each position of each padded group, or -1: int32 [groups, steps · STEP]."""
+    g_idx, groups = weight.g_idx.long(), len(weight.scales)
+    sizes = torch.bincount(g_idx, minlength=groups)
+    positions = torch.arange(-(-int(sizes.max()) // STEP) * STEP, device=g_idx.device)
+    columns = g_idx.new_full((groups, len(positions)), -1)
+    columns[positions < sizes[:, None]] = g_idx.argsort(stable=True)
+    return columns.int()
+
+
+def is_in_order(columns: Tensor, inputs: int) -> bool:
+    """Whether a kernel can read its inputs as they come."""
+    return torch.equal(columns.flatten(), torch.arange(inputs).to(columns))

@@ -1,0 +1,172 @@
+/* All the blocks of a Llama-family model in one call. decoder.py fills these structures. */
+#include "kernels.h"
+
+enum { QUERY, KEY, VALUE, OUTPUT, GATE, UP, DOWN, MATRICES, FUSED = 3 };
+
+typedef struct {
+    Weight weights[MATRICES];
+    const float *biases[MATRICES];     /* [tiles * TILE], or NULL */
+    const float *attention_gains, *mlp_gains;
+    const float *query_gains, *key_gains; /* of the norms on each head, or NULL */
+    int64_t window;                    /* the positions that a token sees; 0 is all */
+} Block;
+
+typedef struct {
+    const Block *blocks;
+    const float *final_gains;
+    uint16_t *cache;                   /* [blocks, shared, 2, capacity * head_width] */
+    int64_t count, width, heads, shared, head_width, capacity;
+    int64_t widest, most_steps;        /* of any matrix's padded outputs or inputs, and steps */
+    float epsilon;
+} Decoder;
+
+/* One chunk of tokens on its way. Every thread runs each function below, and they share its loops. */
+typedef struct {
+    const Kernels *kernels;
+    const Decoder *model;
+    float *hidden;                     /* [tokens, width] */
+    const float *turns;                /* [tokens, 2, head_width]: rotary cosines and sines */
+    int64_t position, tokens;
+    float *normed, *outputs[FUSED];
+    Step *rounded[FUSED];
+} Pass;
+
+static float *output_row(const Pass *p, const Block *b, int slot, int matrix, int64_t row) {
+    return p->outputs[slot] + row * b->weights[matrix].tiles * TILE;
+}
+
+/* Give row `row` of their input to `count` matrices from `first` on. */
+static void feed(const Pass *p, const Block *b, int first, int count, int64_t row, const float *x) {
+    for (int i = 0; i < count; i++) {
+        const Weight *w = b->weights + first + i;
+        p->kernels->round_row(w, x, p->rounded[i] + row * w->groups * w->steps);
+    }
+}
+
+/* Those matrices' products, as one loop over all their tiles. */
+static void multiply(const Pass *p, const Block *b, int first, int count) {
+    int64_t tiles = 0;
+    for (int i = 0; i < count; i++) tiles += b->weights[first + i].tiles;
+#pragma omp for schedule(static)
+    for (int64_t job = 0; job < tiles; job++) {
+        int64_t tile = job;
+        int i = 0;
+        while (tile >= b->weights[first + i].tiles) tile -= b->weights[first + i++].tiles;
+        p->kernels->multiply_tile(b->weights + first + i, tile, p->rounded[i], p->tokens, p->outputs[i]);
+        const float *bias = b->biases[first + i];
+        for (int64_t row = 0; bias && row < p->tokens; row++)
+            for (int64_t n = tile * TILE; n < (tile + 1) * TILE; n++)
+                output_row(p, b, i, first + i, row)[n] += bias[n];
+    }
+}
+
+static void normalize_and_multiply(const Pass *p, const Block *b, const float *gains, int first,
+                                   int count) {
+    const Decoder *d = p->model;
+#pragma omp for schedule(static)
+    for (int64_t row = 0; row < p->tokens; row++) {
+        float *normed = p->normed + row * d->width;
+        p->kernels->normalize(p->hidden + row * d->width, gains, d->epsilon, d->width, normed);
+        feed(p, b, first, count, row, normed);
+    }
+    multiply(p, b, first, count);
+}
+
+static void multiply_and_add(const Pass *p, const Block *b, int matrix) {
+    multiply(p, b, matrix, 1);
+#pragma omp for schedule(static)
+    for (int64_t row = 0; row < p->tokens; row++) {
+        const float *y = output_row(p, b, 0, matrix, row);
+        float *hidden = p->hidden + row * p->model->width;
+        for (int64_t i = 0; i < p->model->width; i++) hidden[i] += y[i];
+    }
+}
+
+/* A head's norm, if it has one, and then its rotary turn and a factor. */
+static void turn(const Pass *p, int64_t row, const float *gains, float factor, float *head) {
+    const int64_t width = p->model->head_width, half = width / 2;
+    const float *cosines = p->turns + row * 2 * width, *sines = cosines + width;
+    if (gains) p->kernels->normalize(head, gains, p->model->epsilon, width, head);
+    for (int64_t i = 0; i < half; i++) {
+        const float x = head[i] * factor, y = head[half + i] * factor;
+        head[i] = x * cosines[i] - y * sines[i], head[half + i] = y * cosines[i] + x * sines[i];
+    }
+}
+
+static Memory memory(const Decoder *d, int64_t block, int64_t head) {
+    const int64_t size = d->capacity * d->head_width;
+    uint16_t *keys = d->cache + (block * d->shared + head) * 2 * size;
+    return (Memory){keys, keys + size, d->head_width};
+}
+
+static void attention(const Pass *p, int64_t index) {
+    const Decoder *d = p->model;
+    const Block *b = d->blocks + index;
+    const int64_t width = d->head_width, each = d->heads / d->shared, queries = p->tokens * each;
+    normalize_and_multiply(p, b, b->attention_gains, QUERY, 3);
+#pragma omp for schedule(static)
+    for (int64_t job = 0; job < p->tokens * d->shared; job++) {
+        const int64_t row = job % p->tokens, head = job / p->tokens;
+        const Memory m = memory(d, index, head);
+        float *key = output_row(p, b, 1, KEY, row) + head * width;
+        turn(p, row, b->key_gains, 1.0f, key);
+        p->kernels->remember(&m, p->position + row, key, output_row(p, b, 2, VALUE, row) + head * width);
+    }
+    const int64_t sets = (queries + QUERIES - 1) / QUERIES;
+#pragma omp for schedule(static, 1)
+    for (int64_t job = 0; job < d->shared * sets; job++) {
+        const int64_t head = job / sets, first = job % sets * QUERIES;
+        const int count = (int)MIN(QUERIES, queries - first);
+        const Memory m = memory(d, index, head);
+        Query set[QUERIES];
+        for (int q = 0; q < count; q++) {
+            const int64_t row = (first + q) / each, last = p->position + row;
+            float *vector = output_row(p, b, 0, QUERY, row) + (head * each + (first + q) % each) * width;
+            turn(p, row, b->query_gains, 1.0f / sqrtf((float)width), vector);
+            set[q] = (Query){vector, b->window ? MAX(last + 1 - b->window, 0) : 0, last};
+        }
+        p->kernels->attend(&m, set, count);
+    }
+#pragma omp for schedule(static)
+    for (int64_t row = 0; row < p->tokens; row++) feed(p, b, OUTPUT, 1, row, output_row(p, b, 0, QUERY, row));
+    multiply_and_add(p, b, OUTPUT);
+}
+
+static void mlp(const Pass *p, const Block *b) {
+    normalize_and_multiply(p, b, b->mlp_gains, GATE, 2);
+#pragma omp for schedule(static)
+    for (int64_t row = 0; row < p->tokens; row++) {
+        float *gates = output_row(p, b, 0, GATE, row);
+        p->kernels->gate(gates, output_row(p, b, 1, UP, row), b->weights[DOWN].inputs);
+        feed(p, b, DOWN, 1, row, gates);
+    }
+    multiply_and_add(p, b, DOWN);
+}
+
+/* Turn the embeddings [tokens, width] of the tokens from `position` on into the head's inputs.
+   Returns 0 if memory ran out. */
+EXPORT int quant_decode(const Kernels *kernels, const Decoder *d, float *hidden, const float *turns,
+                        int64_t position, int64_t tokens, int threads) {
+    const int64_t rows = MIN(tokens, CHUNK), floats = rows * d->widest, steps = rows * d->most_steps;
+    float *scratch = malloc((1 + FUSED) * floats * sizeof(float) + FUSED * steps * sizeof(Step));
+    if (!scratch) return 0;
+    Step *rounded = (Step *)(scratch + (1 + FUSED) * floats);
+#pragma omp parallel num_threads(threads)
+    for (int64_t first = 0; first < tokens; first += CHUNK) {
+        const Pass p = {kernels, d, hidden + first * d->width, turns + first * 2 * d->head_width,
+                        position + first, MIN(CHUNK, tokens - first), scratch,
+                        {scratch + floats, scratch + 2 * floats, scratch + 3 * floats},
+                        {rounded, rounded + steps, rounded + 2 * steps}};
+        for (int64_t index = 0; index < d->count; index++) {
+            attention(&p, index);
+            mlp(&p, d->blocks + index);
+        }
+#pragma omp for schedule(static)
+        for (int64_t row = 0; row < p.tokens; row++) {
+            float *x = p.hidden + row * d->width;
+            kernels->normalize(x, d->final_gains, d->epsilon, d->width, x);
+        }
+    }
+    free(scratch);
+    return 1;
+}

@@ -1,0 +1,44 @@
+"""Time the packed kernels, and decoding, beside the baselines that are installed.
+
+  python -m quant.bench
+  python -m quant.bench threads=1 'batches=[1,8,64,512]' 'shapes=[[4096,4096]]'
+  python -m quant.bench checkpoint=my-run reference=HuggingFaceTB/SmolLM2-135M 'shapes=[]'
+
+  shapes=      matrices, as [outputs,inputs]; a 7B Llama's by default
+  batches=     rows of activations
+  wbits=       [2,3,4]
+  checkpoint=  also time decoding with this model
+  out=         the folder for bench.json and bench.png
+
+`--cfg job` lists every key; docs/configuration.md explains them.
+"""
+
+import sys
+
+from quant.cli import Command, Results
+from quant.config import BenchConfig
+
+
+def _work(config: BenchConfig) -> Results:
+    from quant.pipeline.timing import run_benchmarks
+
+    return run_benchmarks(config)
+
+
+def _describe(results: Results) -> str:
+    from quant_kernels.benchmark import table
+
+    lines = [f"{results['hardware']}; {results['backend']} ({results['backend_detail']})"]
+    if rows := results["kernels"]:
+        lines += [f"Memory is read at {rows[0]['bandwidth'] / 1e9:.1f} GB/s.", table(rows)]
+    for row in results["decoding"]:
+        speeds = f"{row['tokens_per_second']:7.1f} tokens/s, prompt {row['prompt_tokens_per_second']:.0f}"
+        cost = f"; KL {row['kl']:.1e} from the first" if "kl" in row else ""
+        lines.append(f"{row['name']:28} {speeds}{cost}")
+    return "\n".join([*lines, f"Plot: {results['plot']}"])
+
+
+COMMAND = Command("bench", __doc__, BenchConfig, _work, _describe)
+
+if __name__ == "__main__":
+    sys.exit(COMMAND.main())

@@ -1,0 +1,78 @@
+"""The Triton kernels, compiled for three generations of GPU that need not be present."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from quant_kernels import WIDTHS
+
+triton = pytest.importorskip("triton")
+
+from triton.backends.compiler import GPUTarget  # noqa: E402
+
+from quant_kernels import triton_tiles as tiles  # noqa: E402
+from quant_kernels.triton_sweep import BLOCK_ROWS, sweep_kernel  # noqa: E402
+
+CAPABILITIES, FUSED = (75, 80, 90), {"enable_fp_fusion": True}
+
+
+def compile_without_spills(capability, kernel, pointers, constants, **options):
+    """The PTX. Pointers are aligned, as the launcher finds them to be."""
+    kinds = dict.fromkeys(kernel.arg_names, "i32") | dict.fromkeys(constants, "constexpr")
+    aligned = {(kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in pointers}
+    source = triton.compiler.ASTSource(kernel, kinds | pointers, constants, aligned)
+    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options | FUSED)
+    Path("kernel.cubin").write_bytes(compiled.asm["cubin"])
+    tool = triton.knobs.nvidia.cuobjdump.path
+    assert b"STACK:0 " in subprocess.check_output([tool, "-res-usage", "kernel.cubin"])
+    assert compiled.metadata.shared <= (64 if capability == 75 else 99) * 1024
+    return compiled.asm["ptx"]
+
+
+def products():
+    """Every shipped configuration. A quick run takes each at one width and type, in rotation."""
+    count = 0
+    for capability in CAPABILITIES:
+        for path in tiles.PATHS:
+            for kinds in [("fp16", "bf16"), ("fp32",)] if capability > 75 else [("fp16", "fp32")]:
+                for config in tiles.configurations(path, "bf16" in kinds):
+                    variants = [(bits, kind) for kind in kinds for bits in WIDTHS]
+                    count += 3
+                    for variant in variants:
+                        is_quick = variant == variants[count % len(variants)]
+                        is_quick &= path != "vector" or kinds != ("fp32",)
+                        marks = [] if is_quick else [pytest.mark.exhaustive]
+                        yield pytest.param(capability, path, config, *variant, marks=marks)
+
+
+@pytest.mark.parametrize(("capability", "path", "config", "bits", "kind"), list(products()))
+def test_the_product_has_wide_loads_and_no_spills(capability, path, config, bits, kind):
+    pointers = {"x_ptr": f"*{kind}", "words_ptr": "*i32", "grids_ptr": "*fp16"}
+    pointers["y_ptr"] = "*fp32" if path == "split" else f"*{kind}"
+    constants = {"N": 4096, "K": 11008, "WIDE": 4096, "GROUP": 128, "BITS": bits} | config.kwargs
+    constants |= {} if path == "vector" else {"SPLITS": 4 if path == "split" else 1}
+    options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
+    ptx = compile_without_spills(capability, tiles.kernel_of(path), pointers, constants, **options)
+    assert re.search(r"ld\.global\S*\.v[24]\.b32|cp\.async\.cg", ptx)
+    assert ("mma" in ptx) == (path != "vector" and capability > 75 and kind != "fp32")
+    assert ".ftz" not in ptx  # the vector path needs its subnormals
+
+
+def test_pruning_leaves_only_tiles_within_a_group():
+    configs = tiles.configurations("split", True)
+    narrow = tiles.prune(configs, {"bucket": 64}, K=4096, GROUP=96)
+    assert {config.kwargs["BLOCK_K"] for config in narrow} == {32}
+    assert tiles.prune(configs, {"bucket": 64}, K=4096, GROUP=128) == configs
+    assert tiles.tuned("split", True, "any").cache_results
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_the_sweep_has_no_spills(capability):
+    pointers = {name: "*fp32" for name in sweep_kernel.arg_names if name.endswith("_ptr")}
+    constants = {"COLUMNS": 128, "TOP": 15, "BLOCK_COLUMNS": 128, "BLOCK_ROWS": BLOCK_ROWS}
+    ptx = compile_without_spills(
+        capability, sweep_kernel, pointers | {"codes_ptr": "*u8"}, constants
+    )
+    assert f"sm_{capability}" in ptx
