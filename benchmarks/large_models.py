@@ -31,10 +31,16 @@ from quant.pipeline.methods import build_method
 GIB, LENGTH = 2**30, 1024
 
 
-def generate(folder: Path, width: int, blocks: int, vocabulary: int) -> Path:
+def generate(
+    folder: Path, width: int, blocks: int, vocabulary: int, inner: int = 0, head_width: int = 64
+) -> Path:
     """A random bfloat16 Llama with one shard for each block, made without holding it whole."""
-    sizes = {"hidden_size": width, "intermediate_size": width * 11 // 4, "vocab_size": vocabulary}
-    config = LlamaConfig(**sizes, num_attention_heads=width // 64, num_hidden_layers=1)
+    sizes = {
+        "hidden_size": width,
+        "intermediate_size": inner or width * 11 // 4,
+        "vocab_size": vocabulary,
+    }
+    config = LlamaConfig(**sizes, num_attention_heads=width // head_width, num_hidden_layers=1)
     torch.manual_seed(0)
     state = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).state_dict()
     config.num_hidden_layers = blocks

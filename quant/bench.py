@@ -32,7 +32,9 @@ def _describe(results: Results) -> str:
     if rows := results["kernels"]:
         lines += [f"Memory is read at {rows[0]['bandwidth'] / 1e9:.1f} GB/s.", table(rows)]
     for row in results["decoding"]:
-        speeds = f"{row['tokens_per_second']:7.1f} tokens/s, prompt {row['prompt_tokens_per_second']:.0f}"
+        speeds = "{tokens_per_second:7.1f} tokens/s, prompt {prompt_tokens_per_second:.0f}".format(
+            **row
+        )
         cost = f"; KL {row['kl']:.1e} from the first" if "kl" in row else ""
         lines.append(f"{row['name']:28} {speeds}{cost}")
     return "\n".join([*lines, f"Plot: {results['plot']}"])

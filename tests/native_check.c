@@ -21,7 +21,7 @@ static double distance(const float *a, const float *b, int count) {
 }
 
 static double product(const Kernels *kernels, int bits, int batch) {
-    enum { TILES = 3, GROUPS = 2, STEPS = 2, INPUTS = GROUPS * STEPS * STEP };
+    enum { TILES = 19, GROUPS = 2, STEPS = 2, INPUTS = GROUPS * STEPS * STEP };
     const int lines = 1 + STEPS * bits, count = TILES * GROUPS * lines * TILE;
     const int outputs = batch * TILES * TILE;
     uint32_t *words = malloc(count * sizeof *words);

@@ -48,7 +48,7 @@ def test_half_types_strided_input_and_no_input(backend, device, dtype):
 @given(
     bits=st.sampled_from(WIDTHS),
     batch=st.integers(1, 20),
-    outputs=st.integers(1, 40),
+    outputs=st.integers(1, 40) | st.just(290),
     inputs=st.integers(1, 200),
     size=st.sampled_from([8, 32, 64, 200]),
     shuffled=st.booleans(),
@@ -100,8 +100,11 @@ def test_without_the_extension_auto_says_why_it_is_slower(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize(("tokens", "m", "n"), [(1, 1, 1), (301, 70, 33), (520, 600, 64)])
-def test_outer_products_are_summed_in_float32(dtype, tokens, m, n):
+@pytest.mark.parametrize(("tokens", "m", "n"), [(1, 1, 1), (301, 70, 33), (520, 1100, 1040)])
+@pytest.mark.parametrize("is_native", [True, False])
+def test_outer_products_are_summed_in_float32(dtype, tokens, m, n, is_native, monkeypatch):
+    if not is_native:
+        monkeypatch.setattr(native, "library", lambda: None)
     a, b = torch.randn(tokens, m).to(dtype), torch.randn(tokens, n).to(dtype)
     cross, square = torch.ones(m, n), torch.zeros(m, m)
     dense.add_outer_products(cross, a, b)

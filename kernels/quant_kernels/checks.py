@@ -8,7 +8,7 @@ from quant_kernels.packing import PackedWeight
 
 # Batch, outputs, inputs, group size, and whether groups are scattered as by act-order.
 SHAPES = [
-    (1, 64, 128, 64, False),  # even tiles
+    (1, 288, 128, 64, False),  # even tiles, and enough for several streams
     (2, 5, 40, 16, False),  # groups shorter than a step
     (1, 20, 608, 32, True),  # more steps than one tile of them
     (3, 48, 80, 32, False),  # a short last group

@@ -4,7 +4,7 @@ A step (see columns.py) of one output is `bits` words. A word's four bytes belon
 consecutive inputs (a *quad*), and each byte holds the codes of several quads, so that one shift and
 one mask give a dot instruction its operand. The words of 16 outputs (a *tile*) make a cache line.
 A group is one line of float16 scales and zeros and then its steps, and a tile's groups follow one
-another, so a product reads memory once and in order.
+another, so a product reads memory once, in long runs.
 """
 
 import ctypes

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from quant_kernels import native
 
-_STRIP = 512  # rows of a sum that are computed at once: bounds the scratch memory
+_STRIP = 256  # rows of a sum that are computed at once: bounds the scratch memory
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -35,12 +35,13 @@ def add_outer_products(total: Tensor, a: Tensor, b: Tensor) -> None:
     If `a is b`, only the lower triangle of `total` is sure to be complete.
     """
     symmetric = a is b
-    library = native.bfloat16_library()
-    if a.is_cpu and a.dtype == b.dtype == torch.bfloat16 and library:
-        a = a.contiguous()
-        b = a if symmetric else b.contiguous()
-        pointers = a.data_ptr(), b.data_ptr(), total.data_ptr()
-        if not library.quant_gram(*pointers, len(a), *total.shape, torch.get_num_threads()):
+    library = native.library()
+    if a.is_cpu and library and library.quant_has_gram():
+        is_float32 = not (a.dtype == b.dtype == torch.bfloat16 and library.quant_has_bfloat16())
+        a = (a.float() if is_float32 else a).contiguous()
+        b = a if symmetric else b.to(a.dtype).contiguous()
+        arguments = a.data_ptr(), b.data_ptr(), total.data_ptr(), len(a), *total.shape, is_float32
+        if not library.quant_gram(*arguments, torch.get_num_threads()):
             raise MemoryError("no memory for the packed activations")
         return
     left = a.T.float().contiguous()

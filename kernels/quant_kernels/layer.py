@@ -35,7 +35,7 @@ class PackedLinear(nn.Module):
         return PackedWeight(self.qweight, self.qzeros, self.scales, self.g_idx, self.bits)
 
     def prepare(self) -> Product:
-        """Lay the weights out for the kernel, once. Do it before `torch.compile` or a CUDA graph."""
+        """Lay the weights out for the kernel, once. `torch.compile` needs that done before."""
         if self._product is None:
             self._product = choose_backend(self.backend, self.qweight.device).prepare(self.packed)
         return self._product

@@ -23,8 +23,8 @@ def library() -> ctypes.CDLL | None:
     loaded.quant_decode.argtypes = [c_void_p] * 4 + [c_int64, c_int64, c_int]
     loaded.quant_read.argtypes = [c_void_p, c_int64, c_int]
     loaded.quant_sweep.argtypes = [c_void_p, c_void_p, c_int]
-    if loaded.quant_has_bfloat16():
-        loaded.quant_gram.argtypes = [c_void_p] * 3 + [c_int64] * 3 + [c_int]
+    if loaded.quant_has_gram():
+        loaded.quant_gram.argtypes = [c_void_p] * 3 + [c_int64] * 3 + [c_int] * 2
         sizes: list[Any] = [c_int64] * 5 + [c_float, c_int]
         loaded.quant_attention.argtypes = [c_void_p] * 5 + sizes
         loaded.quant_attention_backward.argtypes = [c_void_p] * 7 + sizes

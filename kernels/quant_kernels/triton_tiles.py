@@ -52,7 +52,7 @@ def prune(configs: list[triton.Config], arguments: dict[str, Any], **constants: 
 
 @cache
 def tuned(path: str, tensor_cores: bool, device_name: str) -> Any:
-    """The path's kernel, which times its tiles once for each shape, and keeps the winner on disk."""
+    """The path's kernel, which times its tiles once for each shape and saves the winner."""
     shape = ["N", "K", "GROUP", "BITS", *([] if path == "vector" else ["SPLITS", "bucket"])]
     pruning = {"early_config_prune": prune}
     configs = configurations(path, tensor_cores)

@@ -21,7 +21,7 @@ from quant.devices import Runtime
 from quant.errors import Refusal
 
 HEADROOM = 0.8  # the share of spare memory that is handed out: allocators waste the rest
-ALLOWANCE = 2**30  # of host memory for activations without `max_memory`, so the peak stays flat
+ALLOWANCE = 2**29  # activations in host memory without `max_memory`, so that the peak stays flat
 LIBRARIES = 96 * 2**20  # code and scratch that the host's libraries bring in when first used
 GPU_SLACK = 384 * 2**20  # for cuBLAS's workspace, kernels and the allocator's gaps
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's parameters
@@ -111,7 +111,8 @@ class Budget:
         host = min(config.max_memory or sys.maxsize, _host_limit()) - resident_bytes()
         gpu = _gpu_room(config, runtime.device) if runtime.device.type == "cuda" else 0
         host, gpu = host - fresh * LIBRARIES, gpu - bool(gpu) * GPU_SLACK
-        return cls(runtime, host, gpu, math.inf if config.max_memory else ALLOWANCE, fresh)
+        allowance = math.inf if config.max_memory else ALLOWANCE * runtime.dtype.itemsize
+        return cls(runtime, host, gpu, allowance, fresh)
 
     @property
     def on_device(self) -> int:

@@ -1,4 +1,4 @@
-"""A packed model of the Llama family on a CPU, run by the native decoder instead of transformers."""
+"""A packed model of the Llama family on a CPU, run by the native decoder."""
 
 from collections.abc import Callable
 from functools import partial

@@ -29,6 +29,7 @@ typedef struct {
     int64_t position, tokens;
     float *normed, *outputs[FUSED];
     Step *rounded[FUSED];
+    int threads;
 } Pass;
 
 static float *output_row(const Pass *p, const Block *b, int slot, int matrix, int64_t row) {
@@ -48,15 +49,18 @@ static void multiply(const Pass *p, const Block *b, int first, int count) {
     int64_t tiles = 0;
     for (int i = 0; i < count; i++) tiles += b->weights[first + i].tiles;
 #pragma omp for schedule(static)
-    for (int64_t job = 0; job < tiles; job++) {
-        int64_t tile = job;
-        int i = 0;
-        while (tile >= b->weights[first + i].tiles) tile -= b->weights[first + i++].tiles;
-        p->kernels->multiply_tile(b->weights + first + i, tile, p->rounded[i], p->tokens, p->outputs[i]);
-        const float *bias = b->biases[first + i];
-        for (int64_t row = 0; bias && row < p->tokens; row++)
-            for (int64_t n = tile * TILE; n < (tile + 1) * TILE; n++)
-                output_row(p, b, i, first + i, row)[n] += bias[n];
+    for (int share = 0; share < p->threads; share++) {
+        int64_t start = tiles * share / p->threads, stop = tiles * (share + 1) / p->threads;
+        for (int i = 0; i < count; i++) {
+            const Weight *w = b->weights + first + i;
+            const int64_t low = MAX(start, 0), high = MAX(MIN(stop, w->tiles), low);
+            const float *bias = b->biases[first + i];
+            p->kernels->multiply_tiles(w, low, high, p->rounded[i], p->tokens, p->outputs[i]);
+            for (int64_t row = 0; bias && row < p->tokens; row++)
+                for (int64_t n = low * TILE; n < high * TILE; n++)
+                    output_row(p, b, i, first + i, row)[n] += bias[n];
+            start -= w->tiles, stop -= w->tiles;
+        }
     }
 }
 
@@ -156,7 +160,7 @@ EXPORT int quant_decode(const Kernels *kernels, const Decoder *d, float *hidden,
         const Pass p = {kernels, d, hidden + first * d->width, turns + first * 2 * d->head_width,
                         position + first, MIN(CHUNK, tokens - first), scratch,
                         {scratch + floats, scratch + 2 * floats, scratch + 3 * floats},
-                        {rounded, rounded + steps, rounded + 2 * steps}};
+                        {rounded, rounded + steps, rounded + 2 * steps}, threads};
         for (int64_t index = 0; index < d->count; index++) {
             attention(&p, index);
             mlp(&p, d->blocks + index);

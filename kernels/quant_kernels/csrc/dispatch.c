@@ -38,8 +38,9 @@ EXPORT int quant_matmul(const Kernels *kernels, const Weight *w, const float *x,
         for (int64_t row = 0; row < count; row++)
             kernels->round_row(w, x + (first + row) * w->inputs, rounded + row * steps);
 #pragma omp for schedule(static)
-        for (int64_t tile = 0; tile < w->tiles; tile++)
-            kernels->multiply_tile(w, tile, rounded, count, y + first * w->tiles * TILE);
+        for (int share = 0; share < threads; share++)
+            kernels->multiply_tiles(w, w->tiles * share / threads, w->tiles * (share + 1) / threads,
+                                    rounded, count, y + first * w->tiles * TILE);
     }
     free(rounded);
     return 1;
@@ -47,12 +48,15 @@ EXPORT int quant_matmul(const Kernels *kernels, const Weight *w, const float *x,
 
 /* Fetch every cache line and do nothing else, which measures the memory's bandwidth. */
 EXPORT int quant_read(const uint8_t *bytes, int64_t count, int threads) {
+    enum { STREAMS = 8 };
+    const int64_t length = (count / STREAMS - 1024) / 64 * 64; /* the gap spreads them over cache sets */
     int seen = 0;
 #pragma omp parallel for schedule(static) num_threads(threads) reduction(| : seen)
-    for (int64_t i = 0; i < count; i += 64) {
-        PREFETCH_FAR(bytes + i + 8192);
-        seen |= bytes[i];
-    }
+    for (int64_t i = 0; i < length; i += 64)
+        UNROLL for (int stream = 0; stream < STREAMS; stream++) {
+            PREFETCH(bytes + stream * length + i + 1024);
+            seen |= bytes[stream * length + i];
+        }
     return seen;
 }
 

@@ -7,4 +7,4 @@
 #include "matmul.h"
 #include "sweep.h"
 
-const Kernels KERNELS = {round_row, multiply_tile, sweep_strip, normalize, gate, remember, attend};
+const Kernels KERNELS = {round_row, multiply_tiles, sweep_strip, normalize, gate, remember, attend};

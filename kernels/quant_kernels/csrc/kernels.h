@@ -10,13 +10,11 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 8")
 #define PREFETCH(address) __builtin_prefetch(address)
-#define PREFETCH_FAR(address) __builtin_prefetch(address, 0, 2) /* to the second level */
 #else
 #define EXPORT __declspec(dllexport)
 #define INLINE static __forceinline
 #define UNROLL
 #define PREFETCH(address)
-#define PREFETCH_FAR(address)
 #endif
 
 #if defined(__GNUC__) && defined(__x86_64__)
@@ -76,7 +74,8 @@ typedef struct {
 
 typedef struct {
     void (*round_row)(const Weight *, const float *x, Step *out);
-    void (*multiply_tile)(const Weight *, int64_t tile, const Step *x, int64_t batch, float *y);
+    void (*multiply_tiles)(const Weight *, int64_t first, int64_t end, const Step *x, int64_t batch,
+                           float *y);
     void (*sweep_strip)(const Sweep *, int64_t first_row, int64_t trial);
     void (*normalize)(const float *x, const float *gains, float epsilon, int64_t n, float *out);
     void (*gate)(float *gates, const float *values, int64_t n);

@@ -1,10 +1,5 @@
 /* The packed product, written once over the vector operations that each isa_*.c defines. */
 
-#ifndef FAR
-#define FAR 64
-#define NEAR 16
-#endif
-
 /* Round one row of activations to int8, in the weight's column order. */
 TARGET static void round_row(const Weight *w, const float *x, Step *out) {
     for (int64_t step = 0; step < w->groups * w->steps; step++) {
@@ -49,70 +44,72 @@ TARGET INLINE Ints unpack_quad(const uint32_t *words, int q, int bits) {
                   field(load_words(words + 2 * TILE), q - 2, 0x04040404));
 }
 
-/* Ask for a line long before its turn: the processor's own prefetching stops at each page. */
-TARGET INLINE void look_ahead(const uint32_t *line) {
-    PREFETCH_FAR(line + FAR * TILE);
-    PREFETCH(line + NEAR * TILE);
-}
-
-/* y = Σ_groups scale · (Σ x·code − zero · Σ x), for `count` rows of x and LANES outputs.
-   `bits` and `count` are constants after inlining, so the sums stay in registers. */
-TARGET INLINE void multiply_rows(const Weight *w, const uint32_t *lines, int lane, const Step *x,
-                                 float *y, int bits, int count) {
-    const int64_t x_stride = w->groups * w->steps;
+/* y = Σ_groups scale · (Σ x·code − zero · Σ x) for LANES outputs, `count` times side by side: for
+   that many rows of x, or if tiles are `apart`, for one row and that many tiles. All but the
+   pointers and `apart` are constants after inlining, so the sums stay in registers. */
+TARGET INLINE void multiply_many(const Weight *w, const uint32_t *lines, int lane, const Step *x,
+                                 float *y, int bits, int count, int is_one_row, int64_t apart) {
+    const int64_t steps = w->groups * w->steps, x_stride = is_one_row ? 0 : steps;
+    const int64_t stride = is_one_row ? apart * (w->groups + steps * bits) * TILE : 0;
+    const int streams = is_one_row ? count : 1, ahead = (streams > 1 ? 16 : 64) * TILE;
     Floats total[ROWS];
     UNROLL for (int r = 0; r < count; r++) total[r] = splat(0.0f);
     for (int64_t group = 0; group < w->groups; group++) {
-        const uint16_t *grids = (const uint16_t *)lines + lane;
-        look_ahead(lines);
-        lines += TILE;
-        const Floats scale = load_halves(grids), zero = load_halves(grids + TILE);
+        const uint32_t *grids = lines;
         Floats sum[ROWS];
-        UNROLL for (int r = 0; r < count; r++) sum[r] = splat(0.0f);
+        float inputs[ROWS];
+        UNROLL for (int r = 0; r < count; r++) sum[r] = splat(0.0f), inputs[r] = 0.0f;
+        UNROLL for (int r = 0; r < streams; r++) PREFETCH(grids + r * stride + ahead);
+        lines += TILE;
         for (int64_t step = 0; step < w->steps; step++, lines += bits * TILE, x++) {
             Ints dots[ROWS];
             UNROLL for (int r = 0; r < count; r++) dots[r] = no_ints();
-            UNROLL for (int line = 0; line < bits; line++) look_ahead(lines + line * TILE);
-            UNROLL for (int q = 0; q < STEP / 4; q++) {
-                const Ints codes = unpack_quad(lines + lane, q, bits);
+            UNROLL for (int q = 0; q < STEP / 4; q++)
                 UNROLL for (int r = 0; r < count; r++) {
                     int32_t quad;
+                    if (q < bits && r < streams) PREFETCH(lines + r * stride + q * TILE + ahead);
                     memcpy(&quad, x[r * x_stride].codes + 4 * q, sizeof quad);
-                    dots[r] = dot(dots[r], codes, quad, bits);
+                    dots[r] = dot(dots[r], unpack_quad(lines + r * stride + lane, q, bits), quad, bits);
                 }
-            }
             UNROLL for (int r = 0; r < count; r++) {
                 sum[r] = to_floats(dots[r]) * splat(x[r * x_stride].scale) + sum[r];
-                sum[r] = sum[r] - zero * splat(x[r * x_stride].sum);
+                inputs[r] += x[r * x_stride].sum;
             }
         }
-        UNROLL for (int r = 0; r < count; r++) total[r] = sum[r] * scale + total[r];
+        UNROLL for (int r = 0; r < count; r++) {
+            const uint16_t *grid = (const uint16_t *)(grids + r * stride) + lane;
+            total[r] += (sum[r] - load_halves(grid + TILE) * splat(inputs[r])) * load_halves(grid);
+        }
     }
-    UNROLL for (int r = 0; r < count; r++) memcpy(y + r * w->tiles * TILE, &total[r], sizeof(Floats));
+    UNROLL for (int r = 0; r < count; r++)
+        memcpy(y + r * (is_one_row ? apart : w->tiles) * TILE + lane, &total[r], sizeof(Floats));
 }
 
-TARGET INLINE void multiply_width(const Weight *w, int64_t tile, const Step *x, int64_t batch,
-                                  float *y, int bits) {
-    const int64_t steps = w->groups * w->steps, y_stride = w->tiles * TILE;
-    const uint32_t *lines = w->lines + tile * (w->groups + steps * bits) * TILE;
-    for (int lane = 0; lane < TILE; lane += LANES) {
-        float *out = y + tile * TILE + lane;
+#define MULTIPLY(tile, row, ...)                                                               \
+    for (int lane = 0; lane < TILE; lane += LANES)                                             \
+    multiply_many(w, w->lines + (tile) * (w->groups + steps * bits) * TILE, lane,              \
+                  x + (row) * steps, y + ((row) * w->tiles + (tile)) * TILE, bits, __VA_ARGS__)
+
+/* One row reads several runs of tiles at once: a core fetches many streams faster than one. */
+TARGET INLINE void multiply_width(const Weight *w, int64_t tile, int64_t end, const Step *x,
+                                  int64_t batch, float *y, int bits) {
+    const int64_t steps = w->groups * w->steps, run = batch == 1 ? (end - tile) / ROWS : 0;
+    for (int64_t i = 0; i < run; i++) MULTIPLY(tile + i, 0, ROWS, 1, run);
+    for (tile += run * ROWS; tile < end; tile++) {
         int64_t row = 0;
-        for (; row + ROWS <= batch; row += ROWS)
-            multiply_rows(w, lines, lane, x + row * steps, out + row * y_stride, bits, ROWS);
-        for (; row + 2 <= batch; row += 2)
-            multiply_rows(w, lines, lane, x + row * steps, out + row * y_stride, bits, 2);
-        if (row < batch)
-            multiply_rows(w, lines, lane, x + row * steps, out + row * y_stride, bits, 1);
+        for (; row + ROWS <= batch; row += ROWS) MULTIPLY(tile, row, ROWS, 0, 0);
+        for (; row + 2 <= batch; row += 2) MULTIPLY(tile, row, 2, 0, 0);
+        if (row < batch) MULTIPLY(tile, row, 1, 0, 0);
     }
 }
 
-TARGET static void multiply_tile(const Weight *w, int64_t tile, const Step *x, int64_t batch,
-                                 float *y) {
+/* The outputs of the tiles from `first` to below `end`. */
+TARGET static void multiply_tiles(const Weight *w, int64_t first, int64_t end, const Step *x,
+                                  int64_t batch, float *y) {
     switch (w->bits) {
-        case 2: multiply_width(w, tile, x, batch, y, 2); break;
-        case 3: multiply_width(w, tile, x, batch, y, 3); break;
-        case 4: multiply_width(w, tile, x, batch, y, 4); break;
-        default: multiply_width(w, tile, x, batch, y, 8);
+        case 2: multiply_width(w, first, end, x, batch, y, 2); break;
+        case 3: multiply_width(w, first, end, x, batch, y, 3); break;
+        case 4: multiply_width(w, first, end, x, batch, y, 4); break;
+        default: multiply_width(w, first, end, x, batch, y, 8);
     }
 }
