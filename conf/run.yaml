@@ -13,11 +13,12 @@ defaults:
 model: HuggingFaceTB/SmolLM2-135M   # a Hub id or a folder
 out: null             # null is outputs/<model>-<hash of the run's identity>
 dry_run: false
+max_shard_size: 4GiB
 dequantize: false     # true takes a GPTQ or FP8 model as the source
 
-wbits: 4              # 2, 3, 4 or 8
+wbits: ${quant.either:${target.bits},4}   # 2, 3, 4 or 8; some targets have 5 and 6
 groupsize: auto       # inputs per scale; -1 is a whole row
-sym: false
+sym: ${target.sym}    # false, unless the target needs it
 bpw: null             # a budget in stored bits per weight, met by mixing widths; replaces wbits
 overrides: []         # PATTERN:BITS or PATTERN:BITS:GROUPSIZE; the first match wins
 skip: []              # patterns of matrices to leave in float

@@ -3,6 +3,7 @@
   run        quantize a model, save it and score it
   evaluate   score a checkpoint or a float model
   generate   continue a prompt
+  export     convert a checkpoint to another target, without loss
   bench      time the kernels and decoding
 
 `quant COMMAND --help` shows a command's keys.
@@ -11,7 +12,7 @@
 import importlib
 import sys
 
-COMMANDS = ("run", "evaluate", "generate", "bench")
+COMMANDS = ("run", "evaluate", "generate", "export", "bench")
 
 
 def main() -> int:

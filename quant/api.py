@@ -16,6 +16,7 @@ from quant.data.named import CORPORA
 from quant.devices import dtype_name
 from quant.errors import Refusal
 from quant.formats import open_model
+from quant.formats.reader import Reader
 from quant.overrides import compose, flatten
 from quant.pipeline.job import execute
 from quant.source.tokenizer import Tokenizer, load_tokenizer
@@ -36,12 +37,25 @@ def load(
     """
     source = open_model(os.fspath(path), str(device), dtype_name(dtype), backend)
     model = source.whole()
-    if source.packed:  # so that `save_pretrained` writes a checkpoint, and not a broken float model
-        model.config.quantization_config = source.packed.settings_in_memory()
+    if isinstance(source.packed, Reader):
+        _make_saving_safe(model, source.packed)
     for name, module in model.named_modules():
-        if isinstance(module, PackedLinear) and name != f"{source.embedding_name}.table":
+        if isinstance(module, PackedLinear) and not name.endswith(".table"):
             module.prepare()
     return model
+
+
+def _make_saving_safe(model: PreTrainedModel, reader: Reader) -> None:
+    """`save_pretrained` writes packed layers as they are in memory, which is GPTQ's version 2."""
+    if reader.format.method == "gptq":
+        version = {"checkpoint_format": "gptq_v2", "format": "gptq_v2"}
+        model.config.quantization_config = reader.settings | version
+    else:
+        model.save_pretrained = _refuse_to_save
+
+
+def _refuse_to_save(*_: Any, **__: Any) -> None:
+    raise Refusal("Only a GPTQ model can be saved again. Copy its folder, or use quant.export.")
 
 
 def quantize(

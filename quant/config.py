@@ -23,7 +23,9 @@ Budget = Annotated[ByteSize, Field(ge=2**20)] | None
 Listed = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 Texts = Annotated[list[Text], Listed]
 Auto = Literal["auto"]
-Width = Literal[2, 3, 4, 8]
+Width = Literal[2, 3, 4, 5, 6, 8]  # 5 and 6 are for some targets only
+KernelWidth = Literal[2, 3, 4, 8]
+ShardSize = Annotated[ByteSize, Field(ge=1000)]
 Part = dict[str, Any]  # a `_target_` and its arguments
 
 
@@ -79,7 +81,11 @@ class MethodConfig(Settings):
 
 
 class TargetConfig(Settings):
-    name: Literal["gptq"]
+    name: Text
+    bits: Width | None  # the width that the target's name implies
+    sym: bool  # whether it needs a symmetric grid
+    shards: Annotated[int, Field(strict=True, gt=0, le=1024)]  # for tensor parallelism
+    version: Literal["auto", 1, 2] = _expects("auto, 1 or 2")
 
 
 class EvalConfig(Settings):
@@ -112,6 +118,7 @@ class RunConfig(CommonConfig):
     out: Text | None
     dry_run: bool
     dequantize: bool
+    max_shard_size: ShardSize = _expects("a size such as 2GiB")
     wbits: Width
     bpw: Annotated[float, Field(gt=0)] | None
     overrides: Texts
@@ -135,10 +142,6 @@ class RunConfig(CommonConfig):
     eval: EvalConfig
     wandb: WandbConfig
 
-    @property
-    def packs_tables(self) -> bool:
-        return bool(self.head_bits or self.embedding_bits)
-
     @field_validator("groupsize")
     @classmethod
     def _possible_group(cls, size: int | str) -> int | str:
@@ -153,6 +156,13 @@ class EvaluateConfig(CommonConfig):
     eval: EvalConfig
 
 
+class ExportConfig(CommonConfig):
+    checkpoint: Text
+    out: Text
+    max_shard_size: ShardSize = _expects("a size such as 2GiB")
+    target: TargetConfig
+
+
 class GenerateConfig(CommonConfig):
     checkpoint: Text
     prompt: str
@@ -161,7 +171,7 @@ class GenerateConfig(CommonConfig):
     temperature: Annotated[float, Field(ge=0)]
     top_p: Annotated[float, Field(gt=0, le=1)]
     lean: bool
-    head_bits: Width | None
+    head_bits: KernelWidth | None
     seed: Seed
 
 
@@ -171,7 +181,7 @@ Side = Annotated[int, Field(strict=True, gt=0, le=2**15)]
 class BenchConfig(CommonConfig):
     shapes: list[tuple[Side, Side]] = _expects("like [[4096,4096]], with sides of at most 32768")
     batches: Annotated[list[Side], Listed, Field(min_length=1)]
-    wbits: Annotated[list[Width], Listed]
+    wbits: Annotated[list[KernelWidth], Listed]
     threads: Annotated[int, Field(strict=True, gt=0, le=1024)] | None
     checkpoint: Text | None
     reference: Text | None

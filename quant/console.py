@@ -41,11 +41,14 @@ def size(count: float) -> str:
 class Fallbacks:
     """Every retry, substitution and omission: printed when it happens, and kept for the results."""
 
-    def __init__(self) -> None:
+    def __init__(self, quiet: bool = False) -> None:
+        """`quiet` is for work that repeats a check whose notes were given."""
         self.records: list[dict[str, str]] = []
+        self._quiet = quiet
 
     def add(self, kind: str, message: str) -> None:
         record = {"kind": kind, "message": message}
         if record not in self.records:
             self.records.append(record)
-            say(f"note: {message}")
+            if not self._quiet:
+                say(f"note: {message}")

@@ -26,6 +26,7 @@ TEXT_LIST_KEYS = {"eval.datasets", "eval.prompts", "overrides", "skip"}
 
 
 OmegaConf.register_new_resolver("quant.cache", lambda: str(cache_folder()), replace=True)
+OmegaConf.register_new_resolver("quant.either", lambda first, second: first or second, replace=True)
 
 
 def _quoted(text: str) -> str:

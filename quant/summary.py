@@ -74,7 +74,7 @@ def _outlook(results: dict[str, Any]) -> str:
 
 def describe_plan(results: dict[str, Any], with_modules: bool = False) -> str:
     config, plan, calibration = results["config"], results["plan"], results["calibration"]
-    grid = "symmetric" if config["sym"] else "asymmetric"
+    grid = "symmetric" if plan["symmetric"] else "asymmetric"
     groups = "whole rows" if plan["groupsize"] == -1 else f"groups of {plan['groupsize']}"
     mix = ", ".join(f"{count} at {bits} bits" for bits, count in plan["widths"].items())
     if config["bpw"] and "layers" not in results:
@@ -84,8 +84,9 @@ def describe_plan(results: dict[str, Any], with_modules: bool = False) -> str:
     skipped = f"Skipped: {some(plan['skipped'], 14)}\n" if plan["skipped"] else ""
     return (
         f"{config['model']}: {plan['matrices']} matrices in {plan['blocks']} blocks ({mix})\n"
-        f"{config['method']['name']}, {grid}, {groups}: {results['bits_per_weight']:.2f} bits a "
-        f"weight\n{plan['float_share']:.1%} of the weights stay in float; the checkpoint takes "
+        f"{config['method']['name']} for {config['target']['name']}, {grid}, {groups}: "
+        f"{results['bits_per_weight']:.2f} bits a weight\n"
+        f"{plan['float_share']:.1%} of the weights stay in float; the checkpoint takes "
         f"{size(plan['checkpoint_bytes'])}\n"
         f"{skipped}Calibration: {calibration['dataset']}, {calibration['tokens']:,} tokens{added}"
         + (f"\n{_outlook(results)}" if with_modules else "")

@@ -1,6 +1,5 @@
 """Model folders as they really are: what they hold reaches the checkpoint, or is reported."""
 
-import io
 import json
 import shutil
 from pathlib import Path
@@ -25,16 +24,6 @@ def notes(results):
     return " ".join(note["message"] for note in results["fallbacks"])
 
 
-@pytest.fixture(scope="module")
-def pieces():
-    file = io.BytesIO()
-    settings = {"vocab_size": 310, "model_type": "bpe", "byte_fallback": True, "minloglevel": 2}
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(tiny.documents()), model_writer=file, **settings
-    )
-    return file.getvalue()
-
-
 @pytest.mark.parametrize(
     "settings",
     [
@@ -44,8 +33,8 @@ def pieces():
     ],
     ids=["bare", "old name", "empty tokens"],
 )
-def test_only_a_sentencepiece_model(run, pieces, settings):
-    folder = Path("source")
+def test_only_a_sentencepiece_model(run, settings):
+    folder, pieces = Path("source"), tiny.sentencepiece_model()
     tiny.model("llama").save_pretrained(folder)
     (folder / "tokenizer.model").write_bytes(pieces)
     if settings:

@@ -113,6 +113,12 @@ def test_outer_products_are_summed_in_float32(dtype, tokens, m, n, is_native, mo
     assert distance(square.tril(), (a.double().T @ a.double()).tril()) < 1e-6
 
 
+def test_a_large_float_matrix_goes_in_strips(monkeypatch):
+    monkeypatch.setattr(dense, "_WEIGHTS_AT_ONCE", 2**14)
+    x, weight, bias = torch.randn(2, 70, 128), torch.randn(300, 128), torch.randn(300)
+    assert distance(dense.linear(x, weight, bias), x.double() @ weight.double().T + bias) < 1e-6
+
+
 @pytest.mark.skipif(not native.bfloat16_library(), reason="needs AVX-512 bfloat16 instructions")
 @pytest.mark.parametrize(
     ("heads", "shared", "length", "width"), [(1, 1, 1, 32), (6, 2, 77, 64), (3, 3, 160, 96)]

@@ -140,8 +140,7 @@ def test_offloading_changes_nothing(run, tmp_path, monkeypatch, dtype):
     roomy = run(folder, **settings)
     monkeypatch.setattr(memory.Budget, "place", lambda *_: None)
     monkeypatch.setattr(memory, "ALLOWANCE", 0)
-    monkeypatch.setattr("quant.formats.folder.MAX_SHARD_BYTES", 1000)
-    tight = run(folder, out="tight", **settings)
+    tight = run(folder, out="tight", max_shard_size=30000, **settings)
     assert same_weights(roomy, tight)
     assert roomy["eval"] == tight["eval"]
     assert "a file" in tight["fallbacks"][-1]["message"]

@@ -1,10 +1,13 @@
 """Small random models, and text for them."""
 
+import io
 import json
 import random
 from functools import cache
 
+import sentencepiece
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -36,6 +39,17 @@ def _rules():
     return rules.to_str()
 
 
+@cache
+def sentencepiece_model():
+    file = io.BytesIO()
+    settings = {"vocab_size": 310, "model_type": "bpe", "byte_fallback": True, "minloglevel": 2}
+    settings |= {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(documents()), model_writer=file, **settings
+    )
+    return file.getvalue()
+
+
 def tokenizer(bos=True, eos=True):
     """It never has a pad token."""
     rules = Tokenizer.from_str(_rules())
@@ -62,6 +76,30 @@ def model(family, dtype=torch.float32, **changes):
 def save(family, folder, shard="1GB", **changes):
     model(family, **changes).save_pretrained(folder, max_shard_size=shard)
     tokenizer().save_pretrained(folder)
+    return folder
+
+
+def save_mpt_with_biases(folder, **changes):
+    """transformers builds none, so they are added to the file."""
+    save("mpt", folder, no_bias=False, max_seq_len=128, **changes)
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if "wte" not in name and "lm_head" not in name]:
+        tensors[name.replace("weight", "bias")] = torch.randn(len(tensors[name])) / 4
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def save_as_old_llama(folder, **changes):
+    """Sharded `.bin` files, and only a `tokenizer.model`."""
+    made = model("llama", **changes)
+    made.config.save_pretrained(folder)
+    state, files = made.state_dict(), {}
+    for number in (0, 1):
+        shard = dict(list(state.items())[number::2])
+        torch.save(shard, folder / f"pytorch_model-{number}.bin")
+        files |= dict.fromkeys(shard, f"pytorch_model-{number}.bin")
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    (folder / "tokenizer.model").write_bytes(sentencepiece_model())
     return folder
 
 

@@ -1,2 +1,6 @@
-# The GPTQ safetensors folder: `gptq` if the grid is symmetric, else `gptq_v2`.
+# GPTQ safetensors. Every target has these keys; docs/formats.md explains each target.
 name: gptq
+bits: null      # the width that the target's name implies
+sym: false      # whether it needs a symmetric grid
+shards: 1       # the GPUs that vLLM or MLC will split each matrix over
+version: auto   # of GPTQ's zero points: 1 or 2; auto is 1 for a symmetric grid

@@ -109,6 +109,7 @@ class CpuProduct:
     """x [M, K] to x·Wᵀ [M, N]. Rounds x to int8, with one scale to every 32 inputs."""
 
     def __init__(self, weight: PackedWeight, arena: Arena | None = None) -> None:
+        weight = weight.for_kernels()
         self.inputs, self.outputs, self.bits = weight.inputs, weight.outputs, weight.bits
         columns = sorted_columns(weight)
         self.lines = _lay_out(weight, columns, arena or Arena())

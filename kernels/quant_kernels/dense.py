@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from quant_kernels import native
 
+_WEIGHTS_AT_ONCE = 2**22  # oneDNN makes its own copy of the weights that it is given
 _STRIP = 256  # rows of a sum that are computed at once: bounds the scratch memory
 
 
@@ -20,8 +21,19 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         and not wants_gradient
         and torch.backends.mkldnn.is_available()
     ):
-        return torch.ops.mkldnn._linear_pointwise(x, weight.contiguous(), bias, "none", [], "")
+        rows = max(64, _WEIGHTS_AT_ONCE // weight.shape[1] // 64 * 64)
+        if len(weight) <= rows:
+            return _through_onednn(x, weight, bias)
+        x, y = x.contiguous(), x.new_empty(*x.shape[:-1], len(weight))
+        for start in range(0, len(weight), rows):
+            span = slice(start, start + rows)
+            y[..., span] = _through_onednn(x, weight[span], None if bias is None else bias[span])
+        return y
     return F.linear(x, weight, bias)
+
+
+def _through_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight.contiguous(), bias, "none", [], "")
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ class PackedLinear(nn.Module):
         self, weight: PackedWeight, bias: Tensor | None = None, backend: str = "auto"
     ) -> None:
         super().__init__()
+        weight = weight.for_kernels()
         self.in_features, self.out_features = weight.inputs, weight.outputs
         self.bits, self.backend = weight.bits, backend
         for name in ("qweight", "qzeros", "scales", "g_idx"):
@@ -56,10 +57,13 @@ class PackedLinear(nn.Module):
         return f"{self.in_features}, {self.out_features}, bits={self.bits}, {self.backend=}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # Scales pass as integers, which a cast leaves alone: bfloat16 would change the weights.
-        self.scales = self.scales.view(torch.int16)
+        # Grids pass as bytes, which a cast leaves alone: bfloat16 would change the weights.
+        kinds = self.scales.dtype, self.qzeros.dtype
+        self.scales, self.qzeros = (
+            g.contiguous().view(torch.uint8) for g in (self.scales, self.qzeros)
+        )
         super()._apply(fn, recurse)
-        self.scales = self.scales.view(torch.float16)
+        self.scales, self.qzeros = self.scales.view(kinds[0]), self.qzeros.view(kinds[1])
         self._product = None
         return self
 

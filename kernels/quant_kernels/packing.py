@@ -1,12 +1,13 @@
 """Dense bit packing: code i takes bits i·b to i·b+b-1 of a little-endian stream of int32 words."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-WIDTHS = (2, 3, 4, 8)
+WIDTHS = (2, 3, 4, 8)  # that the kernels multiply; 5 and 6 bits are widened to 8 for them
 _ALL = slice(None)
 
 
@@ -49,7 +50,8 @@ def unpack(words: Tensor, bits: int, count: int) -> Tensor:
 class PackedWeight:
     """A matrix of N outputs and K inputs in G groups, laid out as GPTQ checkpoints hold it.
 
-    W[n, k] = scales[g, n] · (code[k, n] − zero[g, n]), with g = g_idx[k].
+    W[n, k] = scales[g, n] · (code[k, n] − zero[g, n]), with g = g_idx[k]. Other formats have grids
+    that GPTQ cannot hold. Their `scales`, or their `qzeros` [G, N], are float32 here.
     """
 
     qweight: Tensor  # int32 [ceil(K·bits/32), N]
@@ -57,19 +59,72 @@ class PackedWeight:
     scales: Tensor  # float16 [G, N]
     g_idx: Tensor  # int32 [K]
     bits: int
+    units: Tensor | None = None  # float16 [N, G, 2], if a file builds its grids from any
 
     @classmethod
     def from_codes(
-        cls, codes: Tensor, scales: Tensor, zeros: Tensor, g_idx: Tensor, bits: int
+        cls,
+        codes: Tensor,
+        scales: Tensor,
+        zeros: Tensor,
+        g_idx: Tensor,
+        bits: int,
+        units: Tensor | None = None,
     ) -> "PackedWeight":
         """Pack codes [N, K] with their scales and zeros [N, G] and each input's group [K]."""
-        return cls(
-            pack(codes.T.contiguous(), bits),
-            pack(zeros, bits).T.contiguous(),
-            scales.T.half().contiguous(),
-            g_idx.int().clone(),
-            bits,
+        bare = cls(pack(codes.T.contiguous(), bits), zeros, scales, g_idx.int().clone(), bits)
+        return bare.with_grids(scales, zeros, units)
+
+    def with_grids(self, scales: Tensor, zeros: Tensor, units: Tensor | None) -> "PackedWeight":
+        """The same codes on other grids [N, G], each held as compactly as is exact."""
+        is_whole = bool((zeros == zeros.int().clamp(0, 2**self.bits - 1)).all())
+        is_half = bool((scales == scales.half().float()).all())
+        return replace(
+            self,
+            qzeros=(pack(zeros, self.bits) if is_whole else zeros.float()).T.contiguous(),
+            scales=(scales.half() if is_half else scales.float()).T.contiguous(),
+            units=None if units is None else units.half().contiguous(),
         )
+
+    def for_kernels(self) -> "PackedWeight":
+        """The same matrix at one of the `WIDTHS`."""
+        if self.bits in WIDTHS:
+            return self
+        runs = ((run.codes().T, run.scales.T, run.zeros().T) for run in self.row_runs())
+        return self.join([self.from_codes(*run, self.g_idx, 8) for run in runs])
+
+    @staticmethod
+    def run_length(inputs: int) -> int:
+        """A number of rows that is small enough to unpack at once, and whose zeros fill words."""
+        return 32 * max(1, 2**17 // inputs)
+
+    def row_runs(self) -> Iterator["PackedWeight"]:
+        """The matrix, `run_length` rows at a time."""
+        length = self.run_length(self.inputs)
+        words = length if self.qzeros.is_floating_point() else word_count(length, self.bits)
+        for start, zeros in zip(
+            range(0, self.outputs, length), self.qzeros.split(words, 1), strict=True
+        ):
+            rows = slice(start, start + length)
+            units = None if self.units is None else self.units[rows]
+            yield PackedWeight(
+                self.qweight[:, rows], zeros, self.scales[:, rows], self.g_idx, self.bits, units
+            )
+
+    @classmethod
+    def join(cls, runs: "list[PackedWeight]") -> "PackedWeight":
+        """The rows of each run in turn."""
+        if len(runs) == 1:
+            return runs[0]
+        whole = replace(runs[0], qweight=torch.cat([run.qweight for run in runs], dim=1))
+        units = [run.units for run in runs if run.units is not None]
+        scales, zeros = (
+            torch.cat(g) for g in zip(*((r.scales.T, r.zeros().T) for r in runs), strict=True)
+        )
+        return whole.with_grids(scales, zeros, torch.cat(units) if units else None)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: each for name, each in vars(self).items() if isinstance(each, Tensor)}
 
     @property
     def inputs(self) -> int:
@@ -84,7 +139,9 @@ class PackedWeight:
         return unpack(self.qweight[:, rows], self.bits, self.inputs)
 
     def zeros(self) -> Tensor:
-        """uint8 [G, N]."""
+        """uint8 or float32 [G, N]."""
+        if self.qzeros.is_floating_point():
+            return self.qzeros
         return unpack(self.qzeros.T, self.bits, self.outputs).T
 
     def dequantize(self, rows: Tensor | slice = _ALL) -> Tensor:

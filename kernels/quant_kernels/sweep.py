@@ -71,7 +71,7 @@ def sweep_block(
     else:
         for j in range(columns):
             wanted = target[j] + carry[j] + feedback[:j, j] @ errors[:j]
-            codes[j] = ((wanted / scales[j]).round() + zeros[j]).clamp(0, top)
+            codes[j] = (wanted / scales[j] + zeros[j]).round().clamp(0, top)
             errors[j] = target[j] - scales[j] * (codes[j] - zeros[j])
     return codes, errors
 

@@ -100,7 +100,7 @@ def tile_kernel(
         # The bits 0x6400 | code, read as a float16, are 1024 + code.
         levels = (tl.reshape(codes, (BLOCK_K, BLOCK_N)) | 0x6400).to(tl.int16)
         grid = grids_ptr + tile // (GROUP // BLOCK_K) * (2 * WIDE) + n
-        levels = levels.to(tl.float16, bitcast=True) - (tl.load(grid + WIDE) + 1024)
+        levels = levels.to(tl.float16, bitcast=True) - 1024 - tl.load(grid + WIDE)
         if x.dtype == tl.float16:
             weights = levels * tl.load(grid)
         else:

@@ -77,7 +77,7 @@ class TritonProduct:
         self.outputs, self.bits, columns = weight.outputs, weight.bits, sorted_columns(weight)
         in_order, padding = is_in_order(columns, weight.inputs), -weight.outputs % tiles.WIDEST
         self.columns = None if in_order else columns.flatten()
-        grids = torch.stack([weight.scales, weight.zeros().half()], dim=1)
+        grids = torch.stack([weight.scales.half(), weight.zeros().half()], dim=1)
         self.words, self.grids = (
             (F.pad(each, (0, padding)) if padding else each).contiguous()
             for each in (_words(weight, columns, in_order), grids)

@@ -32,12 +32,12 @@ def sweep_kernel(
         zero = tl.load(zeros_ptr + at, inside, other=0.0)
         # This is tl.sum, which the interpreter can call only under TRITON_INTERPRET.
         own = tl.reduce(tl.where(column == j, carry, 0.0), 0, tl.standard._sum_combine)
-        level = tl.div_rn(target + own[None, :], scale)
-        level = tl.minimum(tl.maximum(level, -zero), TOP - zero)
+        level = tl.div_rn(target + own[None, :], scale) + zero
+        level = tl.minimum(tl.maximum(level, 0.0), TOP)
         nearest = tl.floor(level + 0.5)
         is_odd_tie = (nearest - level == 0.5) & (nearest.to(tl.int32) % 2 != 0)
         nearest = tl.where(is_odd_tie, nearest - 1.0, nearest)  # ties go to even, as in torch
-        error = target - scale * nearest
-        tl.store(codes_ptr + at, (nearest + zero).to(tl.uint8), inside)
+        error = target - scale * (nearest - zero)
+        tl.store(codes_ptr + at, nearest.to(tl.uint8), inside)
         tl.store(errors_ptr + at, error, inside)
         carry += tl.load(feedback_ptr + j * COLUMNS + column, column < COLUMNS, other=0.0) * error

@@ -65,7 +65,7 @@ def memory(
     """
     start = Budget.measure(config, model.runtime, fresh=True)
     windows = calibration.windows[team.share(len(calibration.windows))]
-    ends = [lay_out(model, windows, method, start, config.packs_tables).left]
+    ends = [lay_out(model, windows, method, start, choice.packs_tables(model)).left]
 
     def step(count: int, purpose: str, *activations: int) -> None:
         ends.append(budget := replace(start))

@@ -15,7 +15,8 @@ from quant.console import Fallbacks, say
 from quant.devices import dtype_name
 from quant.files import read_json, write_json
 from quant.formats import open_model
-from quant.pipeline.entries import follow_side_files, save_checkpoint
+from quant.formats.card import write_card
+from quant.pipeline.checkpoint import follow_side_files, save_checkpoint
 from quant.pipeline.memory import no_waste, peak_resident_bytes, release, reset_peak
 from quant.pipeline.own_text import with_own_text
 from quant.pipeline.plan import Plan
@@ -74,6 +75,7 @@ def _evaluate(
     results["samples"] = samples(packed, config.eval, config, fallbacks) or results["samples"]
     results["seconds"]["evaluate"] = time.perf_counter() - start
     results["peak_memory_bytes"] = peak_resident_bytes()
+    write_card(plan.journal.checkpoint, plan.choice.target, results)
     tracker.results(results)
     write_json(out / "results.json", results)
     return results

@@ -40,9 +40,7 @@ def whole(source: Source, copies: int = 2) -> int:
     floats = sum(
         v.nbytes for k, v in source.weights.expected.items() if k not in source.weights.aliases
     )
-    stored = source.weights.shards.stored
-    packed = sum(v.nbytes for k, v in stored.items() if k.endswith(("qweight", "qzeros", "scales")))
-    return floats + (copies * packed + block(source) if source.packed else 0)
+    return floats + (copies * source.packed.nbytes() + block(source) if source.packed else 0)
 
 
 def hidden(model: Outline, windows: Tensor) -> int:

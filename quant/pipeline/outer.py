@@ -19,10 +19,12 @@ def quantize_outer(
     """
     source, device = plan.source, plan.source.runtime.device
     solutions: dict[str, solver.Solution] = {}
-    for name in filter(plan.schemes.__contains__, (source.embedding_name, source.head_name)):
+    tables = source.embedding_name, *source.lookups, source.head_name
+    for name in filter(plan.schemes.__contains__, tables):
         shell = Shell(source, "back" if name == source.head_name else "front")
         weight, found = shell.model.get_parameter(f"{name}.weight").data, {}
-        if stream and (name == source.head_name or (source.is_tied and not plan.unties())):
+        is_shared = name == source.embedding_name and source.is_tied and not plan.unties()
+        if stream and (name == source.head_name or is_shared):
             room = Budget.measure(plan.config, source.runtime).gpu
             where = needs.placement(source, *needs.table(source, plan.method), room)
             found[name] = solver.Statistics(weight.shape[1], where.solving)

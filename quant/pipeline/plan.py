@@ -49,6 +49,8 @@ class Plan:
         fold = self.blocks[index].folds.get(stage)
         touched = {*stage, fold.producer} & self.source.matrices(index).keys() if fold else ()
         prefix = self.source.block_names[index]
+        if fold and fold.producer in touched and self.choice.default.storage.shares_rows:
+            return None
         return fold if all(f"{prefix}.{name}" in self.schemes for name in touched) else None
 
     def unties(self) -> bool:
@@ -75,16 +77,17 @@ class Plan:
         weights = self.source.weights
         floats = sum(weights.expected[name].numel() for name in self.float_names())
         itemsize = max(weights.shards.stored.values(), key=lambda s: s.nbytes).dtype.itemsize
-        indices = 4 * sum(self.source.shapes[name][1] for name in self.schemes)
+        packed = self.choice.stored_bits(self.source, with_indices=True) // 8
         widths = Counter(scheme.bits for scheme in self.schemes.values())
         return {
             "blocks": len(self.source.block_names),
             "matrices": len(self.schemes),
             "groupsize": self.choice.default.group_size,
+            "symmetric": self.choice.default.symmetric,
             "widths": {str(bits): count for bits, count in sorted(widths.items())},
             "skipped": [name for name in self.source.block_shapes if name not in self.schemes],
             "float_share": floats / (floats + self.weight_count()),
-            "checkpoint_bytes": self.stored_bits() // 8 + indices + floats * itemsize,
+            "checkpoint_bytes": packed + floats * itemsize,
             "modules": self._modules(),
             **self.forecast,
         }

@@ -103,7 +103,9 @@ def _checked(
 
 def _schemes(config: RunConfig, model: Outline, fallbacks: Fallbacks) -> Choice:
     choice = choose_schemes(config, model, fallbacks)
-    return choice if config.bpw is None else widths.provisional(choice, model, config.bpw)
+    choice = choice if config.bpw is None else widths.provisional(choice, model, config.bpw)
+    choice.target.check(model, choice.schemes, fallbacks)
+    return choice
 
 
 def _calibration(
@@ -132,7 +134,7 @@ def _identity(
         "scheme": asdict(choice.default),
         **config.model_dump(include=_WIDTH_KEYS),
         "method": methods.describe(method),
-        "target": config.target.name,
+        "target": config.target.model_dump(include={"name", "shards", "version"}),
         "dtype": config.dtype,
     }
 

@@ -1,15 +1,15 @@
 """Which matrices are quantized, and to which width and group size."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from quant.config import RunConfig, is_group_size
 from quant.console import Fallbacks
 from quant.errors import Refusal, some
-from quant.formats import gptq
+from quant.formats import format_of
+from quant.formats.base import Format
 from quant.solver import Scheme
 from quant.source.outline import Outline
-from quant_kernels import WIDTHS
 
 
 @dataclass(frozen=True)
@@ -17,24 +17,33 @@ class Choice:
     default: Scheme  # what the checkpoint's config states; other schemes are its exceptions
     schemes: dict[str, Scheme]  # by full name; a skipped matrix is absent
     free: list[str]  # the matrices whose width no rule has fixed, which `bpw` may choose
+    target: Format
 
-    def stored_bits(self, model: Outline) -> int:
-        return sum(gptq.stored_bits(*model.shapes[k], scheme) for k, scheme in self.schemes.items())
+    def stored_bits(self, model: Outline, with_indices: bool = False) -> int:
+        sizes = ((model.shapes[name], scheme) for name, scheme in self.schemes.items())
+        return sum(self.target.stored_bits(*each, with_indices) for each in sizes)
+
+    def packs_tables(self, model: Outline) -> bool:
+        return not self.schemes.keys() <= model.block_shapes.keys()
+
+    def at_width(self, bits: int) -> Scheme:
+        return self.target.scheme(bits, self.default.group_size, self.default.symmetric)
 
 
 def choose_schemes(config: RunConfig, source: Outline, fallbacks: Fallbacks) -> Choice:
-    names = list(source.block_shapes)
+    names, target = list(source.block_shapes), format_of(config.target, source)
     skipped = {name for pattern in config.skip for name in _matching(pattern, names, "skip")}
     names = [name for name in names if name not in skipped]
-    outer = _outer_widths(config, source, fallbacks)
+    outer = _outer_widths(config, source, target, fallbacks)
     if not names:
         raise Refusal(f"No matrix in the blocks of {config.model} is left to quantize.")
     widths = [source.shapes[name][1] for name in [*names, *outer]]
-    default = Scheme(config.wbits, _group_size(config.groupsize, widths), config.sym)
+    default = target.scheme(config.wbits, _group_size(config.groupsize, widths), config.sym)
+    _check_request(config, target, default)
 
     ruled: dict[str, Scheme] = {}
     for rule in config.overrides:
-        pattern, scheme = _parse(rule, default)
+        pattern, scheme = _parse(rule, default, target)
         matched = _matching(pattern, list(source.block_shapes), "overrides")
         if not (fresh := [name for name in matched if name not in ruled and name not in skipped]):
             raise Refusal(
@@ -42,8 +51,23 @@ def choose_schemes(config: RunConfig, source: Outline, fallbacks: Fallbacks) -> 
             )
         ruled |= dict.fromkeys(fresh, scheme)
     schemes = {name: ruled.get(name, default) for name in names}
-    schemes |= {name: replace(default, bits=bits) for name, bits in outer.items()}
-    return Choice(default, schemes, [name for name in names if name not in ruled])
+    schemes |= {
+        name: target.scheme(bits, default.group_size, config.sym) for name, bits in outer.items()
+    }
+    return Choice(default, schemes, [name for name in names if name not in ruled], target)
+
+
+def _check_request(config: RunConfig, target: Format, default: Scheme) -> None:
+    """Refuse settings that the target would otherwise have to ignore."""
+    needed = {
+        "wbits": config.target.bits or config.wbits,
+        "groupsize": "auto" if config.groupsize == "auto" else default.group_size,
+        "sym": default.symmetric,
+        "static_groups": config.static_groups or not target.reorders,
+    }
+    if wrong := {key: value for key, value in needed.items() if getattr(config, key) != value}:
+        wanted = " and ".join(f"{key}={str(value).lower()}" for key, value in wrong.items())
+        raise Refusal(f"target={target.name} needs {wanted}. Leave {some(wrong)} unset.")
 
 
 def _matching(pattern: str, names: list[str], key: str) -> list[str]:
@@ -58,27 +82,36 @@ def _matching(pattern: str, names: list[str], key: str) -> list[str]:
     return found
 
 
-def _parse(rule: str, default: Scheme) -> tuple[str, Scheme]:
+def _parse(rule: str, default: Scheme, target: Format) -> tuple[str, Scheme]:
     match = re.fullmatch(r"([^:]+):(\d)(?::(-?\d{1,9}))?", rule.replace(" ", ""))
     size = int(match[3]) if match and match[3] else default.group_size
-    if not match or int(match[2]) not in WIDTHS or not is_group_size(size):
+    if not match or int(match[2]) not in target.widths or not is_group_size(size):
         raise Refusal(
             f"Cannot use `{rule}` in overrides. Write PATTERN:BITS or PATTERN:BITS:GROUPSIZE, as "
-            "in overrides=[down_proj:8,layers.0:4:32], with 2, 3, 4 or 8 bits."
+            f"in overrides=[down_proj:8,layers.0:4:32], with bits from {target.widths}."
         )
-    return match[1], replace(default, bits=int(match[2]), group_size=size)
+    scheme = target.scheme(int(match[2]), size, default.symmetric)
+    if match[3] and scheme.group_size != size:
+        raise Refusal(
+            f"target={target.name} chooses the group size itself: take it out of `{rule}`."
+        )
+    return match[1], scheme
 
 
-def _outer_widths(config: RunConfig, source: Outline, fallbacks: Fallbacks) -> dict[str, int]:
+def _outer_widths(
+    config: RunConfig, source: Outline, target: Format, fallbacks: Fallbacks
+) -> dict[str, int]:
     """The embedding's and the head's widths. Tied ones of one width stay one matrix."""
-    head, embedding = config.head_bits, config.embedding_bits
+    usual = target.table_widths(source)
+    head = config.head_bits or usual.pop(source.head_name, None)
+    embedding = config.embedding_bits or usual.pop(source.embedding_name, None)
     if source.is_tied and embedding and head in (None, embedding):
         head = None
     elif source.is_tied and head:
         fallbacks.add(
             "tensors", f"head_bits={head} unties the head from the embedding; both are stored."
         )
-    wanted = {source.embedding_name: embedding, source.head_name: head}
+    wanted = usual | {source.embedding_name: embedding, source.head_name: head}
     if odd := [name for name, bits in wanted.items() if bits and name not in source.shapes]:
         raise Refusal(f"{odd[0]} is not a plain matrix. Leave head_bits and embedding_bits unset.")
     return {name: bits for name, bits in wanted.items() if bits}

@@ -74,7 +74,7 @@ def _decoding(sources: list[Source], count: int) -> list[dict[str, Any]]:
     first = None
     for name, model in progress(routes, "Decoding"):
         runs = [_follow(model, text, count) for _ in range(_ROUNDS)]
-        prompt, rest = (statistics.median(run[k] for run in runs) for k in (0, 1))
+        prompt, rest = (statistics.median(float(run[k]) for run in runs) for k in (0, 1))
         rows.append(
             {
                 "name": name,

@@ -70,7 +70,7 @@ def _work(plan: Plan, index: int, streams: Streams | None, fallbacks: Fallbacks)
         and streams.original
     ):
         for tuned in distill(plan, settings, streams.original.hidden, fallbacks):
-            tensors |= entries.scale_tensors(tuned)
+            tensors |= entries.grid_tensors(plan, tuned)
     return Entry(tensors, {"layers": entries.to_records(plan, index, solutions)})
 
 
@@ -84,7 +84,7 @@ def _start(plan: Plan, fallbacks: Fallbacks) -> Streams | None:
         plan.own_windows,
         method,
         Budget.measure(plan.config, source.runtime),
-        plan.config.packs_tables,
+        plan.choice.packs_tables(source),
     )
     openings, first_weight = None, 1.0
     if method.weighting:

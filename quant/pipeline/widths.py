@@ -1,6 +1,6 @@
 """Meeting a `bpw` budget: measure what each width costs in each matrix, and choose the best mix."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -12,29 +12,48 @@ from torch import Tensor
 from quant import solver
 from quant.console import Fallbacks
 from quant.errors import Refusal
-from quant.formats import gptq
 from quant.pipeline.backward import Flow, fisher_flows
 from quant.pipeline.plan import Plan
 from quant.pipeline.schemes import Choice
 from quant.solver.solve import row_losses
 from quant.source.outline import Outline
 from quant.tensor_files import cached, tensor_digest
-from quant_kernels import WIDTHS
 
 TOKENS_PER_INPUT, LEAST_TOKENS = 10, 16 * 1024  # of the calibration, for the measurement
 _QUICK = solver.Method(solver.SearchGrid(3), order=solver.ActOrder(), rounding=solver.Sweep())
 
 
+def _menu(choice: Choice, source: Outline, name: str) -> list[solver.Scheme]:
+    """A scheme for each of the target's widths. One that the matrix cannot take is the next up."""
+    target = choice.target
+    schemes = [choice.at_width(bits) for bits in target.widths]
+    fitting = [each for each in schemes if not target.obstacle(source, name, each)] or schemes
+    return [next((s for s in fitting if s.bits >= bits), fitting[-1]) for bits in target.widths]
+
+
+def _sets(choice: Choice) -> list[list[str]]:
+    """The free matrices, with those that the runtime fuses together."""
+    sets = defaultdict(list)
+    for name in choice.free:
+        sets[choice.target.fused_name(name)].append(name)
+    return list(sets.values())
+
+
 def _sizes(choice: Choice, source: Outline, bpw: float) -> tuple[np.ndarray, int]:
-    """The bits [free matrices, widths] of each option, and the bits that they may take in all."""
-    shapes, schemes = source.shapes, choice.schemes
+    """The bits [sets, widths] of each option, and the bits that they may take in all."""
+    shapes, schemes, target = source.shapes, choice.schemes, choice.target
+    if len(target.widths) == 1:
+        raise Refusal(f"target={target.name} has one width only. Leave bpw unset.")
     options = [
-        [gptq.stored_bits(*shapes[name], replace(schemes[name], bits=b)) for b in WIDTHS]
-        for name in choice.free
+        np.sum(
+            [[target.stored_bits(shapes[k], s) for s in _menu(choice, source, k)] for k in names], 0
+        )
+        for names in _sets(choice)
     ]
-    sizes = np.array(options, dtype=np.int64).reshape(-1, len(WIDTHS))
+    sizes = np.array(options, dtype=np.int64).reshape(-1, len(target.widths))
     fixed = sum(
-        gptq.stored_bits(*shapes[name], schemes[name]) for name in schemes.keys() - set(choice.free)
+        target.stored_bits(shapes[name], schemes[name])
+        for name in schemes.keys() - set(choice.free)
     )
     count = sum(shapes[name][0] * shapes[name][1] for name in schemes)
     least, most = (fixed + sizes[:, [0, -1]].sum(0)) / count
@@ -48,22 +67,26 @@ def _sizes(choice: Choice, source: Outline, bpw: float) -> tuple[np.ndarray, int
 
 
 def with_widths(choice: Choice, widths: dict[str, int]) -> Choice:
-    schemes = choice.schemes | {
-        k: replace(choice.schemes[k], bits=bits) for k, bits in widths.items()
-    }
+    schemes = choice.schemes | {name: choice.at_width(bits) for name, bits in widths.items()}
     commonest = Counter(scheme.bits for scheme in schemes.values()).most_common(1)[0][0]
-    return Choice(replace(choice.default, bits=commonest), schemes, choice.free)
+    return replace(choice, default=choice.at_width(commonest), schemes=schemes)
+
+
+def _widths(choice: Choice, source: Outline, options: Iterable[int]) -> dict[str, int]:
+    """Each free matrix's width, given each set's option."""
+    chosen = zip(_sets(choice), options, strict=True)
+    return {k: _menu(choice, source, k)[option].bits for names, option in chosen for k in names}
 
 
 def provisional(choice: Choice, source: Outline, bpw: float) -> Choice:
     """Even widths of about the right size, for planning. Refuses a budget that is out of reach."""
     sizes, budget = _sizes(choice, source, bpw)
-    spare, chosen = budget - sizes[:, 0].sum(), dict.fromkeys(choice.free, WIDTHS[0])
-    for option in range(1, len(WIDTHS)):
-        for name, own in zip(choice.free, sizes, strict=True):
-            if chosen[name] == WIDTHS[option - 1] and own[option] - own[option - 1] <= spare:
-                chosen[name], spare = WIDTHS[option], spare - own[option] + own[option - 1]
-    return with_widths(choice, chosen)
+    spare, chosen = budget - sizes[:, 0].sum(), [0] * len(sizes)
+    for option in range(1, sizes.shape[1]):
+        for index, step in enumerate(sizes[:, option] - sizes[:, option - 1]):
+            if chosen[index] == option - 1 and step <= spare:
+                chosen[index], spare = option, spare - step
+    return with_widths(choice, _widths(choice, source, chosen))
 
 
 def measured_windows(model: Outline, windows: Tensor) -> Tensor:
@@ -79,13 +102,13 @@ def allocated(plan: Plan, fallbacks: Fallbacks) -> Plan:
 
     def choose() -> dict[str, Any]:
         windows = measured_windows(source, plan.calibration.windows)
-        grid = choice.default.group_size, choice.default.symmetric
-        key = [source.fingerprint, tensor_digest(windows), grid]
+        grids = [choice.at_width(bits) for bits in choice.target.widths]
+        key = [source.fingerprint, tensor_digest(windows), grids]
         costs = cached("sensitivities", key, lambda: _measure(plan, windows), fallbacks)
         by_name = dict(zip(source.block_shapes, costs.tolist(), strict=True))
         sizes, budget = _sizes(choice, source, bpw)
-        options = solver.allocate(sizes, np.array([by_name[name] for name in choice.free]), budget)
-        return {name: WIDTHS[option] for name, option in zip(choice.free, options, strict=True)}
+        summed = [np.sum([by_name[name] for name in names], 0) for names in _sets(choice)]
+        return _widths(choice, source, solver.allocate(sizes, np.array(summed), budget))
 
     return replace(plan, choice=with_widths(choice, plan.journal.remembered("widths", choose)))
 
@@ -107,8 +130,7 @@ def _measure(plan: Plan, windows: Tensor) -> Tensor:
 def _measure_block(
     plan: Plan, index: int, batches: Iterable[dict[str, Flow]]
 ) -> dict[str, list[float]]:
-    source, costs = plan.source, {}
-    schemes = [replace(plan.choice.default, bits=bits) for bits in WIDTHS]
+    source, costs = plan.source, dict[str, list[float]]()
     stages, shapes = plan.blocks[index].stages, source.matrices(index)
     device = source.runtime.device
     # Solving on the fully weighted H would fit its few heavy tokens, and flatter the result.
@@ -132,6 +154,7 @@ def _measure_block(
                 f"The gradients in {source.block_names[index]} overflow. Use dtype=float32."
             )
         total = sum(float(squares[name].sum()) for name in stage) or 1.0
+        schemes = _menu(plan.choice, source, f"{source.block_names[index]}.{stage[0]}")
         matrices = [(block.get_submodule(name).weight, s) for name in stage for s in schemes]
         solved = iter(solver.solve(matrices, solved_on.pop(stage), _QUICK))
         for name in stage:

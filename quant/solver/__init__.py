@@ -8,7 +8,7 @@ from quant.solver.allocation import allocate
 from quant.solver.augmentation import OwnText
 from quant.solver.curvature import Curvature, NotFinite, SingularHessian, factor
 from quant.solver.gain import Gain, Unbiased
-from quant.solver.grid import Grid, MinMaxGrid, Quantized, Scheme, round_to_nearest, storable
+from quant.solver.grid import Grid, MinMaxGrid, Quantized, Scheme, round_to_nearest
 from quant.solver.guidance import EndLoss
 from quant.solver.order import ActOrder, MinPivot, Order
 from quant.solver.refinement import Descent, Refinement
@@ -19,6 +19,7 @@ from quant.solver.shrinkage import SamplingNoise, Shrinkage
 from quant.solver.solution import Solution
 from quant.solver.solve import Method, nearest, solve
 from quant.solver.statistics import Statistics
+from quant.solver.storage import Storage, storable
 from quant.solver.target import CorrectedTarget, Target
 from quant.solver.tuning import BlockTuning, Distillation
 from quant.solver.weighting import TokenWeighting, Weighting
@@ -52,6 +53,7 @@ __all__ = [
     "SingularHessian",
     "Solution",
     "Statistics",
+    "Storage",
     "Sweep",
     "Target",
     "TokenWeighting",

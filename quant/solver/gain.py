@@ -1,9 +1,9 @@
 """Giving a rounded row its full strength back."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol
 
-from quant.solver.grid import Quantized, storable
+from quant.solver.grid import Quantized
 from quant.solver.rounding import Problem
 
 LIMIT = 1.25  # on a row's factor and its inverse
@@ -29,7 +29,9 @@ class Unbiased:
             raise ValueError("power must be a number from 0 to 4")
 
     def restore(self, result: Quantized, problem: Problem) -> Quantized:
+        if problem.scheme.storage.shares_rows:
+            return result
         pull = problem.curvature.times(problem.target)
         ratios = (pull * problem.target).sum(1) / (pull * result.dequantize()).sum(1)
         factors = ratios.nan_to_num(1.0).clamp(1 / LIMIT, LIMIT) ** self.power
-        return replace(result, scales=storable(result.scales * factors[:, None]))
+        return result.rescaled(factors[:, None], problem.scheme)

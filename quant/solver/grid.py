@@ -1,13 +1,16 @@
 """Grids: the values Q = scale · (code − zero) that a group of weights may take."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from quant.solver.storage import Storage, storable
 from quant_kernels import PackedWeight
+
+_REACH = {2: 0.85, 3: 0.95}  # of the widest group's range, that units must cover; else all of it
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,7 @@ class Scheme:
     bits: int
     group_size: int  # inputs per scale; -1 for a whole row
     symmetric: bool
+    storage: Storage = field(default_factory=Storage)
 
     @property
     def top(self) -> int:
@@ -48,22 +52,25 @@ class Scheme:
 @dataclass(frozen=True)
 class Quantized:
     codes: Tensor  # uint8 [m, n]
-    scales: Tensor  # float32 [m, groups], each exact in float16
-    zeros: Tensor  # float32 [m, groups], each an integer
+    scales: Tensor  # float32 [m, groups], each a value that the file can hold
+    zeros: Tensor  # float32 [m, groups], likewise
     groups: Tensor  # int64 [n]: the group of each input
+    units: Tensor | None = None  # [m, groups, 2]; see storage.py
 
     def __getitem__(self, rows: slice | Tensor) -> "Quantized":
-        return Quantized(self.codes[rows], self.scales[rows], self.zeros[rows], self.groups)
+        units = None if self.units is None else self.units[rows]
+        return Quantized(self.codes[rows], self.scales[rows], self.zeros[rows], self.groups, units)
 
     @classmethod
     def join(cls, parts: "list[Quantized]") -> "Quantized":
         """The rows of each part in turn."""
         fields = zip(*((part.codes, part.scales, part.zeros) for part in parts), strict=True)
         codes, scales, zeros = map(torch.cat, fields)
-        return cls(codes, scales, zeros, parts[0].groups)
+        units = [part.units for part in parts if part.units is not None]
+        return cls(codes, scales, zeros, parts[0].groups, torch.cat(units) if units else None)
 
     def to(self, device: torch.device) -> "Quantized":
-        return Quantized(*(tensor.to(device) for tensor in vars(self).values()))
+        return Quantized(*(each.to(device) for each in vars(self).values() if each is not None))
 
     def steps(self) -> Tensor:
         """code − zero, in float32 [m, n]."""
@@ -73,14 +80,25 @@ class Quantized:
         """Q, in float32 [m, n]."""
         return self.steps() * self.scales.index_select(1, self.groups)
 
+    def rescaled(self, factors: Tensor, scheme: Scheme) -> "Quantized":
+        """The same codes, with each grid times its factor [m, groups or 1].
+
+        Groups that share a unit must share their factor.
+        """
+        units = None if self.units is None else storable(self.units * factors[..., None])
+        scales, zeros = fit_for_file(self.scales * factors, self.zeros, scheme, units)
+        return replace(self, scales=scales, zeros=zeros, units=units)
+
     def pack(self, bits: int) -> PackedWeight:
-        return PackedWeight.from_codes(self.codes, self.scales, self.zeros, self.groups, bits)
+        parts = self.codes, self.scales, self.zeros, self.groups
+        return PackedWeight.from_codes(*parts, bits, self.units)
 
     @classmethod
     def unpack(cls, packed: PackedWeight) -> "Quantized":
         parts = packed.codes(), packed.scales.float(), packed.zeros().float()
         codes, scales, zeros = (part.T.contiguous() for part in parts)
-        return cls(codes, scales, zeros, packed.g_idx.long())
+        units = None if packed.units is None else packed.units.float()
+        return cls(codes, scales, zeros, packed.g_idx.long(), units)
 
 
 class Grid(Protocol):
@@ -90,11 +108,6 @@ class Grid(Protocol):
         `importance` [groups, length] is what a unit of squared error costs in each column.
         A grid may also offer `candidates(weights, scheme)`, as `SearchGrid` does, for trial sweeps.
         """
-
-
-def storable(scales: Tensor) -> Tensor:
-    """Scales as the file will hold them: in float16, and never zero."""
-    return scales.clamp(min=2.0**-24).half().float()
 
 
 def extremes(weights: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
@@ -112,31 +125,54 @@ class MinMaxGrid:
 
     def fit(self, weights: Tensor, importance: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
         low, high = extremes(weights, scheme)
+        if scheme.storage.signed:  # the weight of greatest size takes the level at the long end
+            peaks = torch.where(weights.amax(-1) == high, high, low)
+            return -peaks / scheme.middle, torch.full_like(peaks, scheme.middle)
         scales = storable((high - low) / scheme.top)
         if scheme.symmetric:
             return scales, torch.full_like(scales, scheme.middle)
-        return scales, (-low / scales).round().clamp(0, scheme.top)
+        return scales, -low / scales if scheme.storage.offsets else (-low / scales).round().clamp(
+            0, scheme.top
+        )
 
 
-def fit_for_file(scales: Tensor, zeros: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+def choose_units(weight: Tensor, scheme: Scheme) -> Tensor | None:
+    """The units for W [m, n], if its file has any."""
+    if type(scheme.storage) is Storage:
+        return None
+    low, high = (
+        _REACH.get(scheme.bits, 1) * end for end in extremes(scheme.grouped(weight), scheme)
+    )
+    return scheme.storage.units((high - low).float() / scheme.top, -low.float())
+
+
+def fit_for_file(
+    scales: Tensor, zeros: Tensor, scheme: Scheme, units: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """What any grid proposes, moved to values that the file can hold."""
+    storage = scheme.storage
+    held = storage.scales(scales, units)
     if scheme.symmetric:
-        zeros = torch.full_like(scales, scheme.middle)
-    return storable(scales), zeros.float().round().clamp(0, scheme.top)
+        return held, torch.full_like(held, scheme.middle)
+    if storage.offsets:  # the grid keeps its centre
+        return held, storage.offset(scales * zeros + (held - scales) * scheme.top / 2, units) / held
+    return held, zeros.float().round().clamp(storage.least_zero, scheme.top)
 
 
 def fit_grid(
-    grid: Grid, weights: Tensor, importance: Tensor, scheme: Scheme
+    grid: Grid, weights: Tensor, importance: Tensor, scheme: Scheme, units: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Scales and zeros [m, groups] for `weights` [m, n] and `importance` [n]."""
-    return fit_for_file(
-        *grid.fit(scheme.grouped(weights.clone()), scheme.grouped(importance), scheme), scheme
-    )
+    proposed = grid.fit(scheme.grouped(weights.clone()), scheme.grouped(importance), scheme)
+    return fit_for_file(*proposed, scheme, units)
 
 
-def round_to_nearest(weight: Tensor, grid: Grid, scheme: Scheme) -> Quantized:
+def round_to_nearest(
+    weight: Tensor, grid: Grid, scheme: Scheme, units: Tensor | None = None
+) -> Quantized:
     """Each weight of W [m, n] at its nearest level, whatever the inputs are."""
-    scales, zeros = fit_grid(grid, weight, torch.ones_like(weight[0]), scheme)
+    units = choose_units(weight, scheme) if units is None else units
+    scales, zeros = fit_grid(grid, weight, torch.ones_like(weight[0]), scheme, units)
     groups = scheme.groups(weight.shape[1], weight.device)
-    codes = ((weight / scales[:, groups]).round() + zeros[:, groups]).clamp(0, scheme.top)
-    return Quantized(codes.to(torch.uint8), scales, zeros, groups)
+    codes = (weight / scales[:, groups] + zeros[:, groups]).round().clamp(0, scheme.top)
+    return Quantized(codes.to(torch.uint8), scales, zeros, groups, units)

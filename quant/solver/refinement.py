@@ -5,7 +5,7 @@ from typing import Protocol
 
 import torch
 
-from quant.solver.grid import Quantized, storable
+from quant.solver.grid import Quantized, fit_for_file
 from quant.solver.rounding import Problem
 from quant_kernels.dense import linear
 from quant_kernels.sweep import BLOCK, sweep_block
@@ -60,10 +60,20 @@ def refit_scales(result: Quantized, problem: Problem) -> Quantized:
 
     ridge = _RIDGE * system.diagonal(dim1=1, dim2=2).mean(1, keepdim=True) + 1e-30
     change = torch.linalg.solve_ex(system + ridge.expand_as(slope).diag_embed(), slope).result
-    scales = storable(result.scales + change.float())
-    change = (scales - result.scales).double()  # as it will be stored, which may undo the gain
-    gain = 2 * (change * slope).sum(1) - (change[:, None] @ system @ change[..., None]).flatten()
-    return replace(result, scales=torch.where(gain[:, None] > 0, scales, result.scales))
+    scales, zeros = fit_for_file(result.scales + change.float(), result.zeros, scheme, result.units)
+    # The change as it will be stored may undo the gain.
+    if scheme.storage.offsets:
+        moved = replace(result, scales=scales, zeros=zeros).dequantize() - result.dequantize()
+        gain = ((2 * pull - curvature.times(moved)[:, by_group]) * moved[:, by_group]).sum(1)
+    else:
+        change = (scales - result.scales).double()
+        gain = (
+            2 * (change * slope).sum(1) - (change[:, None] @ system @ change[..., None]).flatten()
+        )
+    better = gain[:, None] > 0
+    return replace(
+        result, scales=scales.where(better, result.scales), zeros=zeros.where(better, result.zeros)
+    )
 
 
 def descend(result: Quantized, problem: Problem) -> Quantized:

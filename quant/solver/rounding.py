@@ -26,6 +26,7 @@ class Problem:
     scheme: Scheme
     static_groups: bool = True  # False: groups follow the order, and are fitted when reached
     backend: str = "auto"
+    units: Tensor | None = None  # [m, groups, 2]; see storage.py
 
 
 class Rounding(Protocol):
@@ -56,7 +57,9 @@ class Sweep:
             scales, zeros = target.new_empty(2, len(target), scheme.group_count(inputs))
             sizes = groups.unique_consecutive(return_counts=True)[1].tolist()
         else:
-            scales, zeros = fit_grid(problem.grid, problem.target, curvature.importance(), scheme)
+            scales, zeros = fit_grid(
+                problem.grid, problem.target, curvature.importance(), scheme, problem.units
+            )
             sizes = [BLOCK] * -(-inputs // BLOCK)
         codes, errors = torch.empty_like(target, dtype=torch.uint8), torch.empty_like(target)
 
@@ -65,7 +68,8 @@ class Sweep:
             carry = linear(errors[:, : span.start], feedback[: span.start, span].T)
             if fitted_on_the_way:
                 group = int(groups[span.start])
-                grid = _grid_on_arrival(problem, target[:, span], carry, span, trying)
+                units = None if problem.units is None else problem.units[:, group]
+                grid = _grid_on_arrival(problem, target[:, span], carry, span, trying, units)
                 scales[:, group], zeros[:, group] = grid
             for block in _spans(span.start, span.stop, [BLOCK] * -(-carry.shape[1] // BLOCK)):
                 done = slice(span.start, block.start)
@@ -82,7 +86,7 @@ class Sweep:
                 codes[:, block], errors[:, block] = block_codes.T, block_errors.T
 
         undo = order.argsort()
-        return Quantized(codes[:, undo], scales, zeros, groups[undo])
+        return Quantized(codes[:, undo], scales, zeros, groups[undo], problem.units)
 
 
 @dataclass(frozen=True)
@@ -103,7 +107,7 @@ def _spans(start: int, stop: int, sizes: list[int]) -> list[slice]:
 
 
 def _grid_on_arrival(
-    problem: Problem, target: Tensor, carry: Tensor, span: slice, trying: bool
+    problem: Problem, target: Tensor, carry: Tensor, span: slice, trying: bool, units: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Scales and zeros [m] for the group at `span`, whose `target` and `carry` are [m, length]."""
     scheme = problem.scheme
@@ -117,7 +121,7 @@ def _grid_on_arrival(
         return scales[:, 0], zeros[:, 0]
     grid: Any = problem.grid
     scales, zeros = grid.candidates(updated, scheme)
-    scales, zeros = fit_for_file(scales, zeros, scheme)
+    scales, zeros = fit_for_file(scales, zeros, scheme, units)
     costs = trial_costs(
         target.T, carry.T, scales, zeros, feedback, pivots, scheme.top, problem.backend
     )

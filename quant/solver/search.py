@@ -5,14 +5,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from quant.solver.grid import Scheme, extremes, storable
+from quant.solver.grid import Scheme, extremes
+from quant.solver.storage import storable
 
-NARROWEST = {2: 0.4, 3: 0.6, 4: 0.75, 8: 0.95}  # by width: the least share of the range tried
+# By width: the least share of the range that is tried.
+NARROWEST = {2: 0.4, 3: 0.6, 4: 0.75, 5: 0.85, 6: 0.9, 8: 0.95}
 
 
 @dataclass(frozen=True)
 class SearchGrid:
-    """The best of `steps` shrunken ranges, each with the two zero points nearest its centre."""
+    """The best of `steps` shrunken ranges, each with the two zero points nearest its centre.
+
+    A symmetric grid has twice the ranges instead, or where the file allows it both signs.
+    """
 
     steps: int = 32
 
@@ -23,15 +28,19 @@ class SearchGrid:
     def candidates(self, weights: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
         """Scales and zeros [candidates, ...] for `weights` [..., length]."""
         low, high = extremes(weights, scheme)
-        count = 2 * self.steps if scheme.symmetric else self.steps
+        count = 2 * self.steps if scheme.symmetric and not scheme.storage.signed else self.steps
         shares = torch.linspace(1.05, NARROWEST[scheme.bits], count, device=weights.device)
         scales = storable(shares.view(-1, *[1] * low.dim()) * (high - low) / scheme.top)
         if scheme.symmetric:
+            scales = torch.cat([scales, -scales]) if scheme.storage.signed else scales
             return scales, torch.full_like(scales, scheme.middle)
-        below = (scheme.top / 2 - (low + high) / 2 / scales).floor()
-        return scales.repeat(2, *[1] * low.dim()), torch.cat([below, below + 1]).clamp(
-            0, scheme.top
-        )
+        centred = scheme.top / 2 - (low + high) / 2 / scales
+        if scheme.storage.offsets:
+            zeros = torch.cat([centred - 0.15, centred + 0.15])
+        else:
+            zeros = torch.cat([centred.floor(), centred.floor() + 1])
+            zeros = zeros.clamp(scheme.storage.least_zero, scheme.top)
+        return torch.cat([scales, scales]), zeros
 
     def fit(self, weights: Tensor, importance: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
         """The candidate with the least Σ_j importance_j · (w_j − nearest level)²."""
@@ -42,7 +51,7 @@ class SearchGrid:
             for index, (scale, zero) in enumerate(
                 zip(scales[..., None], zeros[..., None], strict=True)
             ):
-                levels = (rows / scale).round_().clamp_(-zero, scheme.top - zero)
+                levels = zero.addcdiv(rows, scale).round_().clamp_(0, scheme.top).sub_(zero)
                 costs[index] = levels.mul_(scale).sub_(rows).square_().mul_(importance).sum(-1)
             best = costs.argmin(0, keepdim=True)
             chosen.append(torch.cat([scales.gather(0, best), zeros.gather(0, best)]))

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import zip_longest
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from quant.solver.augmentation import OwnText
 from quant.solver.curvature import Curvature, factor
 from quant.solver.gain import Gain
-from quant.solver.grid import Grid, Quantized, Scheme, round_to_nearest
+from quant.solver.grid import Grid, Quantized, Scheme, choose_units, round_to_nearest
 from quant.solver.guidance import EndLoss
 from quant.solver.order import ActOrder, Order
 from quant.solver.refinement import Refinement
@@ -140,6 +141,10 @@ class _Matrix:
         target = target if self.factors is None else target.mul_(self.factors)
         return target if self.shift is None else target.add_(self.shift[rows])
 
+    @cached_property
+    def common_units(self) -> Tensor | None:
+        return _common_units(self.target, row_spans(self.weight), self.scheme)
+
     def round_set(self, target: Tensor) -> Quantized:
         return self.round_spans(target.__getitem__, row_spans(target, self.workers.size()))
 
@@ -149,7 +154,9 @@ class _Matrix:
         def round_span(rows: slice) -> dict[str, Tensor]:
             assert method.rounding is not None
             settings = method.grid, self.scheme, method.static_groups, self.backend
-            problem = Problem(target(rows), self.curvature, *settings)
+            wanted = target(rows)
+            units = _units(wanted, self.scheme, self.common_units)
+            problem = Problem(wanted, self.curvature, *settings, units)
             result = method.rounding.round(problem)
             result = method.refinement.refine(result, problem) if method.refinement else result
             return vars(method.gain.restore(result, problem) if method.gain else result)
@@ -163,12 +170,29 @@ class _Matrix:
 def nearest(weight: Tensor, scheme: Scheme, grid: Grid, hessian: Tensor | None = None) -> Solution:
     """Round to nearest. The undamped `hessian` serves only to measure the error."""
     parts, energies = [], []
-    for span in row_spans(weight, 1, None if hessian is None else hessian.device):
+    spans = row_spans(weight, 1, None if hessian is None else hessian.device)
+    common = _common_units(weight.__getitem__, spans, scheme)
+    for span in spans:
         rows = weight[span].float() if hessian is None else weight[span].to(hessian)
-        parts.append(round_to_nearest(rows, grid, scheme))
+        parts.append(round_to_nearest(rows, grid, scheme, _units(rows, scheme, common)))
         errors = rows - parts[-1].dequantize()
         energies.append([float(row_losses(each, hessian).sum()) for each in (errors, rows)])
     return Solution(Quantized.join(parts), None, _ratio(energies))
+
+
+def _common_units(
+    rows: Callable[[slice], Tensor], spans: list[slice], scheme: Scheme
+) -> Tensor | None:
+    """Units [spans, groups, 2], all alike, for all of a matrix's rows, if they must share them."""
+    if not scheme.storage.shares_rows:
+        return None
+    return choose_units(torch.stack([rows(span).abs().amax(0) for span in spans]), scheme)
+
+
+def _units(rows: Tensor, scheme: Scheme, common: Tensor | None) -> Tensor | None:
+    if common is None:
+        return choose_units(rows, scheme)
+    return common[:1].to(rows.device).expand(len(rows), -1, -1)
 
 
 def _ratio(energies: list[list[float]]) -> float:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from quant.solver.grid import Scheme, storable
+from quant.solver.grid import Scheme
 from quant.solver.solution import Solution
 
 
@@ -89,6 +89,9 @@ class TunableMatrix(nn.Module):
         codes = self.solution.quantized.codes
         return (self.knobs.codes.detach().round() + codes).clamp_(0, self.scheme.top).sub_(codes)
 
+    def _scale_changes(self) -> Tensor:
+        return self.scheme.storage.tied(self.knobs.scales).exp()
+
     def _factors(self) -> Tensor | None:
         factors, knobs = self.solution.factors, self.knobs
         return (
@@ -101,7 +104,7 @@ class TunableMatrix(nn.Module):
         steps, start, knobs = self._steps, self.solution.quantized, self.knobs
         if knobs.codes is not None:
             steps = knobs.codes + (self._code_changes().add_(steps).sub_(knobs.codes.detach()))
-        scales = start.scales * knobs.scales.exp()
+        scales = start.scales * self._scale_changes()
         if self._in_runs:  # far quicker than indexing, above all in the backward pass
             weight = (self.scheme.grouped(steps) * scales[..., None]).flatten(1)[
                 :, : steps.shape[1]
@@ -118,7 +121,5 @@ class TunableMatrix(nn.Module):
         codes = (
             start.codes if self.knobs.codes is None else (start.codes + self._code_changes()).byte()
         )
-        result = replace(
-            start, codes=codes, scales=storable(start.scales * self.knobs.scales.exp())
-        )
+        result = replace(start, codes=codes).rescaled(self._scale_changes(), self.scheme)
         return replace(self.solution, quantized=result, factors=self._factors())

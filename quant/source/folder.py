@@ -21,7 +21,11 @@ _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*
 def locate(name: str) -> Path:
     """The folder of a model given by folder, by run folder or by Hub id, downloading if need be."""
     path = Path(name).expanduser()
-    for folder in (path, path / "model"):
+    for folder in (
+        path,
+        path / "model",
+        *[path.parent] * (path.suffix == ".gguf" and path.exists()),
+    ):
         if (folder / "config.json").is_file():
             return folder
     if path.exists():

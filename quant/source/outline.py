@@ -38,6 +38,13 @@ class Outline:
         self.block_shapes = {k: v for k, v in self.shapes.items() if not self.in_block(k, None)}
         if isinstance(embedding, nn.Embedding):
             self.shapes[self.embedding_name] = embedding.num_embeddings, embedding.embedding_dim
+        self.lookups = {  # other tables, such as one of learned positions
+            name: tuple(module.weight.shape)
+            for module, name in names.items()
+            if type(module) is nn.Embedding and module is not embedding
+            if self.in_block(name, None) and not self.in_tower(name)
+        }
+        self.shapes |= self.lookups
         self.is_tied = f"{self.head_name}.weight" in model.all_tied_weights_keys
         self.context = skeleton.context_length(config)
         self.vocabulary, self.width = embedding.weight.shape

@@ -15,7 +15,7 @@ TARGET INLINE void sweep_rows(const Sweep *s, int64_t first_row, int count, int6
             for (int r = 0; r < count; r++) carry[r] += errors[k][r] * feedback;
         }
         for (int r = 0; r < count; r++) {
-            float code = rintf((target[r] + carry[r]) / scales[r]) + zeros[r];
+            float code = rintf((target[r] + carry[r]) / scales[r] + zeros[r]);
             code = code > 0.0f ? code : 0.0f;
             codes[r] = code < top ? code : top;
             errors[j][r] = target[r] - scales[r] * (codes[r] - zeros[r]);

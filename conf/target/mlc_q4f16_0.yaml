@@ -1,0 +1,4 @@
+defaults: [gptq, _self_]
+name: mlc_q4f16_0
+bits: 4
+sym: true

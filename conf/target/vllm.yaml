@@ -1,0 +1,3 @@
+defaults: [gptq, _self_]
+name: vllm
+sym: true

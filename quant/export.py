@@ -1,0 +1,33 @@
+"""Convert a checkpoint to another target without changing a weight, or say why that cannot be.
+
+  python -m quant.export checkpoint=my-run target=compressed_tensors out=for-vllm
+  python -m quant.export checkpoint=my-run target=gguf_q5_0 out=for-llama-cpp
+
+  checkpoint=      a packed checkpoint, or a run's folder
+  target=          gptq, vllm, compressed_tensors, exl2, gguf_q4_0 ..., mlc_q4f16_1 ...
+  out=             the new checkpoint's folder
+  max_shard_size=  4GiB by default
+
+`--cfg job` lists every key; docs/formats.md explains the targets.
+"""
+
+import sys
+
+from quant.cli import Command, Results
+from quant.config import ExportConfig
+
+
+def _work(config: ExportConfig) -> Results:
+    from quant.pipeline.exporting import export_checkpoint
+
+    return export_checkpoint(config)
+
+
+def _describe(results: Results) -> str:
+    return "Wrote {checkpoint}: {target}, {bits_per_weight:.2f} bits a weight".format(**results)
+
+
+COMMAND = Command("export", __doc__, ExportConfig, _work, _describe)
+
+if __name__ == "__main__":
+    sys.exit(COMMAND.main())

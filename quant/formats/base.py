@@ -1,0 +1,213 @@
+"""What every format offers: grids, constraints, and a matrix's tensors in both directions."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from quant.console import Fallbacks
+from quant.errors import Problems, Refusal, some
+from quant.files import read_json, written_aside
+from quant.formats.folder import json_bytes, side_contents
+from quant.formats.safetensors_writer import write_safetensors
+from quant.solver import Scheme
+from quant.source.model import Source
+from quant.source.outline import Outline
+from quant.source.shards import Shards, Stored
+from quant_kernels import PackedWeight
+
+Shape = tuple[int, int]  # outputs and inputs
+Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]  # the shape and type of each part
+Part = dict[str, Tensor | PackedWeight]  # floats by their own names, matrices by their modules'
+
+
+class Unsound(ValueError):
+    """A stored matrix or its settings make no sense. The reader adds the folder and the remedy."""
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A checkpoint that is to be written."""
+
+    source: Source  # gives the structure, the config and the other files
+    default: Scheme
+    schemes: dict[str, Scheme]  # of the packed matrices
+    parts: Callable[[], Iterable[Part]]  # a block at a time; may be called twice
+    reordered: bool  # whether some groups are not runs of inputs
+    details: dict[str, Any]  # on how it was made
+    max_shard_size: int
+
+    @property
+    def is_untied(self) -> bool:
+        """Whether the config ties tables that are stored apart."""
+        source = self.source
+        return source.weights.untied or (source.is_tied and source.head_name in self.schemes)
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str  # one of `targets`
+    shards: int = 1
+    version: int | str = "auto"
+    dtype: torch.dtype | None = None  # that the model's config names
+
+    targets: ClassVar[tuple[str, ...]]
+    method: ClassVar[str]  # the config's `quant_method`
+    parts: ClassVar[tuple[str, ...]]  # the endings of a matrix's tensors' names
+    indices: ClassVar[tuple[str, ...]] = ()  # those that do not count as bits of the weights
+    optional: ClassVar[tuple[str, ...]] = ()  # those that other tools may leave out
+    any_float: ClassVar[tuple[str, ...]] = ()  # those that they may hold in another float type
+    reorders: ClassVar[bool] = False  # whether groups may be other than runs of inputs
+    splits: ClassVar[bool] = False  # whether `shards` means anything
+
+    # Grids and constraints
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return (2, 3, 4, 8)
+
+    def scheme(self, bits: int, group_size: int, symmetric: bool) -> Scheme:
+        """The grid of that width. A format may have its own group size and symmetry."""
+        if bits not in self.widths:
+            choices = ", ".join(map(str, self.widths))
+            raise Refusal(f"target={self.name} has no {bits}-bit grid. Choose from {choices}.")
+        return self.grid(bits, group_size, symmetric)
+
+    def grid(self, bits: int, group_size: int, symmetric: bool) -> Scheme:
+        return Scheme(bits, group_size, symmetric)
+
+    def table_widths(self, model: Outline) -> dict[str, int]:
+        """The tables outside the blocks that are packed unasked."""
+        return {}
+
+    def fused_name(self, name: str) -> str:
+        """The runtime's matrix that this one is a part of. Its parts must share a scheme."""
+        return name
+
+    def obstacle(self, model: Outline, name: str, scheme: Scheme | None) -> str | None:
+        """What follows the matrix's name in a refusal, if it cannot have that scheme or none."""
+        return None
+
+    def check_model(self, model: Outline, fallbacks: Fallbacks) -> None:
+        """Refuse a model that the runtime would not run as transformers does."""
+
+    def check(self, model: Outline, schemes: Mapping[str, Scheme], fallbacks: Fallbacks) -> None:
+        """Refuse with every constraint that is not met."""
+        self.check_model(model, fallbacks)
+        obstacles, problems = defaultdict(list), Problems()
+        fused: dict[str, dict[str, Scheme | None]] = defaultdict(dict)
+        for name in model.shapes:
+            if obstacle := self.obstacle(model, name, schemes.get(name)):
+                obstacles[obstacle].append(name)
+            fused[self.fused_name(name)][name] = schemes.get(name)
+        problems.found += [f"{some(names, 1)}: {text}" for text, names in obstacles.items()]
+        if mixed := [members for members in fused.values() if len(set(members.values())) > 1]:
+            problems.found.append(
+                f"target={self.name} fuses {some(mixed[0])}, so they need one width and group "
+                "size. Give all of them the same override, or skip them all."
+            )
+        if problems.found:
+            raise Refusal(problems.message())
+
+    # One matrix
+
+    def layout(self, shape: Shape, scheme: Scheme) -> Layout:
+        raise NotImplementedError
+
+    def encode(self, weight: PackedWeight, scheme: Scheme) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def decode(self, parts: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> PackedWeight:
+        """The inverse of `encode`. May raise `Unsound`."""
+        raise NotImplementedError
+
+    def stored_bits(self, shape: Shape, scheme: Scheme, with_indices: bool = False) -> int:
+        """The size of a matrix's codes and grids."""
+        parts = self.layout(shape, scheme).items()
+        counted = (each for part, each in parts if with_indices or part not in self.indices)
+        return sum(8 * dtype.itemsize * torch.Size(sides).numel() for sides, dtype in counted)
+
+    # Writing a folder
+
+    def settings(self, contents: Contents) -> dict[str, Any]:
+        """The config's `quantization_config`."""
+        return {"quant_method": self.method, "target": self.name, "meta": contents.details}
+
+    def documents(self, contents: Contents) -> dict[str, bytes]:
+        """The format's further files."""
+        return {}
+
+    def command(self, folder: Path) -> str:
+        """How the runtime runs the checkpoint, from within its folder."""
+        raise NotImplementedError
+
+    def tensors(self, contents: Contents) -> Iterator[dict[str, Tensor]]:
+        """The parts, with each matrix encoded."""
+        for part in contents.parts():
+            tensors: dict[str, Tensor] = {}
+            while part:
+                name, value = part.popitem()
+                if isinstance(value, Tensor):
+                    tensors[name] = value
+                else:
+                    encoded = self.encode(value, contents.schemes[name])
+                    tensors |= {f"{name}.{key}": tensor for key, tensor in encoded.items()}
+                del value
+            yield dict(sorted(tensors.items()))
+
+    def write_weights(self, folder: Path, contents: Contents) -> None:
+        write_safetensors(folder, lambda: self.tensors(contents), contents.max_shard_size)
+
+    def write(self, path: Path, contents: Contents) -> None:
+        """Write the folder whole or not at all, with one block in memory."""
+        config = read_json(contents.source.folder / "config.json")
+        config["quantization_config"] = self.settings(contents)
+        for each in (config, config.get("text_config")) if contents.is_untied else ():
+            if isinstance(each, dict):
+                each["tie_word_embeddings"] = False
+        files = side_contents(contents.source) | {"config.json": json_bytes(config)}
+        with written_aside(path) as aside:
+            aside.mkdir()
+            self.write_weights(aside, contents)
+            for name, data in (files | self.documents(contents)).items():
+                (aside / name).parent.mkdir(exist_ok=True)
+                (aside / name).write_bytes(data)
+
+    # Reading one
+
+    @classmethod
+    def of_settings(cls, settings: dict[str, Any], folder: Path) -> Self:
+        """The format of a folder whose config has these settings."""
+        name = settings.get("target", cls.targets[0])
+        if name not in cls.targets:
+            raise Refusal(f"The config in {folder} names no known target: {name}. Restore it.")
+        return cls(name)
+
+    def open(self, folder: Path, config: PreTrainedConfig) -> Shards:
+        """The tensors, under the names that `tensors` gave them."""
+        return Shards(folder)
+
+    def stored_scheme(
+        self, settings: dict[str, Any], name: str, parts: Mapping[str, Stored], shape: Shape
+    ) -> Scheme:
+        """A stored matrix's scheme, from the config and the headers. May raise `Unsound`."""
+        raise NotImplementedError
+
+
+def checked_scheme(bits: Any, size: Any, symmetric: Any, widths: tuple[int, ...]) -> Scheme:
+    """A scheme from the values in a config."""
+    if type(bits) is not int or bits not in widths:
+        raise Unsound(f"its config has bits={bits}, not one of {widths}")
+    if type(size) is not int or not (size > 0 or size == -1):
+        raise Unsound(f"its config has group_size={size}")
+    return Scheme(bits, size, bool(symmetric))
+
+
+def dividing_size(inputs: int, sizes: Iterable[int] = (128, 64, 32)) -> int:
+    """A group size to suggest."""
+    return next((size for size in sizes if inputs % size == 0), -1)

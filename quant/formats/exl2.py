@@ -1,0 +1,143 @@
+"""ExLlamaV2's EXL2: symmetric grids whose scales take four bits each.
+
+The format lets the groups of one matrix differ in width. Ours mix widths between matrices only, so
+inputs keep their order, and `q_invperm` counts upwards.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from quant.console import Fallbacks
+from quant.errors import Refusal
+from quant.formats.base import Contents, Format, Layout, Shape, Unsound
+from quant.solver import Scheme
+from quant.solver.storage import Squares
+from quant.source.outline import Outline
+from quant.source.shards import Stored
+from quant_kernels import PackedWeight, pack, unpack
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2")
+_MOST_INPUTS = 2**16  # the loader narrows positions to 16 bits
+
+
+class Exl2(Format):
+    targets = ("exl2",)
+    method = "exl2"
+    parts = ("q_weight", "q_scale", "q_scale_max", "q_groups", "q_invperm")
+    indices = ("q_groups", "q_invperm")
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return (2, 3, 4, 5, 6, 8)
+
+    def grid(self, bits: int, group_size: int, symmetric: bool) -> Scheme:
+        return Scheme(bits, group_size, True, Squares())
+
+    def table_widths(self, model: Outline) -> dict[str, int]:
+        return {model.head_name: 6}
+
+    def check_model(self, model: Outline, fallbacks: Fallbacks) -> None:
+        if (family := model.skeleton.config.model_type) not in FAMILIES:
+            raise Refusal(
+                f"target=exl2 covers {', '.join(FAMILIES)}, not {family}. Use target=gptq."
+            )
+
+    def obstacle(self, model: Outline, name: str, scheme: Scheme | None) -> str | None:
+        inputs = model.shapes[name][1]
+        if scheme is None:
+            return None
+        if name == model.embedding_name:
+            return "ExLlamaV2 reads no packed embedding. Leave embedding_bits unset."
+        if inputs % 32 or inputs >= _MOST_INPUTS:
+            return (
+                f"EXL2 needs a multiple of 32 inputs below 65,536, not {inputs}. Use target=gptq."
+            )
+        if scheme.group_size % 32:
+            return "EXL2 needs a group size that is a multiple of 32. Use groupsize=32, 64 or 128."
+        return None
+
+    def layout(self, shape: Shape, scheme: Scheme) -> Layout:
+        padded, groups = shape[0] + -shape[0] % 32, scheme.group_count(shape[1])
+        return {
+            "q_weight": ((shape[1] * scheme.bits // 32, padded), torch.int32),
+            "q_scale": ((groups, padded // 8), torch.int32),
+            "q_scale_max": ((groups,), torch.float16),
+            "q_groups": ((2 * groups,), torch.int16),
+            "q_invperm": ((shape[1],), torch.int32),
+        }
+
+    def encode(self, weight: PackedWeight, scheme: Scheme) -> dict[str, Tensor]:
+        assert weight.units is not None
+        units, padding = weight.units[0, :, 0], -weight.outputs % 32
+        roots = (weight.scales.float() / units[:, None]).sqrt().round()
+        nothing = (
+            pack(torch.full((weight.inputs, padding), scheme.middle), scheme.bits)
+            if padding
+            else None
+        )
+        return {
+            "q_weight": weight.qweight
+            if nothing is None
+            else torch.cat([weight.qweight, nothing], 1),
+            "q_scale": pack(F.pad(roots - 1, (0, padding)).T, 4).T,
+            "q_scale_max": units * 256,
+            "q_groups": _groups(weight.inputs, scheme),
+            "q_invperm": torch.arange(weight.inputs, dtype=torch.int32),
+        }
+
+    def decode(self, parts: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> PackedWeight:
+        (outputs, inputs), units = shape, parts["q_scale_max"] / 256
+        in_order = torch.equal(parts["q_invperm"].long(), torch.arange(inputs))
+        if not (in_order and torch.equal(parts["q_groups"], _groups(inputs, scheme))):
+            raise Unsound("{name} has reordered inputs or several widths, which is not run here")
+        scales = (unpack(parts["q_scale"].T, 4, outputs).half() + 1).square() * units
+        zeros, words = torch.full(scales.shape, scheme.middle), parts["q_weight"][:, :outputs]
+        bare = PackedWeight(
+            words.contiguous(), zeros, scales, scheme.groups(inputs).int(), scheme.bits
+        )
+        return bare.with_grids(scales, zeros, units[None, :, None].expand(outputs, -1, 2))
+
+    def settings(self, contents: Contents) -> dict[str, Any]:
+        source, schemes = contents.source, contents.schemes
+        shapes = {name: shape for name, shape in source.block_shapes.items() if name in schemes}
+        bits = sum(self.stored_bits(shape, schemes[name]) for name, shape in shapes.items())
+        head, calibration = schemes.get(source.head_name), contents.details.get("calibration", {})
+        return {
+            "quant_method": self.method,
+            "version": "0.3.2",
+            "bits": round(bits / sum(m * n for m, n in shapes.values()), 3),
+            "head_bits": head.bits if head else 16,
+            "calibration": {
+                "rows": calibration.get("windows"),
+                "length": calibration.get("seqlen"),
+                "dataset": calibration.get("dataset"),
+            },
+            "group_sizes": {name: scheme.group_size for name, scheme in schemes.items()},
+            "meta": contents.details,
+        }
+
+    def command(self, folder: Path) -> str:
+        return "python PATH_TO_EXLLAMAV2/test_inference.py -m . -p 'Once upon a time'"
+
+    def stored_scheme(
+        self, settings: dict[str, Any], name: str, parts: Mapping[str, Stored], shape: Shape
+    ) -> Scheme:
+        sizes, words = settings.get("group_sizes"), parts.get("q_weight")
+        size = sizes.get(name) if isinstance(sizes, dict) else None
+        if type(size) is not int or size <= 0:
+            raise Unsound("it is an EXL2 model from another tool, and only our own are run here")
+        bits = words.shape[0] * 32 / shape[1] if words and words.shape else 0
+        if bits not in self.widths:
+            raise Unsound("{name}.q_weight is missing, or has the size of no width")
+        return self.grid(int(bits), size, True)
+
+
+def _groups(inputs: int, scheme: Scheme) -> Tensor:
+    """Each group's width and first row of words, in turn."""
+    firsts = torch.arange(0, inputs, scheme.group_size) * scheme.bits // 32
+    return torch.stack([torch.full_like(firsts, scheme.bits), firsts], dim=1).flatten().short()

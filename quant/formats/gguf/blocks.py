@@ -1,0 +1,184 @@
+"""llama.cpp's block types: each one's grid, and its bytes in both directions.
+
+A block holds 32 or 256 weights of one row. Its *fields* are the codes and the parts of its grids.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from quant.solver import Scheme, Storage
+from quant.solver.storage import Multiples
+from quant_kernels import PackedWeight
+
+Where = Callable[[Tensor], tuple[Tensor, Tensor]]  # from a value's index to a byte and a shift
+
+
+@dataclass(frozen=True)
+class Bits:
+    """`width` bits of each value of a field, from bit `low` on, and their place in the block."""
+
+    field: str  # "codes", "scales" or "offsets"
+    low: int
+    width: int
+    start: int  # the first byte
+    where: Where
+    values: range | None = None  # those that lie here, if not all
+
+
+def _woven(run: int, width: int) -> Where:
+    """Runs of `run` values share `run` bytes, each in the next `width` bits, until they fill."""
+    span = run * 8 // width
+    return lambda i: (i // span * run + i % run, i % span // run * width)
+
+
+_BYTES, _IN_TURN = _woven(1, 8), _woven(1, 1)
+
+
+@dataclass(frozen=True)
+class BlockType:
+    name: str
+    scheme: Scheme
+    size: int  # in bytes
+    halves: Sequence[int]  # where its float16s lie: the scale or its unit, and the offset's
+    bits: Sequence[Bits]
+    code_flip: int = 0  # signed bytes differ from unsigned codes in their top bit
+    scale_bias: int = 0
+
+    @property
+    def length(self) -> int:
+        return 256 if isinstance(self.scheme.storage, Multiples) else 32
+
+    def _places(self, bits: Bits) -> tuple[Tensor, Tensor, Tensor]:
+        count = self.length if bits.field == "codes" else self.length // self.scheme.group_size
+        values = torch.tensor(bits.values or range(count))
+        places, shifts = bits.where(values - values[0])
+        return values, bits.start + places, shifts.byte()
+
+    def encode(self, weight: PackedWeight) -> Tensor:
+        """uint8 [outputs, bytes]."""
+        blocks = weight.outputs * weight.inputs // self.length
+        scales = weight.scales.T.float().reshape(blocks, -1)
+        offsets = scales * weight.zeros().T.reshape(blocks, -1)
+        fields = {"codes": weight.codes().T.reshape(blocks, -1) ^ self.code_flip}
+        if weight.units is None:
+            halves = torch.cat([scales, -offsets], dim=1).half()
+        else:
+            halves = weight.units.reshape(blocks, -1, 2)[:, 0]
+            fields["scales"] = ((scales / halves[:, :1]).round() + self.scale_bias).int().byte()
+            fields["offsets"] = (offsets / halves[:, 1:]).round().int().byte()
+        data = torch.zeros(blocks, self.size, dtype=torch.uint8)
+        for index, start in enumerate(self.halves):
+            data[:, start : start + 2] = halves[:, index, None].contiguous().view(torch.uint8)
+        for bits in self.bits:
+            values, places, shifts = self._places(bits)
+            part = (fields[bits.field][:, values] >> bits.low) & (2**bits.width - 1)
+            data.index_add_(1, places, part << shifts)
+        return data.view(weight.outputs, -1)
+
+    def decode(self, data: Tensor) -> PackedWeight:
+        outputs, scheme, data = len(data), self.scheme, data.reshape(-1, self.size)
+        groups = self.length // scheme.group_size
+        counts = {"codes": self.length, "scales": groups, "offsets": groups}
+        fields = {name: data.new_zeros(len(data), count) for name, count in counts.items()}
+        for bits in self.bits:
+            values, places, shifts = self._places(bits)
+            part = (data[:, places] >> shifts) & (2**bits.width - 1)
+            fields[bits.field].index_add_(1, values, part << bits.low)
+        starts = self.halves[0], self.halves[-1]
+        halves = torch.cat([data[:, at : at + 2] for at in starts], dim=1).view(torch.half).float()
+        scales, offsets, units = halves[:, :1], -halves[:, 1:], None
+        if groups > 1:
+            scales = scales * (fields["scales"].view(torch.int8) - self.scale_bias)
+            offsets = halves[:, 1:] * fields["offsets"]
+            units = halves.repeat_interleave(groups, dim=0).view(outputs, -1, 2)
+        codes = fields["codes"] ^ self.code_flip
+        if scheme.symmetric:
+            zeros = torch.full_like(scales, scheme.middle)
+        else:  # a scale of 0 leaves only the offset
+            codes = codes * (scales != 0).repeat_interleave(scheme.group_size, dim=1)
+            scales = scales.where(scales != 0, 1.0)
+            zeros = offsets / scales
+        codes, scales, zeros = (each.reshape(outputs, -1) for each in (codes, scales, zeros))
+        g_idx = scheme.groups(codes.shape[1])
+        return PackedWeight.from_codes(codes, scales, zeros, g_idx, scheme.bits, units)
+
+
+def _plain(bits: int) -> Scheme:
+    return Scheme(bits, 32, True, Storage(signed=True))
+
+
+def _k(bits: int, group: int, symmetric: bool, most: int) -> Scheme:
+    storage = Multiples(signed=symmetric, offsets=not symmetric, most=most, shared=256 // group)
+    return Scheme(bits, group, symmetric, storage)
+
+
+def _nibbles(start: int, run: int = 16) -> Bits:
+    return Bits("codes", 0, 4, start, _woven(run, 4))
+
+
+def _at(shift: int) -> Where:
+    return lambda i: (i, torch.full_like(i, shift))
+
+
+_FIRST, _LAST = range(4), range(4, 8)
+_TYPES = (
+    BlockType("q4_0", _plain(4), 18, [0], [_nibbles(2)]),
+    BlockType("q4_1", Scheme(4, 32, False, Storage(offsets=True)), 20, [0, 2], [_nibbles(4)]),
+    BlockType("q5_0", _plain(5), 22, [0], [_nibbles(6), Bits("codes", 4, 1, 2, _IN_TURN)]),
+    BlockType("q8_0", _plain(8), 34, [0], [Bits("codes", 0, 8, 2, _BYTES)], code_flip=128),
+    BlockType(
+        "q2_k",
+        _k(2, 16, False, 15),
+        84,
+        [80, 82],
+        [
+            Bits("scales", 0, 4, 0, _at(0)),
+            Bits("offsets", 0, 4, 0, _at(4)),
+            Bits("codes", 0, 2, 16, _woven(32, 2)),
+        ],
+    ),
+    BlockType(
+        "q3_k",
+        _k(3, 16, True, 31),
+        110,
+        [108],
+        [
+            Bits("codes", 2, 1, 0, _woven(32, 1)),
+            Bits("codes", 0, 2, 32, _woven(32, 2)),
+            Bits("scales", 0, 4, 96, _woven(8, 4)),
+            Bits("scales", 4, 2, 104, _woven(4, 2)),
+        ],
+        scale_bias=32,
+    ),
+    BlockType(
+        "q4_k",
+        _k(4, 32, False, 63),
+        144,
+        [0, 2],
+        [
+            Bits("scales", 0, 6, 4, _at(0), _FIRST),
+            Bits("offsets", 0, 6, 8, _at(0), _FIRST),
+            Bits("scales", 0, 4, 12, _at(0), _LAST),
+            Bits("offsets", 0, 4, 12, _at(4), _LAST),
+            Bits("scales", 4, 2, 4, _at(6), _LAST),
+            Bits("offsets", 4, 2, 8, _at(6), _LAST),
+            _nibbles(16, 32),
+        ],
+    ),
+    BlockType(
+        "q6_k",
+        _k(6, 16, True, 127),
+        210,
+        [208],
+        [
+            _nibbles(0, 64),
+            Bits("codes", 4, 2, 128, _woven(32, 2)),
+            Bits("scales", 0, 8, 192, _BYTES),
+        ],
+    ),
+)
+TYPES = {kind.name: kind for kind in _TYPES}
+BY_SCHEME = {kind.scheme: kind for kind in _TYPES}

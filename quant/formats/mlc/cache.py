@@ -1,0 +1,67 @@
+"""MLC's tensor cache: raw shards, and an index of where each tensor lies in them."""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quant.errors import Refusal, first_line
+from quant.files import read_json, to_json
+from quant.formats.translated import Place
+
+INDEX = "tensor-cache.json"
+SHARD_BYTES = 2**25
+_TYPES = {"uint32": torch.int32, "float16": torch.float16, "float32": torch.float32}
+_NAMES = {dtype: name for name, dtype in _TYPES.items()}
+
+
+def write(folder: Path, tensors: Iterable[tuple[str, Tensor]], limit: int, weights: int) -> None:
+    """A tensor is never split, so a shard may exceed the `limit`."""
+    shards: list[dict[str, Any]] = []
+    for name, tensor in tensors:
+        if not shards or shards[-1]["nbytes"] + tensor.nbytes > min(limit, SHARD_BYTES):
+            path = f"params_shard_{len(shards)}.bin"
+            shards.append({"dataPath": path, "format": "raw-shard", "nbytes": 0, "records": []})
+        shard = shards[-1]
+        with (folder / shard["dataPath"]).open("ab") as file:
+            file.write(tensor.contiguous().numpy().data)
+        record: dict[str, Any] = {
+            "name": name,
+            "shape": list(tensor.shape),
+            "dtype": _NAMES[tensor.dtype],
+        }
+        record |= {"format": "raw", "nbytes": tensor.nbytes, "byteOffset": shard["nbytes"]}
+        shard["records"].append(record)
+        shard["nbytes"] += tensor.nbytes
+    for shard in shards:
+        with (folder / shard["dataPath"]).open("rb") as file:
+            digest = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False))
+        shard["md5sum"] = digest.hexdigest()
+    size, count = sum(s["nbytes"] for s in shards), sum(len(s["records"]) for s in shards)
+    metadata = {"ParamSize": count, "ParamBytes": size, "BitsPerParam": 8 * size / weights}
+    (folder / INDEX).write_text(
+        to_json({"metadata": metadata, "records": shards}), encoding="utf-8"
+    )
+
+
+def read_places(folder: Path) -> dict[str, Place]:
+    places = {}
+    try:
+        for shard in read_json(folder / INDEX)["records"]:
+            if not (file := folder / Path(shard["dataPath"]).name).is_file():
+                raise ValueError(f"{file.name} is missing")
+            for record in shard["records"]:
+                if record["format"] != "raw" and record["dtype"] == "float32":
+                    raise ValueError(f"{record['name']} is stored as {record['format']}")
+                shape, dtype = tuple(map(int, record["shape"])), _TYPES[record["dtype"]]
+                places[record["name"]] = Place(file, int(record["byteOffset"]), shape, dtype)
+        if not places:
+            raise ValueError("it lists no tensors")
+    except (KeyError, TypeError, ValueError) as error:
+        raise Refusal(
+            f"Cannot use {folder / INDEX}: {first_line(error)}. Copy the model again."
+        ) from error
+    return places

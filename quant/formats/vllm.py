@@ -1,0 +1,74 @@
+"""GPTQ safetensors, held to what vLLM's loader accepts."""
+
+import re
+from pathlib import Path
+
+from quant.console import Fallbacks
+from quant.errors import Refusal
+from quant.formats.base import dividing_size
+from quant.formats.gptq import Gptq
+from quant.solver import Scheme
+from quant.source.outline import Outline
+
+_GROUP_SIZES = (-1, 32, 64, 128)
+_FUSED = {r"\.[qkv]_proj$": ".qkv_proj", r"\.(gate|up)_proj$": ".gate_up_proj"}
+
+
+def fused_name(name: str) -> str:
+    """vLLM joins q, k and v, gate and up, and all of a block's experts."""
+    name = re.sub(r"(\.experts)\.\d+\..*", r"\1", name)
+    for pattern, joined in _FUSED.items():
+        name = re.sub(pattern, joined, name)
+    return name
+
+
+def splits_inputs(model: Outline, name: str) -> bool:
+    """Whether tensor parallelism divides the matrix's inputs: it writes to the residual stream."""
+    is_writer = re.search(r"(o_proj|out_proj|down_proj|c_proj|dense|4h_to_h|fc2|w2)$", name)
+    return bool(is_writer) and name in model.block_shapes
+
+
+class Vllm(Gptq):
+    targets = ("vllm",)
+    reorders = False
+    splits = True
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return (4, 8)
+
+    def grid(self, bits: int, group_size: int, symmetric: bool) -> Scheme:
+        return Scheme(bits, group_size, True)
+
+    def fused_name(self, name: str) -> str:
+        return fused_name(name)
+
+    def check_model(self, model: Outline, fallbacks: Fallbacks) -> None:
+        config = model.skeleton.config.get_text_config()
+        if config.model_type == "mpt":
+            raise Refusal("vLLM no longer runs MPT. Use target=gptq, or a gguf target.")
+        heads = getattr(config, "num_attention_heads", self.shards)
+        shared = getattr(config, "num_key_value_heads", None) or heads
+        if heads % self.shards or (shared % self.shards and self.shards % shared):
+            raise Refusal(
+                f"{heads} heads and {shared} KV heads cannot be dealt out to {self.shards} shards. "
+                "Choose a target.shards that divides them."
+            )
+
+    def obstacle(self, model: Outline, name: str, scheme: Scheme | None) -> str | None:
+        if scheme is None:
+            return None
+        if name == model.embedding_name:
+            return "vLLM reads no packed embedding. Leave embedding_bits unset."
+        inputs = model.shapes[name][1] / (self.shards if splits_inputs(model, name) else 1)
+        if scheme.group_size not in _GROUP_SIZES or (
+            scheme.group_size > 0 and inputs % scheme.group_size
+        ):
+            return (
+                f"vLLM needs a group size of 32, 64 or 128 that divides the {inputs:g} inputs of "
+                f"each shard, or whole rows. Use groupsize={dividing_size(int(inputs))}."
+            )
+        return None
+
+    def command(self, folder: Path) -> str:
+        return "vllm serve ." + f" --tensor-parallel-size {self.shards}" * (self.shards > 1)

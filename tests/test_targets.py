@@ -1,0 +1,192 @@
+"""Every target holds the solver's own weights, reads back, and refuses what it cannot hold."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import quant
+import tiny
+from quant import export
+from quant.formats import TARGETS, open_model
+from quant.pipeline import entries
+from quant_kernels.checks import distance
+
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+WIDE |= {"initializer_range": 0.05}
+TOKENS = torch.arange(3, 43)[None]
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    return tiny.save("llama", tmp_path_factory.mktemp("wide"), **WIDE)
+
+
+def matrices(checkpoint):
+    reader = open_model(str(checkpoint), "cpu").packed
+    return {name: weight.dequantize() for name, weight in reader.read(reader.names).items()}
+
+
+def logits(checkpoint, backend="reference"):
+    return quant.load(checkpoint, "cpu", "float32", backend)(TOKENS).logits.double()
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_file_holds_what_the_solver_chose(run, wide, monkeypatch, target):
+    solved, to_tensors = {}, entries.to_tensors
+    monkeypatch.setattr(entries, "to_tensors", lambda p, s: solved.update(s) or to_tensors(p, s))
+    results = run(wide, target=target, groupsize="auto", method="plus", max_shard_size=100_000)
+    stored = matrices(results["checkpoint"])
+    assert stored.keys() == solved.keys()
+    for name, solution in solved.items():
+        gains = torch.ones(1)
+        if re.search("v_proj|up_proj", name):  # their rows take the next matrix's input factors
+            gains = stored[name].norm(dim=1) / solution.quantized.dequantize().norm(dim=1)
+        limit = 1e-6 if len(gains) == 1 else 2e-3
+        assert distance(stored[name] / gains[:, None], solution.quantized.dequantize()) < limit
+    floats, exact = logits(wide), logits(results["checkpoint"])
+    assert distance(exact, floats) < 4.5 / 2 ** min(layer["bits"] for layer in results["layers"])
+    assert distance(logits(results["checkpoint"], "auto"), exact) < 0.03
+    folder = Path(results["checkpoint"])
+    files = [f for f in folder.iterdir() if f.suffix in (".safetensors", ".gguf", ".bin")]
+    assert len(files) > 1
+    assert sum(f.stat().st_size for f in files) == pytest.approx(
+        results["plan"]["checkpoint_bytes"], rel=0.08
+    )
+    assert f"| Target | {target} |" in (folder / "README.md").read_text()
+
+
+@pytest.mark.parametrize("target", ["gguf_q2_k", "gguf_q4_1", "exl2"])
+def test_tuning_stays_on_the_grid_and_each_method_beats_the_last(run, wide, target):
+    floats, settings = logits(wide), {"target": target, "groupsize": "auto", "nsamples": 64}
+    settings |= {"wbits": 2} if target == "exl2" else {}
+    text = torch.randint(3, 43, (64, 40))
+    errors = {
+        method: distance(
+            logits(
+                run(wide, text, method=method, out=method, **settings | {"seqlen": 40})[
+                    "checkpoint"
+                ]
+            ),
+            floats,
+        )
+        for method in ("rtn", "plus", "distilled")
+    }
+    assert errors["plus"] < 0.8 * errors["rtn"] and errors["distilled"] < 1.1 * errors["plus"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"target": "gguf_q4_k"}, r"q_proj and \d+ more: q4_k needs a multiple of 256.*gguf_q4_0"),
+        ({"target": "gguf_q4_0", "wbits": 3}, "needs wbits=4"),
+        ({"target": "gguf_q4_0", "groupsize": 64, "sym": False}, "groupsize=32 and sym=true"),
+        ({"target": "exl2", "static_groups": False}, "static_groups=true"),
+        ({"target": "vllm", "wbits": 3}, "Choose from 4, 8"),
+        ({"target": "vllm", "groupsize": 64}, "down_proj.*96 inputs.*groupsize=32"),
+        ({"target": "vllm", "target.shards": 2}, "down_proj.*48 inputs.*groupsize=-1"),
+        ({"target": "vllm", "overrides": "k_proj:8"}, "fuses .*q_proj.*k_proj"),
+        ({"target": "vllm", "skip": "up_proj"}, "fuses .*gate_proj"),
+        ({"target": "compressed_tensors", "groupsize": 64}, "down_proj.*groupsize=32"),
+        ({"target": "mlc_q4f16_1", "skip": "o_proj"}, "o_proj.*none can stay in float"),
+        ({"target": "mlc_q4f16_1", "bpw": 4.5}, "one width"),
+        ({"target": "exl2", "target.shards": 2}, "target.shards is for"),
+        ({"wbits": 5}, "target=gptq has no 5-bit grid"),
+    ],
+)
+def test_constraints_are_checked_before_any_work(run, tmp_path, settings, message):
+    with pytest.raises(quant.Refusal, match=message):
+        run(**{"groupsize": "auto"} | settings)
+    assert not (tmp_path / "out").exists()
+
+
+def test_vllm_gets_one_width_for_each_fused_set_and_rules_for_its_own_names(run):
+    results = run(target="vllm", bpw=6.5, skip="layers.1.self_attn")
+    config = json.loads(Path(results["checkpoint"], "config.json").read_text())[
+        "quantization_config"
+    ]
+    assert (config["sym"], config["desc_act"], config["group_size"]) == (True, False, 32)
+
+    def bits_in_vllm(name):
+        name = re.sub("(gate|up)_proj", "gate_up_proj", re.sub("[qkv]_proj", "qkv_proj", name))
+        rule = next((rule for rule in config["dynamic"] if re.match(rule[2:], name)), "+")
+        return None if rule[0] == "-" else config["dynamic"].get(rule, config)["bits"]
+
+    assert {layer["bits"] for layer in results["layers"]} == {4, 8}
+    assert all(bits_in_vllm(layer["name"]) == layer["bits"] for layer in results["layers"])
+    assert bits_in_vllm("model.layers.1.self_attn.k_proj") is None
+
+
+def test_a_budget_takes_only_the_types_that_a_layer_can_hold(run):
+    results = run(target="gguf_q4_0", groupsize="auto", bpw=6)
+    assert {layer["bits"] for layer in results["layers"]} <= {4, 5, 8}
+    assert 5.7 < results["bits_per_weight"] <= 6
+
+
+def test_version_1_never_needs_a_zero_point_of_0(run, tmp_path):
+    model = tiny.model("llama")
+    model.model.layers[0].mlp.up_proj.weight.data.abs_()
+    model.save_pretrained(tmp_path / "source")
+    tiny.tokenizer().save_pretrained(tmp_path / "source")
+    for version, least in ((1, 1), (2, 0)):
+        results = run(tmp_path / "source", out=f"v{version}", **{"target.version": version})
+        reader = open_model(results["checkpoint"]).packed
+        assert reader.settings["format"] == ("gptq", "gptq_v2")[version - 1]
+        assert min(int(w.zeros().min()) for w in reader.read(reader.names).values()) == least
+
+
+@pytest.mark.parametrize(
+    ("settings", "route"),
+    [
+        ({"wbits": 3}, ["compressed_tensors", "gptq", "gguf_q4_0", "gguf_q8_0", "vllm"]),
+        (
+            {"sym": True, "embedding_bits": 4, "head_bits": 4},
+            ["mlc_q4f16_0", "gguf_q4_0", "mlc_q4f32_1", "gptq"],
+        ),
+        ({"static_groups": False}, ["gptq"]),
+    ],
+)
+def test_export_changes_no_weight(run, command, settings, route):
+    checkpoint = run(**settings)["checkpoint"]
+    weights, expected = matrices(checkpoint), logits(checkpoint)
+    for number, target in enumerate(route):
+        code, _, error = command(
+            export, f"checkpoint={checkpoint}", f"target={target}", f"out={number}"
+        )
+        assert code == 0, error
+        checkpoint = str(number)
+        assert all(torch.equal(weights[name], own) for name, own in matrices(checkpoint).items())
+        assert distance(logits(checkpoint), expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("settings", "target", "message"),
+    [
+        ({}, "gguf_q4_0", "symmetric grid of 4 bits.*quant run .*target=gguf_q4_0.*gguf_q5_0"),
+        ({"static_groups": False}, "compressed_tensors", "activation order"),
+        ({"wbits": 3, "sym": True}, "mlc_q3f16_1", "do not split into groups of 40"),
+        ({"sym": True}, "mlc_q4f16_1", "(?s)lm_head.*float.*quant run"),
+        ({"sym": True}, "exl2", "shared unit"),
+        ({"target": "gguf_q4_1"}, "gptq", "not whole numbers"),
+    ],
+)
+def test_export_refuses_to_round_again(run, command, settings, target, message):
+    checkpoint = run(**settings)["checkpoint"]
+    code, _, error = command(export, f"checkpoint={checkpoint}", f"target={target}", "out=new")
+    assert code == 1 and re.search(message, error), error
+    assert not list(Path().glob("*new*"))
+
+
+@pytest.mark.parametrize("target", ["gguf_q4_0", "mlc_q4f16_0", "exl2", "compressed_tensors"])
+def test_a_cut_file_is_refused_and_a_whole_one_can_be_quantized_again(run, target):
+    checkpoint = Path(run(target=target, method="rtn")["checkpoint"])
+    again = run(checkpoint, dequantize=True, method="rtn", wbits=8, out="again")
+    assert distance(logits(again["checkpoint"]), logits(checkpoint)) < 0.05
+    file = max(checkpoint.iterdir(), key=lambda file: file.stat().st_size)
+    data = file.read_bytes()
+    for kept in (len(data) - 100, 300, 3):
+        file.write_bytes(data[:kept])
+        with pytest.raises(quant.Refusal, match="cut short"):
+            quant.load(checkpoint)
