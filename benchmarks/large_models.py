@@ -111,7 +111,10 @@ def solve_wide(name: str, outputs: int = 4096, inputs: int = 16384) -> str:
     before, start = memory.resident_bytes(), time.perf_counter()
     statistics = solver.Statistics(inputs, y.device)
     statistics.add(y, None, gap)
-    solver.solve([(weight, solver.Scheme(4, 128, False))], statistics, method, torch.arange(inputs))
+    with memory.solving_sparingly(inputs):
+        solver.solve(
+            [(weight, solver.Scheme(4, 128, False))], statistics, method, torch.arange(inputs)
+        )
     hessians = (memory.peak_resident_bytes() - before) / (4 * inputs**2)
     seconds = time.perf_counter() - start
     return f"{name}, {outputs} x {inputs}: {hessians:.2f} Hessians, {seconds:.0f} s"

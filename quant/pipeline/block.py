@@ -14,6 +14,7 @@ from quant.errors import Refusal, some
 from quant.pipeline import needs
 from quant.pipeline.gathering import Gatherer
 from quant.pipeline.guides import read_guide
+from quant.pipeline.memory import solving_sparingly
 from quant.pipeline.passes import Passes
 from quant.pipeline.plan import Plan
 from quant.pipeline.pooling import pooled
@@ -150,9 +151,10 @@ def solve_stage(
             fallbacks.add("dead", f"{dead} inputs of {names} were always 0: rounded to nearest.")
         backend = runtime.backend.name if statistics.device == runtime.device else "auto"
         try:
-            solutions = solver.solve(
-                matrices, statistics, method, ties, fishers, backend, team.Workers()
-            )
+            with solving_sparingly(len(statistics.hessian())):
+                solutions = solver.solve(
+                    matrices, statistics, method, ties, fishers, backend, team.Workers()
+                )
         except solver.SingularHessian as error:
             fallbacks.add("rtn", f"The Hessian of {names} is {error}: rounded to nearest.")
     solutions = solutions or [solver.nearest(*matrix, method.grid) for matrix in matrices]

@@ -7,7 +7,8 @@ import platform
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -25,6 +26,7 @@ ALLOWANCE = 2**29  # activations in host memory without `max_memory`, so that th
 LIBRARIES = 96 * 2**20  # code and scratch that the host's libraries bring in when first used
 GPU_SLACK = 384 * 2**20  # for cuBLAS's workspace, kernels and the allocator's gaps
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's parameters
+_IS_SPARING = ContextVar("is_sparing", default=False)
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -68,15 +70,22 @@ def no_waste(wanted: bool) -> Iterator[None]:
 
     glibc's heap otherwise holds some 40% more than is in use. This makes a run up to half slower.
     """
-    glibc = _glibc() if wanted else None
+    glibc = _glibc() if wanted and not _IS_SPARING.get() else None
     if glibc:
         glibc.mallopt(_MMAP_THRESHOLD, 2**20)
+        _IS_SPARING.set(True)
     try:
         yield
     finally:
         if glibc:  # the values that it would have settled on by itself
             glibc.mallopt(_MMAP_THRESHOLD, 2**25)
             glibc.mallopt(_TRIM_THRESHOLD, 2**26)
+            _IS_SPARING.set(False)
+
+
+def solving_sparingly(inputs: int) -> AbstractContextManager[None]:
+    """A wide matrix's scratch grows step by step, which would leave a Hessian's worth of holes."""
+    return no_waste(inputs >= 8192)
 
 
 @cache
