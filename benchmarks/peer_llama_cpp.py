@@ -153,7 +153,8 @@ def speed(args: argparse.Namespace) -> None:
     for name, own in runs.items():
         rate, prompt, peak = (statistics.median(run[key] for run in own) for key in keys)
         print(
-            f"{name}: {rate:.0f} tokens/s, prompt {prompt:.0f}, {peak / 2**20:.0f} MiB; {own[0]['backend_detail']}"
+            f"{name}: {rate:.0f} tokens/s, prompt {prompt:.0f}, {peak / 2**20:.0f} MiB; "
+            f"{own[0]['backend_detail']}"
         )
 
 

@@ -38,3 +38,4 @@ wandb:
   mode: disabled      # offline or online
   project: quant
   entity: null
+  group: null         # null groups the jobs of one sweep

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 from quant.errors import Refusal
 
 if TYPE_CHECKING:
-    from quant.api import load, quantize
+    from quant.api import diagnose, load, load_runs, quantize
 
-__all__ = ["Refusal", "load", "quantize"]
+__all__ = ["Refusal", "diagnose", "load", "load_runs", "quantize"]
 
 
 def __getattr__(name: str) -> Any:

@@ -4,6 +4,8 @@
   evaluate   score a checkpoint or a float model
   generate   continue a prompt
   export     convert a checkpoint to another target, without loss
+  doctor     say why a model prints garbage
+  report     compare many runs
   bench      time the kernels and decoding
 
 `quant COMMAND --help` shows a command's keys.
@@ -12,7 +14,7 @@
 import importlib
 import sys
 
-COMMANDS = ("run", "evaluate", "generate", "export", "bench")
+COMMANDS = ("run", "evaluate", "generate", "export", "doctor", "report", "bench")
 
 
 def main() -> int:

@@ -1,4 +1,4 @@
-"""The Python interface: `quant.load` and `quant.quantize`."""
+"""The Python interface, whose functions are attributes of `quant`."""
 
 import json
 import os
@@ -11,15 +11,18 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from quant.config import RunConfig
+from quant.config import DoctorConfig, RunConfig
+from quant.console import Fallbacks
 from quant.data.named import CORPORA
 from quant.devices import dtype_name
+from quant.diagnosis.examination import examine
 from quant.errors import Refusal
 from quant.formats import open_model
 from quant.formats.reader import Reader
 from quant.overrides import compose, flatten
 from quant.pipeline.job import execute
 from quant.source.tokenizer import Tokenizer, load_tokenizer
+from quant_eval.runs import Setting
 from quant_kernels import PackedLinear
 
 Location = str | os.PathLike[str]
@@ -83,6 +86,21 @@ def quantize(
         if twice := given.keys() & settings.keys():
             raise Refusal(f"{', '.join(twice)} is given twice: as an argument and as a setting.")
         return execute(compose("run", RunConfig, given | settings))
+
+
+def diagnose(
+    checkpoint: Location, reference: Location | None = None, **settings: Any
+) -> dict[str, Any]:
+    """Do what `python -m quant.doctor` does, and return `healthy`, `findings` and the rest."""
+    given = {"checkpoint": checkpoint, "reference": reference}
+    return examine(compose("doctor", DoctorConfig, given | settings))
+
+
+def load_runs(folder: Location) -> list[Setting]:
+    """The runs under `folder`, grouped by setting, for `quant_eval.runs` and `quant_eval.plots`."""
+    from quant.pipeline.reporting import read_runs  # which imports matplotlib
+
+    return read_runs(Path(folder).expanduser(), Fallbacks())
 
 
 def _model_location(model: Any, tokenizer: Tokenizer | None, scratch: Path) -> str:

@@ -10,7 +10,6 @@ from typing import Any, Generic
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
-from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from quant.config import CommonConfig, S
@@ -18,12 +17,9 @@ from quant.console import is_follower, say
 from quant.errors import Refusal, first_line
 from quant.files import to_json
 from quant.overrides import CONFIGS, explain, protect, to_settings
+from quant.sweeps import in_sweep
 
 Results = dict[str, Any]
-
-
-def in_sweep() -> bool:
-    return HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
 
 
 @dataclass(frozen=True)
@@ -33,9 +29,10 @@ class Command(Generic[S]):
     schema: type[S]
     work: Callable[[S], Results]
     describe: Callable[[Results], str]
+    has_passed: Callable[[Results], bool] = lambda _: True  # or else the exit code is 1
 
-    def job(self, config: DictConfig) -> None:
-        """One job. A refusal stays an exception here, since an exit would end a whole sweep."""
+    def job(self, config: DictConfig) -> bool:
+        """Whether one job has passed. A refusal stays an exception: an exit would end a sweep."""
         settings = to_settings(self.schema, config)
         assert isinstance(settings, CommonConfig)
         with redirect_stdout(sys.stderr if settings.as_json else sys.stdout):
@@ -45,6 +42,7 @@ class Command(Generic[S]):
                 to_json(results).rstrip() if settings.as_json else self.describe(results),
                 flush=True,
             )
+        return self.has_passed(results)
 
     def main(self, arguments: list[str] | None = None) -> int:
         """Run the command, and return its exit code."""
@@ -53,7 +51,7 @@ class Command(Generic[S]):
             print(self.usage.strip())
             return 0
         try:
-            self._launch(arguments)
+            return 0 if self._launch(arguments) else 1
         except HydraException as error:
             say(f"error: {explain(self.name, error)}")
         except Refusal as refusal:
@@ -63,11 +61,9 @@ class Command(Generic[S]):
         except KeyboardInterrupt:
             say("Interrupted.")
             return 130
-        else:
-            return 0
         return 1
 
-    def _launch(self, arguments: list[str]) -> None:
+    def _launch(self, arguments: list[str]) -> bool:
         if hasattr(sys.stdout, "reconfigure"):
             sys.stdout.reconfigure(errors="replace")  # a console need not hold all of Unicode
         os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would print and exit
@@ -76,10 +72,11 @@ class Command(Generic[S]):
         rest = [protect(word, sweep) for word in arguments if word not in sweep_flags]
 
         refusals: list[Refusal] = []
+        passed: list[bool] = []
 
         def task(config: DictConfig) -> None:
             try:
-                self.job(config)
+                passed.append(self.job(config))
             except Refusal as refusal:
                 if in_sweep():  # its job may be in another process, so only Hydra can pass it on
                     say(f"job {HydraConfig.get().job.num} failed: {refusal}")
@@ -93,3 +90,4 @@ class Command(Generic[S]):
             sys.argv = original
         if refusals:
             raise refusals[0]
+        return all(passed)

@@ -96,12 +96,15 @@ class EvalConfig(Settings):
     encoding: Text | None
     prompts: Texts
     max_new_tokens: Count
+    tasks: Texts
+    task_limit: Count | None
 
 
 class WandbConfig(Settings):
     mode: Literal["disabled", "offline", "online"]
     project: Text
     entity: Text | None
+    group: Text | None
 
 
 class CommonConfig(Settings):
@@ -161,6 +164,18 @@ class ExportConfig(CommonConfig):
     out: Text
     max_shard_size: ShardSize = _expects("a size such as 2GiB")
     target: TargetConfig
+
+
+class DoctorConfig(CommonConfig):
+    checkpoint: Text
+    reference: Text | None
+    repair: Text | None
+
+
+class ReportConfig(CommonConfig):
+    runs: Text
+    out: Text | None
+    baseline: Text | None
 
 
 class GenerateConfig(CommonConfig):

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from huggingface_hub import (
+    HfApi,
     get_hf_file_metadata,
     hf_hub_download,
     hf_hub_url,
@@ -34,6 +35,11 @@ def probe(repo: str, file: str, kind: str = "model", revision: str | None = None
         get_hf_file_metadata(url, timeout=TIMEOUT)
     except HUB_ERRORS as error:
         raise Unreachable(reason(error)) from error
+
+
+def probe_dataset(repo: str) -> None:
+    """Raise one of `HUB_ERRORS` at once, where `datasets` would retry for minutes."""
+    HfApi().dataset_info(repo, timeout=TIMEOUT)
 
 
 def fetch(repo: str, file: str, kind: str = "model", revision: str | None = None) -> Path:

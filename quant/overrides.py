@@ -21,8 +21,8 @@ from quant.files import cache_folder
 CONFIGS = "pkg://quant_conf"
 TEXT_KEYS = {"prompt", "model", "checkpoint", "reference", "out"}
 TEXT_KEYS |= {"dataset.path", "dataset.column", "eval.column", "dataset.split", "dataset.subset"}
-TEXT_KEYS |= {"wandb.project", "wandb.entity"}
-TEXT_LIST_KEYS = {"eval.datasets", "eval.prompts", "overrides", "skip"}
+TEXT_KEYS |= {"wandb.project", "wandb.entity", "wandb.group", "repair", "runs", "baseline"}
+TEXT_LIST_KEYS = {"eval.datasets", "eval.prompts", "eval.tasks", "overrides", "skip"}
 
 
 OmegaConf.register_new_resolver("quant.cache", lambda: str(cache_folder()), replace=True)
@@ -83,11 +83,13 @@ def _literal(value: Any) -> str:
     return "null" if value is None else str(value)
 
 
-def flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(
+    values: Mapping[Any, Any], prefix: str = "", separator: str = "."
+) -> Iterator[tuple[str, Any]]:
     """The leaves of nested mappings, under dotted keys."""
     for key, value in values.items():
         if isinstance(value, Mapping) and value:
-            yield from flatten(value, f"{prefix}{key}.")
+            yield from flatten(value, f"{prefix}{key}{separator}", separator)
         else:
             yield f"{prefix}{key}", value
 

@@ -20,15 +20,19 @@
 
 import sys
 
-from quant.cli import Command, Results, in_sweep
+from quant.cli import Command, Results
 from quant.config import RunConfig
 from quant.summary import describe_run
+from quant.sweeps import in_sweep, own_gpu
 
 
 def _work(config: RunConfig) -> Results:
+    import torch
+
     from quant.pipeline.job import execute
 
-    return execute(config, out_is_parent=in_sweep())
+    with own_gpu(config.device, torch.cuda.device_count()) as device:
+        return execute(config.model_copy(update={"device": device}), out_is_parent=in_sweep())
 
 
 COMMAND = Command("run", __doc__, RunConfig, _work, describe_run)

@@ -10,11 +10,18 @@ from quant.errors import some
 POOR = 2.0  # a model whose perplexity is more than this times the float model's is called poor
 
 
+def _error(score: dict[str, Any], key: str, form: str) -> str:
+    error = score.get(f"{key}_stderr")
+    return f" ± {error:{form}}" if isinstance(error, float) else ""
+
+
 def _score_lines(name: str, score: dict[str, Any]) -> list[str]:
     perplexity, baseline = score["perplexity"], score["float_perplexity"]
-    line = f"{name}: perplexity {perplexity:.2f}"
+    if perplexity is None:  # read back from JSON, which has no infinity
+        return [f"{name}: the perplexity is not finite"]
+    line = f"{name}: perplexity {perplexity:.2f}{_error(score, 'perplexity', '.2f')}"
     if baseline is not None:
-        line += f" (float {baseline:.2f}), KL {score['kl']:.4f}"
+        line += f" (float {baseline:.2f}), KL {score['kl']:.4f}{_error(score, 'kl', '.4f')}"
         line += f", top-1 agreement {score['top1_agreement']:.1%}"
     lines = [f"{line}, on {score['windows']} windows of {score['seqlen']:,} tokens"]
     if baseline is not None and math.isfinite(baseline) and perplexity > POOR * baseline:
@@ -30,6 +37,13 @@ def describe_scores(results: dict[str, Any]) -> str:
     lines += [""] if lines else []
     for name, score in results["eval"].items():
         lines += _score_lines(name, score)
+    for name, task in results["tasks"].items():
+        keys = (k for k, v in task.items() if isinstance(v, float) and "_stderr" not in k)
+        lines.append(
+            f"{name}: " + ", ".join(f"{k} {task[k]:.3f}{_error(task, k, '.3f')}" for k in keys)
+        )
+    if health := results.get("health"):
+        lines.append(f"Health: {health['verdict']}. {health['detail']}")
     lines.append(f"Back end: {results['backend']} ({results['backend_detail']})")
     if notes := results["fallbacks"]:
         lines += [f"Note: {note['message']}" for note in notes[:5]]

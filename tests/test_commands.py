@@ -41,7 +41,7 @@ def test_a_real_process_prints_one_json_object(small):
         ("wbit=4", "Did you mean wbits?"),
         ("eval.window=4", "Did you mean eval.windows?"),
         ("+colour=red", "no key colour"),
-        ("wbits=5", "2, 3, 4 or 8"),
+        ("wbits=5", "Choose from 2, 3, 4, 8"),
         ("wbits=2,3", "add -m"),
         ("wbits", "key=value"),
         ("groupsize=0", "-1 for whole rows"),
@@ -161,7 +161,7 @@ def test_every_stop_token_reaches_the_checkpoint_and_is_obeyed(command, run, lla
 def test_generation_ends_at_the_context_and_streams_from_disk(command, gpt2, monkeypatch):
     arguments = f"checkpoint={gpt2}", "prompt=" + "x" * 120, "max_new_tokens=50", "json=true"
     resident = command(generate, *arguments)[1]
-    monkeypatch.setattr("quant.pipeline.needs.whole", lambda _: 2**60)
+    monkeypatch.setattr("quant.pipeline.needs.whole", lambda *_: 2**60)
     streamed = command(generate, *arguments)[1]
     assert resident["token_ids"] == streamed["token_ids"]
     assert len(streamed["token_ids"]) == 8

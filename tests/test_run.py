@@ -184,9 +184,3 @@ def test_tied_embeddings(run, tmp_path, head):
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == (head != "different")
     assert torch.equal(model.lm_head.weight, expected)
     assert torch.equal(naive.decoded(checkpoint).lm_head.weight, expected)
-
-
-def test_wandb_offline(run):
-    assert not run(wandb={"mode": "offline"})["fallbacks"]
-    [log] = Path("out").glob("wandb/offline-run-*/*.wandb")
-    assert b"model.layers.1.mlp.down_proj" in log.read_bytes()

@@ -14,6 +14,8 @@ import tiny
 from quant_kernels.checks import distance
 from test_targets import TOKENS, logits
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.skipif(not find_spec("gptqmodel"), reason="needs the `runtimes` extra")
 def test_gptq_goes_both_ways(run, tmp_path):

@@ -43,7 +43,7 @@ def products():
                     for variant in variants:
                         is_quick = variant == variants[count % len(variants)]
                         is_quick &= path != "vector" or kinds != ("fp32",)
-                        marks = [] if is_quick else [pytest.mark.exhaustive]
+                        marks = [] if is_quick else [pytest.mark.slow]
                         yield pytest.param(capability, path, config, *variant, marks=marks)
 
 

@@ -8,3 +8,5 @@ prompts:
   - "Here is how to make a cup of tea:"
   - Once upon a time, there was
 max_new_tokens: 40
+tasks: []             # of lm-evaluation-harness, by name or YAML file
+task_limit: null      # examples of each

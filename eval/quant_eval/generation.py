@@ -19,6 +19,12 @@ class Continuation:
     prompt_tokens_per_second: float | None = None
 
 
+def repetition(tokens: list[int]) -> float:
+    """The share of a text's runs of three tokens that it has had before."""
+    runs = list(zip(tokens, tokens[1:], tokens[2:], strict=False))
+    return 1 - len(set(runs)) / len(runs) if runs else 0.0
+
+
 def stop_tokens(model: Any, tokenizer: Any = None) -> list[int]:
     """Every end-of-text id in the generation config, the config or the tokenizer."""
     found: list[int] = []

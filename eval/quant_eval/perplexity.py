@@ -1,9 +1,13 @@
 """Perplexity, and the distance from a reference model, summed over logits a chunk at a time."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
+
+from quant_eval.uncertainty import standard_error
 
 
 @dataclass
@@ -16,6 +20,19 @@ class Scorer:
     divergence: float = 0.0
     agreements: int = 0
     has_reference: bool = False
+    window_losses: list[float] = field(default_factory=list)  # means, as are the next
+    window_kl: list[float] = field(default_factory=list)
+
+    def add_window(
+        self, targets: Tensor, logits: Iterable[Tensor], reference: Iterable[Tensor | None]
+    ) -> None:
+        """`add` for one window, whose logits come in chunks."""
+        loss, divergence, rest = self.loss, self.divergence, targets
+        for own, other in zip(logits, reference, strict=False):
+            self.add(rest[: len(own)], own, other)
+            rest = rest[len(own) :]
+        self.window_losses.append((self.loss - loss) / len(targets))
+        self.window_kl.append((self.divergence - divergence) / len(targets))
 
     def add(self, targets: Tensor, logits: Tensor, reference: Tensor | None = None) -> None:
         """Count the next tokens `targets` [t], under both models' logits [t, vocabulary]."""
@@ -32,16 +49,20 @@ class Scorer:
         p = log_p.exp()
         self.divergence += float(log_p.sub_(log_q).mul_(p).masked_fill_(p == 0, 0).sum())
 
-    def result(self) -> dict[str, float | None]:
+    def result(self) -> dict[str, Any]:
         """`kl` is KL(reference ‖ model), in nats a token."""
         if not self.predictions:
             raise ValueError("Nothing was scored.")
         compared = {
             "float_perplexity": self._perplexity(self.reference_loss),
             "kl": self.divergence / self.predictions,
+            "kl_stderr": standard_error(self.window_kl),
             "top1_agreement": self.agreements / self.predictions,
+            "window_kl": self.window_kl,
         }
-        own: dict[str, float | None] = {"perplexity": self._perplexity(self.loss)}
+        perplexity, error = self._perplexity(self.loss), standard_error(self.window_losses)
+        own: dict[str, Any] = {"perplexity": perplexity, "window_losses": self.window_losses}
+        own["perplexity_stderr"] = None if error is None else perplexity * error
         return own | (compared if self.has_reference else dict.fromkeys(compared))
 
     def _perplexity(self, loss: float) -> float:

@@ -64,7 +64,7 @@ CORPORA = {
 }
 
 
-def _in_mirror(*parts: str) -> Path | None:
+def in_mirror(*parts: str) -> Path | None:
     mirror = os.environ.get("QUANT_DATA_DIR")
     path = Path(mirror, *parts).expanduser() if mirror else None
     return path if path and path.exists() else None
@@ -76,7 +76,7 @@ def named_corpus(name: str, split: str) -> Corpus:
         raise Refusal(f"{name} has no split {split}. Choose from {', '.join(spec.files)}.")
     file = spec.files[split]
     try:
-        path = _in_mirror(spec.repo, file) or hub.fetch(spec.repo, file, "dataset", spec.revision)
+        path = in_mirror(spec.repo, file) or hub.fetch(spec.repo, file, "dataset", spec.revision)
     except hub.Unreachable as error:
         raise Unavailable(
             f"Cannot get {name} ({error}). Put {spec.repo}/{file} under $QUANT_DATA_DIR."
@@ -96,13 +96,12 @@ def hub_corpus(config: DatasetConfig) -> Corpus:
     """The first rows of any dataset on the Hub, in the mirror, or in a folder."""
     from datasets import load_dataset
     from datasets.exceptions import DatasetsError
-    from huggingface_hub import HfApi
 
     name = str(config.path)
-    folder = Path(name).expanduser() if Path(name).expanduser().is_dir() else _in_mirror(name)
+    folder = Path(name).expanduser() if Path(name).expanduser().is_dir() else in_mirror(name)
     try:
         if folder is None:
-            HfApi().dataset_info(name, timeout=hub.TIMEOUT)  # `datasets` would retry for minutes
+            hub.probe_dataset(name)
         stream = load_dataset(
             str(folder or name), config.subset, split=config.split, streaming=True
         )

@@ -1,8 +1,9 @@
 """What every format offers: grids, constraints, and a matrix's tensors in both directions."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -41,6 +42,8 @@ class Contents:
     reordered: bool  # whether some groups are not runs of inputs
     details: dict[str, Any]  # on how it was made
     max_shard_size: int
+    changes: dict[str, Any] = field(default_factory=dict)  # to config.json
+    companion: Source | None = None  # gives the other files, if `source` should not
 
     @property
     def is_untied(self) -> bool:
@@ -132,6 +135,10 @@ class Format:
         counted = (each for part, each in parts if with_indices or part not in self.indices)
         return sum(8 * dtype.itemsize * torch.Size(sides).numel() for sides, dtype in counted)
 
+    def bits_per_weight(self, model: Outline, schemes: Mapping[str, Scheme]) -> float:
+        bits = sum(self.stored_bits(model.shapes[name], scheme) for name, scheme in schemes.items())
+        return bits / sum(math.prod(model.shapes[name]) for name in schemes)
+
     # Writing a folder
 
     def settings(self, contents: Contents) -> dict[str, Any]:
@@ -165,12 +172,14 @@ class Format:
 
     def write(self, path: Path, contents: Contents) -> None:
         """Write the folder whole or not at all, with one block in memory."""
-        config = read_json(contents.source.folder / "config.json")
+        config = read_json(contents.source.folder / "config.json") | contents.changes
         config["quantization_config"] = self.settings(contents)
         for each in (config, config.get("text_config")) if contents.is_untied else ():
             if isinstance(each, dict):
                 each["tie_word_embeddings"] = False
-        files = side_contents(contents.source) | {"config.json": json_bytes(config)}
+        files = side_contents(contents.companion or contents.source) | {
+            "config.json": json_bytes(config)
+        }
         with written_aside(path) as aside:
             aside.mkdir()
             self.write_weights(aside, contents)

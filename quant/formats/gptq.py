@@ -62,7 +62,9 @@ class Gptq(Format):
         }
 
     def encode(self, weight: PackedWeight, scheme: Scheme) -> dict[str, Tensor]:
-        return (shifted_zeros(weight, -1) if self._is_v1(scheme) else weight).tensors()
+        return (shifted_zeros(weight, -1) if self._is_v1(scheme) else weight).tensors() | {
+            "scales": weight.scales.half()
+        }
 
     def decode(self, parts: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> PackedWeight:
         scales, g_idx = parts["scales"], parts.get("g_idx", scheme.groups(shape[1]).int())

@@ -1,7 +1,7 @@
 """The `export` command: the same weights in another target's files."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -34,12 +34,11 @@ def export_checkpoint(config: ExportConfig) -> dict[str, Any]:
             f"{config.checkpoint} is a float model. Use {_run(config.checkpoint, config)}."
         )
     check_apart(out, source.folder)
-    if out.exists() and any(out.iterdir()):
-        raise Refusal(f"{out} is not empty. Choose another out, or delete that folder.")
+    check_empty(out)
     target, results = format_of(config.target, source), _results(source)
     instead = _run(results.get("config", {}).get("model", "ORIGINAL"), config)
     try:
-        schemes, reordered = _schemes(source, reader, config.target, progress)
+        schemes = _schemes(source, reader, config.target, progress)
         target.check(source, schemes, fallbacks)
     except Lossy as reason:
         others = [name for name in TARGETS if _takes(source, reader, name)]
@@ -51,29 +50,44 @@ def export_checkpoint(config: ExportConfig) -> dict[str, Any]:
     except Refusal as refusal:
         raise Refusal(f"{refusal}\nTo make that target's files, start from {instead}.") from None
 
-    def parts() -> Iterator[Part]:
-        floats = source.weights.expected.keys() - source.weights.aliases
-        for index in (None, *range(len(source.block_names))):
-            names = [name for name in reader.names if source.in_block(name, index)]
-            part: Part = {**source.weights.read(floats.intersection(source.tensor_names(index)))}
-            for name, weight in reader.read(names).items():
-                part[name] = convert(weight, reader.schemes[name], schemes[name], target.reorders)
-            yield part
+    def converted(name: str, weight: PackedWeight) -> PackedWeight:
+        return convert(weight, reader.schemes[name], schemes[name], target.reorders)
 
-    default = Counter(schemes.values()).most_common(1)[0][0]
+    target.write(out, contents_of(source, reader, schemes, config.max_shard_size, converted))
+    size = {"bits_per_weight": target.bits_per_weight(source, schemes)}
+    write_card(out, target, results | size)
+    return {"checkpoint": str(out), "target": target.name, **size, "fallbacks": fallbacks.records}
+
+
+def check_empty(out: Path) -> None:
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise Refusal(f"{out} is not an empty folder. Choose another, or delete that one.")
+
+
+def contents_of(
+    source: Source,
+    reader: Reader,
+    schemes: dict[str, Scheme],
+    max_shard_size: int,
+    change: Callable[[str, PackedWeight], PackedWeight],
+) -> Contents:
+    """A packed model's own tensors, with `change` applied to each matrix."""
+    floats = source.weights.expected.keys() - source.weights.aliases
+
+    def parts() -> Iterator[Part]:
+        for index in (None, *range(len(source.block_names))):
+            part: Part = {**source.weights.read(floats.intersection(source.tensor_names(index)))}
+            packed = reader.read(name for name in reader.names if source.in_block(name, index))
+            yield part | {name: change(name, weight) for name, weight in packed.items()}
+
+    maps = (reader.read([name])[name].g_idx for name in reader.names)
+    reordered = any(bool((g_idx.diff() < 0).any()) for g_idx in maps)
     meta = reader.settings.get("meta")
     details = {
         k: meta[k] for k in ("method", "calibration") if isinstance(meta, dict) and k in meta
     }
-    target.write(
-        out, Contents(source, default, schemes, parts, reordered, details, config.max_shard_size)
-    )
-    bits = sum(target.stored_bits(source.shapes[name], scheme) for name, scheme in schemes.items())
-    size = {
-        "bits_per_weight": bits / sum(source.shapes[k][0] * source.shapes[k][1] for k in schemes)
-    }
-    write_card(out, target, results | size)
-    return {"checkpoint": str(out), "target": target.name, **size, "fallbacks": fallbacks.records}
+    default = Counter(schemes.values()).most_common(1)[0][0]
+    return Contents(source, default, schemes, parts, reordered, details, max_shard_size)
 
 
 def _run(model: str, config: ExportConfig) -> str:
@@ -113,9 +127,9 @@ def _fitting(weight: PackedWeight, old: Scheme, candidates: list[Scheme], target
 
 def _schemes(
     source: Source, reader: Reader, settings: TargetConfig, watch: Any
-) -> tuple[dict[str, Scheme], bool]:
-    """Each matrix's scheme in the target, and whether any has scattered groups."""
-    target, schemes, reordered = format_of(settings, source), {}, False
+) -> dict[str, Scheme]:
+    """Each matrix's scheme in the target."""
+    target, schemes = format_of(settings, source), {}
     for name in watch(sorted(reader.names, key=lambda k: k not in source.block_shapes), "Checking"):
         [weight] = reader.read([name]).values()
         candidates = _candidates(source, reader, target, settings.bits, name)
@@ -123,8 +137,7 @@ def _schemes(
             schemes[name] = _fitting(weight, reader.schemes[name], candidates, target)
         except Lossy as reason:
             raise Lossy(f"in {name}, {reason}") from None
-        reordered |= bool((weight.g_idx.diff() < 0).any())
-    return schemes, reordered
+    return schemes
 
 
 def _takes(source: Source, reader: Reader, name: str) -> bool:

@@ -88,16 +88,16 @@ class Journal:
             raise Refusal(f"{self.out} holds a run with another {some(changed)}. {remedy}")
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Hold the folder against other runs."""
+    def claimed(self, waits: bool = False) -> Iterator[None]:
+        """Hold the folder against other runs. A sweep's jobs may be one run, so each `waits`."""
         with ExitStack() as held:
-            team.lead(partial(self._claim, held))
+            team.lead(partial(self._claim, held, waits))
             yield
 
-    def _claim(self, held: ExitStack) -> None:
+    def _claim(self, held: ExitStack, waits: bool) -> None:
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            held.enter_context(FileLock(self._folder / "lock", timeout=0))
+            held.enter_context(FileLock(self._folder / "lock", timeout=-1 if waits else 0))
         except Timeout:
             raise Refusal(
                 f"Another run is writing {self.out}. Wait, or choose another out."

@@ -26,6 +26,7 @@ from quant.pipeline.retreat import with_retreats
 from quant.pipeline.sampling import encode_prompt
 from quant.pipeline.schemes import Choice, choose_schemes
 from quant.pipeline.survey import survey
+from quant.pipeline.tasks import prepare_tasks
 from quant.solver import Method
 from quant.source.model import Source
 from quant.source.outline import Outline
@@ -48,7 +49,7 @@ def preflight(config: RunConfig, out_is_parent: bool, fallbacks: Fallbacks) -> P
         raise team.SharedRefusal(problems.message())
     assert plan is not None
     plan.journal.check()
-    return _surveyed(plan, fallbacks)
+    return plan if plan.journal.finished() else _surveyed(plan, fallbacks)
 
 
 def _checked(
@@ -73,6 +74,7 @@ def _checked(
         for prompt in config.eval.prompts:
             attempt(encode_prompt, model, prompt)
         calibration = attempt(_calibration, config, model, method, choice, fallbacks)
+    attempt(prepare_tasks, config.eval)
     if not (method and choice):
         return None
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -16,11 +16,13 @@ from quant.errors import Refusal
 from quant.formats import open_model
 from quant.pipeline import needs
 from quant.pipeline.memory import Budget, peak_resident_bytes, release
+from quant.pipeline.replay import Shell
 from quant.pipeline.retreat import with_retreats
+from quant.pipeline.store import Store
 from quant.source import lean
 from quant.source.model import Source
 from quant.source.outline import Outline
-from quant_eval.generation import continue_prompt
+from quant_eval.generation import continue_prompt, repetition
 
 STREAMED_SAMPLE = 8  # tokens in a sample, when each token must read the whole model from the disk
 
@@ -69,14 +71,24 @@ def _room(source: Source, prompt: list[int], wanted: int, fallbacks: Fallbacks) 
 
 
 def samples(
-    source: Source, settings: EvalConfig, config: CommonConfig, fallbacks: Fallbacks
+    source: Source,
+    reference: Source | None,
+    settings: EvalConfig,
+    config: CommonConfig,
+    fallbacks: Fallbacks,
 ) -> list[dict[str, Any]]:
-    """The likeliest continuation of each prompt."""
+    """The likeliest continuation of each prompt, scored."""
     if not settings.prompts:
         return []
 
     def work(runtime: Runtime) -> list[dict[str, Any]]:
-        return _samples(source.on(runtime), settings, config, fallbacks)
+        found = _samples(source.on(runtime), settings, config, fallbacks)
+        if reference:
+            release()
+            _add_first_differences(
+                found, reference.on(replace(runtime, dtype=reference.runtime.dtype))
+            )
+        return found
 
     return with_retreats(work, source.runtime, sys.maxsize, "Sampling", fallbacks)
 
@@ -93,8 +105,37 @@ def _samples(
     for prompt in progress(prompts, "Samples"):
         ids = encode_prompt(source, prompt)
         result = continue_prompt(model, source.tokenizer, ids, _room(source, ids, count, fallbacks))
-        found.append({"prompt": prompt, **asdict(result)})
+        scores = {
+            "repetition": repetition(result.token_ids),
+            "stops": result.ended_by == "stop token",
+        }
+        found.append({"prompt": prompt, **asdict(result), **scores})
     return found
+
+
+@torch.no_grad()
+def _add_first_differences(found: list[dict[str, Any]], reference: Source) -> None:
+    """How many tokens of each sample the reference would have written too; None is all of them.
+
+    Up to there its text is the same, so one pass over the sample shows it, a block at a time.
+    """
+    device, shell = reference.runtime.device, Shell(reference, "front")
+    found = [sample for sample in found if sample["token_ids"]]
+    texts = [encode_prompt(reference, s["prompt"]) + s["token_ids"][:-1] for s in found]
+    streams = [
+        shell.embed(torch.tensor([t]), Store(device, device, reference.folder)) for t in texts
+    ]
+    del shell
+    for index in range(len(reference.block_names)):
+        block = reference.block(index)
+        for stream in streams:
+            stream.advance(block, index)
+    shell = Shell(reference, "back")
+    for sample, stream in zip(found, streams, strict=True):
+        own = sample["token_ids"]
+        theirs = torch.cat([x.argmax(-1) for x in shell.logits(stream.hidden[0][0, -len(own) :])])
+        pairs = enumerate(zip(own, theirs.tolist(), strict=True))
+        sample["first_difference"] = next((n for n, (a, b) in pairs if a != b), None)
 
 
 def generate_from_checkpoint(

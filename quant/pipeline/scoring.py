@@ -22,6 +22,7 @@ from quant.pipeline.replay import Shell
 from quant.pipeline.retreat import with_retreats
 from quant.pipeline.sampling import encode_prompt, samples
 from quant.pipeline.store import Store
+from quant.pipeline.tasks import prepare_tasks, task_scores
 from quant.source.model import Source
 from quant.tensor_files import cached, tensor_digest
 from quant_eval.perplexity import Scorer
@@ -46,10 +47,12 @@ def evaluate_checkpoint(config: EvaluateConfig) -> dict[str, Any]:
         budget.reserve(needs.scoring(model, test_set.windows), "Scoring")
     for prompt in config.eval.prompts:
         encode_prompt(model, prompt)
+    prepare_tasks(config.eval)
     with no_waste(bool(config.max_memory)):
         return {
             "eval": score_all(model, reference, test_sets, config, cache_folder(), fallbacks),
-            "samples": samples(model, config.eval, config, fallbacks),
+            "samples": samples(model, reference, config.eval, config, fallbacks),
+            "tasks": task_scores(model, reference, config.eval, config, fallbacks),
             **model.backend_record,
             "fallbacks": fallbacks.records,
         }
@@ -75,7 +78,9 @@ def score_all(
 
         scores = with_retreats(score, model.runtime, windows.shape[1], "Scoring", fallbacks)
         counts = {"tokens": windows.numel(), "windows": len(windows), "seqlen": windows.shape[1]}
-        results[name] = scores | counts | test_set.protocol
+        results[name] = (
+            scores | counts | {"fingerprint": tensor_digest(windows)} | test_set.protocol
+        )
     return results
 
 
@@ -143,8 +148,5 @@ def _compare(
     theirs = logits(*reference) if reference else repeat(repeat(None))
     rows = zip(progress(windows, f"{label}, logits"), logits(*model), theirs, strict=False)
     for window, own_chunks, their_chunks in rows:
-        targets = window[1:]
-        for own, other in zip(own_chunks, their_chunks, strict=False):
-            scorer.add(targets[: len(own)], own, other)
-            targets = targets[len(own) :]
+        scorer.add_window(window[1:], own_chunks, their_chunks)
     return scorer.result()

@@ -119,7 +119,7 @@ def _measure(plan: Plan, windows: Tensor) -> Tensor:
     To second order that is ½ Σ_t (g_tᵀ E x_t)², which is taken as ½ Σ_i s_i E_i H E_iᵀ, with tokens
     weighted by ‖g_t‖² in H and s_i the share of row i in Σ g². E comes from a quick solve.
     """
-    source, costs = plan.source, {}
+    source, costs = plan.source, dict[str, list[float]]()
     for index, batches in fisher_flows(source, windows, plan.journal.scratch, "Sensitivity"):
         costs |= _measure_block(plan, index, batches)
     return torch.tensor([costs[name] for name in source.block_shapes]).double() / (

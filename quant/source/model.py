@@ -1,6 +1,6 @@
 """A model folder, from which one part at a time is brought into memory."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from copy import copy, deepcopy
 from functools import cached_property, partial
 from pathlib import Path
@@ -24,6 +24,9 @@ from quant_kernels import PackedEmbedding, PackedLinear, PackedWeight
 
 class PackedReader(Protocol):
     """What a format offers for the matrices that it stores packed."""
+
+    @property
+    def schemes(self) -> Mapping[str, Any]: ...
 
     @property
     def names(self) -> Collection[str]: ...

@@ -1,0 +1,9 @@
+defaults:
+  - common
+  - _self_
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+checkpoint: ???       # a checkpoint, a run's folder, or a bare .pt or .safetensors state dict
+reference: null       # the float model that it was made from
+repair: null          # a folder for a mended copy

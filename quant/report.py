@@ -1,0 +1,42 @@
+"""Compare many runs: a table here, a CSV file, one HTML page, and PDF figures.
+
+  python -m quant.run -m wbits=2,3,4 seed=0,1,2 out=sweep
+  python -m quant.report runs=sweep
+  python -m quant.report runs=sweep baseline='method=gptq wbits=3'
+
+  runs=      a folder, which is searched for runs
+  out=       the folder for the report's files; by default the same
+  baseline=  the setting that the others are compared with, window by window
+
+docs/research.md explains the figures.
+"""
+
+import sys
+from itertools import groupby
+
+from quant.cli import Command, Results
+from quant.config import ReportConfig
+from quant.console import printable
+
+
+def _work(config: ReportConfig) -> Results:
+    from quant.pipeline.reporting import write_report
+
+    return write_report(config)
+
+
+def _describe(results: Results) -> str:
+    from quant_eval import page, runs
+
+    lines = []
+    for name, rows in groupby(results["rows"], lambda row: row["dataset"]):
+        table = runs.cells(list(rows))
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines += [name, *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table), ""]
+    return printable("\n".join([*lines, page.LEGEND, *(f"Wrote {f}" for f in results["files"])]))
+
+
+COMMAND = Command("report", __doc__, ReportConfig, _work, _describe)
+
+if __name__ == "__main__":
+    sys.exit(COMMAND.main())

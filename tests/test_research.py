@@ -1,0 +1,258 @@
+"""Sweeps, the figures' uncertainty, wandb, tasks and the report."""
+
+import csv
+import json
+import math
+import os
+import runpy
+import struct
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from omegaconf import OmegaConf
+
+import quant
+import tiny
+from quant import report, sweeps
+from quant import run as run_command
+from quant.config import RunConfig
+from quant.overrides import compose
+from quant.pipeline import job, walk
+from quant_eval import uncertainty
+from quant_eval.generation import repetition
+
+ROOT = Path(__file__).parent.parent
+SCORED = {"eval.datasets": ["pydoc"], "eval.windows": 6, "eval.seqlen": 32}
+
+
+@pytest.fixture
+def small(llama, text_file):
+    settings = {"model": llama, "dataset.path": text_file, "nsamples": 4, "seqlen": 32} | SCORED
+    settings |= {
+        "eval.datasets": "pydoc",
+        "eval.max_new_tokens": 4,
+        "out": "sweep",
+        "device": "cpu",
+    }
+    return [f"{key}={value}" for key, value in settings.items()]
+
+
+def test_a_sweep_shares_its_work_and_is_reported(command, small, monkeypatch):
+    prompt = "<script>alert(1)</script> $x^$ {{ 7*7 }}"
+    arguments = "-m", *small, "method=gptq", "wbits=2,4", "seed=0,1", f"eval.prompts={prompt}"
+    assert command(run_command, *arguments)[0] == 0
+    assert len(list(Path("cache/baselines").iterdir())) == 1
+    monkeypatch.setattr(job, "score_all", None)
+    code, _, err = command(run_command, *arguments)
+    assert code == 0 and err.count("is finished already") == 4
+
+    Path("sweep/other").mkdir()
+    Path("sweep/other/results.json").write_text('{"schema": 1, "eval": 3}')
+    code, out, err = command(report, "runs=sweep")
+    assert code == 0 and "left out" in err and "wbits=4 *" in out
+    two, four = csv.DictReader(Path("sweep/report.csv").read_text().splitlines())
+    assert (two["setting"], two["seeds"], two["baseline"]) == ("wbits=2", "2", "wbits=4")
+    runs = [json.loads(path.read_text()) for path in Path("sweep").glob("*-*/results.json")]
+    a, b = (run["eval"]["pydoc"]["kl"] for run in runs if run["config"]["wbits"] == 2)
+    assert float(two["kl_margin"]) == pytest.approx(12.706 * abs(a - b) / 2)
+    assert float(two["ratio"]) == pytest.approx(
+        float(two["perplexity"]) / float(four["perplexity"]), rel=0.01
+    )
+    page = Path("sweep/report.html").read_text(encoding="utf-8")
+    assert "<script" not in page and "&lt;script&gt;alert(1)&lt;/script&gt; $x^$ {{ 7*7 }}" in page
+    assert page.count("data:image/png") == 2 and "http:" not in page and "https:" not in page
+    assert "names 0 settings" in command(report, "runs=sweep", "baseline=wbits=3")[2]
+    assert "no finished run" in command(report, "runs=nowhere")[2]
+
+
+def test_a_spreadsheet_gets_text_and_not_formulas():
+    from quant_eval.page import to_csv
+
+    assert to_csv([{"setting": "=cmd()", "kl": -1.0}]).splitlines()[1] == "'=cmd(),-1.0"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
+def test_other_launchers_go_on_after_a_failed_job(small, launcher):
+    pytest.importorskip(f"hydra_plugins.hydra_{launcher.split('_')[0]}_launcher")
+    arguments = "-m", f"hydra/launcher={launcher}", *small, "method=rtn", "eval=none", "wbits=7,3"
+    arguments += ("hydra.launcher.n_jobs=2",) * (launcher == "joblib")
+    done = subprocess.run(
+        [sys.executable, "-m", "quant.run", *arguments], capture_output=True, text=True
+    )
+    [results] = Path("sweep").glob("*/results.json")
+    assert json.loads(results.read_text())["config"]["wbits"] == 3
+    assert done.returncode == 1 and "wbits=7" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_jobs_side_by_side_take_different_gpus(monkeypatch):
+    hydra = OmegaConf.create({"launcher": {"_target_": "joblib"}})
+    monkeypatch.setattr(sweeps, "in_sweep", lambda: True)
+    monkeypatch.setattr(sweeps.HydraConfig, "get", lambda: hydra)
+    with sweeps.own_gpu("auto", 2) as first, sweeps.own_gpu("auto", 2) as second:
+        assert (first, second) == ("cuda:0", "cuda:1")
+    with sweeps.own_gpu("cuda", 2) as again, sweeps.own_gpu("cpu", 2) as named:
+        assert (again, named) == ("cuda:0", "cpu")
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("conf/experiment/*.yaml")), ids=lambda p: p.stem)
+def test_each_experiments_settings_are_valid(path):
+    for key, values in OmegaConf.load(path).hydra.sweeper.params.items():
+        for value in values.split(","):
+            setting = {key: OmegaConf.create(f"v: {value}").v}
+            assert compose("run", RunConfig, {"experiment": path.stem} | setting).wbits
+
+
+def test_standard_errors_and_scored_samples(run, llama):
+    results = run(wbits=3, **SCORED, **{"eval.prompts": ["the cat"], "eval.max_new_tokens": 12})
+    score, [sample] = results["eval"]["pydoc"], results["samples"]
+    losses = torch.tensor(score["window_losses"])
+    assert score["perplexity"] == pytest.approx(float(losses.mean().exp()))
+    assert score["perplexity_stderr"] == pytest.approx(
+        score["perplexity"] * float(losses.std()) / 6**0.5, rel=1e-4
+    )
+    ids = tiny.tokenizer()("the cat", return_tensors="pt").input_ids
+    theirs = tiny.model("llama").generate(ids, max_new_tokens=12, do_sample=False)[
+        0, ids.shape[1] :
+    ]
+    same = sample["first_difference"]
+    assert (
+        theirs[:same].tolist() == sample["token_ids"][:same]
+        and theirs[same] != sample["token_ids"][same]
+    )
+    assert repetition([1, 2, 3, 1, 2, 3]) == 0.25
+
+
+def test_pairing_resolves_what_standard_errors_cannot():
+    hard = (3 * torch.rand(30)).tolist()
+    ours, theirs = (
+        {
+            "fingerprint": "a",
+            "window_losses": [x + gap + 0.001 * math.sin(99 * x * gap) for x in hard],
+        }
+        for gap in (0.02, 0.01)
+    )
+    _, low, high = uncertainty.paired_ratio([ours], [theirs])
+    assert 1.009 < low < high < 1.011 < 1 + uncertainty.standard_error(hard)
+    assert uncertainty.paired_ratio([ours], [theirs | {"fingerprint": "b"}]) is None
+    assert uncertainty.margin(hard) / uncertainty.standard_error(hard) == pytest.approx(
+        2.045, abs=0.001
+    )
+
+
+def wandb_records(file):
+    """The client's log: LevelDB's blocks of 32 KiB, which hold its protobuf records in pieces."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, at, pieces = file.read_bytes(), 7, b""
+    while at + 7 <= len(data):
+        length, kind = struct.unpack_from("<HB", data, at + 4)
+        pieces, at = pieces + data[at + 7 : at + 7 + length], at + 7 + length
+        at += -at % 2**15 if -at % 2**15 < 7 else 0
+        if kind in (1, 4):
+            yield Record.FromString(pieces)
+            pieces = b""
+
+
+def test_wandb_gets_everything_and_a_resumed_run_goes_on(run, monkeypatch):
+    settings = {"wandb": {"mode": "offline", "group": "g"}, "eval.prompts": ["a"], **SCORED}
+    work = walk._work
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(
+            walk, "_work", lambda plan, index, *rest: 1 / 0 if index else work(plan, index, *rest)
+        )
+        run(**settings)
+    [first] = Path("out/wandb").glob("offline-run-*/*.wandb")
+    records = list(wandb_records(first))
+    first.unlink()
+    results = run(**settings)
+    records += wandb_records(next(Path("out/wandb").glob("offline-run-*/*.wandb")))
+    starts = [record.run for record in records if record.HasField("run")]
+    assert len({start.run_id for start in starts}) == 1 and starts[0].run_group == "g"
+    assert {item.key: item.value_json for item in starts[0].config.update}["wbits"] == "4"
+    rows = [
+        {
+            item.key or "/".join(item.nested_key): json.loads(item.value_json)
+            for item in record.history.item
+        }
+        for record in records
+    ]
+    layers = [
+        (r["layer/index"], r["layer/error"], r["layer/damping"]) for r in rows if "layer/error" in r
+    ]
+    assert layers == [
+        (n, each["error"], each["damping"]) for n, each in enumerate(results["layers"])
+    ]
+    assert sum("block/memory_bytes" in row for row in rows) == 2
+    [last] = [row for row in rows if "eval/pydoc/kl" in row]
+    assert last["eval/pydoc/kl"] == results["eval"]["pydoc"]["kl"]
+    [table] = Path("out/wandb").glob("offline-run-*/files/media/table/*.json")
+    assert json.loads(table.read_text())["data"][0][:2] == ["a", results["samples"][0]["text"]]
+
+
+def test_a_wandb_failure_costs_nothing(run, monkeypatch):
+    import wandb
+
+    def fail(*_, **__):
+        raise wandb.Error("no service")
+
+    monkeypatch.setattr(wandb, "init", fail)
+    assert [note["kind"] for note in run(method="rtn", wandb={"mode": "offline"})["fallbacks"]] == [
+        "wandb"
+    ]
+
+
+@pytest.mark.slow
+def test_the_wandb_examples():
+    sweep = OmegaConf.to_container(OmegaConf.load(ROOT / "docs/examples/wandb_sweep.yaml"))
+    assert (
+        compose("run", RunConfig, {k: v["values"][0] for k, v in sweep["parameters"].items()}).wbits
+        == 2
+    )
+    pytest.importorskip("wandb_workspaces")
+    made = runpy.run_path(str(ROOT / "docs/examples/wandb_dashboard.py"))["dashboard"]("someone")
+    assert "layer/error" in made._to_model().model_dump_json()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("lm_eval"), reason="needs the `tasks` extra")
+def test_task_accuracy_is_that_of_the_packed_model(run, monkeypatch, tmp_path):
+    model, tokenizer = tiny.model("llama"), tiny.tokenizer()
+    rows = [{"text": text, "choices": [" cat", " dog"], "label": 0} for text in tiny.documents(12)]
+    rows = [row | {"text": row["text"][:40].strip()} for row in rows]
+    (data := tmp_path / "mirror" / "owner" / "pets").mkdir(parents=True)
+    (data / "test.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    task = {
+        "task": "pets",
+        "dataset_path": "owner/pets",
+        "test_split": "test",
+        "doc_to_text": "text",
+    }
+    task |= {"output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": "label"}
+    Path("pets.yaml").write_text(
+        json.dumps(task | {"target_delimiter": "", "metric_list": [{"metric": "acc"}]})
+    )
+    with pytest.raises(quant.Refusal, match="Cannot get the data"):
+        run(**{"eval.tasks": "pets.yaml"})
+    monkeypatch.setitem(os.environ, "QUANT_DATA_DIR", str(tmp_path / "mirror"))
+    results = run(wbits=2, **{"eval.tasks": "pets.yaml"})
+
+    def accuracy(model):
+        def loss(text, answer):
+            start, ids = (
+                len(tokenizer(text).input_ids),
+                torch.tensor([tokenizer(text + answer).input_ids]),
+            )
+            return torch.nn.functional.cross_entropy(
+                model(ids).logits[0, start - 1 : -1], ids[0, start:], reduction="sum"
+            )
+
+        return sum(bool(loss(row["text"], " cat") < loss(row["text"], " dog")) for row in rows) / 12
+
+    scores = results["tasks"]["pets"]
+    assert scores["float_acc"] == pytest.approx(accuracy(model)) and scores["examples"] == 12
+    assert scores["acc"] == pytest.approx(accuracy(quant.load("out")))
