@@ -217,6 +217,7 @@ def test_a_planted_fault(made, sound, plant, kind, module, shows, mends):
         assert kinds(alone) == [kind] and "Without reference" in alone["unchecked"][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
     [

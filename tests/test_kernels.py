@@ -146,6 +146,7 @@ def test_torch_compile_takes_a_layer_as_one_graph(backend, device):
     assert checks.compiled_error(3, backend, device, **options) < 0.015
 
 
+@pytest.mark.slow
 @needs_triton
 def test_the_gpu_command_passes_under_the_interpreter_and_needs_a_gpu():
     assert all(share <= 1 for _, share in gpu_check.errors("cpu", checks.SHAPES[:1]))

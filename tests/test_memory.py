@@ -117,6 +117,7 @@ class LiveBytes(TorchDispatchMode):
         return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "hessians"), [("gptq", 1.5), ("plus", 2.5)])
 def test_a_wide_layer_is_factored_in_place(monkeypatch, method, hessians):
     """A 4,096 × 16,384 matrix, with its strips and spans, at a sixteenth of the size."""

@@ -74,6 +74,7 @@ def test_probes_find_the_structure_and_folding_keeps_the_model(
     assert (ours - theirs).norm() < 0.04 * theirs.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sym", [False, True])
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_each_method_loses_less_in_a_file_of_the_same_size(run, request, family, sym):
@@ -92,6 +93,7 @@ def test_each_method_loses_less_in_a_file_of_the_same_size(run, request, family,
     assert all(layout == layouts[0] for layout in layouts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -239,7 +241,7 @@ def test_head_and_embedding(run, tmp_path, family, tied, head, embedding, packed
 
 
 def test_a_packed_embedding_generates_from_the_disk(run, monkeypatch):
-    monkeypatch.setattr("quant.pipeline.needs.whole", lambda _: 2**60)
+    monkeypatch.setattr("quant.pipeline.needs.whole", lambda *_: 2**60)
     results = run(method="rtn", embedding_bits=4, **{"eval.prompts": ["the cat"]})
     assert results["samples"][0]["token_ids"]
 
@@ -269,6 +271,7 @@ def test_the_documented_grid_from_outside_the_package(command, llama, text_file,
     assert all(layer["error"] < 0.1 for layer in ours["layers"])
 
 
+@pytest.mark.slow
 def test_the_ablation_changes_one_part_at_a_time(command, llama, text_file):
     small = [
         f"model={llama}",
@@ -295,6 +298,7 @@ def test_the_ablation_changes_one_part_at_a_time(command, llama, text_file):
     assert sorted(changed) == [
         [k]
         for k in (
+            "gain",
             "grid",
             "order",
             "refinement",

@@ -12,6 +12,7 @@ HERE = Path(__file__).parent
 SOURCES = HERE.parent / "kernels" / "quant_kernels" / "csrc"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("compiler", "flags", "runner", "names"),
     [

@@ -81,6 +81,7 @@ def failing_at(call, original, fail):
     return lambda *arguments: fail() if next(calls) == call else original(*arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.parametrize("fault", ["kill", "full disk"])
 def test_a_run_may_end_at_any_write(run, monkeypatch, fault):

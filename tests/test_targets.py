@@ -58,6 +58,7 @@ def test_the_file_holds_what_the_solver_chose(run, wide, monkeypatch, target):
     assert f"| Target | {target} |" in (folder / "README.md").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["gguf_q2_k", "gguf_q4_1", "exl2"])
 def test_tuning_stays_on_the_grid_and_each_method_beats_the_last(run, wide, target):
     floats, settings = logits(wide), {"target": target, "groupsize": "auto", "nsamples": 64}

@@ -85,6 +85,7 @@ def inputs():
     np.save("test.npy", torch.randint(300, (16, 64)).numpy())
 
 
+@pytest.mark.slow
 def test_under_torchrun(inputs):
     launch(
         "torch.distributed.run",
@@ -115,6 +116,7 @@ def test_under_torchrun(inputs):
     assert "see different" in first["refusals"][1] and "cannot share" in first["refusals"][2]
 
 
+@pytest.mark.slow
 def test_under_accelerate(inputs):
     """`--multi_gpu` is what makes accelerate start several processes, with or without GPUs."""
     launcher = "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"

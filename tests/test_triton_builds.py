@@ -32,7 +32,7 @@ def compile_without_spills(capability, kernel, pointers, constants, **options):
 
 
 def products():
-    """Every shipped configuration. A quick run takes each at one width and type, in rotation."""
+    """Every shipped configuration. A quick run takes sm_80's, each at one width and type."""
     count = 0
     for capability in CAPABILITIES:
         for path in tiles.PATHS:
@@ -42,7 +42,7 @@ def products():
                     count += 3
                     for variant in variants:
                         is_quick = variant == variants[count % len(variants)]
-                        is_quick &= path != "vector" or kinds != ("fp32",)
+                        is_quick &= capability == 80 and kinds != ("fp32",)
                         marks = [] if is_quick else [pytest.mark.slow]
                         yield pytest.param(capability, path, config, *variant, marks=marks)
 

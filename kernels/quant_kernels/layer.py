@@ -57,11 +57,10 @@ class PackedLinear(nn.Module):
         return f"{self.in_features}, {self.out_features}, bits={self.bits}, {self.backend=}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # Grids pass as bytes, which a cast leaves alone: bfloat16 would change the weights.
+        # Grids pass as integers, which a cast leaves alone: bfloat16 would change the weights.
         kinds = self.scales.dtype, self.qzeros.dtype
-        self.scales, self.qzeros = (
-            g.contiguous().view(torch.uint8) for g in (self.scales, self.qzeros)
-        )
+        self.scales = self.scales.view(torch.int16 if kinds[0] == torch.half else torch.int32)
+        self.qzeros = self.qzeros.view(torch.int32)
         super()._apply(fn, recurse)
         self.scales, self.qzeros = self.scales.view(kinds[0]), self.qzeros.view(kinds[1])
         self._product = None

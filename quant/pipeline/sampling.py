@@ -51,7 +51,7 @@ def _runnable(
     """The model, and whether it fits in memory. If not, it loads each block for each token."""
     release()
     budget = Budget.measure(config, source.runtime)
-    if native and not lean.obstacle(source) and budget.hold(needs.whole(source, copies=1), 1):
+    if native and not lean.obstacle(source) and budget.hold(needs.whole(source, 1), 1):
         return lean.LeanModel(source, head_bits), True
     if budget.hold(needs.whole(source), 1):
         return source.whole(), True
