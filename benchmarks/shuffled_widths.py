@@ -40,6 +40,7 @@ def main() -> None:
         "overrides": rules,
         "out": args.out,
         "method": config["method"]["name"],
+        "target": config["target"]["name"],
     }
     print(describe_run(quant.quantize(settings.pop("model"), **settings)))
 

@@ -97,6 +97,14 @@ FAULTS = {
     "g_idx shuffled": ("plus", tensor(f"{UP}.g_idx", scrambled), "g_idx", UP, True, True),
     "g_idx too large": ("plus", tensor(f"{Q}.g_idx", lambda g: g + 5), "g_idx", Q, True, True),
     "codes": ("plus", tensor(f"{UP}.qweight", scrambled), "damaged_tensor", UP, False, False),
+    "one row of words": (
+        "sym",
+        tensor(f"{UP}.qweight", lambda w: w.index_fill(0, torch.tensor(2), 0)),
+        "damaged_tensor",
+        UP,
+        False,
+        False,
+    ),
     "scales": ("plus", tensor(f"{Q}.scales", lambda s: s * 4), "damaged_tensor", Q, False, False),
     "three rows": (
         "gptq",

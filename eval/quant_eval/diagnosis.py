@@ -28,11 +28,13 @@ def damage(q: Tensor, w: Tensor, rounded: Tensor) -> str | None:
     error, expected = relative_error(q, w), relative_error(rounded, w)
     if error > 3 * expected + 0.3 or cosine(q, w) < UNRELATED < cosine(rounded, w) / 2:
         return f"it is {error:.0%} from the reference, where rounding explains about {expected:.0%}"
-    for side, dim, least in (("rows", 1, 0.8), ("columns", 0, 1.3)):
+    for side, dim, least in (("rows", 1, 0.8), ("columns", 0, 1.0)):
         sizes = w.norm(dim=dim)
         sizes = sizes.clamp(min=float(sizes.median()) + 1e-30)
         errors, floors = ((each - w).norm(dim=dim) / sizes for each in (q, rounded))
         wrong = errors > (4 * floors).clamp(min=max(least, 5 * float(errors.median())))
+        if side == "columns":  # single ones may take up others' errors; a lost word takes a run
+            wrong &= F.avg_pool1d(wrong[None].float(), 5, 1, 2)[0] > 0.7
         if wrong.any():
             first = int(wrong.nonzero()[0])
             return (
