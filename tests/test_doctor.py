@@ -73,6 +73,17 @@ def cut(folder):
     file.write_bytes(file.read_bytes()[:-500])
 
 
+def without_settings(folder):
+    tiny.edit_json(folder / "config.json", quantization_config=None)
+    (folder / "quantize_config.json").unlink()
+
+
+def ones_for_norms(folder):
+    for name in load_file(folder / "model.safetensors"):
+        if "layernorm" in name:
+            tensor(name, torch.ones_like)(folder)
+
+
 def version(name):
     return setting(format=name, checkpoint_format=name)
 
@@ -80,6 +91,33 @@ def version(name):
 # The checkpoint, the fault, the diagnosis and its module; whether it shows without a reference,
 # and whether it can be undone.
 FAULTS = {
+    "one matrix's zeros": (
+        "sym",
+        tensor(f"{UP}.qzeros", lambda z: z + 0x11111111),
+        "zero_convention",
+        UP,
+        True,
+        True,
+    ),
+    "the same, asymmetric": (
+        "plus",
+        tensor(f"{Q}.qzeros", lambda z: z - 0x11111111),
+        "zero_convention",
+        Q,
+        False,
+        True,
+    ),
+    "no settings": ("sym", without_settings, "wrong_config", None, True, True),
+    "long g_idx": ("gptq", tensor(f"{Q}.g_idx", torch.Tensor.long), "g_idx", Q, True, True),
+    "a slight gain": (
+        "sym",
+        tensor(f"{Q}.scales", lambda s: s * 1.3),
+        "damaged_tensor",
+        Q,
+        False,
+        False,
+    ),
+    "norms not loaded": ("gptq", ones_for_norms, "damaged_tensor", None, False, True),
     "v2 read as v1": ("plus", version("gptq"), "zero_convention", None, True, True),
     "v1 read as v2": ("sym", version("gptq_v2"), "zero_convention", None, True, True),
     "width": ("gptq", setting(bits=3), "wrong_bits", None, True, True),
@@ -234,6 +272,7 @@ def test_a_planted_fault(made, sound, plant, kind, module, shows, mends):
         ("gemma2", {"method": "tuned", "groupsize": -1}),
         ("mixtral", {"skip": "k_proj"}),
         ("qwen2", {"method": "plus", "target": "gguf_q4_1"}),
+        ("llama", {"method": "plus", "target": "compressed_tensors"}),
         ("gpt_bigcode", {"method": "plus", "target": "mlc_q4f16_1"}),
     ],
 )
@@ -295,7 +334,7 @@ def test_a_bare_state_dict(run, llama, tool):
             zeros = naive.unpack(state.pop(f"{name}.qzeros").T, 3, len(scales))
             state |= {f"{name}.scales": scales, f"{name}.zeros": zeros * scales}
     state["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(8)
-    torch.save(state, "bare.pt")
+    torch.save(state if early else {"model": state}, "bare.pt")
     assert quant.diagnose("bare.pt", llama, repair="folder")["findings"] == []
     assert torch.equal(logits("folder"), logits(checkpoint))
     torch.save(state | {f"{Q}.qweight": scrambled(state[f"{Q}.qweight"])}, "bare.pt")

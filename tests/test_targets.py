@@ -147,6 +147,8 @@ def test_version_1_never_needs_a_zero_point_of_0(run, tmp_path):
             ["mlc_q4f16_0", "gguf_q4_0", "mlc_q4f32_1", "gptq"],
         ),
         ({"static_groups": False}, ["gptq"]),
+        ({"sym": True, "groupsize": -1, "target": "gptq"}, ["gguf_q4_0"]),
+        ({"target": "gguf_q4_0"}, ["vllm"]),
     ],
 )
 def test_export_changes_no_weight(run, command, settings, route):
@@ -160,6 +162,18 @@ def test_export_changes_no_weight(run, command, settings, route):
         checkpoint = str(number)
         assert all(torch.equal(weights[name], own) for name, own in matrices(checkpoint).items())
         assert distance(logits(checkpoint), expected) < 1e-5
+
+
+def test_export_leaves_no_table_packed_that_the_runtime_cannot_read(run, command, tmp_path):
+    checkpoint = run(tiny.save("gpt_bigcode", tmp_path / "source"), target="mlc_q4f16_1")[
+        "checkpoint"
+    ]
+    for target, tables in {"gguf_q4_0": {"transformer.wte"}, "gptq": set()}.items():
+        assert (
+            command(export, f"checkpoint={checkpoint}", f"target={target}", f"out={target}")[0] == 0
+        )
+        assert {name for name in matrices(target) if ".h." not in name} == tables
+        assert distance(logits(target), logits(checkpoint)) < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from quant_kernels import PackedWeight
 
 UNRELATED = 0.2  # a cosine below this is not rounding, at any width
+_SLACK = {2: 0.3, 3: 0.3, 4: 0.2}
 
 
 def cosine(q: Tensor, w: Tensor) -> float:
@@ -20,14 +21,21 @@ def relative_error(q: Tensor, w: Tensor) -> float:
     return float((q - w).norm() / w.norm().clamp(min=1e-30))
 
 
-def damage(q: Tensor, w: Tensor, rounded: Tensor) -> str | None:
+def damage(q: Tensor, w: Tensor, rounded: Tensor, least_bits: int) -> str | None:
     """Why Q is no rounding of W, if it is none. `rounded` is W at its nearest levels.
 
-    A solver leaves weights further from W than that, on purpose, so the limits are wide.
+    A solver leaves weights further from W than that, on purpose: it also makes up for other
+    matrices, of which the narrowest has `least_bits`. So the limits are wide.
     """
     error, expected = relative_error(q, w), relative_error(rounded, w)
-    if error > 3 * expected + 0.3 or cosine(q, w) < UNRELATED < cosine(rounded, w) / 2:
+    if (
+        error > 3 * expected + _SLACK.get(least_bits, 0.1)
+        or cosine(q, w) < UNRELATED < cosine(rounded, w) / 2
+    ):
         return f"it is {error:.0%} from the reference, where rounding explains about {expected:.0%}"
+    gain = float((q * w).sum() / w.square().sum().clamp(min=1e-30))
+    if least_bits >= 4 and expected < 0.25 and w.any() and not 0.8 < gain < 1.2:
+        return f"it is {gain:.2f} times as strong as the reference"
     for side, dim, least in (("rows", 1, 0.8), ("columns", 0, 1.0)):
         sizes = w.norm(dim=dim)
         sizes = sizes.clamp(min=float(sizes.median()) + 1e-30)
@@ -44,13 +52,16 @@ def damage(q: Tensor, w: Tensor, rounded: Tensor) -> str | None:
     return None
 
 
-def zero_offset(weight: PackedWeight, reference: Tensor | None) -> float:
-    """How many levels too high the weights lie on average. Without W, their mean is taken as 0."""
+def zero_offset(weight: PackedWeight, reference: Tensor | None) -> tuple[float, float]:
+    """How many levels too high the weights lie on average, and the standard error of that.
+
+    Without W, their true mean is taken as 0.
+    """
     groups = weight.g_idx.long()
     steps = weight.codes().float() - weight.zeros()[groups]
     if reference is not None:
         steps -= (reference.T / weight.scales.float()[groups]).nan_to_num().clamp(-256, 256)
-    return float(steps.mean())
+    return float(steps.mean()), float(steps.mean(1).std()) / len(steps) ** 0.5
 
 
 def likeliest_groups(weight: PackedWeight, reference: Tensor) -> tuple[Tensor, float]:

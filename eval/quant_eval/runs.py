@@ -35,7 +35,7 @@ class Setting:
         numbers = [value for value in values if value is not None and math.isfinite(value)]
         if not numbers or len(numbers) < len(values):
             return None, None
-        if len(numbers) > 1:
+        if len(set(numbers)) > 1:
             return statistics.fmean(numbers), margin(numbers)
         windows = scores[0].get({"perplexity": "window_losses", "kl": "window_kl"}.get(key, ""))
         spread = margin(windows) if windows else None
@@ -53,7 +53,10 @@ def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
 def group(runs: Sequence[Results]) -> list[Setting]:
     """Runs that differ only in their seed, from the smallest model up."""
     grouped: dict[frozenset[tuple[str, str]], list[Results]] = defaultdict(list)
-    for run in runs:
+    distinct = {
+        json.dumps([r.get("identity", n), r["config"].get("eval")]): r for n, r in enumerate(runs)
+    }
+    for run in distinct.values():  # a copy of a run is no further seed
         tokens = sorted(
             (name, str(score.get("fingerprint"))) for name, score in run["eval"].items()
         )
@@ -70,12 +73,11 @@ def group(runs: Sequence[Results]) -> list[Setting]:
         for key in keys:
             others = alike if key.startswith("method.") and key != "method.name" else configs
             if key in config and any(other.get(key) != config[key] for other in others):
-                value = (
-                    PurePath(config[key]).name if key in ("model", "dataset.path") else config[key]
-                )
-                is_default_part = key.endswith("._target_") and value.startswith("quant.")
-                is_usual = sum(other.get(key) == value for other in others) > len(others) / 2
-                if not (is_usual and (is_default_part or key.count(".") > 1)):
+                value, values = config[key], [other.get(key) or "" for other in others]
+                share = values.count(value) / len(values)
+                if len({PurePath(each).name for each in values}) == len(set(values)):
+                    value = PurePath(value).name or value
+                if share <= (0.5 if key.startswith("method.") and key != "method.name" else 0.7):
                     words.append(f"{key.removesuffix('.name').removesuffix('._target_')}={value}")
         twins = [c for c in configs if c | {"scored on": ""} == config | {"scored on": ""}]
         words += [f"on {config['scored on'] or 'nothing'}"] * (len(twins) > 1)

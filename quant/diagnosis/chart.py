@@ -39,8 +39,9 @@ class Chart:
         remedy = remedy or "Add repair=FOLDER to write a mended copy."
         self.findings.append(Finding(kind, [module] if module else [], evidence, remedy, is_mended))
 
-    def names(self, module: str) -> bool:
-        return any(module in finding.modules for finding in self.findings)
+    def names(self, module: str, but: tuple[str, ...]) -> bool:
+        """Whether a finding of any other kind is about the module."""
+        return any(module in f.modules for f in self.findings if f.kind not in but)
 
     def summary(self) -> str:
         return some(dict.fromkeys(finding.kind.replace("_", " ") for finding in self.findings))

@@ -1,5 +1,6 @@
 """The `doctor` command, from the files inwards, and the repair."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,8 @@ def examine(config: DoctorConfig) -> dict[str, Any]:
         if config.reference
         else None
     )
+    if reference and reference.packed:
+        raise Refusal(f"reference={config.reference} is packed. Name the float model there.")
     if config.repair:
         check_empty(Path(config.repair).expanduser())
     try:
@@ -51,7 +54,12 @@ def examine(config: DoctorConfig) -> dict[str, Any]:
             has_bad_text, scores = _look_inside(patient, reference, config, chart)
     except Refusal as refusal:
         if all(finding.is_mended for finding in chart.findings):
-            chart.add("damaged_tensor", None, str(refusal), AGAIN)
+            module = re.search(r"([\w.]+)\.\w+ (is|holds) ", str(refusal))
+            if "in its config call for" in str(refusal):
+                remedy = "Restore the config, or else the tensor."
+                chart.add("wrong_config", module[1] if module else None, str(refusal), remedy)
+            else:
+                chart.add("damaged_tensor", module[1] if module else None, str(refusal), AGAIN)
     if scores is None:
         chart.unchecked.append(
             "The model could not be run, so its kernels and its text were not checked."

@@ -15,8 +15,6 @@ from quant.source.model import Source
 from quant_eval import diagnosis
 from quant_kernels import pack, unpack
 
-_VOTERS = 24  # matrices that decide the convention
-
 
 def float_matrix(model: Source, name: str) -> Tensor:
     """float32 [outputs, inputs], however the model holds it."""
@@ -36,43 +34,52 @@ def check_zeros(patient: Patient, model: Source, reference: Source | None, chart
     reader = model.packed
     assert isinstance(reader, Reader) and patient.settings
     names = [name for name in model.shapes if name in reader.names]
-    offsets, middles = [], set[int]()
-    for name in names[:: -(-len(names) // _VOTERS)]:
+    offsets, constant = {}, {}
+    for name in names:
         [weight] = reader.read([name]).values()
-        offsets.append(
-            diagnosis.zero_offset(weight, float_matrix(reference, name) if reference else None)
+        offsets[name] = diagnosis.zero_offset(
+            weight, float_matrix(reference, name) if reference else None
         )
-        middles |= {reader.schemes[name].middle - int(z) for z in weight.zeros().unique()}
-    mean, doubt = statistics.median(offsets), 3 * statistics.pstdev(offsets) / len(offsets) ** 0.5
-    if len(middles) == 1:  # a symmetric grid has only one right answer
-        mean, doubt = float(min(middles)), 0.0
-    elif patient.settings.get("sym"):
-        chart.add(
-            "wrong_config", "config.json", "The config says sym=true, but the zero points differ."
-        )
+        if len(zeros := weight.zeros().unique()) == 1:
+            constant[name] = reader.schemes[name].middle - int(zeros)
+    if patient.settings.get("sym") and len(constant) < len(names):
+        chart.add("wrong_config", "config.json", "The config says sym=true, but zero points vary.")
         patient.settings["sym"] = False
-    if not (0.6 < abs(mean) < 1.5 and abs(mean) - doubt > 0.3):
+
+    means = [mean for mean, _ in offsets.values()]
+    usual = _whole_level(statistics.median(means), statistics.pstdev(means) / len(means) ** 0.5)
+    if len(constant) == len(names):  # a symmetric grid has only one right answer
+        shifts = {name: shift for name, shift in constant.items() if abs(shift) == 1}
+    elif reference:  # a matrix that is too noisy to tell goes with the rest
+        shifts = {k: _whole_level(*v) if v[1] < 0.1 else usual for k, v in offsets.items()}
+    else:
+        shifts = dict.fromkeys(names, usual)
+    if not (shifts := {name: shift for name, shift in shifts.items() if shift}):
         return
-    stated, shift = reader.format.version, round(mean)
-    is_other = (stated, shift) in ((1, -1), (2, 1))
-    cause = (
-        f"they are version {3 - int(stated)}, not {stated}"
-        if is_other
-        else "1 was added or taken twice"
+    stated, first = reader.format.version, next(iter(shifts.values()))
+    is_other = list(shifts.values()) == [first] * len(names) and (stated, first) in (
+        (1, -1),
+        (2, 1),
     )
-    chart.add(
-        "zero_convention",
-        names[0],
-        f"The weights lie {abs(mean):.2f} levels too {'high' if mean > 0 else 'low'} on "
-        "average, in "
-        f"{len(offsets)} matrices. The zero points are read in the wrong convention: {cause}.",
+    cause = f": they are version {3 - int(stated)}, not {stated}" * is_other
+    evidence = (
+        f"In {len(shifts)} of {len(names)} matrices the weights lie one level too "
+        f"{'high' if first > 0 else 'low'}. The zero points are read in the wrong "
+        f"convention{cause}."
     )
+    for name, shift in shifts.items():
+        chart.add("zero_convention", name, evidence)
+        if not is_other:
+            how = partial(_shifted, shift, reader.schemes[name].bits, model.shapes[name][0])
+            patient.tensors.change(f"{reader.on_disk[name]}.qzeros", how)
     if is_other:
         kind = "gptq_v2" if stated == 1 else "gptq"
         patient.settings |= {"format": kind, "checkpoint_format": kind}
-    for name in () if is_other else names:
-        how = partial(_shifted, shift, reader.schemes[name].bits, model.shapes[name][0])
-        patient.tensors.change(f"{reader.on_disk[name]}.qzeros", how)
+
+
+def _whole_level(offset: float, error: float) -> int:
+    """−1 or 1 if the offset is surely that, given its standard error; else 0."""
+    return round(offset) if 0.6 < abs(offset) < 1.45 and abs(offset) - 3 * error > 0.3 else 0
 
 
 def _shifted(shift: int, bits: int, outputs: int, words: Tensor) -> Tensor:

@@ -114,6 +114,7 @@ def _check_groups(
     own = tensors.one(key) if key in tensors.stored else None
     if own is not None and own.shape == runs.shape and torch.equal(own.sort().values.int(), runs):
         if own.dtype != runs.dtype:
+            chart.add("g_idx", name, f"{key} is {own.dtype}, where readers expect int32.")
             tensors.change(key, Tensor.int)
         if settings.get("desc_act") is False and not torch.equal(own.int(), runs):
             evidence = f"{key} scatters its groups, but the config says desc_act=false."

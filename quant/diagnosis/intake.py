@@ -52,12 +52,16 @@ class Patient:
         runtime = choose_runtime(self.device, "float32", "reference", torch.float32)
         return Source(self.folder, self.config, self.tensors, runtime, reader)
 
+    @property
+    def says_rescaled(self) -> bool:
+        return "scaling" in str((self.settings or {}).get("meta"))
+
     def is_rescaled(self, reference: Source) -> bool:
-        """Whether the quantizer moved factors between tensors, as `plus` and AWQ do.
+        """Whether the quantizer may have moved factors between tensors, as `plus` and AWQ do.
 
         One changed norm is damage, so this takes a word from the config, or several.
         """
-        if "scaling" in str((self.settings or {}).get("meta")):
+        if self.says_rescaled:
             return True
         expected = reference.weights.expected
         gains = [
@@ -84,6 +88,8 @@ def admit(checkpoint: str, reference: Source | None, device: str, chart: Chart) 
     """None if the files cannot be read at all."""
     path = Path(checkpoint).expanduser()
     is_bare = path.is_file() and path.suffix in BARE
+    if is_bare and path.name == "model.safetensors" and path.with_name("config.json").exists():
+        checkpoint, is_bare = str(path.parent), False
     if is_bare and reference is None and not path.with_name("config.json").exists():
         raise Refusal(
             f"{path} has no config. Add reference=MODEL, the model that it was made from."
@@ -118,6 +124,12 @@ def admit(checkpoint: str, reference: Source | None, device: str, chart: Chart) 
     packed = {names.of_module(module): module for module in modules}
     shapes = {packed[name]: shape for name, shape in outline.shapes.items() if name in packed}
     if shapes and not stored:
+        if not is_bare:
+            chart.add(
+                "wrong_config",
+                "config.json",
+                "The tensors are packed, but the config does not say so.",
+            )
         patient.settings = gptq_headers.adopt_bare(tensors, shapes)
     if patient.settings and patient.settings.get("quant_method") == "gptq":
         patient.settings = gptq_headers.check_headers(tensors, patient.settings, shapes, chart)
@@ -137,9 +149,9 @@ def _check_config(patient: Patient, reference: Source, chart: Chart) -> None:
         and not isinstance(getattr(theirs, key), PreTrainedConfig)
         if not key.startswith(_HARMLESS) and not any(part in key for part in _HARMLESS_PARTS)
     }
-    if "model_type" in wanted or wanted.keys() & {"hidden_size", "n_embd", "d_model"}:
+    if "model_type" in wanted or wanted.keys() & {"hidden_size", "n_embd", "d_model", "vocab_size"}:
         raise OtherModel(
-            f"{reference.folder} is another kind or size of model than the checkpoint."
+            f"{reference.folder} differs from the checkpoint in kind, width or vocabulary."
         )
     for key, value in wanted.items():
         kind = "wrong_config" if "bias" not in key else "lost_bias" if value else "spurious_bias"

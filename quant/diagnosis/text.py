@@ -49,7 +49,7 @@ def _against(model: Outline, reference: Outline, chart: Chart) -> None:
         evidence = "Texts start with {} and BOS is {}; in the reference, with {} and {}."
         chart.add("bos", None, evidence.format(*starts[0], *starts[1]))
     own, wanted = (stop_tokens(each.skeleton, each.tokenizer) for each in (model, reference))
-    if set(own) != set(wanted):
+    if set(wanted) - set(own) or set(own) - {*wanted, *ours.added_tokens_decoder}:
         chart.add(
             "stop_token", None, f"Text stops at the tokens {own}, and the reference's at {wanted}."
         )

@@ -1,6 +1,6 @@
 """Every tensor against the reference's, allowing for rounding and for factors that were moved."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -41,6 +41,8 @@ class Factors:
 def check_weights(patient: Patient, model: Source, reference: Source, chart: Chart) -> Factors:
     is_rescaled, factors = patient.is_rescaled(reference), Factors()
     plans = survey(reference, with_folds=True) if is_rescaled else None
+    if plans and not patient.says_rescaled and not _readers_agree(model, reference, plans[0]):
+        is_rescaled, plans = False, None
     for index in progress([None, *range(len(model.block_names))], "Weights"):
         names = [k for k in reference.tensor_names(index) if not model.in_tower(k)]
         is_shared = model.shares_table and reference.shares_table
@@ -60,6 +62,16 @@ def check_weights(patient: Patient, model: Source, reference: Source, chart: Cha
             )
             _compare(patient, model, reference, name, ours[name], theirs[name], is_plain, chart)
     return factors
+
+
+def _readers_agree(model: Source, reference: Source, plan: BlockPlan) -> bool:
+    """Whether a changed norm of the first block has matching factors in a matrix that reads it."""
+    ours, theirs = (_read(each, reference.tensor_names(0)) for each in (model, reference))
+    before, factors = dict(theirs), Factors()
+    norms = {s: f for s, f in plan.folds.items() if f.producer not in reference.matrices(0)}
+    _apply_folds(ours, theirs, replace(plan, folds=norms), model.block_names[0], factors)
+    keys = (f"{name}.weight" for name in factors.inputs)
+    return any(cosine(ours[k], theirs[k]) > cosine(ours[k], before[k]) + 1e-4 for k in keys)
 
 
 def _read(model: Source, names: list[str]) -> Tensors:
@@ -130,7 +142,7 @@ def _compare(
 ) -> None:
     """`is_plain` says that the reference's own tensor is what should be there."""
     module, _, attribute = name.rpartition(".")
-    if chart.names(module):
+    if chart.names(module, but=("zero_convention", "wrong_bits", "wrong_group_size")):
         return
     reader = model.packed
     stored = model.embedding_name if module == model.head_name and model.shares_table else module
@@ -146,7 +158,12 @@ def _compare(
             ),
             strict=True,
         ):
-            if reason := damage(q, w, round_to_nearest(w, MinMaxGrid(), scheme).dequantize()):
+            if reason := damage(
+                q,
+                w,
+                round_to_nearest(w, MinMaxGrid(), scheme).dequantize(),
+                min(s.bits for s in reader.schemes.values()),
+            ):
                 is_turned = q.shape == w.shape[::-1] and cosine(q.T, w) > 2 * UNRELATED
                 reason = "it holds the reference's transpose" if is_turned else reason
                 kind = "transposed_tensor" if is_turned else "damaged_tensor"

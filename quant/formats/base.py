@@ -66,6 +66,7 @@ class Format:
     optional: ClassVar[tuple[str, ...]] = ()  # those that other tools may leave out
     any_float: ClassVar[tuple[str, ...]] = ()  # those that they may hold in another float type
     reorders: ClassVar[bool] = False  # whether groups may be other than runs of inputs
+    holds_tokenizer: ClassVar[bool] = False  # whether its own files repeat the tokenizer's
     splits: ClassVar[bool] = False  # whether `shards` means anything
 
     # Grids and constraints

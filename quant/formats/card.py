@@ -24,11 +24,10 @@ def write_card(folder: Path, target: Format, results: dict[str, Any]) -> None:
     if config:
         widths = ", ".join(f"{n} at {bits} bits" for bits, n in results["plan"]["widths"].items())
         settings |= {
-            "Solved for": config["target"]["name"],
             "Method": config["method"]["name"],
-            "Matrices": widths,
-            "Group size": results["plan"]["groupsize"],
-            "Symmetric": results["plan"]["symmetric"],
+            "Solved for": f"{config['target']['name']}, with matrices: {widths}",
+            "Solved in groups of": results["plan"]["groupsize"],
+            "Solved on a symmetric grid": results["plan"]["symmetric"],
         }
     if calibration:
         settings["Calibration"] = "{dataset}, {tokens:,} tokens".format(**calibration)
@@ -38,7 +37,7 @@ def write_card(folder: Path, target: Format, results: dict[str, Any]) -> None:
     lines += ["", "## Quality", "", *_quality(results.get("eval", {})), "", "## Running it", ""]
     commands = (
         target.command(folder),
-        "# or, with quant:",
+        "# With quant:",
         "quant generate checkpoint=. prompt=Hello",
     )
     lines += ["In this folder:", "", "```sh", *commands, "```", ""]

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from quant.errors import Refusal
+from quant.files import read_json
 from quant.formats.base import Contents, Format, Layout, Shape, Unsound, checked_scheme
 from quant.formats.folder import json_bytes
 from quant.solver import Scheme, Storage
@@ -97,6 +98,7 @@ class Gptq(Format):
         if source.towers:  # or transformers would look for the blocks elsewhere
             extras["block_name_to_quantize"] = source.block_names[0].removesuffix(".0")
         kind = "gptq" if self._is_v1(scheme) else "gptq_v2"
+        tables = {"packed_embedding": True} if source.embedding_name in schemes else {}
         return {
             "quant_method": "gptq",
             "bits": scheme.bits,
@@ -108,13 +110,20 @@ class Gptq(Format):
             "lm_head": source.head_name in schemes,
             **extras,
             "pack_dtype": "int32",
-            "meta": {"quantizer": [f"quant:{version('quant')}"], **contents.details},
+            "meta": {"quantizer": [f"quant:{version('quant')}"], **tables, **contents.details},
         }
 
     def documents(self, contents: Contents) -> dict[str, bytes]:
         return {"quantize_config.json": json_bytes(self.settings(contents))}
 
     def command(self, folder: Path) -> str:
+        settings = read_json(folder / "quantize_config.json")
+        rules = [rule for rule in settings.get("dynamic", {}) if rule.startswith("+:")]
+        if settings["meta"].get("packed_embedding"):
+            return "# Other tools read no packed embedding."
+        if rules or settings["lm_head"]:  # transformers reads neither
+            script = "from gptqmodel import GPTQModel; print(GPTQModel.load('.').generate('Hi'))"
+            return f'pip install gptqmodel\npython -c "{script}"'
         return f"pip install optimum gptqmodel\n{TRANSFORMERS_COMMAND}"
 
     @classmethod

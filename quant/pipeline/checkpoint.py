@@ -92,3 +92,9 @@ def follow_side_files(plan: Plan, fallbacks: Fallbacks) -> None:
                 aside.write_bytes(contents[name])
         plan.journal.remember("files", digests)
         fallbacks.add("files", f"{some(changed)} changed in the source, and so in the checkpoint.")
+        if (target := plan.choice.target).holds_tokenizer:
+            fallbacks.add(
+                "files",
+                "The runtime's own file still has the old tokenizer and stop tokens. `quant export "
+                f"checkpoint={plan.journal.out} target={target.name} out=FOLDER` writes it anew.",
+            )

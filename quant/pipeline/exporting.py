@@ -23,11 +23,8 @@ from quant_kernels import PackedWeight
 
 
 def export_checkpoint(config: ExportConfig) -> dict[str, Any]:
-    source, out, fallbacks = (
-        open_model(config.checkpoint, "cpu"),
-        Path(config.out).expanduser(),
-        Fallbacks(),
-    )
+    source, out = open_model(config.checkpoint, "cpu"), Path(config.out).expanduser()
+    fallbacks = Fallbacks()
     reader = source.packed
     if not isinstance(reader, Reader):
         raise Refusal(
@@ -38,14 +35,14 @@ def export_checkpoint(config: ExportConfig) -> dict[str, Any]:
     target, results = format_of(config.target, source), _results(source)
     instead = _run(results.get("config", {}).get("model", "ORIGINAL"), config)
     try:
-        schemes = _schemes(source, reader, config.target, progress)
+        schemes = _schemes(source, reader, config.target, fallbacks)
         target.check(source, schemes, fallbacks)
     except Lossy as reason:
-        others = [name for name in TARGETS if _takes(source, reader, name)]
+        others = [name for name in TARGETS if name != target.name and _takes(source, reader, name)]
         raise Refusal(
             f"{target.name} would round this model a second time: {reason}. {instead} solves on "
-            f"that target's own grid. The first matrix goes without loss to "
-            f"{', '.join(others) or 'no target'}."
+            f"that target's own grid. Judged by one matrix, it goes without loss to "
+            f"{', '.join(others) or 'no other target'}."
         ) from None
     except Refusal as refusal:
         raise Refusal(f"{refusal}\nTo make that target's files, start from {instead}.") from None
@@ -71,14 +68,23 @@ def contents_of(
     max_shard_size: int,
     change: Callable[[str, PackedWeight], PackedWeight],
 ) -> Contents:
-    """A packed model's own tensors, with `change` applied to each matrix."""
+    """A packed model's own tensors, with `change` applied to each matrix.
+
+    A table that has no scheme becomes float32, which holds it exactly.
+    """
     floats = source.weights.expected.keys() - source.weights.aliases
 
     def parts() -> Iterator[Part]:
         for index in (None, *range(len(source.block_names))):
             part: Part = {**source.weights.read(floats.intersection(source.tensor_names(index)))}
-            packed = reader.read(name for name in reader.names if source.in_block(name, index))
-            yield part | {name: change(name, weight) for name, weight in packed.items()}
+            for name, weight in reader.read(
+                k for k in reader.names if source.in_block(k, index)
+            ).items():
+                if name in schemes:
+                    part[name] = change(name, weight)
+                else:
+                    part[f"{name}.weight"] = weight.dequantize()
+            yield part
 
     maps = (reader.read([name])[name].g_idx for name in reader.names)
     reordered = any(bool((g_idx.diff() < 0).any()) for g_idx in maps)
@@ -86,7 +92,9 @@ def contents_of(
     details = {
         k: meta[k] for k in ("method", "calibration") if isinstance(meta, dict) and k in meta
     }
-    default = Counter(schemes.values()).most_common(1)[0][0]
+    default = Counter(v for k, v in schemes.items() if k in source.block_shapes).most_common(1)[0][
+        0
+    ]
     return Contents(source, default, schemes, parts, reordered, details, max_shard_size)
 
 
@@ -113,40 +121,70 @@ def _candidates(
     else:
         widths = [width for width in target.widths if width >= old.bits] or [target.widths[-1]]
         widths = widths if bits else widths[:1]
-    return [target.scheme(width, old.group_size, symmetric) for width in widths]
+    inputs = source.shapes[name][1]
+    finer = [size for size in (128, 64, 32) if old.group_length(inputs) % size == 0]
+    schemes = [
+        target.scheme(w, size, symmetric) for w in widths for size in (old.group_size, *finer)
+    ]
+    return [s for s in dict.fromkeys(schemes) if not target.obstacle(source, name, s)] or schemes[
+        :1
+    ]
 
 
-def _fitting(weight: PackedWeight, old: Scheme, candidates: list[Scheme], target: Format) -> Scheme:
-    for scheme in candidates[:-1]:
-        with suppress(Lossy):
-            convert(weight, old, scheme, target.reorders)
+def _fitting(source: Source, reader: Reader, target: Format, bits: int | None, name: str) -> Scheme:
+    """The first candidate that holds the matrix exactly."""
+    [weight], reasons = reader.read([name]).values(), []
+    for scheme in _candidates(source, reader, target, bits, name):
+        try:
+            convert(weight, reader.schemes[name], scheme, target.reorders)
+        except Lossy as reason:
+            reasons.append(reason)
+        else:
             return scheme
-    convert(weight, old, candidates[-1], target.reorders)
-    return candidates[-1]
+    raise Lossy(f"in {name}, {reasons[0]}")
 
 
 def _schemes(
-    source: Source, reader: Reader, settings: TargetConfig, watch: Any
+    source: Source,
+    reader: Reader,
+    settings: TargetConfig,
+    fallbacks: Fallbacks,
+    most: int | None = None,
 ) -> dict[str, Scheme]:
-    """Each matrix's scheme in the target."""
+    """Each matrix's scheme in the target. Only the first `most` in the blocks are checked."""
     target, schemes = format_of(settings, source), {}
-    for name in watch(sorted(reader.names, key=lambda k: k not in source.block_shapes), "Checking"):
-        [weight] = reader.read([name]).values()
-        candidates = _candidates(source, reader, target, settings.bits, name)
-        try:
-            schemes[name] = _fitting(weight, reader.schemes[name], candidates, target)
-        except Lossy as reason:
-            raise Lossy(f"in {name}, {reason}") from None
+    names = [name for name in source.block_shapes if name in reader.names]
+    for number, name in enumerate(names if most else progress(names, "Checking")):
+        if most is None or number < most:
+            schemes[name] = _fitting(source, reader, target, settings.bits, name)
+        else:
+            schemes[name] = _candidates(source, reader, target, settings.bits, name)[0]
+    for name in sorted(set(reader.names) - source.block_shapes.keys()):
+        if name in target.table_widths(source) or target.name == reader.format.name:
+            with suppress(Lossy):
+                schemes[name] = _fitting(source, reader, target, settings.bits, name)
+        if name not in schemes:
+            fallbacks.add("tensors", f"{name} is written as float32, which holds it exactly.")
+    if (
+        any(scheme.storage.bfloat16 for scheme in schemes.values())
+        and target.name != reader.format.name
+    ):
+        fallbacks.add(
+            "target",
+            "The file is exact, but a runtime in bfloat16 rounds its float16 scales by up to 0.4%. "
+            f"Run it in float16, or solve for it with target={target.name}.",
+        )
     return schemes
 
 
 def _takes(source: Source, reader: Reader, name: str) -> bool:
-    """Whether that target holds the first matrix exactly."""
-    settings = compose(
-        "export", ExportConfig, {"checkpoint": ".", "out": ".", "target": name}
-    ).target
+    """Whether that target takes the model, as far as its first matrix shows."""
+    given, quiet = {"checkpoint": ".", "out": ".", "target": name}, Fallbacks(quiet=True)
+    settings = compose("export", ExportConfig, given).target
     try:
-        _schemes(source, reader, settings, lambda names, _: names[:1])
-    except Lossy:
+        format_of(settings, source).check(
+            source, _schemes(source, reader, settings, quiet, 1), quiet
+        )
+    except (Lossy, Refusal):
         return False
     return True

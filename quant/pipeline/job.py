@@ -86,8 +86,9 @@ def _evaluate(
     results["seconds"]["evaluate"] = time.perf_counter() - start
     results["peak_memory_bytes"] = peak_resident_bytes()
     write_card(plan.journal.checkpoint, plan.choice.target, results)
-    tracker.results(results)
     write_json(out / "results.json", results)
+    tracker.results(results)
+    write_json(out / "results.json", results)  # with wandb's failure, if it failed
     if results["health"]["verdict"] == "broken":
         raise Refusal(
             f"{results['health']['detail']} The checkpoint is kept. Find the cause with "

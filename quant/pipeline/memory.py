@@ -22,6 +22,7 @@ from quant.devices import Runtime
 from quant.errors import Refusal
 
 HEADROOM = 0.8  # the share of spare memory that is handed out: allocators waste the rest
+MARGIN = 0.08  # of `max_memory`, that activations leave free: the other needs are only estimates
 ALLOWANCE = 2**29  # activations in host memory without `max_memory`, so that the peak stays flat
 LIBRARIES = 96 * 2**20  # code and scratch that the host's libraries bring in when first used
 GPU_SLACK = 384 * 2**20  # for cuBLAS's workspace, kernels and the allocator's gaps
@@ -112,6 +113,7 @@ class Budget:
     gpu: int
     allowance: float  # of the host's, for activations
     refuses: bool = True  # once work has begun, it is better to try than to give up
+    margin: int = 0  # of the host's
 
     @classmethod
     def measure(cls, config: CommonConfig, runtime: Runtime, fresh: bool = False) -> "Budget":
@@ -121,11 +123,15 @@ class Budget:
         gpu = _gpu_room(config, runtime.device) if runtime.device.type == "cuda" else 0
         host, gpu = host - fresh * LIBRARIES, gpu - bool(gpu) * GPU_SLACK
         allowance = math.inf if config.max_memory else ALLOWANCE * runtime.dtype.itemsize
-        return cls(runtime, host, gpu, allowance, fresh)
+        return cls(runtime, host, gpu, allowance, fresh, int(MARGIN * (config.max_memory or 0)))
 
     @property
     def on_device(self) -> int:
         return self.gpu if self.runtime.device.type == "cuda" else self.host
+
+    @property
+    def _spare(self) -> float:
+        return HEADROOM * (self.host - self.margin)
 
     def reserve(self, count: int, purpose: str, kind: str | None = None) -> None:
         """Set aside memory for work that cannot go elsewhere, by default on the model's device."""
@@ -143,9 +149,7 @@ class Budget:
         """The fastest place with room for `count` bytes of activations; None is the disk."""
         if self.runtime.device.type == "cuda" and self.hold(count, 1):
             return self.runtime.device
-        if self.runtime.keeps_activations and count <= min(
-            HEADROOM * self.host, self.allowance / 12
-        ):
+        if self.runtime.keeps_activations and count <= min(self._spare, self.allowance / 12):
             self.host, self.allowance = self.host - count, self.allowance - count
             return torch.device("cpu")
         return None
@@ -153,7 +157,7 @@ class Budget:
     def hold(self, each: int, wanted: int) -> int:
         """Set aside room on the model's device for up to `wanted` of a size. Returns how many."""
         on_host = self.runtime.device.type == "cpu"
-        spare = min(HEADROOM * self.host, self.allowance) if on_host else HEADROOM * self.gpu
+        spare = min(self._spare, self.allowance) if on_host else HEADROOM * self.gpu
         count = min(wanted, int(max(spare, 0) / max(each, 1))) * self.runtime.keeps_activations
         self.reserve(count * each, "Keeping activations")
         return count

@@ -45,11 +45,11 @@ class Tracker:
 
     @contextmanager
     def _guarded(self) -> Iterator[Any]:
-        import wandb
-
         try:
+            import wandb
+
             yield wandb
-        except (wandb.Error, OSError, ValueError, RuntimeError, TypeError) as error:
+        except Exception as error:  # noqa: BLE001 (no fault of the logger's may cost a run)
             self._run = None
             self._fallbacks.add("wandb", f"wandb failed, and is off: {first_line(error)}.")
 

@@ -52,6 +52,10 @@ def _mapped(file: Path) -> dict[str, Tensor]:
     tensors = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     if not isinstance(tensors, dict):
         raise ValueError("it does not hold a state dict")
+    inner = (tensors.get(key) for key in ("state_dict", "model"))  # as trainers save it
+    tensors = next((each for each in inner if isinstance(each, dict)), tensors)
+    if not any(isinstance(value, Tensor) for value in tensors.values()):
+        raise ValueError("it holds no tensors")
     return {name: value for name, value in tensors.items() if isinstance(value, Tensor)}
 
 

@@ -41,6 +41,7 @@ class Gguf(Format):
     targets = tuple(f"gguf_{name}" for name in TYPES)
     method = "gguf"
     parts = tuple(TYPES)
+    holds_tokenizer = True
 
     @property
     def widths(self) -> tuple[int, ...]:

@@ -60,7 +60,7 @@ class Mlc(Format):
     targets = tuple(f"mlc_{mode}" for mode in _MODES)
     method = "mlc"
     parts = ("q_weight", "q_scale")
-    splits = True
+    holds_tokenizer = splits = True
 
     @property
     def _mode(self) -> _Mode:
