@@ -319,6 +319,7 @@ def test_a_wrong_kernel_is_blamed_and_fails_a_run(made, run, monkeypatch):
     assert json.loads(Path("out/results.json").read_text())["health"]["verdict"] == "broken"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tool", ["pyllama", "GPTQ-for-LLaMa"])
 def test_a_bare_state_dict(run, llama, tool):
     early = tool == "pyllama"

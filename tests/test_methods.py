@@ -121,6 +121,7 @@ def test_tuning_resumes_and_offloads_to_the_same_weights(run, monkeypatch, setti
     assert same_weights(straight, resumed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bits", "distills"), [(2, True), (3, False)])
 def test_tuned_distills_at_two_bits_only(run, bits, distills):
     plain = run(method="tuned", wbits=bits, out="plain", **{"method.distillation": None})

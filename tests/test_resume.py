@@ -8,6 +8,7 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -151,9 +152,7 @@ def test_text_that_the_model_wrote_is_kept_for_the_run(run, monkeypatch):
 
 def test_blocks_after_a_lost_one_are_dropped(run, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(
-            "quant.pipeline.job.save_checkpoint", lambda _: signal.raise_signal(signal.SIGINT)
-        )
+        patch.setattr("quant.pipeline.job.save_checkpoint", Mock(side_effect=KeyboardInterrupt))
         run()
     Path("out/journal/block-0000.safetensors").unlink()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

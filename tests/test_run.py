@@ -94,6 +94,7 @@ def test_each_matrix_is_solved_on_the_right_inputs(run, llama, sequential):
             weight.copy_(found)
 
 
+@pytest.mark.slow
 @needs_triton
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_triton_from_end_to_end(run, tmp_path, device):

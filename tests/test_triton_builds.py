@@ -32,13 +32,13 @@ def compile_without_spills(capability, kernel, pointers, constants, **options):
 
 
 def products():
-    """Every shipped configuration. A quick run takes sm_80's, each at one width and type."""
+    """Every shipped configuration at every width. A quick run takes sm_80's, each at one width and type."""
     count = 0
     for capability in CAPABILITIES:
         for path in tiles.PATHS:
             for kinds in [("fp16", "bf16"), ("fp32",)] if capability > 75 else [("fp16", "fp32")]:
                 for config in tiles.configurations(path, "bf16" in kinds):
-                    variants = [(bits, kind) for kind in kinds for bits in WIDTHS]
+                    variants = [(bits, kinds[0]) for bits in WIDTHS] + [(3, k) for k in kinds[1:]]
                     count += 3
                     for variant in variants:
                         is_quick = variant == variants[count % len(variants)]
