@@ -32,7 +32,7 @@ def compile_without_spills(capability, kernel, pointers, constants, **options):
 
 
 def products():
-    """Every shipped configuration at every width. A quick run takes sm_80's, each at one width and type."""
+    """Every shipped configuration at every width. A quick run takes sm_80's, at one each."""
     count = 0
     for capability in CAPABILITIES:
         for path in tiles.PATHS:
