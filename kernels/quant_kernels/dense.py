@@ -64,6 +64,11 @@ def add_outer_products(total: Tensor, a: Tensor, b: Tensor) -> None:
         total[start:end, columns] += linear(left[start:end], right[columns])
 
 
+def is_finite(tensor: Tensor) -> bool:
+    """Whether no value is a NaN or an infinity, without a mask as large as the tensor."""
+    return not tensor.numel() or all(bool(end.isfinite()) for end in tensor.aminmax())
+
+
 def has_fast_bfloat16(device: torch.device) -> bool:
     """Whether the device multiplies bfloat16 in hardware."""
     if device.type == "cuda":

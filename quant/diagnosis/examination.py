@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from quant.config import DoctorConfig
-from quant.devices import choose_runtime
+from quant.devices import Runtime, choose_runtime
 from quant.diagnosis import behaviour, gptq_grids
 from quant.diagnosis.chart import AGAIN, Chart
 from quant.diagnosis.intake import OtherModel, Patient, admit
@@ -33,7 +33,7 @@ _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 @torch.no_grad()
 def examine(config: DoctorConfig) -> dict[str, Any]:
     chart, scores, repaired = Chart(), None, None
-    choose_runtime(config.device, config.dtype, config.backend, torch.float32)
+    runtime = choose_runtime(config.device, config.dtype, config.backend, torch.float32)
     reference = (
         open_model(config.reference, config.device, "float32", "reference")
         if config.reference
@@ -51,7 +51,7 @@ def examine(config: DoctorConfig) -> dict[str, Any]:
     has_bad_text = False
     try:
         if patient:
-            has_bad_text, scores = _look_inside(patient, reference, config, chart)
+            has_bad_text, scores = _look_inside(patient, reference, runtime, config.dtype, chart)
     except Refusal as refusal:
         if all(finding.is_mended for finding in chart.findings):
             module = re.search(r"([\w.]+)\.\w+ (is|holds) ", str(refusal))
@@ -79,7 +79,7 @@ def examine(config: DoctorConfig) -> dict[str, Any]:
 
 
 def _look_inside(
-    patient: Patient, reference: Source | None, config: DoctorConfig, chart: Chart
+    patient: Patient, reference: Source | None, runtime: Runtime, dtype: str, chart: Chart
 ) -> tuple[bool, dict[str, Any]]:
     """Whether the tokenizer's files are at fault, and the scores with every mend in place."""
     model = patient.open()
@@ -90,13 +90,12 @@ def _look_inside(
     factors = check_weights(patient, patient.open(), reference, chart) if reference else Factors()
     model = patient.open()
     has_bad_text = check_text(model, reference, chart)
-    runtime = choose_runtime(config.device, config.dtype, config.backend, torch.float32)
     if fault := kernel_fault(model, runtime):
         remedy = "Use backend=reference, and report this with the processor's or the GPU's name."
         chart.add("kernel", *fault, remedy)
-    stated = patient.config.dtype == torch.half and config.dtype == "auto"
+    stated = patient.config.dtype == torch.half and dtype == "auto"
     windows = behaviour.probe_windows((reference or model).tokenizer, model)
-    in_half = stated or config.dtype == "float16"
+    in_half = stated or dtype == "float16"
     scores = behaviour.check_behaviour(model, reference, windows, factors, in_half, chart)
     if all(f.is_mended or f.kind in ("kernel", "float16_overflow") for f in chart.findings):
         behaviour.judge_quality(model, scores, chart)

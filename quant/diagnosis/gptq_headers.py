@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from quant.diagnosis.chart import AGAIN, Chart
-from quant.diagnosis.overlay import Overlay, transposed
+from quant.diagnosis.overlay import Overlay
 from quant.formats.base import Shape, Unsound
 from quant.formats.gptq import Gptq
 from quant.solver import Scheme
@@ -93,7 +93,7 @@ def check_headers(
                 chart.add(
                     "transposed_tensor", name, f"{key} is {list(stored.shape)}, not {list(sides)}."
                 )
-                tensors.change(key, transposed)
+                tensors.change(key, torch.t)
         _check_groups(tensors, name, scheme.groups(shape[1]).int(), settings, chart)
     if not found:
         return settings

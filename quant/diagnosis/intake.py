@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig
 from quant.devices import choose_runtime
 from quant.diagnosis import gptq_headers
 from quant.diagnosis.chart import AGAIN, Chart
-from quant.diagnosis.overlay import OneFile, Overlay, transposed
+from quant.diagnosis.overlay import OneFile, Overlay
 from quant.errors import Refusal
 from quant.formats import stored_format
 from quant.formats.reader import Reader
@@ -21,6 +21,7 @@ from quant.source.model import Source
 from quant.source.names import Names
 from quant.source.outline import Outline
 from quant.source.shards import Shards
+from quant_kernels.dense import is_finite
 
 BARE = (".pt", ".pth", ".bin", ".safetensors")
 _HARMLESS = (
@@ -214,9 +215,9 @@ def _check_floats(
                     module,
                     f"{name} is {list(stored.shape)}, not {list(like.shape)}.",
                 )
-                tensors.change(patient.keys[name], transposed)
+                tensors.change(patient.keys[name], torch.t)
             continue
-        elif stored.dtype.is_floating_point and not _is_finite(tensors.one(patient.keys[name])):
+        elif stored.dtype.is_floating_point and not is_finite(tensors.one(patient.keys[name])):
             kind, evidence = "not_finite", "holds a NaN or an infinity"
         else:
             continue
@@ -238,13 +239,9 @@ def _check_floats(
         for key in filter(
             partial(_is_float, tensors), (f"{module}.{p}" for p in ("scales", "weight_scale"))
         ):
-            if not _is_finite(tensors.one(key)):
+            if not is_finite(tensors.one(key)):
                 chart.add("not_finite", name, f"{key} holds a NaN or an infinity.", AGAIN)
 
 
 def _is_float(tensors: Overlay, key: str) -> bool:
     return key in tensors.stored and tensors.stored[key].dtype.is_floating_point
-
-
-def _is_finite(tensor: Tensor) -> bool:
-    return not tensor.numel() or all(bool(end.isfinite()) for end in tensor.aminmax())

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from quant.source.shards import Shards
@@ -48,7 +47,3 @@ class Overlay(Shards):
         names = list(names)
         made = {name: self._makers[name]().clone() for name in names if name in self._makers}
         return made | self.base.read(name for name in names if name not in made)
-
-
-def transposed(tensor: Tensor) -> Tensor:
-    return torch.t(tensor)

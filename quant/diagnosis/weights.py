@@ -9,7 +9,6 @@ from quant.console import progress
 from quant.diagnosis.chart import AGAIN, Chart
 from quant.diagnosis.gptq_grids import float_matrix
 from quant.diagnosis.intake import Patient
-from quant.diagnosis.overlay import transposed
 from quant.formats.reader import Reader
 from quant.pipeline.probes import BlockPlan, Fold
 from quant.pipeline.survey import survey
@@ -28,10 +27,6 @@ class Factors:
 
     inputs: Tensors = field(default_factory=dict)
     outputs: Tensors = field(default_factory=dict)
-
-    def applied(self, name: str, weight: Tensor) -> Tensor:
-        weight = weight * self.inputs[name] if name in self.inputs else weight
-        return weight / self.outputs[name][:, None] if name in self.outputs else weight
 
     def undone(self, name: str, weight: Tensor) -> Tensor:
         weight = weight / self.inputs[name] if name in self.inputs else weight
@@ -181,7 +176,7 @@ def _compare(
         and relative_error(ours.T, theirs) <= _CAST
     ):
         chart.add("transposed_tensor", module, f"{name} is the reference's transpose.")
-        patient.tensors.change(patient.keys[name], transposed)
+        patient.tensors.change(patient.keys[name], torch.t)
         return
     kind, evidence = (
         "damaged_tensor",

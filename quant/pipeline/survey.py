@@ -12,6 +12,7 @@ from quant.pipeline.probes import BlockPlan, probe, watching_weights
 from quant.pipeline.replay import Call, Shell, hidden_of
 from quant.source.experts import mixtures
 from quant.source.model import Source
+from quant_kernels.dense import is_finite
 
 TOKENS = 16
 
@@ -78,7 +79,7 @@ def _check_finite(
         tensors = dict(child.named_parameters(recurse=False))
         for attribute, tensor in tensors.items():
             is_weight = isinstance(tensor, nn.Parameter) and tensor.numel()
-            if is_weight and not tensor.is_meta and not all(x.isfinite() for x in tensor.aminmax()):
+            if is_weight and not tensor.is_meta and not is_finite(tensor):
                 raise Refusal(
                     f"{prefix}{name}.{attribute} holds a NaN or an infinity in {tensor.dtype}. "
                     "Download the model again, or use dtype=float32 if it overflowed."

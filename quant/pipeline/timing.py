@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from quant.config import BenchConfig
 from quant.console import progress
-from quant.devices import choose_runtime
+from quant.devices import choose_runtime, dtype_name
 from quant.errors import Refusal
 from quant.files import write_json
 from quant.formats import open_model
@@ -60,7 +60,7 @@ def _routes(source: Source) -> Iterator[tuple[str, Any]]:
         yield "lean", lean.LeanModel(source)
         if (rounded := lean.LeanModel(source, 8)).rounded_head:
             yield "lean, head in 8 bits", rounded
-    kind = "packed" if source.packed else str(source.runtime.dtype).split(".")[1]
+    kind = "packed" if source.packed else dtype_name(source.runtime.dtype)
     yield f"transformers, {kind}", source.whole()
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quant.solver.order import Order, by_whole_groups
 from quant.solver.strips import mirror_upper, permute, strips
-from quant_kernels.dense import linear
+from quant_kernels.dense import is_finite, linear
 
 ATTEMPTS = 8
 GROWTH = 10.0  # of the damping, from one attempt to the next
@@ -81,7 +81,7 @@ def factor(
     With `groups` [n], the order keeps the inputs of each group together. `shrinkage` is a further
     share of the mean diagonal, which retries leave as it is. `overwrite` uses up `hessian`.
     """
-    if not all(extreme.isfinite() for extreme in hessian.aminmax()):
+    if not is_finite(hessian):
         raise NotFinite
     diagonal = hessian.diagonal().clone()
     mean = float(diagonal.double().mean()) or 1.0
