@@ -32,9 +32,8 @@ def _describe(results: Results) -> str:
     if rows := results["kernels"]:
         lines += [f"Memory is read at {rows[0]['bandwidth'] / 1e9:.1f} GB/s.", table(rows)]
     for row in results["decoding"]:
-        speeds = "{tokens_per_second:7.1f} tokens/s, prompt {prompt_tokens_per_second:.0f}".format(
-            **row
-        )
+        decoding, prompt = row["tokens_per_second"], row["prompt_tokens_per_second"]
+        speeds = f"{decoding:7.1f} tokens/s, prompt {prompt:.0f}"
         cost = f"; KL {row['kl']:.1e} from the first" if "kl" in row else ""
         lines.append(f"{row['name']:28} {speeds}{cost}")
     return "\n".join([*lines, f"Plot: {results['plot']}"])

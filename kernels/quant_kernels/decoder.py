@@ -89,9 +89,8 @@ class Decoder:
         weights = [weight for block in self._blocks for weight in block.weights]
         heads, shared = (weight.tiles * TILE // self._head_width for weight in weights[:2])
         capacity = -(-len(turns) // TILE) * TILE
-        cache = torch.empty(
-            len(self._blocks), shared, 2, capacity, self._head_width, dtype=torch.half
-        )
+        shape = len(self._blocks), shared, 2, capacity, self._head_width
+        cache = torch.empty(shape, dtype=torch.half)
         sizes = len(self._blocks), self._width, heads, shared, self._head_width, capacity
         widest = max(weight.tiles * TILE for weight in weights)
         steps = max(weight.groups * weight.steps for weight in weights)
@@ -101,14 +100,12 @@ class Decoder:
             hidden, end = embeddings.to(torch.float32, copy=True), position + embeddings.shape[0]
             if hidden.shape[1:] != (self._width,) or end > turns.shape[0]:
                 raise ValueError(f"There is room for [{len(turns) - position}, {self._width}].")
-            hidden, held = hidden.contiguous(), (self._blocks, self._final_gains, cache.data_ptr())
-            model = _Decoder(
-                ctypes.addressof(held[0]), *held[1:], *sizes, widest, steps, self._epsilon
-            )
+            hidden = hidden.contiguous()
+            addresses = ctypes.addressof(self._blocks), self._final_gains, cache.data_ptr()
+            model = _Decoder(*addresses, *sizes, widest, steps, self._epsilon)
             pointers = kernels, ctypes.byref(model), hidden.data_ptr(), turns[position:].data_ptr()
-            if not library.quant_decode(
-                *pointers, position, end - position, torch.get_num_threads()
-            ):
+            threads = torch.get_num_threads()
+            if not library.quant_decode(*pointers, position, end - position, threads):
                 raise MemoryError("no memory for a step's activations")
             position = end
             return hidden

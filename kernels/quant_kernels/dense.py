@@ -36,11 +36,6 @@ def _through_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight.contiguous(), bias, "none", [], "")
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """a [M, K] times b [K, N]."""
-    return linear(a, b.T)
-
-
 def add_outer_products(total: Tensor, a: Tensor, b: Tensor) -> None:
     """total [M, N] += aᵀb for a [tokens, M] and b [tokens, N], with exact float32 products.
 

@@ -102,10 +102,8 @@ class PackedWeight:
         """The matrix, `run_length` rows at a time."""
         length = self.run_length(self.inputs)
         words = length if self.qzeros.is_floating_point() else word_count(length, self.bits)
-        for start, zeros in zip(
-            range(0, self.outputs, length), self.qzeros.split(words, 1), strict=True
-        ):
-            rows = slice(start, start + length)
+        for number, zeros in enumerate(self.qzeros.split(words, 1)):
+            rows = slice(number * length, (number + 1) * length)
             units = None if self.units is None else self.units[rows]
             yield PackedWeight(
                 self.qweight[:, rows], zeros, self.scales[:, rows], self.g_idx, self.bits, units
@@ -118,9 +116,8 @@ class PackedWeight:
             return runs[0]
         whole = replace(runs[0], qweight=torch.cat([run.qweight for run in runs], dim=1))
         units = [run.units for run in runs if run.units is not None]
-        scales, zeros = (
-            torch.cat(g) for g in zip(*((r.scales.T, r.zeros().T) for r in runs), strict=True)
-        )
+        scales = torch.cat([run.scales.T for run in runs])
+        zeros = torch.cat([run.zeros().T for run in runs])
         return whole.with_grids(scales, zeros, torch.cat(units) if units else None)
 
     def tensors(self) -> dict[str, Tensor]:

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from quant.console import progress
+from quant.errors import Refusal
 from quant.pipeline.replay import Shell, Stream
 from quant.pipeline.store import Store
 from quant.source.model import Source
+from quant_kernels.dense import is_finite
 
 LogitGradient = Callable[[Tensor], Tensor]  # from each chunk of logits [tokens, vocabulary] in turn
 OUTPUT = ""  # the name of a block's own output, beside those of its matrices
@@ -41,9 +43,8 @@ class Tape:
             with torch.enable_grad():
                 chunk = chunk.detach().requires_grad_()
                 logits = self.shell.leave(chunk[None])[0]
-            return torch.autograd.grad(
-                logits, chunk, gradient_of(logits.detach()).to(logits.dtype)
-            )[0]
+            at_logits = gradient_of(logits.detach()).to(logits.dtype)
+            return torch.autograd.grad(logits, chunk, at_logits)[0]
 
         for batch, hidden in enumerate(self.stream.hidden):
             chunks = [chunk for window in hidden for chunk in window.split(self.shell.chunk_length)]
@@ -96,6 +97,12 @@ def fisher_flows(
         yield index, batches(index)
 
 
+def check_gradients(source: Source, index: int, sums: Iterable[Tensor]) -> None:
+    """Refuse if anything that was summed from a block's flows has overflowed."""
+    if not all(map(is_finite, sums)):
+        raise Refusal(f"The gradients in {source.block_names[index]} overflow. Use dtype=float32.")
+
+
 @contextmanager
 def _watching(block: nn.Module, names: Iterable[str]) -> Iterator[dict[str, Flow]]:
     flows: dict[str, Flow] = {}
@@ -122,13 +129,8 @@ class _FisherProbe:
         self._bank = self._signs(min(tokens, 1024), vocabulary)
 
     def _signs(self, *shape: int) -> Tensor:
-        return (
-            torch.randint(2, shape, generator=self._generator)
-            .mul(2)
-            .sub(1)
-            .float()
-            .to(self._device)
-        )
+        bits = torch.randint(2, shape, generator=self._generator)
+        return (2.0 * bits - 1).to(self._device)
 
     def __call__(self, logits: Tensor) -> Tensor:
         p = logits.float().softmax(-1)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 from torch import Tensor, nn
@@ -39,7 +39,8 @@ def quantize_block(
 ) -> dict[str, solver.Solution]:
     """The solution for each of the block's matrices, by full name. Moves `streams` past it."""
     source, method, layout = plan.source, plan.method, plan.blocks[index]
-    block, prefix, guide = source.block(index), source.block_names[index], read_guide(plan, index)
+    block, prefix = source.block(index), source.block_names[index]
+    guide = read_guide(plan, index)
     stages = [s for s in layout.stages if any(f"{prefix}.{name}" in plan.schemes for name in s)]
     solutions: dict[str, solver.Solution] = {}
 
@@ -48,12 +49,13 @@ def quantize_block(
         weights = {f"{prefix}.{name}": _layer(block, name).weight for name in names}
         if streams and not statistics:
             fallbacks.add("rtn", f"No token reached {some(weights)}: rounded to nearest.")
-        fold, fishers = plan.fold(index, stage), [guide.fisher(name) for name in names]
+        fold = plan.fold(index, stage)
         ties = fold.channels if fold else None
+        fishers = [guide.fisher(name) for name in names]
         solutions.update(solve_stage(plan, weights, statistics, fallbacks, ties, fishers))
 
-    def replace_weights(names: Sequence[str]) -> None:
-        for name in names:
+    def replace_weights(*solved: Stage) -> None:
+        for name in chain(*solved):
             if solution := solutions.get(f"{prefix}.{name}"):
                 _layer(block, name).weight = solution.weight(source.runtime.dtype)
 
@@ -65,27 +67,27 @@ def quantize_block(
     with ExitStack() as paused:
         original = None
         if streams.original:
-            original = Passes(
-                source.twin(block), index, layout, streams.original, streams.keep, True
-            )
+            twin = source.twin(block)
+            original = Passes(twin, index, layout, streams.original, streams.keep, past=True)
             paused.callback(original.restart)
         own = Passes(block, index, layout, streams.quantized, streams.keep)
         paused.callback(own.restart)
         gatherer = Gatherer(own, original if method.target else None, guide, streams.first_weight)
         for stage, found in _statistics(plan, index, stages, gatherer, streams.room, fallbacks):
             solve(stage, found.pop(stage, None))
-            replace_weights(stage if method.true_sequential else ())
-        replace_weights([] if method.true_sequential else [n for stage in stages for n in stage])
+            if method.true_sequential:
+                replace_weights(stage)
+        if not method.true_sequential:
+            replace_weights(*stages)
 
         if original:
             original.finish()
         if original and method.tuning and solutions:
             own.restart()
             wanted = original.stream.hidden
-            solutions |= tune_block(
-                plan, method.tuning, index, solutions, own.stream, wanted, guide
-            )
-            replace_weights([name for stage in stages for name in stage])
+            tuned = tune_block(plan, method.tuning, index, solutions, own.stream, wanted, guide)
+            solutions.update(tuned)
+            replace_weights(*stages)
         own.finish()
     return solutions
 
@@ -115,9 +117,11 @@ def _statistics(
             fallbacks.add("memory", f"Matrices with {shape[1]:,} inputs are solved on the host.")
 
     for mixture, run in groupby(stages, plan.blocks[index].mixtures.get):
-        routing, members = gatherer.routing(mixture) if mixture else None, list(run)
+        routing = gatherer.routing(mixture) if mixture else None
         one_by_one = routing or plan.method.true_sequential
-        for together in [[stage] for stage in members] if one_by_one else [members]:
+        members = list(run)
+        turns = [[stage] for stage in members] if one_by_one else [members]
+        for together in turns:
             if routing:
                 found = routing.stage(together[0], where[together[0]].summing)
             else:

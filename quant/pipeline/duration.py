@@ -32,7 +32,8 @@ def _operations(
     length, config = windows.shape[1], model.skeleton.config.get_text_config()
     chosen = getattr(config, "num_experts_per_tok", None) or 1
     experts = max((each.num_experts for each in mixtures(model.skeleton).values()), default=1)
-    forward, sums, solver = 2.0 * length * model.width * len(model.block_names), 0.0, 0.0
+    forward = 2.0 * length * model.width * len(model.block_names)  # attention, for one token
+    sums = solver = 0.0
     for name, (m, n) in model.block_shapes.items():
         reached = min(chosen / experts, 1) if ".experts." in name else 1
         own = 0.6 if n == model.width else 1  # q, k and v share their sums, as do gate and up
@@ -52,12 +53,10 @@ def _operations(
 
 def _solver_operations(n: int, method: Method) -> tuple[float, float]:
     """For a Hessian [n, n], and for each row that is solved on it."""
-    each_weight = ELEMENTWISE * (3 if hasattr(method.grid, "candidates") else 1)
+    each_weight = ELEMENTWISE * (3 if method.searches_grids else 1)
     if method.rounding is None:
         return 0, each_weight * n
-    factorings = (
-        1 + bool(method.scaling) + bool(method.target) + 2 * hasattr(method.order, "copies")
-    )
+    factorings = 1 + bool(method.scaling) + bool(method.target) + 2 * method.order_copies_hessian
     products = 3 + 4 * bool(method.target) + 12 * bool(method.refinement) + 2 * bool(method.gain)
     return factorings * n**3 / 3, products * n * n + each_weight * n
 
@@ -66,8 +65,8 @@ def _waiting(model: Outline, method: Method, processes: int) -> float:
     """The seconds that a GPU spends going column by column."""
     if model.runtime.device.type != "cuda" or method.rounding is None:
         return 0
-    sweeps = 1 + 2 * bool(method.refinement) + 4 * hasattr(method.grid, "candidates")
-    pivots = 0.6 * PIVOT_SECONDS * hasattr(method.order, "copies")
+    sweeps = 1 + 2 * bool(method.refinement) + 4 * method.searches_grids
+    pivots = 0.6 * PIVOT_SECONDS * method.order_copies_hessian
     at_once = elements_at_once("cuda") * processes
     return sum(
         n * (pivots + sweeps * -(-m * n // at_once) * COLUMN_SECONDS)

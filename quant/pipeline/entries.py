@@ -35,12 +35,10 @@ def packed_weight(plan: Plan, name: str, tensors: Mapping[str, Tensor]) -> Packe
 
 def to_records(plan: Plan, index: int, solutions: dict[str, Solution]) -> list[dict[str, Any]]:
     """The `layers` of results.json."""
-    in_block = index < len(plan.blocks)
-    writers = (
-        {f"{plan.source.block_names[index]}.{name}" for name in plan.blocks[index].writers}
-        if in_block
-        else ()
-    )
+    writers = []
+    if index < len(plan.blocks):
+        prefix = plan.source.block_names[index]
+        writers = [f"{prefix}.{name}" for name in plan.blocks[index].writers]
     return [
         {
             "name": name,
@@ -72,16 +70,13 @@ def read_entry(plan: Plan, index: int) -> Entry:
 
 def read_solutions(plan: Plan, index: int) -> dict[str, Solution]:
     """A journaled block's solutions, on the model's device."""
-    entry, solutions = read_entry(plan, index), {}
-    tensors = {
-        name: tensor.to(plan.source.runtime.device) for name, tensor in entry.tensors.items()
-    }
+    entry, device = read_entry(plan, index), plan.source.runtime.device
+    tensors = {name: tensor.to(device) for name, tensor in entry.tensors.items()}
+    solutions = {}
     for layer in entry.record["layers"]:
         name = layer["name"]
-        packed = packed_weight(plan, name, tensors)
-        solutions[name] = Solution(
-            Quantized.unpack(packed), tensors.get(f"{name}.{FACTORS}"), layer["error"]
-        )
+        quantized = Quantized.unpack(packed_weight(plan, name, tensors))
+        solutions[name] = Solution(quantized, tensors.get(f"{name}.{FACTORS}"), layer["error"])
     return solutions
 
 

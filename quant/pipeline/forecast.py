@@ -33,7 +33,8 @@ def lay_out(
     model: Outline, windows: Tensor, method: Method, budget: Budget, with_tables: bool = False
 ) -> Layout:
     """Spend a copy of `budget` on the walk over `windows`. Refuses if it falls short."""
-    budget, runtime, streams = replace(budget), model.runtime, 1 + method.follows_float_model
+    budget, runtime = replace(budget), model.runtime
+    streams = 1 + method.follows_float_model
     peaks = needs.quantizing(model, windows, method, budget.gpu, with_tables)
     room = budget.gpu - needs.holding(model, method) - needs.passing(model, windows, method)
     budget.reserve(peaks["cuda"], "Quantizing", "cuda")
@@ -45,9 +46,8 @@ def lay_out(
     batches = -(-len(windows) // runtime.batch_size(length)) + 1  # and the openings
     if budget.allowance < math.inf and runtime.device.type == "cpu":
         batches = min(batches, LEAST_TOKENS // runtime.batch_size(length) // length + 2)
-    keep = budget.hold(
-        streams * needs.paused_pass(model, windows), batches * method.true_sequential
-    )
+    wanted = batches if method.true_sequential else 0
+    keep = budget.hold(streams * needs.paused_pass(model, windows), wanted)
     return Layout(places, keep, room, budget)
 
 
@@ -68,7 +68,8 @@ def memory(
     ends = [lay_out(model, windows, method, start, choice.packs_tables(model)).left]
 
     def step(count: int, purpose: str, *activations: int) -> None:
-        ends.append(budget := replace(start))
+        budget = replace(start)
+        ends.append(budget)
         budget.reserve(count, purpose)
         for each in activations:
             budget.place(each)
@@ -77,10 +78,10 @@ def memory(
     if method.guidance:
         step(needs.differentiating(model, windows), "Measuring gradients")
     if method.distillation:  # for each scale a knob, its gradient and Adam's two moments
-        scales = sum(
-            model.shapes[k][0] * s.group_count(model.shapes[k][1])
-            for k, s in choice.schemes.items()
-        )
+        scales = 0
+        for name, scheme in choice.schemes.items():
+            outputs, inputs = model.shapes[name]
+            scales += outputs * scheme.group_count(inputs)
         step(needs.differentiating(model, windows) + 16 * scales, "Distilling")
     if config.bpw:
         step(needs.measuring_widths(model, windows), "Measuring widths")

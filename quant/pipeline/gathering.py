@@ -46,7 +46,9 @@ class Gatherer:
         own, original, method = self.own, self.original, self.guide.method
         layer: Any = own.block.get_submodule(stage[0])
         x = original.inputs(batch, stage[0]) if original else None
-        x, gap = x if x is not None and x.shape == y.shape else None, None
+        if x is not None and x.shape != y.shape:
+            x = None
+        gap = None
         weights = torch.ones(len(y), device=y.device) if method.weighting else None
         if stage[0] in own.layout.writers and (method.weighting or method.follows_residual):
             before = own.residual(batch)
@@ -76,10 +78,8 @@ class Gatherer:
                 y, index, weights = arguments
                 routing.y.append(y.clone())
                 routing.choices.append((index, weights.float()))
-                if (
-                    self.original
-                    and (x := self.original.inputs(batch, f"{mixture}.tap")) is not None
-                ):
+                x = self.original.inputs(batch, f"{mixture}.tap") if self.original else None
+                if x is not None:
                     routing.x.append(x.clone())
             self._release(batch)
         return routing
@@ -97,7 +97,8 @@ class Routing:
 
     def stage(self, stage: Stage, place: torch.device) -> dict[Stage, Statistics]:
         """The statistics of one expert's stage, on the tokens that were sent to it, if any were."""
-        found, own, original = None, self.gatherer.own, self.gatherer.original
+        own, original = self.gatherer.own, self.gatherer.original
+        found = None
         number = int(stage[0].split(".")[-2])
         for batch, (index, shares) in enumerate(self.choices):
             tokens, slots = (index == number).nonzero(as_tuple=True)

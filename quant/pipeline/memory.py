@@ -120,10 +120,12 @@ class Budget:
         """What is free now. `fresh` is before any work, and allows for the libraries' first use."""
         trim()
         host = min(config.max_memory or sys.maxsize, _host_limit()) - resident_bytes()
-        gpu = _gpu_room(config, runtime.device) if runtime.device.type == "cuda" else 0
-        host, gpu = host - fresh * LIBRARIES, gpu - bool(gpu) * GPU_SLACK
+        if fresh:
+            host -= LIBRARIES
+        gpu = _gpu_room(config, runtime.device) - GPU_SLACK if runtime.device.type == "cuda" else 0
         allowance = math.inf if config.max_memory else ALLOWANCE * runtime.dtype.itemsize
-        return cls(runtime, host, gpu, allowance, fresh, int(MARGIN * (config.max_memory or 0)))
+        margin = int(MARGIN * (config.max_memory or 0))
+        return cls(runtime, host, gpu, allowance, refuses=fresh, margin=margin)
 
     @property
     def on_device(self) -> int:
@@ -143,14 +145,18 @@ class Budget:
                 f"{size(max(free, 0))}. Raise {key} or free some memory; a lower seqlen or "
                 "eval.seqlen, and method=gptq, need less."
             )
-        self.gpu, self.host = self.gpu - count * on_gpu, self.host - count * (not on_gpu)
+        if on_gpu:
+            self.gpu -= count
+        else:
+            self.host -= count
 
     def place(self, count: int) -> torch.device | None:
         """The fastest place with room for `count` bytes of activations; None is the disk."""
         if self.runtime.device.type == "cuda" and self.hold(count, 1):
             return self.runtime.device
         if self.runtime.keeps_activations and count <= min(self._spare, self.allowance / 12):
-            self.host, self.allowance = self.host - count, self.allowance - count
+            self.host -= count
+            self.allowance -= count
             return torch.device("cpu")
         return None
 

@@ -64,17 +64,15 @@ def describe(method: Method) -> dict[str, Any]:
     """All that the method does, defaults included. What is switched off is left out."""
     described = {}
     for field in fields(method):
-        value = getattr(method, field.name)
-        if field.name in _DUTIES and value is not None:
-            kind = type(value)
-            plain = bool | int | float | str | list | tuple
-            arguments = {
-                k: v for k, v in getattr(value, "__dict__", {}).items() if isinstance(v, plain)
-            }
-            module = (
-                "quant.solver" if kind.__module__.startswith("quant.solver.") else kind.__module__
-            )
-            value = {"_target_": f"{module}.{kind.__qualname__}", **arguments}
-        if value is not None:
-            described[field.name] = value
+        if (value := getattr(method, field.name)) is not None:
+            described[field.name] = _describe_part(value) if field.name in _DUTIES else value
     return described
+
+
+def _describe_part(part: Any) -> dict[str, Any]:
+    """Its class and plain attributes. Ours go by their public names, whichever file they are in."""
+    kind = type(part)
+    module = "quant.solver" if kind.__module__.startswith("quant.solver.") else kind.__module__
+    plain = bool | int | float | str | list | tuple
+    arguments = {k: v for k, v in getattr(part, "__dict__", {}).items() if isinstance(v, plain)}
+    return {"_target_": f"{module}.{kind.__qualname__}", **arguments}

@@ -1,5 +1,6 @@
 """Estimates, in bytes, of the memory that each step needs, from the model's outline alone."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 
 import torch
@@ -26,19 +27,16 @@ def block(model: Outline) -> int:
 
 def shell(model: Outline, end: str = "both") -> int:
     """What lies outside the blocks, with the stored copy of a table that changes its type."""
-    tensors = model.outer_tensors(end)
-    sizes = [
-        t.nbytes
-        for k, t in tensors.items()
-        if not (model.is_tied and k == f"{model.head_name}.weight")
-    ]
+    shared = f"{model.head_name}.weight" if model.is_tied else None
+    sizes = [tensor.nbytes for name, tensor in model.outer_tensors(end).items() if name != shared]
     return sum(sizes) + (max(sizes, default=0) // 2 if model.runtime.converts_on_device else 0)
 
 
 def whole(source: Source, copies: int = 2) -> int:
     """The entire model. A packed layer holds two `copies`: as stored, and for its kernel."""
+    weights = source.weights
     floats = sum(
-        v.nbytes for k, v in source.weights.expected.items() if k not in source.weights.aliases
+        weights.expected[name].nbytes for name in weights.expected.keys() - weights.aliases
     )
     return floats + (copies * source.packed.nbytes() + block(source) if source.packed else 0)
 
@@ -77,13 +75,13 @@ def sums(shape: tuple[int, int], method: Method) -> int:
 def solving(shape: tuple[int, int], method: Method, device: torch.device) -> int:
     """The most that the solver holds for a matrix (outputs, inputs), its statistics included."""
     m, n = shape
-    rows = 4 * (9 * min(m * n, elements_at_once(device.type)) + 4 * min(n, WIDTH) * n)
-    in_place = (
-        method.factors_in_place and not method.scaling and not hasattr(method.order, "copies")
-    )
-    factors = 0 if in_place or method.rounding is None else 1 + (bool(method.target) and m >= n)
-    targets = (bool(method.target) and m >= n) + (3 if method.guidance else 0)
-    return sums(shape, method) + 4 * (factors * n * n + targets * m * n) + 2 * m * n + rows
+    scratch = 4 * (9 * min(m * n, elements_at_once(device.type)) + 4 * min(n, WIDTH) * n)
+    has_shift = bool(method.target) and m >= n  # a wide matrix's shift takes the place of its sums
+    in_place = method.factors_in_place and not method.scaling and not method.order_copies_hessian
+    squares = 0 if in_place or method.rounding is None else 1 + has_shift
+    targets = has_shift + (3 if method.guidance else 0)
+    codes = 2 * m * n
+    return sums(shape, method) + 4 * (squares * n * n + targets * m * n) + codes + scratch
 
 
 @dataclass(frozen=True)
@@ -104,9 +102,8 @@ def placement(model: Outline, shape: tuple[int, int], method: Method, room: floa
 
 def holding(model: Outline, method: Method) -> int:
     """A block that is being quantized: its weights for each stream, and its codes."""
-    return (1 + method.follows_float_model) * block(model) + block(
-        model
-    ) // model.runtime.dtype.itemsize
+    codes = block(model) // model.runtime.dtype.itemsize
+    return (1 + method.follows_float_model) * block(model) + codes
 
 
 def passing(model: Outline, windows: Tensor, method: Method) -> int:
@@ -129,11 +126,9 @@ def quantizing(
     model: Outline, windows: Tensor, method: Method, room: float, with_tables: bool = False
 ) -> dict[str, int]:
     """The peak on the `cpu` and on `cuda`, without stored activations. A GPU has `room` in all."""
-    kind, weights, batch = (
-        model.runtime.device.type,
-        holding(model, method),
-        passing(model, windows, method),
-    )
+    kind = model.runtime.device.type
+    weights = holding(model, method)
+    batch = passing(model, windows, method)
     peaks = {"cpu": 0, "cuda": 0} | {kind: shell(model, "front") + block(model)}
     if method.tuning:
         peaks[kind] = max(peaks[kind], weights + tuning(model, windows))
@@ -147,14 +142,18 @@ def quantizing(
         steps.append((shell(model, "back") + packing, *table(model, method)))
 
     for held, shape, parts in steps:
-        where, summed = placement(model, shape, parts, room - held - batch), sums(shape, parts)
-        solved = solving(shape, parts, where.solving) - (0 if windows.numel() else summed)
-        for each in peaks:  # sums are made while a batch passes, and solved when none does
-            summing = (each == kind) * batch + (
-                each == where.summing.type and windows.numel() > 0
-            ) * summed
-            work = max(summing, (each == where.solving.type) * solved)
-            peaks[each] = max(peaks[each], (each == kind) * (held + others) + work)
+        where = placement(model, shape, parts, room - held - batch)
+        summed = sums(shape, parts)
+        solved = solving(shape, parts, where.solving)
+        if not windows.numel():
+            summed, solved = 0, solved - summed
+        # Sums are made while a batch passes, and solved when none does.
+        while_summing = Counter({kind: held + others + batch})
+        while_summing[where.summing.type] += summed
+        while_solving = Counter({kind: held + others})
+        while_solving[where.solving.type] += solved
+        for each in peaks:
+            peaks[each] = max(peaks[each], while_summing[each], while_solving[each])
     return peaks
 
 

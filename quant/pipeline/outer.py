@@ -22,7 +22,8 @@ def quantize_outer(
     tables = source.embedding_name, *source.lookups, source.head_name
     for name in filter(plan.schemes.__contains__, tables):
         shell = Shell(source, "back" if name == source.head_name else "front")
-        weight, found = shell.model.get_parameter(f"{name}.weight").data, {}
+        weight = shell.model.get_parameter(f"{name}.weight").data
+        found = {}
         is_shared = name == source.embedding_name and source.is_tied and not plan.unties()
         if stream and (name == source.head_name or is_shared):
             room = Budget.measure(plan.config, source.runtime).gpu

@@ -17,11 +17,9 @@ from quant.tensor_files import cached
 
 def check_own_text(plan: Plan) -> None:
     """Refuse `dataset=self` if the text is still to be written, and cannot be."""
-    if (
-        plan.calibration.dataset == "self"
-        and not plan.journal.holds(0, "text")
-        and (reason := _obstacle(plan))
-    ):
+    if plan.calibration.dataset != "self" or plan.journal.holds(0, "text"):
+        return
+    if reason := _obstacle(plan):
         raise Refusal(
             f"dataset=self {reason}. Use dataset=c4, dataset=wikitext2, or your own text with "
             "dataset.path=FILE."

@@ -1,5 +1,6 @@
 """What a run will do, as preflight has settled it."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
@@ -47,10 +48,12 @@ class Plan:
     def fold(self, index: int, stage: Stage) -> Fold | None:
         """Where a stage's inputs are scaled. A matrix that is left in float is left untouched."""
         fold = self.blocks[index].folds.get(stage)
-        touched = {*stage, fold.producer} & self.source.matrices(index).keys() if fold else ()
-        prefix = self.source.block_names[index]
-        if fold and fold.producer in touched and self.choice.default.storage.shares_rows:
+        if fold is None:
             return None
+        touched = {*stage, fold.producer} & self.source.matrices(index).keys()
+        if fold.producer in touched and self.choice.default.storage.shares_rows:
+            return None
+        prefix = self.source.block_names[index]
         return fold if all(f"{prefix}.{name}" in self.schemes for name in touched) else None
 
     def unties(self) -> bool:
@@ -60,18 +63,14 @@ class Plan:
     def float_names(self) -> set[str]:
         """The tensors that the checkpoint holds in float."""
         weights = self.source.weights
-        return (
-            weights.expected.keys() - weights.aliases - {f"{name}.weight" for name in self.schemes}
-        )
+        packed = {f"{name}.weight" for name in self.schemes}
+        return weights.expected.keys() - weights.aliases - packed
 
     def stored_bits(self) -> int:
         return self.choice.stored_bits(self.source)
 
     def weight_count(self) -> int:
-        return sum(
-            outputs * inputs
-            for outputs, inputs in map(self.source.shapes.__getitem__, self.schemes)
-        )
+        return sum(math.prod(self.source.shapes[name]) for name in self.schemes)
 
     def summary(self) -> dict[str, Any]:
         weights = self.source.weights

@@ -78,13 +78,14 @@ def _checked(
     if not (method and choice):
         return None
 
-    expected = (
-        method if config.bpw else replace(method, distillation=methods.distillation(method, choice))
-    )
+    expected = method  # with `bpw`, the widths are not known yet
+    if not config.bpw:
+        expected = replace(method, distillation=methods.distillation(method, choice))
     tests = [each.windows for each in (test_sets or {}).values()]
-    tokens, packed = calibration or Calibration.empty(), choice.stored_bits(model) // 8
+    tokens = calibration or Calibration.empty()
     peaks = attempt(forecast.memory, config, model, expected, tokens, tests, choice)
     if not (source and calibration and test_sets is not None):
+        packed = choice.stored_bits(model) // 8
         attempt(_check_disk, out, 2 * packed)
         return None
     identity = _identity(config, source, method, choice, calibration)

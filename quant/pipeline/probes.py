@@ -76,28 +76,32 @@ def probe(block: nn.Module, call: Call, hidden: Tensor, with_folds: bool) -> Blo
     for name in [*seen.inputs, *(name for name in matrices if name not in seen.inputs)]:
         key = id(seen.inputs[name]) if name in seen.inputs and name not in experts else name
         by_input[key] = (*by_input.get(key, ()), name)
-    stages = [stage for stage in by_input.values() if stage[0] not in experts]
-    folds: dict[Stage, Fold] = {}
-    for stage in stages if with_folds else []:
-        taken = {fold.producer for fold in folds.values()}
-        found = (f for f in _candidates(block, stage, seen, trace) if f.producer not in taken)
-        if fold := next((f for f in found if _is_harmless(block, stage, f, seen, trace)), None):
-            folds[stage] = fold
-    alone = {stage[0] for stage in by_input.values() if len(stage) == 1}
     with watching_weights(block, matrices) as bypassed:
         call.run(block, hidden.float().clone())
 
-    stages = []
+    stages: list[Stage] = []
+    folds: dict[Stage, Fold] = {}
     owners: dict[Stage, str] = {}
     for stage in by_input.values():
-        parts = (
-            _expert_stages(stage[0], experts[stage[0]]) if stage[0] in experts else {stage: None}
-        )
-        stages += parts
-        owners |= dict.fromkeys(parts, stage[0]) if stage[0] in experts else {}
-        folds |= {part: fold for part, fold in parts.items() if fold and with_folds}
-    writers = [name for name in _writers(seen) if name in alone]
+        if stage[0] in experts:
+            found = _expert_stages(stage[0], experts[stage[0]])
+            owners |= dict.fromkeys(found, stage[0])
+        else:
+            taken = {fold.producer for fold in folds.values()}
+            found = {stage: _find_fold(block, stage, taken, seen, trace) if with_folds else None}
+        stages += found
+        folds |= {each: fold for each, fold in found.items() if fold and with_folds}
+    writers = [name for name in _writers(seen) if (name,) in by_input.values()]
     return BlockPlan(stages, writers, folds, sorted(bypassed), owners)
+
+
+def _find_fold(
+    block: nn.Module, stage: Stage, taken: set[str], seen: _Trace, trace: Callable[[], _Trace]
+) -> Fold | None:
+    for fold in _candidates(block, stage, seen, trace):
+        if fold.producer not in taken and _is_harmless(block, stage, fold, seen, trace):
+            return fold
+    return None
 
 
 class _Opaque(nn.Module):
@@ -133,11 +137,9 @@ def _expert_stages(prefix: str, experts: Experts) -> dict[Stage, Fold | None]:
     stages: dict[Stage, Fold | None] = {}
     for expert in range(experts.num_experts):
         readers = tuple(f"{prefix}.{expert}.{name}" for name in experts.readers)
-        fold = (
-            Fold(readers[-1], torch.arange(experts.inner_width), 0.0)
-            if experts.has_plain_gate
-            else None
-        )
+        fold = None
+        if experts.has_plain_gate:
+            fold = Fold(readers[-1], torch.arange(experts.inner_width), 0.0)
         stages |= {readers: None, (f"{prefix}.{expert}.{experts.writer}",): fold}
     return stages
 

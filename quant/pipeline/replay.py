@@ -135,9 +135,9 @@ class Shell:
         """
         stream = Stream(store, {})
         batches = [*windows.split(self.source.runtime.batch_size(windows.shape[1]))]
-        for tokens in batches + (
-            [] if openings is None or not len(openings) else [openings[:, None]]
-        ):
+        if openings is not None and len(openings):
+            batches.append(openings[:, None])
+        for tokens in batches:
             hidden, calls = self.enter(tokens)
             store.append(hidden)
             stream.calls.setdefault(tokens.shape, calls)

@@ -31,9 +31,8 @@ def encode_prompt(source: Outline, prompt: str, chat: bool = False) -> list[int]
     """The prompt's tokens, which leave room for at least one more."""
     tokenizer = source.tokenizer
     prompt = prompt.encode("utf-8", "replace").decode()  # arguments may hold undecodable bytes
-    ids = encode_document(
-        tokenizer, [{"role": "user", "content": prompt}] if chat else prompt, True
-    )
+    document = [{"role": "user", "content": prompt}] if chat else prompt
+    ids = encode_document(tokenizer, document, True)
     if not ids and tokenizer.bos_token_id is None:
         raise Refusal("The prompt is empty, and this model has no BOS token to start from.")
     ids = ids or [tokenizer.bos_token_id]
@@ -58,9 +57,11 @@ def _runnable(
     fallbacks.add(
         "memory", "The model does not fit in memory, so it generates slowly, from the disk."
     )
-    return source.shell(
-        lambda index, *args, **kwargs: source.own_block(index)(*args, **kwargs)
-    ), False
+
+    def from_disk(index: int, *args: Any, **kwargs: Any) -> Any:
+        return source.own_block(index)(*args, **kwargs)
+
+    return source.shell(from_disk), False
 
 
 def _room(source: Source, prompt: list[int], wanted: int, fallbacks: Fallbacks) -> int:
@@ -85,9 +86,8 @@ def samples(
         found = _samples(source.on(runtime), settings, config, fallbacks)
         if reference:
             release()
-            _add_first_differences(
-                found, reference.on(replace(runtime, dtype=reference.runtime.dtype))
-            )
+            in_own_type = replace(runtime, dtype=reference.runtime.dtype)
+            _add_first_differences(found, reference.on(in_own_type))
         return found
 
     return with_retreats(work, source.runtime, sys.maxsize, "Sampling", fallbacks)

@@ -77,10 +77,14 @@ def score_all(
             return _score(model.on(runtime), theirs, windows, name, config, scratch, fallbacks)
 
         scores = with_retreats(score, model.runtime, windows.shape[1], "Scoring", fallbacks)
-        counts = {"tokens": windows.numel(), "windows": len(windows), "seqlen": windows.shape[1]}
-        results[name] = (
-            scores | counts | {"fingerprint": tensor_digest(windows)} | test_set.protocol
-        )
+        results[name] = {
+            **scores,
+            "tokens": windows.numel(),
+            "windows": len(windows),
+            "seqlen": windows.shape[1],
+            "fingerprint": tensor_digest(windows),
+            **test_set.protocol,
+        }
     return results
 
 
@@ -96,9 +100,9 @@ def _score(
     release()
     budget, device = Budget.measure(config, model.runtime), model.runtime.device
     budget.reserve(needs.scoring(model, windows), "Scoring")
-    own, theirs = (
-        Store(budget.place(needs.hidden(model, windows)), device, scratch) for _ in range(2)
-    )
+    size = needs.hidden(model, windows)
+    own = Store(budget.place(size), device, scratch)
+    theirs = Store(budget.place(size), device, scratch)
     _run_blocks(model, windows, own, name)
     if reference:
         _baseline(reference, windows, theirs, f"{name}, reference", fallbacks)

@@ -42,9 +42,8 @@ class Store:
         if self.place is not None:
             return like[rows.to(self.place)].to(self.device)
         self._file.flush()
-        mapped = np.memmap(
-            self._file, np.uint8, "r", self._offsets[index], (len(like), like[0].nbytes)
-        )
+        shape = len(like), like[0].nbytes
+        mapped = np.memmap(self._file, np.uint8, "r", self._offsets[index], shape)
         found = torch.from_numpy(np.array(mapped[rows.cpu().numpy()])).view(like.dtype)
         return found.view(len(rows), *like.shape[1:]).to(self.device)
 

@@ -56,9 +56,8 @@ def survey(source: Source, with_folds: bool) -> list[BlockPlan]:
 
     logits = shell.run(tokens, watch)
     replayed = torch.stack([torch.cat(list(shell.logits(window))) for window in expected])
-    _check_same(
-        logits, replayed, dtype, "the logits", in_order=len(plans) == len(source.block_names)
-    )
+    has_all = len(plans) == len(source.block_names)
+    _check_same(logits, replayed, dtype, "the logits", in_order=has_all)
     return plans
 
 

@@ -22,7 +22,8 @@ from quant_eval.generation import decode, stepper
 from quant_eval.plots import plot_benchmarks
 from quant_kernels import benchmark
 
-SCHEMA, _ROUNDS = 1, 3
+SCHEMA = 1  # of bench.json
+_ROUNDS = 3
 
 
 def run_benchmarks(config: BenchConfig) -> dict[str, Any]:
@@ -74,7 +75,8 @@ def _decoding(sources: list[Source], count: int) -> list[dict[str, Any]]:
     first = None
     for name, model in progress(routes, "Decoding"):
         runs = [_follow(model, text, count) for _ in range(_ROUNDS)]
-        prompt, rest = (statistics.median(float(run[k]) for run in runs) for k in (0, 1))
+        prompt = statistics.median(run[0] for run in runs)
+        rest = statistics.median(run[1] for run in runs)
         rows.append(
             {
                 "name": name,

@@ -44,9 +44,8 @@ def _tunable(
                 start, scheme = solution.quantized, plan.schemes[name]
                 if name not in knobs:
                     codes = zeros(start.codes.shape) if with_codes else None
-                    knobs[name] = Knobs(
-                        scheme.bits, zeros(start.scales.shape), factors, ties, codes
-                    )
+                    scales = zeros(start.scales.shape)
+                    knobs[name] = Knobs(scheme.bits, scales, factors, ties, codes)
                 bias: Any = block.get_submodule(local).bias
                 block.set_submodule(local, TunableMatrix(solution, scheme, knobs[name], bias))
     return block
@@ -59,20 +58,21 @@ def _tuned(block: nn.Module, prefix: str) -> dict[str, Solution]:
 
 def _shuffled(batches: list[int], passes: float, seed: int) -> list[int]:
     generator = torch.Generator().manual_seed(seed)
-    order = [
-        batches[i]
-        for _ in range(math.ceil(passes))
-        for i in torch.randperm(len(batches), generator=generator)
-    ]
-    return order[: min(team.gather(math.ceil(passes * len(batches))))]  # processes step together
+    order = []
+    for _ in range(math.ceil(passes)):
+        order += [batches[i] for i in torch.randperm(len(batches), generator=generator)]
+    steps = min(team.gather(math.ceil(passes * len(batches))))  # processes step together
+    return order[:steps]
 
 
 def _pool_gradients(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     """The gradients, summed over all processes."""
     knobs = [knob for group in optimizer.param_groups for knob in group["params"]]
-    for knob in knobs if team.size() > 1 else ():
-        knob.grad = torch.zeros_like(knob) if knob.grad is None else knob.grad
-        team.add_up(knob.grad)
+    if team.size() > 1:
+        for knob in knobs:
+            if knob.grad is None:
+                knob.grad = torch.zeros_like(knob)
+            team.add_up(knob.grad)
     return [knob.grad for knob in knobs if knob.grad is not None]
 
 
@@ -91,29 +91,30 @@ def tune_block(
     """
     knobs: dict[str, Knobs] = {}
     block = _tunable(plan, index, solutions, knobs, with_codes=tuning.code_rate > 0)
-    fisher = guide.fisher(OUTPUT)
-    metric = (
-        None
-        if fisher is None
-        else (fisher / fisher.diagonal().mean()).to(plan.source.runtime.dtype)
-    )
-
+    metric = guide.fisher(OUTPUT)
+    if metric is not None:
+        metric = (metric / metric.diagonal().mean()).to(plan.source.runtime.dtype)
     spans = inputs.token_spans()
 
     def loss(batch: int) -> Tensor:
+        """The mean over tokens of e S eᵀ, for the weighted error e of the block's output."""
         target = wanted[batch].flatten(0, -2)
         error = inputs.call(batch, index).run(block, inputs.hidden[batch]).flatten(0, -2) - target
         base = plan.method.weighting.weights(target.float()) if plan.method.weighting else None
         weights = guide.token_weights((OUTPUT,), spans[batch], base)
-        error = error if weights is None else error * (weights / weights.mean()).to(error)[:, None]
-        return ((error if metric is None else error @ metric).float() * error).sum(1).mean()
+        if weights is not None:
+            error = error * (weights / weights.mean()).to(error)[:, None]
+        weighted = error if metric is None else error @ metric
+        return (weighted.float() * error).sum(1).mean()
+
+    def checked_loss() -> float:
+        return sum(team.gather(sum(float(loss(batch)) for batch in checked)))
 
     every = [batch for batch in range(len(inputs)) if not inputs.holds_openings(batch)]
     checked = every[CHECKED_BATCHES - 1 :: CHECKED_BATCHES] or every[-1:]
-    steps = _shuffled(
-        [batch for batch in every if batch not in checked] or checked, tuning.passes, index
-    )
-    before = sum(team.gather(sum(float(loss(batch)) for batch in checked)))
+    trained = [batch for batch in every if batch not in checked] or checked
+    steps = _shuffled(trained, tuning.passes, seed=index)
+    before = checked_loss()
     optimizer, schedule = tuning.optimizer(knobs, len(steps))
     for batch in steps:
         with torch.enable_grad():
@@ -122,7 +123,7 @@ def tune_block(
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-    after = sum(team.gather(sum(float(loss(batch)) for batch in checked)))
+    after = checked_loss()
     gain = 1 - after / before if after < before else 0.0
     result = _tuned(block, plan.source.block_names[index]) if gain else solutions
     return {name: replace(result[name], tuning_gain=gain) for name in solutions}
@@ -156,7 +157,7 @@ def distill(
     for index in range(count):
         load(index)
 
-    steps = _shuffled(list(range(len(batches))), settings.passes, 0)
+    steps = _shuffled(list(range(len(batches))), settings.passes, seed=0)
     optimizer, schedule = settings.optimizer(knobs, len(steps))
     for batch in progress(steps, "Distilling"):
         tape = Tape(shell, batches[batch], partial(Store, place, device, plan.journal.scratch))
@@ -178,6 +179,5 @@ def distill(
 def _kl_gradient(shell: Shell, teacher: Iterator[Tensor], logits: Tensor) -> Tensor:
     """The gradient of KL(p ‖ q) at the student's logits is q − p."""
     with torch.no_grad():
-        return (
-            logits.float().softmax(-1).sub_(shell.leave(next(teacher)[None])[0].float().softmax(-1))
-        )
+        p = shell.leave(next(teacher)[None])[0].float().softmax(-1)
+        return logits.float().softmax(-1).sub_(p)

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
+import torch
+
 from quant import team
 from quant.console import Fallbacks, progress
 from quant.pipeline import entries, methods
@@ -15,7 +17,7 @@ from quant.pipeline.journal import Entry
 from quant.pipeline.memory import Budget
 from quant.pipeline.outer import quantize_outer
 from quant.pipeline.plan import Plan
-from quant.pipeline.replay import Shell
+from quant.pipeline.replay import Shell, Stream
 from quant.pipeline.store import Store
 from quant.pipeline.tune import distill
 
@@ -28,76 +30,72 @@ def walk(
     Yields each entry's record, and whether it was there already. Each of the `fallbacks` from
     `first_note` on goes into the next record.
     """
-    start, count = time.perf_counter(), len(plan.blocks)
+    start = time.perf_counter()
     measure_guides(plan)
     streams = _start(plan, fallbacks)
-    intact, journaled = True, []  # an entry holds only if all those before it do
+    count = len(plan.blocks)
+    is_resuming = True  # an entry holds only if all those before it do
+    journaled = []  # the fallbacks that are in a record already
     for index in chain(progress(range(count), "Quantizing"), [count]):
-        entry = plan.journal.read(index) if intact else None
-        if intact and entry is None:
-            intact = False
-            plan.journal.forget(index)
+        entry = plan.journal.read(index) if is_resuming else None
         if entry is None:
-            entry = _work(plan, index, streams, fallbacks)
+            if is_resuming:
+                plan.journal.forget(index)
+                is_resuming = False
+            if index < count:
+                entry = _block_entry(plan, index, streams, fallbacks)
+            else:
+                entry = _last_entry(plan, streams, fallbacks)
             for note in chain.from_iterable(team.gather(fallbacks.records[first_note:])):
                 fallbacks.add(**note)
-            entry.record["fallbacks"] = [
-                n for n in fallbacks.records[first_note:] if n not in journaled
-            ]
-            entry.record["seconds"] = time.perf_counter() - start
+            notes = [note for note in fallbacks.records[first_note:] if note not in journaled]
+            entry.record.update(fallbacks=notes, seconds=time.perf_counter() - start)
             plan.journal.write(index, entry)
         elif streams and index < count:
             streams.quantized.advance(entries.restored_block(plan, index), index)
             if streams.original:
                 streams.original.advance(plan.source.block(index), index)
         journaled += entry.record["fallbacks"]
-        yield entry.record, intact
+        yield entry.record, is_resuming
         start = time.perf_counter()
-
-
-def _work(plan: Plan, index: int, streams: Streams | None, fallbacks: Fallbacks) -> Entry:
-    if index < len(plan.blocks):
-        solutions = quantize_block(plan, index, streams, fallbacks)
-        return Entry(
-            entries.to_tensors(plan, solutions),
-            {"layers": entries.to_records(plan, index, solutions)},
-        )
-    solutions = quantize_outer(plan, streams.quantized if streams else None, fallbacks)
-    tensors = entries.to_tensors(plan, solutions)
-    if (
-        (settings := methods.distillation(plan.method, plan.choice))
-        and streams
-        and streams.original
-    ):
-        for tuned in distill(plan, settings, streams.original.hidden, fallbacks):
-            tensors |= entries.grid_tensors(plan, tuned)
-    return Entry(tensors, {"layers": entries.to_records(plan, index, solutions)})
 
 
 def _start(plan: Plan, fallbacks: Fallbacks) -> Streams | None:
     """This process's windows at the first block, wherever the memory budget lets them be."""
-    source, method, device = plan.source, plan.method, plan.source.runtime.device
     if not plan.calibration.windows.numel():
         return None
-    layout = lay_out(
-        source,
-        plan.own_windows,
-        method,
-        Budget.measure(plan.config, source.runtime),
-        plan.choice.packs_tables(source),
-    )
+    source, method, device = plan.source, plan.method, plan.source.runtime.device
+    budget = Budget.measure(plan.config, source.runtime)
+    layout = lay_out(source, plan.own_windows, method, budget, plan.choice.packs_tables(source))
     openings, first_weight = None, 1.0
     if method.weighting:
         openings, first_weight = method.weighting.openings(plan.calibration.windows)
         openings = openings[team.share(len(openings))]
-    shell, streams = Shell(source, "front"), []
-    for place in layout.places:
+    shell = Shell(source, "front")
+
+    def stream_at(place: torch.device | None) -> Stream:
         if place != device:
-            fallbacks.add(
-                "memory", f"Calibration activations wait in {place or 'a file'}, to save memory."
-            )
-        streams.append(
-            shell.embed(plan.own_windows, Store(place, device, plan.journal.scratch), openings)
-        )
-    quantized, *original = streams
-    return Streams(quantized, next(iter(original), None), layout.keep, first_weight, layout.room)
+            where = place or "a file"
+            fallbacks.add("memory", f"Calibration activations wait in {where}, to save memory.")
+        return shell.embed(plan.own_windows, Store(place, device, plan.journal.scratch), openings)
+
+    quantized = stream_at(layout.places[0])
+    original = stream_at(layout.places[1]) if method.follows_float_model else None
+    return Streams(quantized, original, layout.keep, first_weight, layout.room)
+
+
+def _block_entry(plan: Plan, index: int, streams: Streams | None, fallbacks: Fallbacks) -> Entry:
+    solutions = quantize_block(plan, index, streams, fallbacks)
+    layers = entries.to_records(plan, index, solutions)
+    return Entry(entries.to_tensors(plan, solutions), {"layers": layers})
+
+
+def _last_entry(plan: Plan, streams: Streams | None, fallbacks: Fallbacks) -> Entry:
+    """The embedding and the head, and any grids that distillation changes in the blocks."""
+    solutions = quantize_outer(plan, streams.quantized if streams else None, fallbacks)
+    tensors = entries.to_tensors(plan, solutions)
+    settings = methods.distillation(plan.method, plan.choice)
+    if settings and streams and streams.original:
+        for tuned in distill(plan, settings, streams.original.hidden, fallbacks):
+            tensors |= entries.grid_tensors(plan, tuned)
+    return Entry(tensors, {"layers": entries.to_records(plan, len(plan.blocks), solutions)})

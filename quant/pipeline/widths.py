@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,10 @@ from torch import Tensor
 from quant import solver
 from quant.console import Fallbacks
 from quant.errors import Refusal
-from quant.pipeline.backward import Flow, fisher_flows
+from quant.pipeline.backward import Flow, check_gradients, fisher_flows
 from quant.pipeline.plan import Plan
 from quant.pipeline.schemes import Choice
-from quant.solver.solve import row_losses
+from quant.solver.nearest import row_losses
 from quant.source.outline import Outline
 from quant.tensor_files import cached, tensor_digest
 
@@ -44,17 +45,13 @@ def _sizes(choice: Choice, source: Outline, bpw: float) -> tuple[np.ndarray, int
     shapes, schemes, target = source.shapes, choice.schemes, choice.target
     if len(target.widths) == 1:
         raise Refusal(f"target={target.name} has one width only. Leave bpw unset.")
-    options = [
-        np.sum(
-            [[target.stored_bits(shapes[k], s) for s in _menu(choice, source, k)] for k in names], 0
-        )
-        for names in _sets(choice)
-    ]
-    sizes = np.array(options, dtype=np.int64).reshape(-1, len(target.widths))
-    fixed = sum(
-        target.stored_bits(shapes[name], schemes[name])
-        for name in schemes.keys() - set(choice.free)
-    )
+    sets = _sets(choice)
+    sizes = np.zeros((len(sets), len(target.widths)), dtype=np.int64)
+    for row, names in zip(sizes, sets, strict=True):
+        for name in names:
+            row += [target.stored_bits(shapes[name], each) for each in _menu(choice, source, name)]
+    ruled = schemes.keys() - set(choice.free)
+    fixed = sum(target.stored_bits(shapes[name], schemes[name]) for name in ruled)
     count = sum(shapes[name][0] * shapes[name][1] for name in schemes)
     least, most = (fixed + sizes[:, [0, -1]].sum(0)) / count
     if not least <= bpw <= most:
@@ -119,24 +116,23 @@ def _measure(plan: Plan, windows: Tensor) -> Tensor:
     To second order that is ½ Σ_t (g_tᵀ E x_t)², which is taken as ½ Σ_i s_i E_i H E_iᵀ, with tokens
     weighted by ‖g_t‖² in H and s_i the share of row i in Σ g². E comes from a quick solve.
     """
-    source, costs = plan.source, dict[str, list[float]]()
+    source = plan.source
+    costs: dict[str, list[float]] = {}
     for index, batches in fisher_flows(source, windows, plan.journal.scratch, "Sensitivity"):
         costs |= _measure_block(plan, index, batches)
-    return torch.tensor([costs[name] for name in source.block_shapes]).double() / (
-        2 * windows.numel()
-    )
+    table = torch.tensor([costs[name] for name in source.block_shapes])
+    return table.double() / (2 * windows.numel())
 
 
 def _measure_block(
     plan: Plan, index: int, batches: Iterable[dict[str, Flow]]
 ) -> dict[str, list[float]]:
-    source, costs = plan.source, dict[str, list[float]]()
+    """Σ_i s_i E_i H E_iᵀ at each width, for each of a block's matrices by full name."""
+    source, device = plan.source, plan.source.runtime.device
     stages, shapes = plan.blocks[index].stages, source.matrices(index)
-    device = source.runtime.device
     # Solving on the fully weighted H would fit its few heavy tokens, and flatter the result.
-    solved_on, judged_on = (
-        {s: solver.Statistics(shapes[s[0]][1], device) for s in stages} for _ in range(2)
-    )
+    solved_on = {stage: solver.Statistics(shapes[stage[0]][1], device) for stage in stages}
+    judged_on = {stage: solver.Statistics(shapes[stage[0]][1], device) for stage in stages}
     squares = {name: torch.zeros(outputs, device=device) for name, (outputs, _) in shapes.items()}
     for flows in batches:
         for stage in (stage for stage in stages if stage[0] in flows):
@@ -146,24 +142,18 @@ def _measure_block(
             judged_on[stage].add(flows[stage[0]].inputs, weights=norms)
             for name in stage:
                 squares[name] += own[name].sum(0)
+    check_gradients(source, index, (sums.hessian().diagonal() for sums in judged_on.values()))
 
     block: Any = source.block(index)
+    prefix = source.block_names[index]
+    costs: dict[str, list[float]] = defaultdict(list)
     for stage in stages:
-        if not judged_on[stage].hessian().diagonal().isfinite().all():
-            raise Refusal(
-                f"The gradients in {source.block_names[index]} overflow. Use dtype=float32."
-            )
         total = sum(float(squares[name].sum()) for name in stage) or 1.0
-        schemes = _menu(plan.choice, source, f"{source.block_names[index]}.{stage[0]}")
-        matrices = [(block.get_submodule(name).weight, s) for name in stage for s in schemes]
-        solved = iter(solver.solve(matrices, solved_on.pop(stage), _QUICK))
-        for name in stage:
-            weight = block.get_submodule(name).weight
-            solutions = [next(solved) for _ in schemes]
-            losses = (
-                row_losses(weight - s.weight(), judged_on[stage].hessian()) for s in solutions
-            )
-            costs[f"{source.block_names[index]}.{name}"] = [
-                float(squares[name] @ loss) / total for loss in losses
-            ]
+        options = list(product(stage, _menu(plan.choice, source, f"{prefix}.{stage[0]}")))
+        matrices = [(block.get_submodule(name).weight, scheme) for name, scheme in options]
+        solutions = solver.solve(matrices, solved_on.pop(stage), _QUICK)
+        for (name, _), solution in zip(options, solutions, strict=True):
+            error = block.get_submodule(name).weight - solution.weight()
+            losses = row_losses(error, judged_on[stage].hessian())
+            costs[f"{prefix}.{name}"].append(float(squares[name] @ losses) / total)
     return costs

@@ -2,6 +2,9 @@
 
 W [m, n] is a weight matrix, Q its quantized form, and H [n, n] the damped second moment of its
 inputs. The solver minimizes L = tr((T − Q) H (T − Q)ᵀ), where for GPTQ the target T is W.
+
+GPTQ itself is statistics.py, curvature.py and rounding.py, on the grids of grid.py. solve.py runs
+them in turn, and each of the other parts that a method may add has a file of its own.
 """
 
 from quant.solver.allocation import allocate
@@ -10,6 +13,8 @@ from quant.solver.curvature import Curvature, NotFinite, SingularHessian, factor
 from quant.solver.gain import Gain, Unbiased
 from quant.solver.grid import Grid, MinMaxGrid, Quantized, Scheme, round_to_nearest
 from quant.solver.guidance import EndLoss
+from quant.solver.method import Method
+from quant.solver.nearest import nearest
 from quant.solver.order import ActOrder, MinPivot, Order
 from quant.solver.refinement import Descent, Refinement
 from quant.solver.rounding import Problem, Rounding, Sweep, TrialSweep
@@ -17,7 +22,7 @@ from quant.solver.scaling import BalancedScaling, Scaling
 from quant.solver.search import SearchGrid
 from quant.solver.shrinkage import SamplingNoise, Shrinkage
 from quant.solver.solution import Solution
-from quant.solver.solve import Method, nearest, solve
+from quant.solver.solve import solve
 from quant.solver.statistics import Statistics
 from quant.solver.storage import Storage, storable
 from quant.solver.target import CorrectedTarget, Target

@@ -11,7 +11,8 @@ def allocate(sizes: np.ndarray, costs: np.ndarray, budget: int) -> list[int]:
     """
     options = sizes.shape[1]
     least_after = sizes.min(1)[::-1].cumsum()[::-1] - sizes.min(1)
-    size, cost, origins = np.zeros(1, np.int64), np.zeros(1), []
+    size, cost = np.zeros(1, np.int64), np.zeros(1)  # of each partial choice
+    origins = []
     for item_sizes, item_costs, reserved in zip(sizes, costs, least_after, strict=True):
         size, cost = (size[:, None] + item_sizes).ravel(), (cost[:, None] + item_costs).ravel()
         kept = np.lexsort((cost, size))

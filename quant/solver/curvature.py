@@ -60,7 +60,8 @@ class Curvature:
 
     def energy(self, rows: Tensor) -> float:
         """‖E Y‖² for E [m, n]: Σ_j D_j ‖(E + E A)_j‖², less the damping's part."""
-        total, rows = -(rows.square().sum(0) @ self.added), rows[:, self.order]
+        total = -(rows.square().sum(0) @ self.added)
+        rows = rows[:, self.order]
         for span in strips(len(self.order)):
             fed = rows[:, span] + linear(rows[:, : span.stop], self.feedback[: span.stop, span].T)
             total += fed.square_().sum(0) @ self.pivots[span]
@@ -88,14 +89,8 @@ def factor(
     damping = damp
     for attempt in range(1, ATTEMPTS + 1):
         added = ((diagonal == 0) * LEAST_PIVOT + damping + shrinkage).to(diagonal) * mean
-        hessian.diagonal().add_(added)
-        try:
-            columns = order.permutation(hessian) if order else torch.arange(len(added))
-            columns = columns.to(added.device)
-            columns = columns if groups is None else by_whole_groups(columns, groups)
-            work = hessian if overwrite else hessian.clone()
-        finally:
-            hessian.diagonal().copy_(diagonal)
+        columns = _columns(hessian, added, order, groups)
+        work = hessian if overwrite else hessian.clone()
         work.diagonal().copy_(diagonal + added)
         permute(work, columns)
         if (pivots := _eliminate(work)) is not None:
@@ -108,14 +103,28 @@ def factor(
     raise SingularHessian(f"singular after {ATTEMPTS} attempts, with damping up to {tried:g}")
 
 
+def _columns(hessian: Tensor, added: Tensor, order: Order | None, groups: Tensor | None) -> Tensor:
+    """The order of rounding [n]. `order` sees H with `added` on its diagonal, and not a copy."""
+    diagonal = hessian.diagonal().clone()
+    hessian.diagonal().add_(added)
+    try:
+        columns = order.permutation(hessian) if order else torch.arange(len(added))
+    finally:
+        hessian.diagonal().copy_(diagonal)
+    columns = columns.to(hessian.device)
+    return columns if groups is None else by_whole_groups(columns, groups)
+
+
 def _eliminate(matrix: Tensor) -> Tensor | None:
     """Turn H into Aᵀ and return D. If H is singular, leave it as it was and return None.
 
     This is Cholesky's method from the last column to the first, a strip at a time. It writes only
     on and below the diagonal, so what lies above can restore H.
     """
-    spans, least = strips(len(matrix)), LEAST_PIVOT * matrix.diagonal()
-    corners, pivots = [matrix[span, span].clone() for span in spans], torch.empty_like(least)
+    spans = strips(len(matrix))
+    corners = [matrix[span, span].clone() for span in spans]
+    least = LEAST_PIVOT * matrix.diagonal()
+    pivots = torch.empty_like(least)
     for span in reversed(spans):
         flipped, failed = torch.linalg.cholesky_ex(matrix[span, span].flip(0, 1))
         upper = flipped.flip(0, 1)  # (I + A)·√D within the strip

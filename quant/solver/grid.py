@@ -1,5 +1,6 @@
 """Grids: the values Q = scale · (code − zero) that a group of weights may take."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -131,19 +132,36 @@ class MinMaxGrid:
         scales = storable((high - low) / scheme.top)
         if scheme.symmetric:
             return scales, torch.full_like(scales, scheme.middle)
-        return scales, -low / scales if scheme.storage.offsets else (-low / scales).round().clamp(
-            0, scheme.top
-        )
+        zeros = -low / scales
+        if scheme.storage.offsets:
+            return scales, zeros
+        return scales, zeros.round().clamp(0, scheme.top)
 
 
 def choose_units(weight: Tensor, scheme: Scheme) -> Tensor | None:
     """The units for W [m, n], if its file has any."""
     if type(scheme.storage) is Storage:
         return None
-    low, high = (
-        _REACH.get(scheme.bits, 1) * end for end in extremes(scheme.grouped(weight), scheme)
-    )
+    low, high = extremes(scheme.grouped(weight), scheme)
+    reach = _REACH.get(scheme.bits, 1)
+    low, high = reach * low, reach * high
     return scheme.storage.units((high - low).float() / scheme.top, -low.float())
+
+
+def shared_units(spans: Iterable[Tensor], scheme: Scheme) -> Tensor | None:
+    """The units [1, groups, 2] of the matrix with these spans of rows, if all rows share them."""
+    if not scheme.storage.shares_rows:
+        return None
+    units = choose_units(torch.stack([rows.abs().amax(0) for rows in spans]), scheme)
+    assert units is not None
+    return units[:1]
+
+
+def units_for(rows: Tensor, scheme: Scheme, shared: Tensor | None) -> Tensor | None:
+    """The units [m, groups, 2] of some rows [m, n] of a matrix that has those `shared_units`."""
+    if shared is None:
+        return choose_units(rows, scheme)
+    return shared.to(rows.device).expand(len(rows), -1, -1)
 
 
 def fit_for_file(

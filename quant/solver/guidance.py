@@ -13,7 +13,8 @@ from torch import Tensor
 from quant.solver.curvature import factor
 from quant.solver.grid import Quantized
 from quant.solver.order import ActOrder
-from quant_kernels.dense import matmul
+from quant.solver.strips import runs
+from quant_kernels.dense import linear
 
 
 @dataclass(frozen=True)
@@ -25,15 +26,10 @@ class EndLoss:
     damp: float = 0.05  # of S
 
     def __post_init__(self) -> None:
-        if not (
-            0 <= self.power <= 1
-            and self.damp >= 0
-            and isinstance(self.row_sets, int)
-            and self.row_sets > 0
-        ):
-            raise ValueError(
-                "power must be from 0 to 1, damp at least 0, and row_sets a positive count"
-            )
+        if not (0 <= self.power <= 1 and self.damp >= 0):
+            raise ValueError("power must be from 0 to 1, and damp at least 0")
+        if not isinstance(self.row_sets, int) or self.row_sets < 1:
+            raise ValueError("row_sets must be a positive count")
 
     def weights(self, gradient_norms: Tensor, base: Tensor | None) -> Tensor:
         """Factors [tokens] on the errors, between `base` (or 1) and the gradients' norms.
@@ -53,13 +49,15 @@ class EndLoss:
         """
         curvature = factor(fisher, self.damp, ActOrder())
         order, feedback = curvature.order, curvature.feedback
-        target, errors, parts, start = target[order], torch.empty_like(target), [], 0
-        for rows in target.chunk(self.row_sets):
-            span = slice(start, start + len(rows))
-            carry = matmul(feedback[:start, span].T, errors[:start])
+        target = target[order]
+        errors = torch.empty_like(target)
+        parts = []
+        for span in runs(0, len(target), -(-len(target) // self.row_sets)):
+            done = slice(span.start)
+            carry = linear(feedback[done, span].T, errors[done].T)
             shift = torch.linalg.solve_triangular(
                 feedback[span, span].T, carry, upper=False, unitriangular=True
             )
-            parts.append(round_set(rows + shift))
-            errors[span], start = rows - parts[-1].dequantize(), span.stop
+            parts.append(round_set(target[span] + shift))
+            errors[span] = target[span] - parts[-1].dequantize()
         return Quantized.join(parts)[order.argsort()]

@@ -35,11 +35,15 @@ class BalancedScaling:
             raise ValueError("power must be a number from 0 to 1")
 
     def factors(self, weights: list[Tensor], importance: Tensor, ties: Tensor) -> Tensor:
-        sums = torch.zeros(2, int(ties.max()) + 1, dtype=torch.float64)
-        squares = sum(
-            w[rows].float().square().sum(0).cpu() for w in weights for rows in row_spans(w)
-        )
-        terms = torch.stack([importance.cpu(), torch.as_tensor(squares)]).double()
-        costs, sizes = sums.index_add_(1, ties.cpu(), terms)[:, ties.cpu()] + 1e-30
+        squares = torch.zeros(len(ties))  # ‖W_j‖², over all the matrices
+        for weight in weights:
+            for rows in row_spans(weight):
+                squares += weight[rows].float().square().sum(0).cpu()
+
+        def over_ties(values: Tensor) -> Tensor:
+            sums = torch.zeros(int(ties.max()) + 1, dtype=torch.float64)
+            return sums.index_add_(0, ties.cpu(), values.cpu().double())[ties.cpu()] + 1e-30
+
+        costs, sizes = over_ties(importance), over_ties(squares)
         factors = (costs / sizes) ** self.power
         return (factors / factors.median()).clamp(1 / LIMIT, LIMIT).to(importance)

@@ -10,6 +10,7 @@ from quant.solver.storage import storable
 
 # By width: the least share of the range that is tried.
 NARROWEST = {2: 0.4, 3: 0.6, 4: 0.75, 5: 0.85, 6: 0.9, 8: 0.95}
+_CACHED_WEIGHTS = 2**16  # stay in a CPU's cache from one candidate to the next
 
 
 @dataclass(frozen=True)
@@ -45,12 +46,12 @@ class SearchGrid:
     def fit(self, weights: Tensor, importance: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
         """The candidate with the least Σ_j importance_j · (w_j − nearest level)²."""
         chosen = []
-        for rows in weights.split(max(1, 2**16 // weights[0].numel())):  # few enough for the cache
+        at_once = _CACHED_WEIGHTS if weights.is_cpu else weights.numel()
+        for rows in weights.split(max(1, at_once // weights[0].numel())):
             scales, zeros = self.candidates(rows, scheme)
             costs = torch.empty_like(scales)
-            for index, (scale, zero) in enumerate(
-                zip(scales[..., None], zeros[..., None], strict=True)
-            ):
+            for index in range(len(scales)):
+                scale, zero = scales[index, ..., None], zeros[index, ..., None]
                 levels = zero.addcdiv(rows, scale).round_().clamp_(0, scheme.top).sub_(zero)
                 costs[index] = levels.mul_(scale).sub_(rows).square_().mul_(importance).sum(-1)
             best = costs.argmin(0, keepdim=True)

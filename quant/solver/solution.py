@@ -31,3 +31,9 @@ class Solution:
     def to(self, device: torch.device) -> "Solution":
         factors = None if self.factors is None else self.factors.to(device)
         return replace(self, quantized=self.quantized.to(device), factors=factors)
+
+
+def relative_error(energies: list[list[float]]) -> float:
+    """A solution's `error`, from [‖(T − Q) Y‖², ‖T Y‖²] of each span of its rows."""
+    error, signal = map(sum, zip(*energies, strict=True))
+    return error / signal if signal > 0 else 0.0

@@ -1,68 +1,24 @@
-"""A method is a choice of parts, and `solve` runs them on the matrices that share an input."""
+"""Running a method's parts on the matrices that share an input.
+
+scale the inputs → move the target → order and factor H → round → refine → restore the gain
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import zip_longest
-from typing import Any
 
-import torch
 from torch import Tensor
 
-from quant.solver.augmentation import OwnText
 from quant.solver.curvature import Curvature, factor
-from quant.solver.gain import Gain
-from quant.solver.grid import Grid, Quantized, Scheme, choose_units, round_to_nearest
-from quant.solver.guidance import EndLoss
-from quant.solver.order import ActOrder, Order
-from quant.solver.refinement import Refinement
-from quant.solver.rounding import Problem, Rounding
-from quant.solver.scaling import Scaling
-from quant.solver.shrinkage import Shrinkage
-from quant.solver.solution import Solution
+from quant.solver.grid import Quantized, Scheme, shared_units, units_for
+from quant.solver.method import Method
+from quant.solver.nearest import nearest
+from quant.solver.order import ActOrder
+from quant.solver.rounding import Problem
+from quant.solver.solution import Solution, relative_error
 from quant.solver.statistics import Statistics
 from quant.solver.strips import Alone, Workers, row_spans
-from quant.solver.target import Target
-from quant.solver.tuning import BlockTuning, Distillation
-from quant.solver.weighting import Weighting
-from quant_kernels.dense import linear
-
-
-@dataclass(frozen=True)
-class Method:
-    """The solver's parts and knobs. A part that is None is switched off."""
-
-    grid: Grid
-    weighting: Weighting | None = None
-    scaling: Scaling | None = None
-    shrinkage: Shrinkage | None = None
-    order: Order | None = None  # None: first column to last
-    target: Target | None = None  # None: T = W
-    rounding: Rounding | None = None  # None: round to nearest, and use no other part but the grid
-    refinement: Refinement | None = None
-    gain: Gain | None = None
-    augmentation: OwnText | None = None
-    guidance: EndLoss | None = None
-    tuning: BlockTuning | None = None
-    distillation: Distillation | None = None
-    damp: float = 0.01
-    static_groups: bool = True
-    true_sequential: bool = True
-
-    @property
-    def follows_float_model(self) -> bool:
-        """Whether the float model's activations are needed beside the quantized one's."""
-        return bool(self.target or self.tuning or self.distillation)
-
-    @property
-    def factors_in_place(self) -> bool:
-        """Whether nothing needs H once it is factored."""
-        return not (self.target or self.refinement or self.gain)
-
-    @property
-    def follows_residual(self) -> bool:
-        """Whether a layer that adds to the residual stream aims at the float model's stream."""
-        return bool(getattr(self.target, "residual", False))
 
 
 def solve(
@@ -79,41 +35,55 @@ def solve(
     `ties` is given where the inputs can be scaled; see `Scaling`. `fishers` holds S [m, m] for
     the matrices that have one; see `EndLoss`. May raise `SingularHessian`.
     """
-    hessian, factors, workers = statistics.hessian(), None, workers or Alone()
+    workers = workers or Alone()
+    hessian = statistics.hessian()
     if method.rounding is None:
         return [nearest(weight, scheme, method.grid, hessian) for weight, scheme in matrices]
 
     inputs = len(hessian)
-    extra = method.shrinkage.share(inputs, statistics.tokens) if method.shrinkage else 0.0
-    if (scaling := method.scaling) and ties is not None:
-        importance = factor(hessian, method.damp, ActOrder(), shrinkage=extra).importance()
+    shrinkage = method.shrinkage.share(inputs, statistics.tokens) if method.shrinkage else 0.0
+    factors = None
+    if method.scaling and ties is not None:
+        importance = factor(hessian, method.damp, ActOrder(), shrinkage=shrinkage).importance()
         weights = [weight for weight, _ in matrices]
-        [factors] = workers.map(partial(scaling.factors, weights, importance), [ties])
+        # One worker chooses for all, so that they agree to the last bit.
+        [factors] = workers.map(partial(method.scaling.factors, weights, importance), [ties])
         factors = factors.to(hessian)
         statistics.divide_inputs(factors)
 
-    solutions = []
-    curvatures: dict[int | None, Curvature] = {}
+    # Matrices share one factored H, unless their orders must keep different groups together.
     lengths = [_whole_group_length(method, scheme, inputs) for _, scheme in matrices]
-    last_use = method.factors_in_place and len(set(lengths)) == 1
+    overwrite = method.factors_in_place and len(set(lengths)) == 1
+    curvatures: dict[int | None, Curvature] = {}
+    solutions = []
     for (weight, scheme), length, fisher in zip_longest(matrices, lengths, fishers):
         shift = method.target.shift(weight, statistics, method.damp) if method.target else None
         if length not in curvatures:
             groups = scheme.groups(inputs, hessian.device) if length else None
-            curvatures[length] = factor(hessian, method.damp, method.order, groups, extra, last_use)
-        job = _Matrix(weight, factors, shift, scheme, curvatures[length], method, backend, workers)
-        solutions.append(job.solve(fisher))
-        del job, shift
+            curvatures[length] = factor(
+                hessian, method.damp, method.order, groups, shrinkage, overwrite
+            )
+        curvature = curvatures[length]
+        matrix = _Matrix(weight, factors, shift, scheme, curvature, method, backend, workers)
+        solutions.append(matrix.solve(fisher))
+        del matrix, shift  # before the next shift takes as much memory again
     return solutions
+
+
+def _whole_group_length(method: Method, scheme: Scheme, inputs: int) -> int | None:
+    """The length of the groups that the order must keep together, if the rounding asks for that."""
+    length = scheme.group_length(inputs)
+    asks = getattr(method.rounding, "takes_whole_groups", None)
+    return length if method.static_groups and asks and asks(method.grid, length) else None
 
 
 @dataclass(frozen=True)
 class _Matrix:
     """One matrix. Its rows are independent, so they are solved a span at a time."""
 
-    weight: Tensor
-    factors: Tensor | None
-    shift: Tensor | None
+    weight: Tensor  # W [m, n]
+    factors: Tensor | None  # c [n]
+    shift: Tensor | None  # T − W·c [m, n]
     scheme: Scheme
     curvature: Curvature
     method: Method
@@ -124,93 +94,57 @@ class _Matrix:
         guidance, curvature = self.method.guidance, self.curvature
         spans = row_spans(self.weight, self.workers.size(), curvature.pivots.device)
         if guidance and fisher is not None:
-            target = self.target(slice(None))
-            result = guidance.round_rows(target, fisher.to(target), self.round_set)
+            target = self._target(slice(None))
+            result = guidance.round_rows(target, fisher.to(target), self._round_set)
         else:
-            result = self.round_spans(self.target, spans)
+            result = self._round_spans(self._target, spans)
 
         def energies(rows: slice) -> list[float]:
-            target = self.target(rows)
+            target = self._target(rows)
             return [curvature.energy(target - result[rows].dequantize()), curvature.energy(target)]
 
-        error = _ratio(self.workers.map(energies, spans))
+        error = relative_error(self.workers.map(energies, spans))
         return Solution(result, self.factors, error, curvature.damping, curvature.attempts)
 
-    def target(self, rows: slice) -> Tensor:
+    def _target(self, rows: slice) -> Tensor:
+        """Some rows of T, in float32."""
         target = self.weight[rows].to(self.curvature.pivots, copy=True)
-        target = target if self.factors is None else target.mul_(self.factors)
-        return target if self.shift is None else target.add_(self.shift[rows])
+        if self.factors is not None:
+            target *= self.factors
+        if self.shift is not None:
+            target += self.shift[rows]
+        return target
+
+    def _round(self, target: Tensor) -> Quantized:
+        """Take some rows of T through the parts that choose grids and codes."""
+        method = self.method
+        units = units_for(target, self.scheme, self._shared_units)
+        problem = Problem(
+            target=target,
+            curvature=self.curvature,
+            grid=method.grid,
+            scheme=self.scheme,
+            static_groups=method.static_groups,
+            backend=self.backend,
+            units=units,
+        )
+        assert method.rounding is not None
+        result = method.rounding.round(problem)
+        if method.refinement:
+            result = method.refinement.refine(result, problem)
+        if method.gain:
+            result = method.gain.restore(result, problem)
+        return result
+
+    def _round_spans(self, target: Callable[[slice], Tensor], spans: list[slice]) -> Quantized:
+        """`_round` on each span, by one of the workers. Only plain tensors pass between them."""
+        parts = self.workers.map(lambda rows: vars(self._round(target(rows))), spans)
+        device = self.curvature.pivots.device
+        return Quantized.join([Quantized(**part).to(device) for part in parts])
+
+    def _round_set(self, target: Tensor) -> Quantized:
+        return self._round_spans(lambda rows: target[rows], row_spans(target, self.workers.size()))
 
     @cached_property
-    def common_units(self) -> Tensor | None:
-        return _common_units(self.target, row_spans(self.weight), self.scheme)
-
-    def round_set(self, target: Tensor) -> Quantized:
-        return self.round_spans(target.__getitem__, row_spans(target, self.workers.size()))
-
-    def round_spans(self, target: Callable[[slice], Tensor], spans: list[slice]) -> Quantized:
-        method = self.method
-
-        def round_span(rows: slice) -> dict[str, Tensor]:
-            assert method.rounding is not None
-            settings = method.grid, self.scheme, method.static_groups, self.backend
-            wanted = target(rows)
-            units = _units(wanted, self.scheme, self.common_units)
-            problem = Problem(wanted, self.curvature, *settings, units)
-            result = method.rounding.round(problem)
-            result = method.refinement.refine(result, problem) if method.refinement else result
-            return vars(method.gain.restore(result, problem) if method.gain else result)
-
-        device = self.curvature.pivots.device
-        return Quantized.join(
-            [Quantized(**p).to(device) for p in self.workers.map(round_span, spans)]
-        )
-
-
-def nearest(weight: Tensor, scheme: Scheme, grid: Grid, hessian: Tensor | None = None) -> Solution:
-    """Round to nearest. The undamped `hessian` serves only to measure the error."""
-    parts, energies = [], []
-    spans = row_spans(weight, 1, None if hessian is None else hessian.device)
-    common = _common_units(weight.__getitem__, spans, scheme)
-    for span in spans:
-        rows = weight[span].float() if hessian is None else weight[span].to(hessian)
-        parts.append(round_to_nearest(rows, grid, scheme, _units(rows, scheme, common)))
-        errors = rows - parts[-1].dequantize()
-        energies.append([float(row_losses(each, hessian).sum()) for each in (errors, rows)])
-    return Solution(Quantized.join(parts), None, _ratio(energies))
-
-
-def _common_units(
-    rows: Callable[[slice], Tensor], spans: list[slice], scheme: Scheme
-) -> Tensor | None:
-    """Units [spans, groups, 2], all alike, for all of a matrix's rows, if they must share them."""
-    if not scheme.storage.shares_rows:
-        return None
-    return choose_units(torch.stack([rows(span).abs().amax(0) for span in spans]), scheme)
-
-
-def _units(rows: Tensor, scheme: Scheme, common: Tensor | None) -> Tensor | None:
-    if common is None:
-        return choose_units(rows, scheme)
-    return common[:1].to(rows.device).expand(len(rows), -1, -1)
-
-
-def _ratio(energies: list[list[float]]) -> float:
-    error, signal = map(sum, zip(*energies, strict=True))
-    return error / signal if signal > 0 else 0.0
-
-
-def _whole_group_length(method: Method, scheme: Scheme, inputs: int) -> int | None:
-    """The length of the groups that the order must keep together, if the rounding asks for that."""
-    rounding: Any = method.rounding
-    length = scheme.group_length(inputs)
-    asks = hasattr(rounding, "takes_whole_groups") and rounding.takes_whole_groups(
-        method.grid, length
-    )
-    return length if asks and method.static_groups else None
-
-
-def row_losses(difference: Tensor, hessian: Tensor | None) -> Tensor:
-    """e H eᵀ [m] for each row e of `difference` [m, n]. No Hessian stands for the identity."""
-    weighted = difference if hessian is None else linear(difference, hessian)
-    return (weighted * difference).sum(1)
+    def _shared_units(self) -> Tensor | None:
+        return shared_units(map(self._target, row_spans(self.weight)), self.scheme)

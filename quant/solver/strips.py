@@ -28,8 +28,13 @@ class Alone:
         return [work(item) for item in items]
 
 
+def runs(start: int, stop: int, length: int) -> list[slice]:
+    """From `start` to `stop` in slices of `length`. The last may be short."""
+    return [slice(first, min(first + length, stop)) for first in range(start, stop, length)]
+
+
 def strips(count: int) -> list[slice]:
-    return [slice(start, min(start + WIDTH, count)) for start in range(0, count, WIDTH)]
+    return runs(0, count, WIDTH)
 
 
 def elements_at_once(device_type: str) -> int:

@@ -19,23 +19,21 @@ class _Schedule:
     code_rate: float = 0.0  # in levels; 0 leaves the codes alone
 
     def __post_init__(self) -> None:
-        if not (0 < self.passes <= 10**6 and self.scale_rate >= 0 <= self.code_rate):
+        if not (0 < self.passes <= 10**6 and self.scale_rate >= 0 and self.code_rate >= 0):
             raise ValueError("passes must be positive, and rates at least 0")
 
     def optimizer(
         self, knobs: "dict[str, Knobs]", steps: int
     ) -> tuple[torch.optim.Adam, torch.optim.lr_scheduler.LRScheduler]:
-        groups, seen = [], set()
+        rates: dict[Tensor, float] = {}  # the matrices of a stage share their factors
         for knob in knobs.values():
             rate = self.scale_rate * 2.0 ** (3 - knob.bits)  # errors halve with each bit
-            for tensor, own in (
-                (knob.scales, rate),
-                (knob.factors, rate),
-                (knob.codes, self.code_rate),
-            ):
-                if tensor is not None and id(tensor) not in seen:
-                    seen.add(id(tensor))
-                    groups.append({"params": [tensor], "lr": own})
+            rates[knob.scales] = rate
+            if knob.factors is not None:
+                rates.setdefault(knob.factors, rate)
+            if knob.codes is not None:
+                rates[knob.codes] = self.code_rate
+        groups = [{"params": [tensor], "lr": rate} for tensor, rate in rates.items()]
         optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-15, fused=True)
         return optimizer, torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
 
@@ -93,33 +91,30 @@ class TunableMatrix(nn.Module):
         return self.scheme.storage.tied(self.knobs.scales).exp()
 
     def _factors(self) -> Tensor | None:
-        factors, knobs = self.solution.factors, self.knobs
-        return (
-            factors
-            if factors is None or knobs.factors is None
-            else factors * knobs.factors.exp()[knobs.ties]
-        )
+        if self.solution.factors is None or self.knobs.factors is None:
+            return self.solution.factors
+        return self.solution.factors * self.knobs.factors.exp()[self.knobs.ties]
 
     def forward(self, x: Tensor) -> Tensor:
-        steps, start, knobs = self._steps, self.solution.quantized, self.knobs
-        if knobs.codes is not None:
-            steps = knobs.codes + (self._code_changes().add_(steps).sub_(knobs.codes.detach()))
+        start, steps = self.solution.quantized, self._steps
+        if (changes := self.knobs.codes) is not None:  # rounded in value, but not in gradient
+            steps = changes + self._code_changes().add_(steps).sub_(changes.detach())
         scales = start.scales * self._scale_changes()
         if self._in_runs:  # far quicker than indexing, above all in the backward pass
-            weight = (self.scheme.grouped(steps) * scales[..., None]).flatten(1)[
-                :, : steps.shape[1]
-            ]
+            padded = (self.scheme.grouped(steps) * scales[..., None]).flatten(1)
+            weight = padded[:, : steps.shape[1]]
         else:
             weight = steps * scales[:, start.groups]
-        factors = self._factors()
-        return F.linear(x, (weight if factors is None else weight / factors).to(x.dtype), self.bias)
+        if (factors := self._factors()) is not None:
+            weight = weight / factors
+        return F.linear(x, weight.to(x.dtype), self.bias)
 
     @torch.no_grad()
     def tuned(self) -> Solution:
         """The solution that the knobs now stand for, as the file can hold it."""
         start = self.solution.quantized
-        codes = (
-            start.codes if self.knobs.codes is None else (start.codes + self._code_changes()).byte()
-        )
+        codes = start.codes
+        if self.knobs.codes is not None:
+            codes = (codes + self._code_changes()).byte()
         result = replace(start, codes=codes).rescaled(self._scale_changes(), self.scheme)
         return replace(self.solution, quantized=result, factors=self._factors())

@@ -1,0 +1,75 @@
+"""What results.json holds. docs/formats.md explains its keys."""
+
+import platform
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+from quant import team
+from quant.console import Fallbacks
+from quant.devices import dtype_name
+from quant.files import read_json, write_json
+from quant.pipeline.plan import Plan
+from quant.tensor_files import tensor_digest
+
+SCHEMA = 1
+Results = dict[str, Any]
+
+
+def planned(plan: Plan, fallbacks: Fallbacks) -> Results:
+    """The results that are known before any work."""
+    runtime = plan.source.runtime
+    return {
+        "schema": SCHEMA,
+        "config": plan.config.model_dump(by_alias=True, mode="json"),
+        "identity": plan.journal.identity,
+        "environment": {
+            "python": platform.python_version(),
+            "platform": platform.platform(),
+            **{name: version(name) for name in ("quant", "torch", "transformers")},
+            "device": str(runtime.device),
+            "dtype": dtype_name(runtime.dtype),
+            "threads": torch.get_num_threads(),
+            "world_size": team.size(),
+        },
+        "backend": runtime.backend.name,
+        "backend_detail": runtime.backend.detail,
+        "out": str(plan.journal.out),
+        "checkpoint": str(plan.journal.checkpoint),
+        "plan": plan.summary(),
+        "bits_per_weight": plan.choice.target.bits_per_weight(plan.source, plan.schemes),
+        "calibration": plan.calibration.record,
+        "fallbacks": fallbacks.records,
+        "eval": {},
+        "samples": [],
+        "tasks": {},
+    }
+
+
+def save(plan: Plan, results: Results) -> None:
+    write_json(plan.journal.out / "results.json", results)
+
+
+def _saved(plan: Plan) -> Results:
+    path = plan.journal.out / "results.json"
+    return read_json(path) if path.exists() else {}
+
+
+def earlier_scores(plan: Plan) -> Results:
+    """What this run measured when it was run before. It stays unless it is measured again."""
+    earlier = _saved(plan)
+    return {key: earlier[key] for key in ("eval", "samples", "tasks") if key in earlier}
+
+
+def of_finished_job(plan: Plan) -> Results | None:
+    """The results of a sweep's job that has run to its end, and was scored as it would be now."""
+    earlier = _saved(plan) if plan.journal.checkpoint.exists() else {}
+    if earlier.get("health", {}).get("verdict", "broken") == "broken":
+        return None
+    if earlier["config"]["eval"] != plan.config.eval.model_dump():
+        return None
+    for name, test_set in plan.test_sets.items():
+        if earlier["eval"].get(name, {}).get("fingerprint") != tensor_digest(test_set.windows):
+            return None
+    return earlier

@@ -1,0 +1,61 @@
+"""A method is a choice of parts. conf/method/ holds those that ship."""
+
+from dataclasses import dataclass
+
+from quant.solver.augmentation import OwnText
+from quant.solver.gain import Gain
+from quant.solver.grid import Grid
+from quant.solver.guidance import EndLoss
+from quant.solver.order import Order
+from quant.solver.refinement import Refinement
+from quant.solver.rounding import Rounding
+from quant.solver.scaling import Scaling
+from quant.solver.shrinkage import Shrinkage
+from quant.solver.target import Target
+from quant.solver.tuning import BlockTuning, Distillation
+from quant.solver.weighting import Weighting
+
+
+@dataclass(frozen=True)
+class Method:
+    """The solver's parts and knobs. A part that is None is switched off."""
+
+    grid: Grid
+    weighting: Weighting | None = None
+    scaling: Scaling | None = None
+    shrinkage: Shrinkage | None = None
+    order: Order | None = None  # None: first column to last
+    target: Target | None = None  # None: T = W
+    rounding: Rounding | None = None  # None: round to nearest, and use no other part but the grid
+    refinement: Refinement | None = None
+    gain: Gain | None = None
+    augmentation: OwnText | None = None
+    guidance: EndLoss | None = None
+    tuning: BlockTuning | None = None
+    distillation: Distillation | None = None
+    damp: float = 0.01
+    static_groups: bool = True
+    true_sequential: bool = True
+
+    @property
+    def follows_float_model(self) -> bool:
+        """Whether the float model's activations are needed beside the quantized one's."""
+        return bool(self.target or self.tuning or self.distillation)
+
+    @property
+    def factors_in_place(self) -> bool:
+        """Whether nothing needs H once it is factored."""
+        return not (self.target or self.refinement or self.gain)
+
+    @property
+    def follows_residual(self) -> bool:
+        """Whether a layer that adds to the residual stream aims at the float model's stream."""
+        return bool(getattr(self.target, "residual", False))
+
+    @property
+    def order_copies_hessian(self) -> bool:
+        return bool(getattr(self.order, "copies", False))
+
+    @property
+    def searches_grids(self) -> bool:
+        return hasattr(self.grid, "candidates")
