@@ -158,7 +158,8 @@ def _best_trial(problem: Problem, group: _Group) -> tuple[Tensor, Tensor]:
     """Sweep the group on every candidate, and give each row the one that costs it least."""
     scheme = problem.scheme
     grid: Any = problem.grid
-    scales, zeros = fit_for_file(*grid.candidates(group.updated(), scheme), scheme, group.units)
+    scales, zeros = grid.candidates(group.updated(), scheme)
+    scales, zeros = fit_for_file(scales, zeros, scheme, group.units)
     costs = trial_costs(
         group.target.T,
         group.carry.T,
