@@ -113,6 +113,15 @@ def test_outer_products_are_summed_in_float32(dtype, tokens, m, n, is_native, mo
     assert distance(square.tril(), (a.double().T @ a.double()).tril()) < 1e-6
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_outer_products_on_a_gpu_are_summed_in_float32(dtype):
+    a = torch.randn(4096, 1100, device="cuda").to(dtype)
+    square = torch.zeros(1100, 1100, device="cuda")
+    dense.add_outer_products(square, a, a)
+    assert distance(square.tril(), (a.double().T @ a.double()).tril().cpu()) < 3e-5
+
+
 def test_a_large_float_matrix_goes_in_strips(monkeypatch):
     monkeypatch.setattr(dense, "_WEIGHTS_AT_ONCE", 2**14)
     x, weight, bias = torch.randn(2, 70, 128), torch.randn(300, 128), torch.randn(300)

@@ -123,7 +123,7 @@ def test_a_wide_layer_is_factored_in_place(monkeypatch, method, hessians):
     """A 4,096 × 16,384 matrix, with its strips and spans, at a sixteenth of the size."""
     monkeypatch.setattr(strips, "WIDTH", strips.WIDTH // 16)
     monkeypatch.setitem(strips._ELEMENTS, "cpu", strips.elements_at_once("cpu") // 256)
-    monkeypatch.setattr("quant.solver.order._PANEL", 8)
+    monkeypatch.setattr("quant.solver.order.PANEL", 8)
     monkeypatch.setattr("quant.solver.rounding.BLOCK", 8)
     monkeypatch.setattr("quant.solver.refinement.BLOCK", 8)
     monkeypatch.setattr(refinement, "_SYSTEM_ELEMENTS", refinement._SYSTEM_ELEMENTS // 256)

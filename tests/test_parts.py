@@ -15,6 +15,7 @@ from quant.solver import Problem, Scheme, SearchGrid
 from quant.solver.order import by_whole_groups
 from quant.solver.refinement import descend, refit_scales
 from quant.solver.tuning import Knobs, TunableMatrix
+from quant_kernels.pivots import least_pivots
 from quant_kernels.sweep import sweep_block, trial_costs
 from test_kernels import PLACES
 from test_solver import hessian, layer, statistics_of
@@ -61,6 +62,17 @@ def test_min_pivot_is_the_greedy_elimination():
         left.remove(j)
         expected.insert(0, j)
     assert solver.MinPivot().permutation(h).tolist() == expected
+
+
+@pytest.mark.parametrize(("backend", "device"), [p for p in PLACES if "triton" in str(p)])
+def test_pivots_in_triton_are_those_of_plain_torch(backend, device):
+    h = hessian(layer(1, 150)[1]) + torch.eye(150)
+    chosen, panel = least_pivots(h.to(device), 12, backend)
+    expected = least_pivots(h, 12, "reference")
+    assert chosen.tolist() == expected[0].tolist()
+    torch.testing.assert_close(panel.cpu(), expected[1], rtol=1e-4, atol=1e-3)
+    singular = least_pivots(torch.ones(6, 6, device=device), 6, backend)[0]
+    assert sorted(singular.tolist()) == list(range(6))
 
 
 def test_whole_groups_keep_their_inner_order():

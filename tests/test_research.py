@@ -160,10 +160,12 @@ def wandb_records(file):
 
 def test_wandb_gets_everything_and_a_resumed_run_goes_on(run, monkeypatch):
     settings = {"wandb": {"mode": "offline", "group": "g"}, "eval.prompts": ["a"], **SCORED}
-    work = walk._work
+    work = walk._block_entry
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(
-            walk, "_work", lambda plan, index, *rest: 1 / 0 if index else work(plan, index, *rest)
+            walk,
+            "_block_entry",
+            lambda plan, index, *rest: 1 / 0 if index else work(plan, index, *rest),
         )
         run(**settings)
     [first] = Path("out/wandb").glob("offline-run-*/*.wandb")

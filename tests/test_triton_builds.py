@@ -13,7 +13,7 @@ triton = pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
 from quant_kernels import triton_tiles as tiles  # noqa: E402
-from quant_kernels.triton_sweep import BLOCK_ROWS, sweep_kernel  # noqa: E402
+from quant_kernels.triton_sweep import BLOCK_ROWS, WARPS, sweep_kernel  # noqa: E402
 
 CAPABILITIES, FUSED = (75, 80, 90), {"enable_fp_fusion": True}
 
@@ -27,7 +27,7 @@ def compile_without_spills(capability, kernel, pointers, constants, **options):
     Path("kernel.cubin").write_bytes(compiled.asm["cubin"])
     tool = triton.knobs.nvidia.cuobjdump.path
     assert b"STACK:0 " in subprocess.check_output([tool, "-res-usage", "kernel.cubin"])
-    assert compiled.metadata.shared <= (64 if capability == 75 else 99) * 1024
+    assert compiled.metadata.shared <= {75: 64, 80: 99, 90: 227}[capability] * 1024
     return compiled.asm["ptx"]
 
 
@@ -49,30 +49,34 @@ def products():
 
 @pytest.mark.parametrize(("capability", "path", "config", "bits", "kind"), list(products()))
 def test_the_product_has_wide_loads_and_no_spills(capability, path, config, bits, kind):
-    pointers = {"x_ptr": f"*{kind}", "words_ptr": "*i32", "grids_ptr": "*fp16"}
+    pointers = {"x_ptr": f"*{kind}", "words_ptr": "*i32", "grids_ptr": "*i32"}
     pointers["y_ptr"] = "*fp32" if path == "split" else f"*{kind}"
     constants = {"N": 4096, "K": 11008, "WIDE": 4096, "GROUP": 128, "BITS": bits} | config.kwargs
-    constants |= {} if path == "vector" else {"SPLITS": 4 if path == "split" else 1}
+    tensor_cores = path != "vector" and capability > 75 and kind != "fp32"
+    if path != "vector":
+        constants |= {"SPLITS": 4 if path == "split" else 1, "IS_PAIRED": path == "prefill"}
+        constants |= {"HAS_PTX": True, "BLOCK_K": tiles.tile_depth(128, tensor_cores)}
     options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
     ptx = compile_without_spills(capability, tiles.kernel_of(path), pointers, constants, **options)
     assert re.search(r"ld\.global\S*\.v[24]\.b32|cp\.async\.cg", ptx)
-    assert ("mma" in ptx) == (path != "vector" and capability > 75 and kind != "fp32")
+    assert ("mma" in ptx) == tensor_cores
     assert ".ftz" not in ptx  # the vector path needs its subnormals
 
 
-def test_pruning_leaves_only_tiles_within_a_group():
+def test_pruning_drops_tiles_of_mostly_padding():
     configs = tiles.configurations("split", True)
-    narrow = tiles.prune(configs, {"bucket": 64}, K=4096, GROUP=96)
-    assert {config.kwargs["BLOCK_K"] for config in narrow} == {32}
-    assert tiles.prune(configs, {"bucket": 64}, K=4096, GROUP=128) == configs
+    assert tiles.prune(configs, {"bucket": 4}, K=4096) == configs[:1]
+    assert tiles.prune(configs, {"bucket": 64}, K=4096) == configs
+    assert len(tiles.prune(tiles.configurations("vector", True), {}, K=576)) == 1
     assert tiles.tuned("split", True, "any").cache_results
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
-def test_the_sweep_has_no_spills(capability):
+@pytest.mark.parametrize("absent", ["codes_ptr", "pivots_ptr"])
+def test_the_sweep_has_no_spills(capability, absent):
     pointers = {name: "*fp32" for name in sweep_kernel.arg_names if name.endswith("_ptr")}
-    constants = {"COLUMNS": 128, "TOP": 15, "BLOCK_COLUMNS": 128, "BLOCK_ROWS": BLOCK_ROWS}
-    ptx = compile_without_spills(
-        capability, sweep_kernel, pointers | {"codes_ptr": "*u8"}, constants
-    )
+    pointers["codes_ptr"] = "*u8"
+    del pointers[absent]
+    constants = {"BLOCK_COLUMNS": 128, "BLOCK_ROWS": BLOCK_ROWS, absent: None}
+    ptx = compile_without_spills(capability, sweep_kernel, pointers, constants, num_warps=WARPS)
     assert f"sm_{capability}" in ptx

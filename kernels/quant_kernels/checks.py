@@ -9,7 +9,8 @@ from quant_kernels.packing import PackedWeight
 # Batch, outputs, inputs, group size, and whether groups are scattered as by act-order.
 SHAPES = [
     (1, 288, 128, 64, False),  # even tiles, and enough for several streams
-    (2, 5, 40, 16, False),  # groups shorter than a step
+    (1, 5, 40, 16, False),  # groups shorter than a step
+    (2, 130, 1152, 128, False),  # the deepest tiles, which do not split evenly
     (1, 20, 608, 32, True),  # more steps than one tile of them
     (3, 48, 80, 32, False),  # a short last group
     (19, 17, 544, 32, True),  # enough inputs to split

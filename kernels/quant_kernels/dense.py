@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from quant_kernels import native
 
 _WEIGHTS_AT_ONCE = 2**22  # oneDNN makes its own copy of the weights that it is given
-_STRIP = 256  # rows of a sum that are computed at once: bounds the scratch memory
+_STRIPS = {"cpu": 256, "cuda": 1024}  # rows of a sum that are computed at once, to bound scratch
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -51,12 +51,21 @@ def add_outer_products(total: Tensor, a: Tensor, b: Tensor) -> None:
         if not library.quant_gram(*arguments, torch.get_num_threads()):
             raise MemoryError("no memory for the packed activations")
         return
-    left = a.T.float().contiguous()
-    right = left if symmetric else b.T.float().contiguous()
-    for start in range(0, len(left), _STRIP):
-        end = start + _STRIP
-        columns = slice(end if symmetric else None)
-        total[start:end, columns] += linear(left[start:end], right[columns])
+    on_tensor_cores = (
+        a.is_cuda and a.dtype == b.dtype == torch.bfloat16 and has_fast_bfloat16(a.device)
+    )
+    left, right = a.T, b.T
+    if not on_tensor_cores:
+        left = left.float().contiguous()
+        right = left if symmetric else right.float().contiguous()
+    strip = _STRIPS[a.device.type]
+    for start in range(0, len(left), strip):
+        rows = slice(start, start + strip)
+        columns = slice(rows.stop if symmetric else None)
+        if on_tensor_cores:
+            total[rows, columns] += torch.mm(left[rows], right[columns].T, out_dtype=torch.float32)
+        else:
+            total[rows, columns] += linear(left[rows], right[columns])
 
 
 def is_finite(tensor: Tensor) -> bool:

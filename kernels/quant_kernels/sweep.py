@@ -8,6 +8,7 @@ feedback from earlier blocks. Column j is rounded at
 """
 
 import ctypes
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from quant_kernels.backends import choose_backend
 
 BLOCK = 128  # the most columns in one call
 _TRIAL_ELEMENTS = 2**24  # swept at once, where trials are run as extra rows
+_INTERPRETED_TRIALS = 8  # Triton's interpreter would take hours over a whole search's
 _TENSORS = ("target", "carry", "scales", "zeros", "feedback", "errors", "codes", "pivots")
 
 
@@ -37,11 +39,22 @@ def _checked(
     return [tensor.float().contiguous() for tensor in (target, carry, scales, zeros, feedback)]
 
 
-def _run_native(tensors: list[Tensor | None], shape: torch.Size, top: int, trials: int) -> None:
-    library, kernels = native.kernels()
-    pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-    block = _Sweep(*pointers, *shape, top, trials)
-    library.quant_sweep(kernels, ctypes.byref(block), torch.get_num_threads())
+def _run(backend: str, tensors: list[Any], top: int, trials: int) -> None:
+    """Run the `cpu` or the `triton` kernel on the `_TENSORS`. With no trials, it sweeps."""
+    columns, rows = tensors[0].shape
+    if backend == "cpu":
+        library, kernels = native.kernels()
+        pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+        block = _Sweep(*pointers, columns, rows, top, trials)
+        library.quant_sweep(kernels, ctypes.byref(block), torch.get_num_threads())
+        return
+    from quant_kernels.triton_launch import launch
+    from quant_kernels.triton_sweep import BLOCK_ROWS, WARPS, sweep_kernel
+
+    programs = -(-rows // BLOCK_ROWS), max(trials, 1)
+    padded = max(32, 1 << (columns - 1).bit_length())
+    sizes = {"BLOCK_COLUMNS": padded, "BLOCK_ROWS": BLOCK_ROWS, "num_warps": WARPS}
+    launch(sweep_kernel, programs, tensors[0].device, *tensors, rows, columns, float(top), **sizes)
 
 
 def sweep_block(
@@ -54,25 +67,17 @@ def sweep_block(
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """uint8 codes in [0, top] and float32 errors, on `scales` and `zeros`: all [columns, rows]."""
-    columns, rows = target.shape
     tensors = _checked(target, carry, scales.expand_as(target), zeros.expand_as(target), feedback)
     target, carry, scales, zeros, feedback = tensors
     errors, codes = torch.empty_like(target), torch.empty_like(target, dtype=torch.uint8)
     backend = choose_backend(backend, target.device).name
-    if backend == "cpu":
-        _run_native([*tensors, errors, codes, None], target.shape, top, 0)
-    elif backend == "triton":
-        from quant_kernels.triton_launch import launch
-        from quant_kernels.triton_sweep import BLOCK_ROWS, sweep_kernel
-
-        sizes = {"COLUMNS": columns, "TOP": top, "BLOCK_COLUMNS": BLOCK, "BLOCK_ROWS": BLOCK_ROWS}
-        grid = (-(-rows // BLOCK_ROWS),)
-        launch(sweep_kernel, grid, target.device, *tensors, errors, codes, rows, **sizes)
-    else:
-        for j in range(columns):
-            wanted = target[j] + carry[j] + feedback[:j, j] @ errors[:j]
-            codes[j] = (wanted / scales[j] + zeros[j]).round().clamp(0, top)
-            errors[j] = target[j] - scales[j] * (codes[j] - zeros[j])
+    if backend != "reference":
+        _run(backend, [*tensors, errors, codes, None], top, trials=0)
+        return codes, errors
+    for j in range(len(target)):
+        wanted = target[j] + carry[j] + feedback[:j, j] @ errors[:j]
+        codes[j] = (wanted / scales[j] + zeros[j]).round().clamp(0, top)
+        errors[j] = target[j] - scales[j] * (codes[j] - zeros[j])
     return codes, errors
 
 
@@ -89,12 +94,13 @@ def trial_costs(
     """Σ_j pivots_j · (u_j − rounded_j)² of a sweep on each of the grids [trials, rows]."""
     tensors = _checked(target, carry, scales, zeros, feedback)
     pivots = pivots.float().expand(len(target)).contiguous()
-    if choose_backend(backend, target.device).name == "cpu":
+    backend = choose_backend(backend, target.device).name
+    if backend == "triton" and target.is_cpu and len(scales) > _INTERPRETED_TRIALS:
+        backend = "reference"
+    if backend != "reference":
         result = torch.empty_like(tensors[2])
-        _run_native([*tensors, result, None, pivots], target.shape, top, len(scales))
+        _run(backend, [*tensors, result, None, pivots], top, len(scales))
         return result
-    if target.is_cpu:
-        backend = "reference"  # Triton's interpreter would take hours over the extra rows
     costs = []
     count = max(1, _TRIAL_ELEMENTS // target.numel())
     for some_scales, some_zeros in zip(scales.split(count), zeros.split(count), strict=True):

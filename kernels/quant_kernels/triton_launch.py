@@ -19,4 +19,5 @@ def launch(kernel: Any, grid: Any, device: torch.device, *args: Any, **options: 
         with torch.cuda.device(device):
             kernel[grid](*args, enable_fp_fusion=True, **options)
     else:
+        options.pop("num_warps", None)
         _interpreted(kernel)[grid](*args, **options)

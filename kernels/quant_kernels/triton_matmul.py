@@ -3,7 +3,8 @@
 `words` is int32 [steps · BITS, WIDE]: each step of 32 inputs (see columns.py) is BITS rows, and
 WIDE is the number of outputs, padded so that no tile needs a mask. Three bits are two planes: rows
 0 and 1 hold the low two bits, and row 2 has the top bit of code 16r + j at bit 2j + r. `grids` is
-float16 [groups, 2, WIDE], scales and then zeros, and a group is GROUP inputs. x is [M, K].
+int32 [groups, WIDE], a float16 scale in the low half and a zero in the high one, so that they are
+fetched ahead with the words. A group is GROUP inputs. x is [M, K].
 """
 
 import triton
@@ -55,8 +56,9 @@ def vector_kernel(
                     tiny = field.to(tl.float32, bitcast=True)
                     products = tl.fma(tiny, x * 2.0 ** (80 - j * LOW), products)
                     inputs += x
-        grid = grids_ptr + step // (GROUP // 32) * (2 * WIDE) + n
-        scales, zeros = tl.load(grid).to(tl.float32), tl.load(grid + WIDE).to(tl.float32)
+        grid = tl.load(grids_ptr + step // (GROUP // 32) * WIDE + n)
+        scales = grid.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+        zeros = (grid >> 16).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
         part = scales * (products * 2.0**69 - zeros * inputs)
         total += tl.where(counts, part, 0.0) if K % BLOCK_K else part
     # This is tl.sum, which the interpreter can call only under TRITON_INTERPRET.
@@ -78,33 +80,91 @@ def tile_kernel(
     GROUP: tl.constexpr,
     BITS: tl.constexpr,
     SPLITS: tl.constexpr,
+    IS_PAIRED: tl.constexpr,  # whether x comes in the order of `triton_product._paired`
+    HAS_PTX: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,  # divides GROUP
 ) -> None:
-    """Tiles for tensor cores. Neighbouring programs share weights, which so stay in the cache."""
+    """yᵀ = Σ_tiles scale · (code − zero) xᵀ, on tensor cores.
+
+    The weights are the left operand, which tensor cores take straight from registers. One mask
+    leaves a code in each half of a word, and read as 16-bit floats those are subnormals. One
+    multiply-add makes both (code − zero) · UNIT. x is reordered to meet the codes in those pairs.
+
+    Triton keeps the tile in registers only while it is built from loads and constants alone. So
+    shifts are unrolled joins or masked loads, and never a range.
+    """
     LOW: tl.constexpr = 2 if BITS == 3 else BITS
     STEPS: tl.constexpr = BLOCK_K // 32
-    m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    row = tl.arange(0, STEPS * LOW)[:, None]
-    j = tl.arange(0, 32 // LOW)[None, :, None]
-    total = tl.full((BLOCK_M, BLOCK_N), 0.0, tl.float32)
-    for tile in range(tl.program_id(2), K // BLOCK_K, SPLITS):
-        x = tl.load(x_ptr + m * K + tile * BLOCK_K + tl.arange(0, BLOCK_K)[None, :], m < M, 0.0)
-        steps = words_ptr + (tile * STEPS + row // LOW) * (BITS * WIDE) + n
-        codes = (tl.load(steps + row % LOW * WIDE)[:, None, :] >> (j * LOW)) & ((1 << LOW) - 1)
+    PAIRS: tl.constexpr = 16 // LOW  # in a word
+    IS_BFLOAT: tl.constexpr = x_ptr.dtype.element_ty == tl.bfloat16
+    RAISE: tl.constexpr = 2.0**127 if IS_BFLOAT else 2.0**15
+    UNIT: tl.constexpr = 2.0**-6 if IS_BFLOAT else 2.0**-9  # RAISE times the least subnormal
+
+    m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    row = tl.arange(0, STEPS * LOW)[None, :]
+    total = tl.full((BLOCK_N, BLOCK_M), 0.0, tl.float32)
+    split = tl.program_id(2)
+    for turn in range((K // BLOCK_K + SPLITS - 1) // SPLITS):
+        tile = turn * SPLITS + split
+        live = M
+        if K // BLOCK_K % SPLITS:  # a turn past the end reads the last tile again, with x = 0
+            live = tl.where(tile < K // BLOCK_K, M, 0)
+            tile = tl.minimum(tile, K // BLOCK_K - 1)
+        k = tile * BLOCK_K + tl.arange(0, BLOCK_K)
+        x = tl.load(x_ptr + m[:, None] * K + k[None, :], m[:, None] < live, 0.0)
+        if not IS_PAIRED:
+            x = tl.reshape(x, (BLOCK_M, STEPS * LOW, 2, PAIRS))
+            x = tl.reshape(tl.permute(x, (0, 3, 1, 2)), (BLOCK_M, BLOCK_K))
+
+        steps = words_ptr + (tile * STEPS + row // LOW) * (BITS * WIDE) + n[:, None]
+        words = tl.load(steps + row % LOW * WIDE)
         if BITS == 3:
-            tops = tl.load(steps + 2 * WIDE) >> (row % 2)
-            codes |= ((tops[:, None, :] >> (2 * j)) & 1) << 2
-        # The bits 0x6400 | code, read as a float16, are 1024 + code.
-        levels = (tl.reshape(codes, (BLOCK_K, BLOCK_N)) | 0x6400).to(tl.int16)
-        grid = grids_ptr + tile // (GROUP // BLOCK_K) * (2 * WIDE) + n
-        levels = levels.to(tl.float16, bitcast=True) - 1024 - tl.load(grid + WIDE)
-        if x.dtype == tl.float16:
-            weights = levels * tl.load(grid)
+            tops = tl.load(steps + 2 * WIDE, row % 2 == 0, 0)
+            tops |= tl.load(steps + 2 * WIDE, row % 2 == 1, 0) >> 1
+        for level in tl.static_range(3):
+            if 8 >> level >= LOW:
+                words = tl.join(words, words >> (8 >> level))
+                if BITS == 3:
+                    tops = tl.join(tops, tops >> (8 >> level))
+        fields = words & (((1 << LOW) - 1) * 0x10001)
+        if BITS == 3:
+            fields |= (tops << 2) & 0x40004
+        half = x.dtype if IS_BFLOAT else tl.float16
+        if HAS_PTX:  # the same, but LLVM cannot take the pairs apart
+            low, high = tl.inline_asm_elementwise(
+                "mov.b32 {$0, $1}, $2;", "=h,=h,r", [fields], (half, half), True, 1
+            )
         else:
-            weights = (levels.to(tl.float32) * tl.load(grid).to(tl.float32)).to(x.dtype)
-        total = tl.dot(x, weights, total, input_precision="ieee")
-    y = y_ptr + (tl.program_id(2) * M + m) * N + n
-    tl.store(y, total.to(y_ptr.dtype.element_ty), (m < M) & (n < N))
+            low = fields.to(tl.int16).to(half, bitcast=True)
+            high = (fields >> 16).to(tl.int16).to(half, bitcast=True)
+        codes = tl.reshape(tl.join(low, high), (BLOCK_N, STEPS * LOW, PAIRS, 2))
+        codes = tl.reshape(tl.permute(codes, (0, 2, 1, 3)), (BLOCK_N, BLOCK_K))
+
+        grid = tl.load(grids_ptr + tile // (GROUP // BLOCK_K) * WIDE + n)[:, None]
+        scales = grid.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+        zeros = (grid >> 16).to(tl.int16).to(tl.float16, bitcast=True)
+        levels = tl.fma(codes, tl.full((1, 1), RAISE, half), (zeros * -UNIT).to(half))
+        total += tl.dot(levels.to(x.dtype), tl.trans(x), input_precision="ieee") * scales
+    y = y_ptr + (split * M + m[None, :]) * N + n[:, None]
+    tl.store(
+        y, (total * (1 / UNIT)).to(y_ptr.dtype.element_ty), (m[None, :] < M) & (n[:, None] < N)
+    )
+
+
+@triton.jit
+def sum_kernel(
+    parts_ptr: tl.tensor,  # float32 [SPLITS, count]
+    y_ptr: tl.tensor,
+    count: tl.tensor,
+    SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Adds the splits up in a fixed order, so the result does not depend on their timing."""
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.load(parts_ptr + at, at < count)
+    for split in tl.static_range(1, SPLITS):
+        total += tl.load(parts_ptr + split * count + at, at < count)
+    tl.store(y_ptr + at, total.to(y_ptr.dtype.element_ty), at < count)

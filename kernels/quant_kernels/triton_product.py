@@ -1,6 +1,5 @@
 """The packed product on a GPU: laying a matrix out, and launching the path that suits a batch."""
 
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +9,10 @@ from quant_kernels import triton_tiles as tiles
 from quant_kernels.columns import STEP, is_in_order, sorted_columns
 from quant_kernels.packing import PackedWeight, pack
 from quant_kernels.triton_launch import launch
+from quant_kernels.triton_matmul import sum_kernel
 
-_MOST_SPLITS = 16
+_MOST_SPLITS = 8
+_SUMMED = 512  # outputs that one program adds up
 
 
 def _words(weight: PackedWeight, columns: Tensor, in_order: bool) -> Tensor:
@@ -26,44 +27,72 @@ def _words(weight: PackedWeight, columns: Tensor, in_order: bool) -> Tensor:
     return torch.cat(planes, dim=1).flatten(0, 1)
 
 
+def _widened(tensor: Tensor) -> Tensor:
+    """[rows, N] with N padded to whole tiles. If it needs none, it is not copied."""
+    padding = -tensor.shape[1] % tiles.WIDEST
+    return (F.pad(tensor, (0, padding)) if padding else tensor).contiguous()
+
+
 def _splits(device: torch.device, outputs: int, inputs: int) -> int:
     """Shares of the inputs: enough for four programs on each multiprocessor, of 256 inputs each."""
     is_gpu = device.type == "cuda"
     processors = torch.cuda.get_device_properties(device).multi_processor_count if is_gpu else 1
-    return max(1, min(4 * processors * 64 // outputs, inputs // 256, _MOST_SPLITS))
+    return max(1, min(4 * processors * tiles.WIDEST // outputs, inputs // 256, _MOST_SPLITS))
+
+
+def _paired(x: Tensor, depth: int, bits: int) -> Tensor:
+    """x [M, K] with each tile's inputs in the order in which `tile_kernel` unpacks their codes."""
+    pairs = 16 // (2 if bits == 3 else bits)
+    return x.reshape(-1, depth // (2 * pairs), 2, pairs).permute(0, 3, 1, 2).reshape(x.shape)
 
 
 def _multiply(x: Tensor, words: Tensor, grids: Tensor, outputs: int, bits: int) -> Tensor:
-    device, (batch, inputs), wide = x.device, x.shape, words.shape[1]
+    device, (batch, inputs) = x.device, x.shape
     is_modern = x.is_cuda and torch.cuda.get_device_capability(device) >= (8, 0)
     if x.dtype == torch.bfloat16 and not is_modern:  # nor can the interpreter multiply it
         return _multiply(x.float(), words, grids, outputs, bits).bfloat16()
+    y = x.new_empty(batch, outputs)
     if not batch:
-        return x.new_empty(0, outputs)
+        return y
     path = tiles.path_for(batch)
-    splits = _splits(device, wide, inputs) if path == "split" else 1
-    # Splits are added up afterwards and in float32, so the result does not depend on their timing.
-    y = x.new_empty(splits, batch, outputs, dtype=torch.float32 if splits > 1 else x.dtype)
-    arguments: list[Any] = [x.contiguous(), words, grids, y]
-    constants = {"N": outputs, "K": inputs, "WIDE": wide, "GROUP": inputs // len(grids)}
-    if path != "vector":
-        arguments += [batch, min(1 << (batch - 1).bit_length(), 1024)]
-        constants["SPLITS"] = splits
-
-    def programs(sizes: dict[str, int]) -> tuple[int, ...]:
-        across = -(-outputs // sizes["BLOCK_N"])
-        return (
-            (across, batch) if path == "vector" else (-(-batch // sizes["BLOCK_M"]), across, splits)
-        )
-
+    tensor_cores = is_modern and x.dtype != torch.float32
+    wide, group = words.shape[1], inputs // len(grids)
+    constants = {"N": outputs, "K": inputs, "WIDE": wide, "GROUP": group, "BITS": bits}
     if x.is_cuda:
-        tensor_cores = is_modern and x.dtype != torch.float32
         kernel = tiles.tuned(path, tensor_cores, torch.cuda.get_device_name(device))
     else:
         kernel = tiles.kernel_of(path)
         constants |= tiles.configurations(path, True)[0].kwargs
-    launch(kernel, programs, device, *arguments, BITS=bits, **constants)
-    return y.sum(0).to(x.dtype) if splits > 1 else y[0]
+
+    def across(sizes: dict[str, int]) -> int:
+        return -(-outputs // sizes["BLOCK_N"])
+
+    if path == "vector":
+        tensors = x.contiguous(), words, grids, y
+        launch(kernel, lambda sizes: (across(sizes), batch), device, *tensors, **constants)
+        return y
+
+    depth = tiles.tile_depth(group, tensor_cores or not x.is_cuda)
+    splits = _splits(device, wide, inputs) if path == "split" else 1
+    if path == "prefill":  # one more launch, in place of the same work for each tile of outputs
+        x = _paired(x, depth, bits)
+    parts = y if splits == 1 else y.new_empty(splits, batch, outputs, dtype=torch.float32)
+    bucket = min(1 << (batch - 1).bit_length(), 1024)
+    launch(
+        kernel,
+        lambda sizes: (-(-batch // sizes["BLOCK_M"]), across(sizes), splits),
+        device,
+        *(x.contiguous(), words, grids, parts, batch, bucket),
+        SPLITS=splits,
+        IS_PAIRED=path == "prefill",
+        HAS_PTX=x.is_cuda and not torch.version.hip,
+        BLOCK_K=depth,
+        **constants,
+    )
+    if splits > 1:
+        programs = (-(-y.numel() // _SUMMED),)
+        launch(sum_kernel, programs, device, parts, y, y.numel(), SPLITS=splits, BLOCK=_SUMMED)
+    return y
 
 
 _operator = torch.library.custom_op("quant::triton_matmul", _multiply, mutates_args=())
@@ -74,14 +103,13 @@ class TritonProduct:
     """x [M, K] to x·Wᵀ [M, N], with float32 sums."""
 
     def __init__(self, weight: PackedWeight) -> None:
-        self.outputs, self.bits, columns = weight.outputs, weight.bits, sorted_columns(weight)
-        in_order, padding = is_in_order(columns, weight.inputs), -weight.outputs % tiles.WIDEST
+        self.outputs, self.bits = weight.outputs, weight.bits
+        columns = sorted_columns(weight)
+        in_order = is_in_order(columns, weight.inputs)
         self.columns = None if in_order else columns.flatten()
-        grids = torch.stack([weight.scales.half(), weight.zeros().half()], dim=1)
-        self.words, self.grids = (
-            (F.pad(each, (0, padding)) if padding else each).contiguous()
-            for each in (_words(weight, columns, in_order), grids)
-        )
+        grids = torch.stack([weight.scales.half(), weight.zeros().half()], dim=2)
+        self.grids = _widened(grids.contiguous().view(torch.int32)[..., 0])
+        self.words = _widened(_words(weight, columns, in_order))
         assert len(self.words) == columns.numel() // STEP * weight.bits
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from quant.solver.strips import strips
 from quant_kernels.dense import linear
-
-_PANEL = 128  # columns that are eliminated between two updates of the whole matrix
+from quant_kernels.pivots import PANEL, least_pivots
 
 
 class Order(Protocol):
@@ -35,18 +34,12 @@ class MinPivot:
         rest, columns = hessian.clone(), torch.arange(len(hessian), device=hessian.device)
         chosen = []
         while len(columns):
-            diagonal = rest.diagonal().clone()
-            panel = rest.new_empty(min(_PANEL, len(rest)), len(rest))  # rows of a Cholesky factor
-            left = torch.ones_like(columns, dtype=torch.bool)
-            for k in range(len(panel)):
-                j = int(torch.where(left, diagonal.nan_to_num(), torch.inf).argmin())
-                panel[k] = (rest[j] - panel[:k, j] @ panel[:k]) * diagonal[j].rsqrt()
-                diagonal -= panel[k].square()
-                left[j] = False
-                chosen.append(columns[j])
-            kept = panel[:, left].T.contiguous()
-            rest, columns = _remainder(rest, left.nonzero()[:, 0], kept), columns[left]
-        return torch.stack(chosen).flip(0)
+            taken, panel = least_pivots(rest, min(PANEL, len(rest)))
+            chosen.append(columns[taken])
+            left = torch.ones_like(columns).index_fill_(0, taken, 0).nonzero()[:, 0]
+            rest = _remainder(rest, left, panel[:, left].T.contiguous())
+            columns = columns[left]
+        return torch.cat(chosen).flip(0)
 
 
 def _remainder(matrix: Tensor, left: Tensor, kept: Tensor) -> Tensor:
