@@ -19,6 +19,7 @@ CACHE_VERSION = 1  # part of every key: raise it when a cached value would be co
 
 
 def tensor_digest(tensor: Tensor) -> str:
+    """A hash of a tensor's shape, type and bytes."""
     raw = tensor.cpu().contiguous().flatten().view(torch.uint8).numpy()
     return digest(tensor.shape, tensor.dtype, xxhash.xxh3_128_hexdigest(raw.data))
 
@@ -68,7 +69,6 @@ def cached(kind: str, key: Any, compute: Callable[[], Tensor], fallbacks: Fallba
     try:
         save_tensors(path, {"value": value}, fallbacks.records[earlier:])
     except Refusal:
-        fallbacks.add(
-            "cache", f"Cannot write to {path.parent}; set QUANT_CACHE_DIR to cache {kind}."
-        )
+        note = f"Cannot write to {path.parent}; set QUANT_CACHE_DIR to cache {kind}."
+        fallbacks.add("cache", note)
     return value

@@ -16,7 +16,7 @@ from quant.formats.exl2 import Exl2
 from quant.formats.gguf import Gguf
 from quant.formats.gptq import Gptq
 from quant.formats.mlc import Mlc
-from quant.formats.reader import Reader
+from quant.formats.reader import Reader, reader_of
 from quant.formats.vllm import Vllm
 from quant.source.folder import locate, read_config
 from quant.source.model import Source
@@ -25,10 +25,11 @@ from quant.source.shards import Shards
 
 _KINDS: tuple[type[Format], ...] = (Gptq, Vllm, CompressedTensors, Gguf, Mlc, Exl2)
 TARGETS = {name: kind for kind in _KINDS for name in kind.targets}
-_READERS = {kind.method: kind for kind in reversed(_KINDS)}
+_READERS = {kind.method: kind for kind in reversed(_KINDS)}  # of one method, the first listed
 
 
 def format_of(target: TargetConfig, model: Outline) -> Format:
+    """The format that writes `model` for a target."""
     kind = TARGETS.get(target.name)
     if kind is None:
         raise Refusal(f"There is no target {target.name}. Choose from {', '.join(TARGETS)}.")
@@ -41,8 +42,9 @@ def format_of(target: TargetConfig, model: Outline) -> Format:
 
 def stored_format(folder: Path, settings: dict[str, Any] | None) -> Format | None:
     """The format that a config's `quantization_config` names, if it is one that is read here."""
-    kind = _READERS.get(str((settings or {}).get("quant_method")))
-    return kind.of_settings(settings, folder) if kind and settings else None
+    if not settings or _method(settings) not in _READERS:
+        return None
+    return _READERS[_method(settings)].of_settings(settings, folder)
 
 
 def open_model(
@@ -51,41 +53,27 @@ def open_model(
     """Check a float model or a checkpoint, given by folder or Hub id, without loading it."""
     folder = locate(name)
     config, settings = read_config(folder)
-    stored = stored_format(folder, settings)
-    shards = stored.open(folder, config) if stored else Shards(folder)
-    if not stored and (kind := _quantized_as(settings, shards)):
-        raise Refusal(
-            f"{name} is already quantized, as {kind}, which is not run here. "
-            f"Name its float original, or a checkpoint in one of {', '.join(_READERS)}."
-        )
-    packed = Reader(stored, shards, settings) if stored and settings else None
-    runtime = choose_runtime(device, dtype, backend, _main_dtype(shards, packed))
-    return Source(folder, config, shards, runtime, packed)
+    if settings and (stored := stored_format(folder, settings)):
+        shards = stored.open(folder, config)
+        reader = Reader(stored, shards, settings)
+    else:
+        shards, reader = Shards(folder), None
+        if kind := _quantized_as(settings, shards):
+            raise Refusal(
+                f"{name} is already quantized, as {kind}, which is not run here. "
+                f"Name its float original, or a checkpoint in one of {', '.join(_READERS)}."
+            )
+    runtime = choose_runtime(device, dtype, backend, _main_dtype(shards, reader))
+    return Source(folder, config, shards, runtime, reader)
 
 
 def open_float(name: str, device: str, dtype: str, backend: str, dequantize: bool) -> Source:
     """A float model. With `dequantize`, a packed or FP8 one is read as floats."""
     folder = locate(name)
     config, settings = read_config(folder)
-    kind = str(settings.get("quant_method")) if settings else None
-    is_readable = kind in _READERS and not (kind == "compressed-tensors" and _is_fp8(folder))
-    shards = None if is_readable else Shards(folder)
-    kind = kind if shards is None else _quantized_as(settings, shards)
-    if kind and not (dequantize and (is_readable or kind == "fp8")):
-        again = ", or add dequantize=true to round it again" if is_readable or kind == "fp8" else ""
-        raise Refusal(f"{name} is already quantized, as {kind}. Name its float original{again}.")
-    if shards is None:
-        packed = open_model(name, "cpu")
-        assert isinstance(packed.packed, Reader)
-        shards = FromPacked(packed, _main_dtype(packed.weights.shards, packed.packed))
-    elif kind == "fp8":
-        shards = FromFloat8(folder, settings or {})
+    shards = _float_shards(name, folder, settings, dequantize)
     runtime = choose_runtime(device, dtype, backend, _main_dtype(shards))
     return Source(folder, config, shards, runtime, None)
-
-
-def _is_fp8(folder: Path) -> bool:
-    return _quantized_as(None, Shards(folder)) == "fp8"
 
 
 def open_outline(name: str) -> Outline:
@@ -95,19 +83,48 @@ def open_outline(name: str) -> Outline:
     return Outline(folder, config, choose_runtime("cpu", "auto", "auto", config.dtype))
 
 
+def _float_shards(
+    name: str, folder: Path, settings: dict[str, Any] | None, dequantize: bool
+) -> Shards:
+    kind: str | None = _method(settings or {})
+    if kind not in _READERS or kind == CompressedTensors.method:  # which may hold FP8 too
+        shards = Shards(folder)
+        kind = _quantized_as(settings, shards)
+        if kind is None:
+            return shards
+    refusal = f"{name} is already quantized, as {kind}. Name its float original"
+    if kind != "fp8" and kind not in _READERS:
+        raise Refusal(f"{refusal}.")
+    if not dequantize:
+        raise Refusal(f"{refusal}, or add dequantize=true to round it again.")
+    if kind == "fp8":
+        return FromFloat8(folder, settings or {})
+    model = open_model(name, "cpu")
+    reader = reader_of(model)
+    assert reader
+    return FromPacked(reader, model.skeleton, _main_dtype(reader.shards, reader))
+
+
+def _method(settings: dict[str, Any]) -> str:
+    return str(settings.get("quant_method"))
+
+
 def _quantized_as(settings: dict[str, Any] | None, shards: Shards) -> str | None:
+    """How the tensors are quantized, in words for a refusal; None for a float model."""
     if any(is_float8(stored.dtype) for stored in shards.stored.values()):
         return "fp8"
     if settings is not None:
-        return str(settings.get("quant_method"))
-    is_packed = any(key.endswith(".qweight") for key in shards.stored)
-    return "packed tensors with no quantization_config" if is_packed else None
+        return _method(settings)
+    if any(key.endswith(".qweight") for key in shards.stored):
+        return "packed tensors with no quantization_config"
+    return None
 
 
-def _main_dtype(shards: Shards, packed: Reader | None = None) -> torch.dtype:
+def _main_dtype(shards: Shards, reader: Reader | None = None) -> torch.dtype:
     """The type of most float weights, which a config often misstates."""
+    packed_keys = reader.keys if reader else set()
     sizes: Counter[torch.dtype] = Counter()
-    for name, stored in shards.stored.items():
-        if stored.dtype.is_floating_point and not (packed and name in packed.keys):
+    for key, stored in shards.stored.items():
+        if stored.dtype.is_floating_point and key not in packed_keys:
             sizes[stored.dtype] += stored.nbytes
-    return max(sizes, key=sizes.__getitem__, default=torch.float32)
+    return sizes.most_common(1)[0][0] if sizes else torch.float32

@@ -27,8 +27,17 @@ Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]  # the shape and type of
 Part = dict[str, Tensor | PackedWeight]  # floats by their own names, matrices by their modules'
 
 
-class Unsound(ValueError):
-    """A stored matrix or its settings make no sense. The reader adds the folder and the remedy."""
+class Unsound(Refusal):
+    """A stored matrix or its settings make no sense.
+
+    A format says what is wrong, and its `kind` among the doctor's findings. The reader adds the
+    folder, the remedy and the `module`.
+    """
+
+    def __init__(self, message: str, kind: str = "wrong_config", module: str | None = None) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.module = module
 
 
 @dataclass(frozen=True)
@@ -43,20 +52,27 @@ class Contents:
     details: dict[str, Any]  # on how it was made
     max_shard_size: int
     changes: dict[str, Any] = field(default_factory=dict)  # to config.json
-    companion: Source | None = None  # gives the other files, if `source` should not
+    companion: Source | None = None  # gives the tokenizer and other files in place of `source`
+
+    @property
+    def text_source(self) -> Source:
+        """The model whose tokenizer, stop tokens and other files the checkpoint gets."""
+        return self.companion or self.source
 
     @property
     def is_untied(self) -> bool:
-        """Whether the config ties tables that are stored apart."""
+        """Whether the source's config ties tables that are stored apart."""
         source = self.source
         return source.weights.untied or (source.is_tied and source.head_name in self.schemes)
 
 
 @dataclass(frozen=True)
 class Format:
+    """One target. A subclass gives the methods that raise `NotImplementedError` here."""
+
     name: str  # one of `targets`
-    shards: int = 1
-    version: int | str = "auto"
+    shards: int = 1  # the GPUs that the runtime splits each matrix over
+    version: int | str = "auto"  # of GPTQ's zero points
     dtype: torch.dtype | None = None  # that the model's config names
 
     targets: ClassVar[tuple[str, ...]]
@@ -83,10 +99,11 @@ class Format:
         return self.grid(bits, group_size, symmetric)
 
     def grid(self, bits: int, group_size: int, symmetric: bool) -> Scheme:
+        """`scheme`, for a width that the format has."""
         return Scheme(bits, group_size, symmetric)
 
     def table_widths(self, model: Outline) -> dict[str, int]:
-        """The tables outside the blocks that are packed unasked."""
+        """The widths of the tables outside the blocks that this target packs by default."""
         return {}
 
     def fused_name(self, name: str) -> str:
@@ -94,7 +111,7 @@ class Format:
         return name
 
     def obstacle(self, model: Outline, name: str, scheme: Scheme | None) -> str | None:
-        """What follows the matrix's name in a refusal, if it cannot have that scheme or none."""
+        """Why the matrix cannot have that scheme, or for None stay in float; None if it can."""
         return None
 
     def check_model(self, model: Outline, fallbacks: Fallbacks) -> None:
@@ -103,14 +120,17 @@ class Format:
     def check(self, model: Outline, schemes: Mapping[str, Scheme], fallbacks: Fallbacks) -> None:
         """Refuse with every constraint that is not met."""
         self.check_model(model, fallbacks)
-        obstacles, problems = defaultdict(list), Problems()
-        fused: dict[str, dict[str, Scheme | None]] = defaultdict(dict)
+        hindered: dict[str, list[str]] = defaultdict(list)  # matrices, by their obstacle
+        fused: dict[str, list[str]] = defaultdict(list)
         for name in model.shapes:
             if obstacle := self.obstacle(model, name, schemes.get(name)):
-                obstacles[obstacle].append(name)
-            fused[self.fused_name(name)][name] = schemes.get(name)
-        problems.found += [f"{some(names, 1)}: {text}" for text, names in obstacles.items()]
-        if mixed := [members for members in fused.values() if len(set(members.values())) > 1]:
+                hindered[obstacle].append(name)
+            fused[self.fused_name(name)].append(name)
+        problems = Problems()
+        for obstacle, names in hindered.items():
+            problems.found.append(f"{some(names, 1)}: {obstacle}")
+        mixed = [names for names in fused.values() if len(set(map(schemes.get, names))) > 1]
+        if mixed:
             problems.found.append(
                 f"target={self.name} fuses {some(mixed[0])}, so they need one width and group "
                 "size. Give all of them the same override, or skip them all."
@@ -121,9 +141,11 @@ class Format:
     # One matrix
 
     def layout(self, shape: Shape, scheme: Scheme) -> Layout:
+        """The shape and type of each tensor that `encode` returns."""
         raise NotImplementedError
 
     def encode(self, weight: PackedWeight, scheme: Scheme) -> dict[str, Tensor]:
+        """The matrix's stored tensors, by the endings of their names."""
         raise NotImplementedError
 
     def decode(self, parts: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> PackedWeight:
@@ -132,9 +154,11 @@ class Format:
 
     def stored_bits(self, shape: Shape, scheme: Scheme, with_indices: bool = False) -> int:
         """The size of a matrix's codes and grids."""
-        parts = self.layout(shape, scheme).items()
-        counted = (each for part, each in parts if with_indices or part not in self.indices)
-        return sum(8 * dtype.itemsize * torch.Size(sides).numel() for sides, dtype in counted)
+        return sum(
+            8 * dtype.itemsize * math.prod(sides)
+            for part, (sides, dtype) in self.layout(shape, scheme).items()
+            if with_indices or part not in self.indices
+        )
 
     def bits_per_weight(self, model: Outline, schemes: Mapping[str, Scheme]) -> float:
         bits = sum(self.stored_bits(model.shapes[name], scheme) for name, scheme in schemes.items())
@@ -155,10 +179,10 @@ class Format:
         raise NotImplementedError
 
     def tensors(self, contents: Contents) -> Iterator[dict[str, Tensor]]:
-        """The parts, with each matrix encoded."""
+        """The contents a block at a time, with each matrix encoded."""
         for part in contents.parts():
             tensors: dict[str, Tensor] = {}
-            while part:
+            while part:  # emptied as it goes, so that no block is held twice
                 name, value = part.popitem()
                 if isinstance(value, Tensor):
                     tensors[name] = value
@@ -173,20 +197,29 @@ class Format:
 
     def write(self, path: Path, contents: Contents) -> None:
         """Write the folder whole or not at all, with one block in memory."""
-        config = read_json(contents.source.folder / "config.json") | contents.changes
-        config["quantization_config"] = self.settings(contents)
-        for each in (config, config.get("text_config")) if contents.is_untied else ():
-            if isinstance(each, dict):
-                each["tie_word_embeddings"] = False
-        files = side_contents(contents.companion or contents.source) | {
-            "config.json": json_bytes(config)
-        }
+        if contents.reordered and not self.reorders:
+            raise Refusal(
+                f"{self.name} cannot be written with groups that follow the activation order. "
+                "Use quant.export with target=gptq first."
+            )
+        files = side_contents(contents.text_source)
+        files["config.json"] = json_bytes(self._config(contents))
+        files |= self.documents(contents)
         with written_aside(path) as aside:
             aside.mkdir()
             self.write_weights(aside, contents)
-            for name, data in (files | self.documents(contents)).items():
+            for name, data in files.items():
                 (aside / name).parent.mkdir(exist_ok=True)
                 (aside / name).write_bytes(data)
+
+    def _config(self, contents: Contents) -> dict[str, Any]:
+        config = read_json(contents.source.folder / "config.json") | contents.changes
+        config["quantization_config"] = self.settings(contents)
+        if contents.is_untied:
+            config["tie_word_embeddings"] = False
+            if isinstance(config.get("text_config"), dict):
+                config["text_config"]["tie_word_embeddings"] = False
+        return config
 
     # Reading one
 
@@ -218,6 +251,26 @@ def checked_scheme(bits: Any, size: Any, symmetric: Any, widths: tuple[int, ...]
     return Scheme(bits, size, bool(symmetric))
 
 
+def symmetric_weight(
+    words: Tensor, scales: Tensor, g_idx: Tensor, scheme: Scheme, units: Tensor | None = None
+) -> PackedWeight:
+    """A matrix whose zero points are all the middle code, from packed codes and scales [N, G]."""
+    zeros = torch.full(scales.shape, scheme.middle)
+    codes_only = PackedWeight(words.contiguous(), zeros, scales, g_idx.int(), scheme.bits)
+    return codes_only.with_grids(scales.float(), zeros, units)
+
+
+def check_settings(
+    runtime: str, config: PreTrainedConfig, allowed: Mapping[str, tuple[Any, ...]]
+) -> None:
+    """Refuse a config whose keys have other values than those that the `runtime` assumes."""
+    for key, values in allowed.items():
+        if (value := getattr(config, key)) not in values:
+            raise Refusal(
+                f"{runtime} cannot run {config.model_type} with {key}={value}. Use target=gptq."
+            )
+
+
 def dividing_size(inputs: int, sizes: Iterable[int] = (128, 64, 32)) -> int:
-    """A group size to suggest."""
+    """A group size to suggest: the first that divides `inputs`, or else whole rows."""
     return next((size for size in sizes if inputs % size == 0), -1)

@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,6 +20,7 @@ from quant.formats.base import (
     Unsound,
     checked_scheme,
     dividing_size,
+    symmetric_weight,
 )
 from quant.formats.gptq import TRANSFORMERS_COMMAND
 from quant.solver import Scheme, Storage
@@ -53,7 +55,8 @@ class CompressedTensors(Format):
             return "runtimes read no packed embedding in this format. Leave embedding_bits unset."
         if not isinstance(model.skeleton.get_submodule(name), nn.Linear):
             return "compressed-tensors packs only Linear layers, not Conv1D. Use target=gptq."
-        if scheme.group_size > 0 and (inputs := model.shapes[name][1]) % scheme.group_size:
+        inputs = model.shapes[name][1]
+        if scheme.group_size > 0 and inputs % scheme.group_size:
             return (
                 f"compressed-tensors needs groups that divide its {inputs} inputs. "
                 f"Use groupsize={dividing_size(inputs, (128, 64, 32, 16, 8))}."
@@ -63,62 +66,54 @@ class CompressedTensors(Format):
     def layout(self, shape: Shape, scheme: Scheme) -> Layout:
         outputs, inputs = shape
         groups = scheme.group_count(inputs)
-        zeros = {"weight_zero_point": ((word_count(outputs, scheme.bits), groups), torch.int32)}
-        return {
+        layout: Layout = {
             "weight_packed": ((outputs, word_count(inputs, scheme.bits)), torch.int32),
             "weight_scale": ((outputs, groups), torch.float16),
             "weight_shape": ((2,), torch.int64),
-            **({} if scheme.symmetric else zeros),
         }
+        if not scheme.symmetric:
+            layout["weight_zero_point"] = (word_count(outputs, scheme.bits), groups), torch.int32
+        return layout
 
     def encode(self, weight: PackedWeight, scheme: Scheme) -> dict[str, Tensor]:
         scales = weight.scales.T
         if self.dtype == torch.bfloat16 and torch.equal(scales.bfloat16().float(), scales.float()):
             scales = scales.bfloat16()
-        return {
+        parts = {
             "weight_packed": weight.qweight.T,
             "weight_scale": scales,
             "weight_shape": torch.tensor([weight.outputs, weight.inputs]),
-            **({} if scheme.symmetric else {"weight_zero_point": weight.qzeros.T}),
         }
+        if not scheme.symmetric:
+            parts["weight_zero_point"] = weight.qzeros.T
+        return parts
 
     def decode(self, parts: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> PackedWeight:
-        scales, g_idx = parts["weight_scale"], parts.get("weight_g_idx", scheme.groups(shape[1]))
-        words, zeros = (
-            parts["weight_packed"].T.contiguous(),
-            torch.full(scales.shape, scheme.middle),
-        )
-        weight = PackedWeight(words, zeros, scales, g_idx.int().flatten(), scheme.bits)
-        weight = weight.with_grids(scales.float(), zeros, None)
+        g_idx = parts.get("weight_g_idx", scheme.groups(shape[1])).flatten()
+        weight = symmetric_weight(parts["weight_packed"].T, parts["weight_scale"], g_idx, scheme)
         if scheme.symmetric:
             return weight
-        qzeros = parts["weight_zero_point"].T.contiguous()
-        return PackedWeight(words, qzeros, weight.scales, weight.g_idx, scheme.bits)
+        return replace(weight, qzeros=parts["weight_zero_point"].T.contiguous())
 
     def settings(self, contents: Contents) -> dict[str, Any]:
-        source, members = contents.source, defaultdict(list)
+        members = defaultdict(list)
         for name, scheme in contents.schemes.items():
             members[scheme].append(name)
-        groups = {
-            f"group_{number}": {
-                "targets": ["Linear"] if len(members) == 1 else names,
-                "weights": {
-                    "num_bits": scheme.bits,
-                    "type": "int",
-                    "symmetric": scheme.symmetric,
-                    "strategy": "channel" if scheme.group_size == -1 else "group",
-                    "group_size": None if scheme.group_size == -1 else scheme.group_size,
-                },
-            }
-            for number, (scheme, names) in enumerate(members.items())
-        }
-        linears = (k for k, each in source.skeleton.named_modules() if isinstance(each, nn.Linear))
+        groups = {}
+        for number, (scheme, names) in enumerate(members.items()):
+            targets = ["Linear"] if len(members) == 1 else names
+            groups[f"group_{number}"] = {"targets": targets, "weights": _weight_settings(scheme)}
+        in_float = [
+            name
+            for name, module in contents.source.skeleton.named_modules()
+            if isinstance(module, nn.Linear) and name not in contents.schemes
+        ]
         return {
             "quant_method": self.method,
             "format": "pack-quantized",
             "quantization_status": "compressed",
             "config_groups": groups,
-            "ignore": [name for name in linears if name not in contents.schemes],
+            "ignore": in_float,
         }
 
     def command(self, folder: Path) -> str:
@@ -137,26 +132,44 @@ class CompressedTensors(Format):
         self, settings: dict[str, Any], name: str, parts: Mapping[str, Stored], shape: Shape
     ) -> Scheme:
         try:
-            _, group = min(_matches(settings["config_groups"], name), key=lambda pair: pair[0])
-            weights, rounds_inputs = group["weights"], group.get("input_activations")
+            group = _group_of(settings["config_groups"], name)
+            weights = group["weights"]
+            bits = weights["num_bits"]
             size = -1 if weights.get("strategy") == "channel" else weights["group_size"]
-            found = weights["num_bits"], size, weights.get("symmetric", True)
-        except (KeyError, TypeError, AttributeError, ValueError, re.error) as error:
-            raise Unsound("no group in its config gives settings for {name}") from error
-        if rounds_inputs or settings.get("transform_config") or weights.get("type", "int") != "int":
-            raise Unsound(
-                "it rounds or transforms activations, or has float codes: none is run here"
-            )
-        return checked_scheme(*found, self.widths)
+        except (KeyError, TypeError, AttributeError, re.error) as error:
+            raise Unsound(f"no group in its config gives settings for {name}") from error
+        if group.get("input_activations") or settings.get("transform_config"):
+            raise Unsound("it rounds or transforms activations, which is not run here")
+        if weights.get("type", "int") != "int":
+            raise Unsound("it has float codes, which are not run here")
+        return checked_scheme(bits, size, weights.get("symmetric", True), self.widths)
 
 
-def _matches(groups: Mapping[str, Any], name: str) -> Iterator[tuple[int, Any]]:
-    """The groups that name a module, each with its rank: by name, by pattern, and then by class."""
-    for group in groups.values():
-        for target in group["targets"]:
-            if target == name:
-                yield 0, group
-            elif target.startswith("re:") and re.match(target[3:], name):
-                yield 1, group
-            elif target == ("Embedding" if "embed" in name else "Linear"):
-                yield 2, group
+def _weight_settings(scheme: Scheme) -> dict[str, Any]:
+    is_whole_row = scheme.group_size == -1
+    return {
+        "num_bits": scheme.bits,
+        "type": "int",
+        "symmetric": scheme.symmetric,
+        "strategy": "channel" if is_whole_row else "group",
+        "group_size": None if is_whole_row else scheme.group_size,
+    }
+
+
+def _group_of(groups: Mapping[str, Any], name: str) -> Any:
+    """A module's group, or a `KeyError`.
+
+    As in the package, its name goes first, then the patterns in sorted order, and then its class.
+    """
+    by_target = {target: group for group in groups.values() for target in group["targets"]}
+    patterns = [
+        target
+        for target in sorted(by_target)
+        if target.startswith("re:") and re.match(target.removeprefix("re:"), name)
+    ]
+    # The name only hints at the class: NeoX's `embed_out` is a Linear, and `wte` an Embedding.
+    classes = ["Embedding", "Linear"] if "embed" in name else ["Linear", "Embedding"]
+    for target in (name, *patterns, *classes):
+        if target in by_target:
+            return by_target[target]
+    raise KeyError(name)

@@ -9,57 +9,64 @@ from quant_kernels import PackedWeight
 
 
 class Lossy(ValueError):
-    """Says what the other grid lacks."""
+    """The other grid cannot hold a matrix exactly. The message says what it lacks."""
 
 
 def convert(weight: PackedWeight, old: Scheme, new: Scheme, reorders: bool) -> PackedWeight:
     """`weight` on the grid `new`. Only a format that `reorders` takes scattered groups."""
-    groups = new.groups(weight.inputs)
-    in_runs = torch.equal(weight.g_idx.long(), old.groups(weight.inputs))
-    if not in_runs and not (reorders and old.group_size == new.group_size):
+    old_groups = weight.g_idx.long()
+    is_scattered = not torch.equal(old_groups, old.groups(weight.inputs))
+    if is_scattered and not (reorders and old.group_size == new.group_size):
         raise Lossy("its groups follow the activation order, and are not runs of inputs")
-    if type(new.storage) is not Storage:
+    if type(new.storage) is not Storage:  # its scales are built from units
         if old != new:
             raise Lossy("its scales are not the multiples of a shared unit that the target holds")
         return weight
-    sources = weight.g_idx.long()[:: new.group_length(weight.inputs)]
-    if not in_runs:
-        groups, sources = weight.g_idx.long(), torch.arange(len(weight.scales))
-    if not torch.equal(sources[groups], weight.g_idx.long()):
+
+    # `parents` gives, for each new group, the old one whose grid it takes.
+    if is_scattered:
+        groups = old_groups
+        parents = torch.arange(len(weight.scales))
+    else:
+        groups = new.groups(weight.inputs)
+        parents = old_groups[:: new.group_length(weight.inputs)]
+    if not torch.equal(parents[groups], old_groups):
         raise Lossy(f"its groups of {old.group_size} do not split into groups of {new.group_size}")
     runs = []
     for rows in map(Quantized.unpack, weight.row_runs()):
-        regrouped = Quantized(rows.codes, rows.scales[:, sources], rows.zeros[:, sources], groups)
+        regrouped = Quantized(rows.codes, rows.scales[:, parents], rows.zeros[:, parents], groups)
         runs.append(_on_grid(regrouped, new).pack(new.bits))
     return PackedWeight.join(runs)
 
 
 def _on_grid(old: Quantized, new: Scheme) -> Quantized:
-    """Each group as it is, or else mirrored, with its codes shifted to the new zero point."""
-    storage, scales, zeros = new.storage, old.scales, old.zeros
-    if not torch.equal(scales.half().float(), scales):
+    """The same weights, with scales, zero points and codes that `new` can store."""
+    if not torch.equal(old.scales.half().float(), old.scales):
         raise Lossy("its scales are finer than float16")
-    if storage.offsets:
-        if (
-            not torch.equal(fit_for_file(scales.abs(), zeros, new)[1], zeros)
-            or old.codes.max() > new.top
-        ):
-            raise Lossy("its offsets are finer than float16, or it has too many levels")
-        return old
-    if not torch.equal(zeros.round(), zeros):
+    if not new.storage.offsets:
+        return _with_whole_zeros(old, new)
+    _, stored_zeros = fit_for_file(old.scales.abs(), old.zeros, new)
+    if not torch.equal(stored_zeros, old.zeros) or old.codes.max() > new.top:
+        raise Lossy("its offsets are finer than float16, or it has too many levels")
+    return old
+
+
+def _with_whole_zeros(old: Quantized, new: Scheme) -> Quantized:
+    """Shift the codes to a zero point that `new` allows, and mirror a group that then overflows."""
+    if not torch.equal(old.zeros.round(), old.zeros):
         raise Lossy("its zero points are not whole numbers")
-    steps, index = old.steps(), old.groups.expand_as(old.codes)
-    low, high = (
-        torch.zeros_like(scales).scatter_reduce_(1, index, steps, end) for end in ("amin", "amax")
-    )
-    zeros = (
-        torch.full_like(zeros, new.middle)
-        if new.symmetric
-        else zeros.clamp(storage.least_zero, new.top)
-    )
-    signs = torch.where((low + zeros >= 0) & (high + zeros <= new.top), 1.0, -1.0)
+    if new.symmetric:
+        zeros = torch.full_like(old.zeros, new.middle)
+    else:
+        zeros = old.zeros.clamp(new.storage.least_zero, new.top)
+    steps = old.steps()
+    group_of = old.groups.expand_as(steps)
+    lowest = torch.zeros_like(zeros).scatter_reduce_(1, group_of, steps, "amin")
+    highest = torch.zeros_like(zeros).scatter_reduce_(1, group_of, steps, "amax")
+    fits = (lowest + zeros >= 0) & (highest + zeros <= new.top)
+    signs = torch.where(fits, 1.0, -1.0)
     codes = steps * signs[:, old.groups] + zeros[:, old.groups]
     if codes.min() < 0 or codes.max() > new.top:
         kind = "a symmetric" if new.symmetric else "the target's"
         raise Lossy(f"its levels do not all lie on {kind} grid of {new.bits} bits")
-    return Quantized(codes.byte(), scales * signs, zeros, old.groups)
+    return Quantized(codes.byte(), old.scales * signs, zeros, old.groups)

@@ -1,16 +1,18 @@
 """A quantized folder's tensors, presented as the float weights that they stand for."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from quant.errors import Refusal
-from quant.source.shards import Shards
+from quant.formats.reader import Reader
+from quant.source.shards import Shards, Stored
 
 _SCALES = ("weight_scale_inv", "weight_scale")  # both multiply, whatever their names say
 
@@ -24,54 +26,78 @@ class FromFloat8(Shards):
 
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
         self._plain = Shards(folder)
-        self._tile = settings.get("weight_block_size")
-        self.files, self.stored, self._scales = self._plain.files, dict(self._plain.stored), {}
-        for name, stored in self._plain.stored.items():
-            if is_float8(stored.dtype):
-                module = name.removesuffix(".weight")
-                found = [key for kind in _SCALES if (key := f"{module}.{kind}") in self.stored]
-                if len(stored.shape) != 2 or not found:
-                    raise Refusal(f"Cannot find the scales of {name}. Name the float original.")
-                self._scales[name] = found[0]
-                self.stored[name] = replace(stored, dtype=torch.bfloat16, nbytes=2 * stored.nbytes)
-                for key in (found[0], f"{module}.input_scale"):
-                    self.stored.pop(key, None)
+        self._tile = _tile_shape(settings)
+        self._scale_keys: dict[str, str] = {}  # by the weights' keys
+        self.files = self._plain.files
+        self.stored = dict(self._plain.stored)
+        for key, stored in self._plain.stored.items():
+            if not is_float8(stored.dtype):
+                continue
+            module = key.removesuffix(".weight")
+            found = [f"{module}.{part}" for part in _SCALES if f"{module}.{part}" in self.stored]
+            if len(stored.shape) != 2 or not found:
+                raise Refusal(f"Cannot find the scales of {key}. Name the float original.")
+            self._scale_keys[key] = found[0]
+            self.stored[key] = replace(stored, dtype=torch.bfloat16, nbytes=2 * stored.nbytes)
+            del self.stored[found[0]]
+            self.stored.pop(f"{module}.input_scale", None)
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
         tensors = self._plain.read(names)
-        for name in tensors.keys() & self._scales.keys():
-            [scales] = self._plain.read([self._scales[name]]).values()
-            scales = scales.float().reshape(len(scales) if scales.dim() else 1, -1)
-            weight = tensors[name].float()
-            for axis, count in enumerate(weight.shape):
-                even = -(-count // scales.shape[axis])
-                side = self._tile[axis] if self._tile and scales.numel() > 1 else even
-                if -(-count // side) != scales.shape[axis]:
-                    raise Refusal(f"The scales of {name} do not fit it. Copy the model again.")
-                scales = scales.index_select(axis, torch.arange(count) // side)
-            tensors[name] = weight.mul_(scales).bfloat16()
+        for key in tensors.keys() & self._scale_keys.keys():
+            weight = tensors[key].float()
+            tensors[key] = weight.mul_(self._scales(key, weight.shape)).bfloat16()
         return tensors
+
+    def _scales(self, key: str, shape: torch.Size) -> Tensor:
+        """The scale of each weight: float32 [outputs, inputs]."""
+        [scales] = self._plain.read([self._scale_keys[key]]).values()
+        scales = torch.atleast_1d(scales).float()
+        scales = scales.reshape(len(scales), -1)
+        for axis, length in enumerate(shape):
+            tiles = scales.shape[axis]
+            if self._tile and math.ceil(length / self._tile[axis]) == tiles:
+                side = self._tile[axis]
+            elif length % tiles == 0:
+                side = length // tiles
+            else:
+                raise Refusal(f"The scales of {key} do not fit it. Copy the model again.")
+            scales = scales.index_select(axis, torch.arange(length) // side)
+        return scales
+
+
+def _tile_shape(settings: dict[str, Any]) -> list[int] | None:
+    """The rows and columns that share a scale, by transformers' or compressed-tensors' key."""
+    for group in (settings.get("config_groups") or {}).values():
+        weights = group.get("weights") if isinstance(group, dict) else None
+        if weights and weights.get("block_structure"):
+            return weights["block_structure"]
+    return settings.get("weight_block_size")
 
 
 class FromPacked(Shards):
-    """The weights of a checkpoint that `open_model` has checked, in its other tensors' type."""
+    """The matrices of a checked `reader`, in `dtype` and laid out as the `skeleton` holds them."""
 
-    def __init__(self, source: Any, dtype: torch.dtype) -> None:
-        self._source, self._plain, self._dtype = source, source.weights.shards, dtype
-        self.files = self._plain.files
-        self.stored = {k: v for k, v in self._plain.stored.items() if k not in source.packed.keys}
-        like = next(iter(self._plain.stored.values()))
-        for name in source.packed.names:
-            weight = source.skeleton.get_parameter(f"{name}.weight")
-            shape, nbytes = tuple(weight.shape), weight.numel() * dtype.itemsize
-            self.stored[f"{name}.weight"] = replace(like, shape=shape, dtype=dtype, nbytes=nbytes)
+    def __init__(self, reader: Reader, skeleton: nn.Module, dtype: torch.dtype) -> None:
+        self._reader = reader
+        self._skeleton = skeleton
+        self._dtype = dtype
+        self.files = reader.shards.files
+        self.stored = {k: v for k, v in reader.shards.stored.items() if k not in reader.keys}
+        for name in reader.names:
+            weight = skeleton.get_parameter(f"{name}.weight")
+            nbytes = weight.numel() * dtype.itemsize
+            self.stored[f"{name}.weight"] = Stored(
+                self.files[0], tuple(weight.shape), dtype, nbytes
+            )
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
-        names = set(names)
-        tensors = self._plain.read(names & self._plain.stored.keys())
-        for key in names - tensors.keys():
+        keys = set(names)
+        tensors = self._reader.shards.read(keys & self._reader.shards.stored.keys())
+        for key in keys - tensors.keys():
             name = key.removesuffix(".weight")
-            weight = self._source.packed.read([name])[name].dequantize().to(self._dtype)
-            turned = isinstance(self._source.skeleton.get_submodule(name), Conv1D)
-            tensors[key] = (weight.T if turned else weight).contiguous()
+            weight = self._reader.matrix(name).dequantize().to(self._dtype)
+            if isinstance(self._skeleton.get_submodule(name), Conv1D):
+                weight = weight.T
+            tensors[key] = weight.contiguous()
         return tensors

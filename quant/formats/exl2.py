@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from quant.console import Fallbacks
 from quant.errors import Refusal
-from quant.formats.base import Contents, Format, Layout, Shape, Unsound
+from quant.formats.base import Contents, Format, Layout, Shape, Unsound, symmetric_weight
 from quant.solver import Scheme
 from quant.solver.storage import Squares
 from quant.source.outline import Outline
@@ -48,42 +48,41 @@ class Exl2(Format):
             )
 
     def obstacle(self, model: Outline, name: str, scheme: Scheme | None) -> str | None:
-        inputs = model.shapes[name][1]
         if scheme is None:
             return None
         if name == model.embedding_name:
             return "ExLlamaV2 reads no packed embedding. Leave embedding_bits unset."
+        inputs = model.shapes[name][1]
         if inputs % 32 or inputs >= _MOST_INPUTS:
-            return (
-                f"EXL2 needs a multiple of 32 inputs below 65,536, not {inputs}. Use target=gptq."
-            )
+            rule = f"EXL2 needs a multiple of 32 inputs below {_MOST_INPUTS:,}"
+            return f"{rule}, not {inputs}. Use target=gptq."
         if scheme.group_size % 32:
             return "EXL2 needs a group size that is a multiple of 32. Use groupsize=32, 64 or 128."
         return None
 
     def layout(self, shape: Shape, scheme: Scheme) -> Layout:
-        padded, groups = shape[0] + -shape[0] % 32, scheme.group_count(shape[1])
+        outputs, inputs = shape
+        padded = outputs + -outputs % 32
+        groups = scheme.group_count(inputs)
         return {
-            "q_weight": ((shape[1] * scheme.bits // 32, padded), torch.int32),
+            "q_weight": ((inputs * scheme.bits // 32, padded), torch.int32),
             "q_scale": ((groups, padded // 8), torch.int32),
             "q_scale_max": ((groups,), torch.float16),
             "q_groups": ((2 * groups,), torch.int16),
-            "q_invperm": ((shape[1],), torch.int32),
+            "q_invperm": ((inputs,), torch.int32),
         }
 
     def encode(self, weight: PackedWeight, scheme: Scheme) -> dict[str, Tensor]:
+        """A scale is its group's unit times the square of 1 to 16; the file holds that less one."""
         assert weight.units is not None
-        units, padding = weight.units[0, :, 0], -weight.outputs % 32
+        units = weight.units[0, :, 0]  # [groups]: all rows share them
         roots = (weight.scales.float() / units[:, None]).sqrt().round()
-        nothing = (
-            pack(torch.full((weight.inputs, padding), scheme.middle), scheme.bits)
-            if padding
-            else None
-        )
+        words = weight.qweight
+        if padding := -weight.outputs % 32:
+            zero_rows = pack(torch.full((weight.inputs, padding), scheme.middle), scheme.bits)
+            words = torch.cat([words, zero_rows], dim=1)
         return {
-            "q_weight": weight.qweight
-            if nothing is None
-            else torch.cat([weight.qweight, nothing], 1),
+            "q_weight": words,
             "q_scale": pack(F.pad(roots - 1, (0, padding)).T, 4).T,
             "q_scale_max": units * 256,
             "q_groups": _groups(weight.inputs, scheme),
@@ -91,26 +90,30 @@ class Exl2(Format):
         }
 
     def decode(self, parts: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> PackedWeight:
-        (outputs, inputs), units = shape, parts["q_scale_max"] / 256
+        outputs, inputs = shape
         in_order = torch.equal(parts["q_invperm"].long(), torch.arange(inputs))
         if not (in_order and torch.equal(parts["q_groups"], _groups(inputs, scheme))):
-            raise Unsound("{name} has reordered inputs or several widths, which is not run here")
-        scales = (unpack(parts["q_scale"].T, 4, outputs).half() + 1).square() * units
-        zeros, words = torch.full(scales.shape, scheme.middle), parts["q_weight"][:, :outputs]
-        bare = PackedWeight(
-            words.contiguous(), zeros, scales, scheme.groups(inputs).int(), scheme.bits
+            problem = "a matrix has reordered inputs or several widths, which is not run here"
+            raise Unsound(problem, "damaged_tensor")
+        units = parts["q_scale_max"] / 256
+        roots = unpack(parts["q_scale"].T, 4, outputs).half() + 1
+        return symmetric_weight(
+            parts["q_weight"][:, :outputs],
+            roots.square() * units,
+            scheme.groups(inputs),
+            scheme,
+            units[None, :, None].expand(outputs, -1, 2),
         )
-        return bare.with_grids(scales, zeros, units[None, :, None].expand(outputs, -1, 2))
 
     def settings(self, contents: Contents) -> dict[str, Any]:
         source, schemes = contents.source, contents.schemes
-        shapes = {name: shape for name, shape in source.block_shapes.items() if name in schemes}
-        bits = sum(self.stored_bits(shape, schemes[name]) for name, shape in shapes.items())
-        head, calibration = schemes.get(source.head_name), contents.details.get("calibration", {})
+        in_blocks = {name: schemes[name] for name in source.block_shapes if name in schemes}
+        head = schemes.get(source.head_name)
+        calibration = contents.details.get("calibration", {})
         return {
             "quant_method": self.method,
             "version": "0.3.2",
-            "bits": round(bits / sum(m * n for m, n in shapes.values()), 3),
+            "bits": round(self.bits_per_weight(source, in_blocks), 3),
             "head_bits": head.bits if head else 16,
             "calibration": {
                 "rows": calibration.get("windows"),
@@ -127,17 +130,21 @@ class Exl2(Format):
     def stored_scheme(
         self, settings: dict[str, Any], name: str, parts: Mapping[str, Stored], shape: Shape
     ) -> Scheme:
-        sizes, words = settings.get("group_sizes"), parts.get("q_weight")
+        sizes = settings.get("group_sizes")
         size = sizes.get(name) if isinstance(sizes, dict) else None
         if type(size) is not int or size <= 0:
             raise Unsound("it is an EXL2 model from another tool, and only our own are run here")
-        bits = words.shape[0] * 32 / shape[1] if words and words.shape else 0
-        if bits not in self.widths:
-            raise Unsound("{name}.q_weight is missing, or has the size of no width")
-        return self.grid(int(bits), size, True)
+        if "q_weight" not in parts:
+            raise Unsound(f"{name}.q_weight is missing", "missing_tensor")
+        for bits in self.widths:
+            scheme = self.grid(bits, size, True)
+            sides, _ = self.layout(shape, scheme)["q_weight"]
+            if parts["q_weight"].shape == sides:
+                return scheme
+        raise Unsound(f"{name}.q_weight has the shape of no width", "damaged_tensor")
 
 
 def _groups(inputs: int, scheme: Scheme) -> Tensor:
-    """Each group's width and first row of words, in turn."""
+    """int16 [2 · groups]: each group's width and first row of words, in turn."""
     firsts = torch.arange(0, inputs, scheme.group_size) * scheme.bits // 32
     return torch.stack([torch.full_like(firsts, scheme.bits), firsts], dim=1).flatten().short()

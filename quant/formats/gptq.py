@@ -6,7 +6,7 @@ it is written only for symmetric grids; if it is asked for, the solver avoids th
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
@@ -20,7 +20,7 @@ from quant.formats.base import Contents, Format, Layout, Shape, Unsound, checked
 from quant.formats.folder import json_bytes
 from quant.solver import Scheme, Storage
 from quant.source.shards import Stored
-from quant_kernels import PackedWeight, pack
+from quant_kernels import PackedWeight, pack, unpack
 from quant_kernels.packing import word_count
 
 TRANSFORMERS_COMMAND = (
@@ -28,10 +28,19 @@ TRANSFORMERS_COMMAND = (
 )
 
 
-def shifted_zeros(weight: PackedWeight, offset: int) -> PackedWeight:
-    """Each zero point plus `offset`, wrapping within its own field."""
-    zeros = (weight.zeros().int() + offset) % 2**weight.bits
-    return replace(weight, qzeros=pack(zeros.T, weight.bits).T.contiguous())
+def version_settings(number: int) -> dict[str, str]:
+    """The config's keys that name a version. Readers differ in which of the two they look at."""
+    label = "gptq" if number == 1 else "gptq_v2"
+    return {"checkpoint_format": label, "format": label}
+
+
+def version_label(settings: Mapping[str, Any]) -> Any:
+    return settings.get("checkpoint_format", settings.get("format", "gptq"))
+
+
+def exact_rule(name: str, sign: str = "+") -> str:
+    """A `dynamic` rule for one module: `+` gives it settings of its own, and `-` skips it."""
+    return f"{sign}:{re.escape(name)}$"
 
 
 @dataclass(frozen=True)
@@ -45,12 +54,14 @@ class Gptq(Format):
     any_float = ("scales",)
     reorders = True
 
-    def _is_v1(self, scheme: Scheme) -> bool:
-        return scheme.symmetric if self.version == "auto" else self.version == 1
+    def _version_for(self, scheme: Scheme) -> int:
+        if self.version == "auto":
+            return 1 if scheme.symmetric else 2
+        return int(self.version)
 
     def grid(self, bits: int, group_size: int, symmetric: bool) -> Scheme:
-        least = int(self.version == 1 and not symmetric)
-        return Scheme(bits, group_size, symmetric, Storage(least_zero=least))
+        least_zero = 1 if self.version == 1 and not symmetric else 0
+        return Scheme(bits, group_size, symmetric, Storage(least_zero=least_zero))
 
     def layout(self, shape: Shape, scheme: Scheme) -> Layout:
         outputs, inputs = shape
@@ -62,91 +73,111 @@ class Gptq(Format):
             "g_idx": ((inputs,), torch.int32),
         }
 
+    def shifted_zeros(self, qzeros: Tensor, bits: int, outputs: int, shift: int) -> Tensor:
+        """Packed zero points [groups, words], each plus `shift`, wrapped as their writer does."""
+        if self.borrows and bits != 3:
+            ones = sum(1 << place for place in range(0, 32, bits))
+            return qzeros + shift * ones
+        zeros = (unpack(qzeros.T, bits, outputs).int() + shift) % 2**bits
+        return pack(zeros, bits).T.contiguous()
+
     def encode(self, weight: PackedWeight, scheme: Scheme) -> dict[str, Tensor]:
-        return (shifted_zeros(weight, -1) if self._is_v1(scheme) else weight).tensors() | {
-            "scales": weight.scales.half()
+        qzeros = weight.qzeros
+        if self._version_for(scheme) == 1:
+            qzeros = self.shifted_zeros(qzeros, scheme.bits, weight.outputs, -1)
+        return {
+            "qweight": weight.qweight,
+            "qzeros": qzeros,
+            "scales": weight.scales.half(),
+            "g_idx": weight.g_idx,
         }
 
     def decode(self, parts: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> PackedWeight:
-        scales, g_idx = parts["scales"], parts.get("g_idx", scheme.groups(shape[1]).int())
-        scales = scales if scales.dtype == torch.float16 else scales.float()
-        weight = PackedWeight(parts["qweight"], parts["qzeros"], scales, g_idx, scheme.bits)
-        if not self._is_v1(scheme):
-            return weight
-        if self.borrows and scheme.bits != 3:
-            ones = sum(1 << shift for shift in range(0, 32, scheme.bits))
-            return replace(weight, qzeros=weight.qzeros + ones)
-        return shifted_zeros(weight, 1)
+        outputs, inputs = shape
+        qzeros, scales = parts["qzeros"], parts["scales"]
+        if self._version_for(scheme) == 1:
+            qzeros = self.shifted_zeros(qzeros, scheme.bits, outputs, 1)
+        if scales.dtype != torch.float16:
+            scales = scales.float()
+        g_idx = parts.get("g_idx", scheme.groups(inputs).int())
+        return PackedWeight(parts["qweight"], qzeros, scales, g_idx, scheme.bits)
 
     def settings(self, contents: Contents) -> dict[str, Any]:
-        source, scheme = contents.source, contents.default
-        towers = filter(source.in_tower, source.shapes)
-        schemes = dict.fromkeys([*source.block_shapes, *towers]) | contents.schemes
-        rules: dict[str, Any] = {}
-        for module, own in schemes.items():
-            for name in dict.fromkeys([module, self.fused_name(module)]):
-                if own is None:
-                    rules[f"-:{re.escape(name)}$"] = {}
-                elif own != scheme:
-                    rules[f"+:{re.escape(name)}$"] = {
-                        "bits": own.bits,
-                        "group_size": own.group_size,
-                    }
-        extras: dict[str, Any] = {"dynamic": rules} if rules else {}
-        if None in schemes.values():  # transformers reads no rules, but matches these names' ends
-            extras["modules_in_block_to_quantize"] = [[k] for k, own in schemes.items() if own]
-        if source.towers:  # or transformers would look for the blocks elsewhere
-            extras["block_name_to_quantize"] = source.block_names[0].removesuffix(".0")
-        kind = "gptq" if self._is_v1(scheme) else "gptq_v2"
-        tables = {"packed_embedding": True} if source.embedding_name in schemes else {}
+        source, default = contents.source, contents.default
+        meta: dict[str, Any] = {"quantizer": [f"quant:{version('quant')}"]}
+        if source.embedding_name in contents.schemes:
+            meta["packed_embedding"] = True
         return {
             "quant_method": "gptq",
-            "bits": scheme.bits,
-            "group_size": scheme.group_size,
+            "bits": default.bits,
+            "group_size": default.group_size,
             "desc_act": contents.reordered,
-            "sym": scheme.symmetric,
-            "checkpoint_format": kind,
-            "format": kind,
-            "lm_head": source.head_name in schemes,
-            **extras,
+            "sym": default.symmetric,
+            **version_settings(self._version_for(default)),
+            "lm_head": source.head_name in contents.schemes,
+            **self._exceptions(contents),
             "pack_dtype": "int32",
-            "meta": {"quantizer": [f"quant:{version('quant')}"], **tables, **contents.details},
+            "meta": meta | contents.details,
         }
+
+    def _exceptions(self, contents: Contents) -> dict[str, Any]:
+        """The settings for matrices that stay in float, or that differ from the default."""
+        source = contents.source
+        expected = [*source.block_shapes, *filter(source.in_tower, source.shapes)]
+        schemes = dict.fromkeys(expected) | contents.schemes
+        rules: dict[str, Any] = {}
+        for module, scheme in schemes.items():
+            for name in (module, self.fused_name(module)):
+                if scheme is None:
+                    rules[exact_rule(name, "-")] = {}
+                elif scheme != contents.default:
+                    rules[exact_rule(name)] = {"bits": scheme.bits, "group_size": scheme.group_size}
+        settings: dict[str, Any] = {}
+        if rules:
+            settings["dynamic"] = rules
+        if None in schemes.values():  # transformers reads no rules, but matches these names' ends
+            settings["modules_in_block_to_quantize"] = [[name] for name in schemes if schemes[name]]
+        if source.towers:  # or transformers would look for the blocks elsewhere
+            settings["block_name_to_quantize"] = source.block_names[0].removesuffix(".0")
+        return settings
 
     def documents(self, contents: Contents) -> dict[str, bytes]:
         return {"quantize_config.json": json_bytes(self.settings(contents))}
 
     def command(self, folder: Path) -> str:
         settings = read_json(folder / "quantize_config.json")
-        rules = [rule for rule in settings.get("dynamic", {}) if rule.startswith("+:")]
+        has_mixed_widths = any(rule.startswith("+:") for rule in settings.get("dynamic", {}))
         if settings["meta"].get("packed_embedding"):
             return "# Other tools read no packed embedding."
-        if rules or settings["lm_head"]:  # transformers reads neither
+        if has_mixed_widths or settings["lm_head"]:  # transformers reads neither
             script = "from gptqmodel import GPTQModel; print(GPTQModel.load('.').generate('Hi'))"
             return f'pip install gptqmodel\npython -c "{script}"'
         return f"pip install optimum gptqmodel\n{TRANSFORMERS_COMMAND}"
 
     @classmethod
     def of_settings(cls, settings: dict[str, Any], folder: Path) -> Self:
-        kind = settings.get("checkpoint_format", settings.get("format", "gptq"))
-        if kind not in ("gptq", "gptq_v2"):
-            raise Refusal(f"Cannot load {folder}: its format is {kind}, not gptq or gptq_v2.")
+        label = version_label(settings)
+        if label not in ("gptq", "gptq_v2"):
+            raise Refusal(f"Cannot load {folder}: its format is {label}, not gptq or gptq_v2.")
         meta = settings.get("meta")
         borrows = isinstance(meta, dict) and "gptqmodel" in str(meta.get("quantizer"))
-        return cls("gptq", version=1 if kind == "gptq" else 2, borrows=borrows)
+        return cls("gptq", version=1 if label == "gptq" else 2, borrows=borrows)
 
     def stored_scheme(
         self, settings: dict[str, Any], name: str, parts: Mapping[str, Stored], shape: Shape
     ) -> Scheme:
-        """The config's settings for one module, after the first `dynamic` rule that matches."""
-        try:
-            for rule, overrides in (settings.get("dynamic") or {}).items():
-                if re.match(rule.removeprefix("+:").removeprefix("-:"), name):
-                    settings = settings | overrides
-                    break
-        except (re.error, AttributeError, TypeError) as error:
-            raise Unsound("the `dynamic` rules in its config are malformed") from error
-        if settings.get("desc_act") and "g_idx" not in parts and settings.get("group_size") != -1:
-            raise Unsound("{name}.g_idx is missing")
-        bits, size, symmetric = (settings.get(key) for key in ("bits", "group_size", "sym"))
-        return checked_scheme(bits, size, symmetric, self.widths)
+        own = module_settings(settings, name)
+        if own.get("desc_act") and "g_idx" not in parts and own.get("group_size") != -1:
+            raise Unsound(f"{name}.g_idx is missing", "g_idx")
+        return checked_scheme(own.get("bits"), own.get("group_size"), own.get("sym"), self.widths)
+
+
+def module_settings(settings: dict[str, Any], name: str) -> dict[str, Any]:
+    """The config's settings for one module, after the first `dynamic` rule that matches it."""
+    try:
+        for rule, overrides in (settings.get("dynamic") or {}).items():
+            if re.match(rule.removeprefix("+:").removeprefix("-:"), name):
+                return settings | overrides
+    except (re.error, AttributeError, TypeError) as error:
+        raise Unsound("the `dynamic` rules in its config are malformed") from error
+    return settings

@@ -6,73 +6,100 @@ from typing import Any
 
 import torch
 
-from quant.errors import Refusal, some
+from quant.errors import some
 from quant.formats.base import Format, Shape, Unsound
 from quant.solver import Scheme
-from quant.source.shards import Shards, Stored
-from quant_kernels import PackedWeight
+from quant.source.model import Source
+from quant.source.shards import Shards
+from quant_kernels import WIDTHS, PackedWeight
 
 
 class Reader:
+    """Reads the matrices among `shards`. A `Source` calls `rename` and then `check` first."""
+
     def __init__(self, format: Format, shards: Shards, settings: dict[str, Any]) -> None:
-        self.format, self.shards, self.settings = format, shards, settings
+        self.format = format
+        self.shards = shards
+        self.settings = settings  # the config's `quantization_config`
         self.keys = {key for key in shards.stored if key.rpartition(".")[2] in format.parts}
-        self.on_disk = {name: name for name in sorted({k.rpartition(".")[0] for k in self.keys})}
+        modules = sorted({key.rpartition(".")[0] for key in self.keys})
+        self.on_disk = {name: name for name in modules}  # each matrix's name in the files
         self.schemes: dict[str, Scheme] = {}  # known once they are checked
         self._shapes: dict[str, Shape] = {}
-        with self._explained():
-            if not self.names:
+        if not modules:
+            with self._explained():
                 raise Unsound(f"its config says {format.method}, but it holds no packed tensors")
 
     @property
     def names(self) -> Collection[str]:
         return self.on_disk.keys()
 
+    @property
+    def meta(self) -> dict[str, Any]:
+        """What the config says of how the checkpoint was made."""
+        meta = self.settings.get("meta")
+        return meta if isinstance(meta, dict) else {}
+
+    @property
+    def is_symmetric(self) -> bool:
+        return all(scheme.symmetric for scheme in self.schemes.values())
+
     def rename(self, module_name: Callable[[str], str]) -> None:
         """Go by the model's names from now on, which the names on disk need not be."""
         self.on_disk = {module_name(name): name for name in self.on_disk.values()}
 
     def nbytes(self) -> int:
-        """About what the matrices take in memory."""
-        sizes = {k: self.shards.stored[k].nbytes for k in self.keys}
-        return sum(sizes.values()) * (1 + any(s.bits in (5, 6) for s in self.schemes.values()))
-
-    @contextmanager
-    def _explained(self, name: str = "") -> Iterator[None]:
-        try:
-            yield
-        except Unsound as problem:
-            text = str(problem).replace("{name}", name)
-            raise Refusal(
-                f"Cannot load {self.shards.files[0].parent}: {text}. Copy or quantize it again; "
-                "quant.doctor may be able to mend it."
-            ) from problem
-
-    def _headers(self, name: str) -> dict[str, Stored]:
-        keys = {part: f"{self.on_disk[name]}.{part}" for part in self.format.parts}
-        return {part: self.shards.stored[key] for part, key in keys.items() if key in self.keys}
+        """About what the matrices take in memory, where widths that no kernel has are widened."""
+        stored = sum(self.shards.stored[key].nbytes for key in self.keys)
+        is_widened = any(scheme.bits not in WIDTHS for scheme in self.schemes.values())
+        return 2 * stored if is_widened else stored
 
     def check(self, matrices: dict[str, Shape], unused: list[str]) -> None:
         """Compare the headers with the model's `matrices`, and refuse any tensor left over."""
         self._shapes = matrices
-        with self._explained():
-            if strays := [key for key in unused if key not in self.keys]:
+        if strays := [key for key in unused if key not in self.keys]:
+            with self._explained():
                 raise Unsound(f"the model has no place for {some(strays)}")
         for name in self.names:
             with self._explained(name):
                 if name not in matrices:
                     raise Unsound(f"{name} is packed, but the model has no such matrix")
-                self.schemes[name] = self._checked(name, matrices[name])
+                self.schemes[name] = self._checked_scheme(name, matrices[name])
 
-    def _checked(self, name: str, shape: Shape) -> Scheme:
-        format, headers = self.format, self._headers(name)
-        scheme = format.stored_scheme(self.settings, self.on_disk[name], headers, shape)
-        for part, (sides, dtype) in format.layout(shape, scheme).items():
-            if (stored := headers.get(part)) is None:
-                if part in format.optional:
+    def read(self, names: Iterable[str]) -> dict[str, PackedWeight]:
+        """The named matrices. Raises `Unsound` for values that a kernel must not see."""
+        keys = {name: self._keys_of(name) for name in names}
+        stored = self.shards.read(key for own in keys.values() for key in own.values())
+        weights = {}
+        for name, own in keys.items():
+            parts = {part: stored.pop(key) for part, key in own.items()}
+            with self._explained(name):
+                weights[name] = self._decoded(name, parts)
+        return weights
+
+    def matrix(self, name: str) -> PackedWeight:
+        return self.read([name])[name]
+
+    def is_reordered(self) -> bool:
+        """Whether some groups are not runs of inputs. Reads only the maps from inputs to groups."""
+        keys = (key for key in self.keys if key.endswith("g_idx"))
+        return any((self.shards.read([key])[key].flatten().diff() < 0).any() for key in keys)
+
+    def _keys_of(self, name: str) -> dict[str, str]:
+        """The key of each part of a matrix that the files hold."""
+        keys = {part: f"{self.on_disk[name]}.{part}" for part in self.format.parts}
+        return {part: key for part, key in keys.items() if key in self.keys}
+
+    def _checked_scheme(self, name: str, shape: Shape) -> Scheme:
+        headers = {part: self.shards.stored[key] for part, key in self._keys_of(name).items()}
+        scheme = self.format.stored_scheme(self.settings, self.on_disk[name], headers, shape)
+        for part, (sides, dtype) in self.format.layout(shape, scheme).items():
+            stored = headers.get(part)
+            if stored is None:
+                if part in self.format.optional:
                     continue
-                raise Unsound(f"{name}.{part} is missing")
-            is_any_float = part in format.any_float and stored.dtype.is_floating_point
+                raise Unsound(f"{name}.{part} is missing", "missing_tensor")
+            is_any_float = part in self.format.any_float and stored.dtype.is_floating_point
             if stored.shape != sides or not (stored.dtype == dtype or is_any_float):
                 raise Unsound(
                     f"{name}.{part} is {stored.dtype} {list(stored.shape)}, but bits="
@@ -81,19 +108,29 @@ class Reader:
                 )
         return scheme
 
-    def read(self, names: Iterable[str]) -> dict[str, PackedWeight]:
-        keys = {
-            name: {part: f"{self.on_disk[name]}.{part}" for part in self._headers(name)}
-            for name in names
-        }
-        stored = self.shards.read(key for parts in keys.values() for key in parts.values())
-        weights = {}
-        for name, own in keys.items():
-            scheme, parts = self.schemes[name], {part: stored.pop(key) for part, key in own.items()}
-            with self._explained(name):
-                weight = weights[name] = self.format.decode(parts, self._shapes[name], scheme)
-                if not (weight.scales.half().isfinite().all() and weight.qzeros.isfinite().all()):
-                    raise Unsound(f"{name}.scales holds a value that is not finite")
-                if not torch.equal(weight.g_idx.sort().values.long(), scheme.groups(weight.inputs)):
-                    raise Unsound(f"{name}.g_idx does not give each group its share of inputs")
-        return weights
+    def _decoded(self, name: str, parts: dict[str, torch.Tensor]) -> PackedWeight:
+        scheme = self.schemes[name]
+        shape = self._shapes[name]
+        weight = self.format.decode(parts, shape, scheme)
+        if not (weight.scales.half().isfinite().all() and weight.qzeros.isfinite().all()):
+            raise Unsound(f"{name}.scales holds a value that is not finite", "not_finite")
+        if not torch.equal(weight.g_idx.sort().values.long(), scheme.groups(shape[1])):
+            raise Unsound(f"{name}.g_idx does not give each group its share of inputs", "g_idx")
+        return weight
+
+    @contextmanager
+    def _explained(self, module: str | None = None) -> Iterator[None]:
+        """Add the folder, the remedy and the module to what is found unsound within."""
+        try:
+            yield
+        except Unsound as problem:
+            message = (
+                f"Cannot load {self.shards.files[0].parent}: {problem}. Copy or quantize it again; "
+                "quant.doctor may be able to mend it."
+            )
+            raise Unsound(message, problem.kind, module) from problem
+
+
+def reader_of(model: Source) -> Reader | None:
+    """A packed model's whole reader: `quant.source` lies below the formats, and knows only part."""
+    return model.packed if isinstance(model.packed, Reader) else None

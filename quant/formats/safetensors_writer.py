@@ -2,18 +2,46 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
-from itertools import accumulate
+from functools import cache
 from pathlib import Path
+from typing import Any
 
+import safetensors.torch
 import torch
-from safetensors.torch import _TYPES
 from torch import Tensor
 
 from quant.files import to_json
 
-_TYPE_NAMES = {dtype: name for name, dtype in _TYPES.items()}
-
 Parts = Callable[[], Iterable[dict[str, Tensor]]]  # the tensors, a few at a time; called twice
+
+
+def write_safetensors(folder: Path, parts: Parts, limit: int) -> None:
+    """Write `model.safetensors`, or above `limit` bytes several shards and their index.
+
+    The library would hold a whole shard in memory. So a first pass writes the headers, and a
+    second puts each tensor in its place.
+    """
+    shards = list(_shards(parts, limit))
+    files: dict[str, Path] = {}
+    offsets: dict[str, int] = {}
+    for number, shard in enumerate(shards, start=1):
+        stem = "model" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}"
+        file = folder / f"{stem}.safetensors"
+        own_offsets = _write_header(file, shard)
+        offsets |= own_offsets
+        files |= dict.fromkeys(own_offsets, file)
+    for part in parts():
+        while part:  # emptied as it goes, so that it is gone when the next is made
+            name, tensor = part.popitem()
+            with files[name].open("r+b") as handle:
+                handle.seek(offsets[name])
+                handle.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+            del tensor
+    if len(shards) > 1:
+        total = sum(tensor.nbytes for shard in shards for tensor in shard.values())
+        weight_map = {name: file.name for name, file in files.items()}
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        (folder / "model.safetensors.index.json").write_text(to_json(index), encoding="utf-8")
 
 
 def _shards(parts: Parts, limit: int) -> Iterator[dict[str, Tensor]]:
@@ -25,7 +53,8 @@ def _shards(parts: Parts, limit: int) -> Iterator[dict[str, Tensor]]:
             if shard and size + tensor.nbytes > limit:
                 yield shard
                 shard, size = {}, 0
-            shard[name], size = tensor, size + tensor.nbytes
+            shard[name] = tensor
+            size += tensor.nbytes
     yield shard
 
 
@@ -33,41 +62,29 @@ def _without_values(part: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor.to("meta") for name, tensor in part.items()}
 
 
-def write_safetensors(folder: Path, parts: Parts, limit: int) -> None:
-    """The library would hold a whole shard in memory, so headers come first and then each part."""
-    shards = list(_shards(parts, limit))
-    places: dict[str, tuple[Path, int]] = {}
-    for number, shard in enumerate(shards, start=1):
-        name = "model" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}"
-        file = folder / f"{name}.safetensors"
-        places |= {key: (file, offset) for key, offset in _write_header(file, shard).items()}
-    for part in parts():
-        while part:
-            key, tensor = part.popitem()
-            with places[key][0].open("r+b") as handle:
-                handle.seek(places[key][1])
-                handle.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
-            del tensor
-    if len(shards) > 1:
-        total = sum(tensor.nbytes for shard in shards for tensor in shard.values())
-        files = {key: file.name for key, (file, _) in places.items()}
-        index = {"metadata": {"total_size": total}, "weight_map": files}
-        (folder / "model.safetensors.index.json").write_text(to_json(index), encoding="utf-8")
-
-
 def _write_header(file: Path, shard: dict[str, Tensor]) -> dict[str, int]:
     """Returns where each tensor belongs in the file. Wide types come first, so all are aligned."""
-    names = sorted(shard, key=lambda name: (-shard[name].dtype.itemsize, name))
-    starts = dict(zip(names, accumulate((shard[k].nbytes for k in names), initial=0), strict=False))
-    header = {"__metadata__": {"format": "pt"}} | {
-        name: {
-            "dtype": _TYPE_NAMES[shard[name].dtype],
-            "shape": shard[name].shape,
-            "data_offsets": [start, start + shard[name].nbytes],
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    starts = {}
+    end = 0
+    for name in sorted(shard, key=lambda name: (-shard[name].dtype.itemsize, name)):
+        tensor = shard[name]
+        starts[name] = end
+        end += tensor.nbytes
+        header[name] = {
+            "dtype": _type_name(tensor.dtype),
+            "shape": tensor.shape,
+            "data_offsets": [starts[name], end],
         }
-        for name, start in starts.items()
-    }
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     file.write_bytes(len(text).to_bytes(8, "little") + text)
     return {name: 8 + len(text) + start for name, start in starts.items()}
+
+
+@cache
+def _type_name(dtype: torch.dtype) -> str:
+    """What the library calls a type, such as BF16. Its own table is private."""
+    data = safetensors.torch.save({"sample": torch.empty(1, dtype=dtype)})
+    [(_, sample)] = safetensors.deserialize(data)
+    return sample["dtype"]

@@ -37,8 +37,12 @@ View = tuple[Place, Callable[[Tensor], Tensor]]  # and what undoes the container
 
 
 class Translated(Shards):
+    """`views` says where each tensor lies, and how to arrange it as transformers does."""
+
     def __init__(self, files: list[Path], views: dict[str, View]) -> None:
-        self.files, self.stored, self._views = files, {}, views
+        self.files = files
+        self.stored = {}
+        self._views = views
         for name, (place, arrange) in views.items():
             if not 0 <= place.offset <= place.file.stat().st_size - place.nbytes:
                 raise Refusal(f"{place.file} is cut short: it ends before {name}. Copy it again.")
@@ -49,7 +53,8 @@ class Translated(Shards):
             self.stored[name] = Stored(place.file, tuple(like.shape), like.dtype, like.nbytes)
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
-        views = {name: self._views[name] for name in names}
-        return {
-            name: arrange(place.read()).contiguous() for name, (place, arrange) in views.items()
-        }
+        tensors = {}
+        for name in names:
+            place, arrange = self._views[name]
+            tensors[name] = arrange(place.read()).contiguous()
+        return tensors

@@ -10,8 +10,9 @@ from quant.formats.gptq import Gptq
 from quant.solver import Scheme
 from quant.source.outline import Outline
 
-_GROUP_SIZES = (-1, 32, 64, 128)
+_GROUP_SIZES = (32, 64, 128)
 _FUSED = {r"\.[qkv]_proj$": ".qkv_proj", r"\.(gate|up)_proj$": ".gate_up_proj"}
+_WRITERS = ("o_proj", "out_proj", "down_proj", "c_proj", "dense", "4h_to_h", "fc2", "fc_out", "w2")
 
 
 def fused_name(name: str) -> str:
@@ -24,8 +25,7 @@ def fused_name(name: str) -> str:
 
 def splits_inputs(model: Outline, name: str) -> bool:
     """Whether tensor parallelism divides the matrix's inputs: it writes to the residual stream."""
-    is_writer = re.search(r"(o_proj|out_proj|down_proj|c_proj|dense|4h_to_h|fc2|w2)$", name)
-    return bool(is_writer) and name in model.block_shapes
+    return name.endswith(_WRITERS) and name in model.block_shapes
 
 
 class Vllm(Gptq):
@@ -48,10 +48,11 @@ class Vllm(Gptq):
         if config.model_type == "mpt":
             raise Refusal("vLLM no longer runs MPT. Use target=gptq, or a gguf target.")
         heads = getattr(config, "num_attention_heads", self.shards)
-        shared = getattr(config, "num_key_value_heads", None) or heads
-        if heads % self.shards or (shared % self.shards and self.shards % shared):
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        is_split_or_copied = kv_heads % self.shards == 0 or self.shards % kv_heads == 0
+        if heads % self.shards or not is_split_or_copied:
             raise Refusal(
-                f"{heads} heads and {shared} KV heads cannot be dealt out to {self.shards} shards. "
+                f"{heads} heads and {kv_heads} KV heads cannot be split over {self.shards} shards. "
                 "Choose a target.shards that divides them."
             )
 
@@ -60,15 +61,18 @@ class Vllm(Gptq):
             return None
         if name == model.embedding_name:
             return "vLLM reads no packed embedding. Leave embedding_bits unset."
-        inputs = model.shapes[name][1] / (self.shards if splits_inputs(model, name) else 1)
-        if scheme.group_size not in _GROUP_SIZES or (
-            scheme.group_size > 0 and inputs % scheme.group_size
-        ):
-            return (
-                f"vLLM needs a group size of 32, 64 or 128 that divides the {inputs:g} inputs of "
-                f"each shard, or whole rows. Use groupsize={dividing_size(int(inputs))}."
-            )
-        return None
+        inputs: float = model.shapes[name][1]
+        if splits_inputs(model, name):
+            inputs /= self.shards
+        size = scheme.group_size
+        if size == -1 or (size in _GROUP_SIZES and inputs % size == 0):
+            return None
+        return (
+            f"vLLM needs a group size of 32, 64 or 128 that divides the {inputs:g} inputs of "
+            f"each shard, or whole rows. Use groupsize={dividing_size(int(inputs))}."
+        )
 
     def command(self, folder: Path) -> str:
-        return "vllm serve ." + f" --tensor-parallel-size {self.shards}" * (self.shards > 1)
+        if self.shards > 1:
+            return f"vllm serve . --tensor-parallel-size {self.shards}"
+        return "vllm serve ."

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,31 +12,39 @@ from quant.console import Fallbacks, progress
 from quant.errors import Refusal
 from quant.files import read_json
 from quant.formats import TARGETS, format_of, open_model
-from quant.formats.base import Contents, Format, Part
+from quant.formats.base import Contents, Format, Part, Unsound
 from quant.formats.card import write_card
 from quant.formats.conversion import Lossy, convert
-from quant.formats.reader import Reader
+from quant.formats.reader import Reader, reader_of
 from quant.overrides import compose
+from quant.pipeline.job import SCHEMA
 from quant.pipeline.journal import check_apart
 from quant.solver import Scheme
 from quant.source.model import Source
 from quant_kernels import PackedWeight
 
+_FINER_GROUPS = (128, 64, 32)
+
 
 def export_checkpoint(config: ExportConfig) -> dict[str, Any]:
-    source, out = open_model(config.checkpoint, "cpu"), Path(config.out).expanduser()
-    fallbacks = Fallbacks()
-    reader = source.packed
-    if not isinstance(reader, Reader):
-        raise Refusal(
-            f"{config.checkpoint} is a float model. Use {_run(config.checkpoint, config)}."
-        )
+    """Check that every matrix fits the target exactly, and only then write."""
+    source = open_model(config.checkpoint, "cpu")
+    reader = reader_of(source)
+    if reader is None:
+        command = _run_command(config.checkpoint, config.target)
+        raise Refusal(f"{config.checkpoint} is a float model. Use {command}.")
+    out = Path(config.out).expanduser()
     check_apart(out, source.folder)
     check_empty(out)
-    target, results = format_of(config.target, source), _results(source)
-    instead = _run(results.get("config", {}).get("model", "ORIGINAL"), config)
+
+    target = format_of(config.target, source)
+    move = _Move(source, reader, target, config.target.bits)
+    results = _run_results(source.folder)
+    instead = _run_command(results.get("config", {}).get("model", "ORIGINAL"), config.target)
+    fallbacks = Fallbacks()
     try:
-        schemes = _schemes(source, reader, config.target, fallbacks)
+        schemes = {name: move.fitting(name) for name in progress(move.block_matrices, "Checking")}
+        schemes |= move.table_schemes(fallbacks)
         target.check(source, schemes, fallbacks)
     except Lossy as reason:
         others = [name for name in TARGETS if name != target.name and _takes(source, reader, name)]
@@ -44,8 +53,16 @@ def export_checkpoint(config: ExportConfig) -> dict[str, Any]:
             f"that target's own grid. Judged by one matrix, it goes without loss to "
             f"{', '.join(others) or 'no other target'}."
         ) from None
+    except Unsound:  # a fault of the checkpoint, which no other target would cure
+        raise
     except Refusal as refusal:
         raise Refusal(f"{refusal}\nTo make that target's files, start from {instead}.") from None
+    if move.changes_target and any(scheme.storage.bfloat16 for scheme in schemes.values()):
+        fallbacks.add(
+            "target",
+            "The file is exact, but a runtime in bfloat16 rounds its float16 scales by up to 0.4%. "
+            f"Run it in float16, or solve for it with target={target.name}.",
+        )
 
     def converted(name: str, weight: PackedWeight) -> PackedWeight:
         return convert(weight, reader.schemes[name], schemes[name], target.reorders)
@@ -57,8 +74,13 @@ def export_checkpoint(config: ExportConfig) -> dict[str, Any]:
 
 
 def check_empty(out: Path) -> None:
-    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise Refusal(f"{out} is not an empty folder. Choose another, or delete that one.")
+
+
+def export_defaults(target: str) -> ExportConfig:
+    """The command's settings where only the target is given."""
+    return compose("export", ExportConfig, {"checkpoint": ".", "out": ".", "target": target})
 
 
 def contents_of(
@@ -66,9 +88,9 @@ def contents_of(
     reader: Reader,
     schemes: dict[str, Scheme],
     max_shard_size: int,
-    change: Callable[[str, PackedWeight], PackedWeight],
+    change: Callable[[str, PackedWeight], PackedWeight] | None = None,
 ) -> Contents:
-    """A packed model's own tensors, with `change` applied to each matrix.
+    """A packed model's own tensors, with any `change` applied to each matrix.
 
     A table that has no scheme becomes float32, which holds it exactly.
     """
@@ -77,114 +99,115 @@ def contents_of(
     def parts() -> Iterator[Part]:
         for index in (None, *range(len(source.block_names))):
             part: Part = {**source.weights.read(floats.intersection(source.tensor_names(index)))}
-            for name, weight in reader.read(
-                k for k in reader.names if source.in_block(k, index)
-            ).items():
+            names = [name for name in reader.names if source.in_block(name, index)]
+            for name, weight in reader.read(names).items():
                 if name in schemes:
-                    part[name] = change(name, weight)
+                    part[name] = change(name, weight) if change else weight
                 else:
                     part[f"{name}.weight"] = weight.dequantize()
             yield part
 
-    maps = (reader.read([name])[name].g_idx for name in reader.names)
-    reordered = any(bool((g_idx.diff() < 0).any()) for g_idx in maps)
-    meta = reader.settings.get("meta")
-    details = {
-        k: meta[k] for k in ("method", "calibration") if isinstance(meta, dict) and k in meta
-    }
-    default = Counter(v for k, v in schemes.items() if k in source.block_shapes).most_common(1)[0][
-        0
-    ]
-    return Contents(source, default, schemes, parts, reordered, details, max_shard_size)
+    in_blocks = [scheme for name, scheme in schemes.items() if name in source.block_shapes]
+    [(default, _)] = Counter(in_blocks or schemes.values()).most_common(1)
+    details = {key: reader.meta[key] for key in ("method", "calibration") if key in reader.meta}
+    return Contents(source, default, schemes, parts, reader.is_reordered(), details, max_shard_size)
 
 
-def _run(model: str, config: ExportConfig) -> str:
-    return f"`quant run model={model} target={config.target.name}`"
+@dataclass(frozen=True)
+class _Move:
+    """The choice of each matrix's scheme, on its way from a checkpoint to a target."""
 
+    source: Source
+    reader: Reader
+    target: Format
+    bits: int | None  # the width that the target's name implies
 
-def _results(source: Source) -> dict[str, Any]:
-    """Those of the run whose folder holds the checkpoint, if one does."""
-    with suppress(Refusal):
-        if source.folder.resolve().name == "model":
-            results = read_json(source.folder.resolve().parent / "results.json")
-            return results if results.get("schema") == 1 else {}
-    return {}
+    @property
+    def changes_target(self) -> bool:
+        return self.target.name != self.reader.format.name
 
+    @property
+    def block_matrices(self) -> list[str]:
+        return [name for name in self.source.block_shapes if name in self.reader.names]
 
-def _candidates(
-    source: Source, reader: Reader, target: Format, bits: int | None, name: str
-) -> list[Scheme]:
-    """A target whose name implies a width has that in its blocks. Any other keeps the width."""
-    old, symmetric = reader.schemes[name], all(s.symmetric for s in reader.schemes.values())
-    if bits and name in source.block_shapes and reader.format.name != target.name:
-        widths = [bits]
-    else:
-        widths = [width for width in target.widths if width >= old.bits] or [target.widths[-1]]
-        widths = widths if bits else widths[:1]
-    inputs = source.shapes[name][1]
-    finer = [size for size in (128, 64, 32) if old.group_length(inputs) % size == 0]
-    schemes = [
-        target.scheme(w, size, symmetric) for w in widths for size in (old.group_size, *finer)
-    ]
-    return [s for s in dict.fromkeys(schemes) if not target.obstacle(source, name, s)] or schemes[
-        :1
-    ]
+    def fitting(self, name: str) -> Scheme:
+        """The first candidate that holds the matrix exactly. Raises `Lossy` if none does."""
+        weight = self.reader.matrix(name)
+        reasons = []
+        for scheme in self.candidates(name):
+            try:
+                convert(weight, self.reader.schemes[name], scheme, self.target.reorders)
+            except Lossy as reason:
+                reasons.append(reason)
+            else:
+                return scheme
+        raise Lossy(f"in {name}, {reasons[0]}")
 
+    def candidates(self, name: str) -> list[Scheme]:
+        """The schemes to try, smallest first. If the target allows none, the one to refuse."""
+        old = self.reader.schemes[name]
+        length = old.group_length(self.source.shapes[name][1])
+        sizes = [old.group_size, *(size for size in _FINER_GROUPS if length % size == 0)]
+        schemes = [
+            self.target.scheme(bits, size, self.reader.is_symmetric)
+            for bits in self._widths(name)
+            for size in sizes
+        ]
+        allowed = [
+            scheme
+            for scheme in dict.fromkeys(schemes)
+            if not self.target.obstacle(self.source, name, scheme)
+        ]
+        return allowed or schemes[:1]
 
-def _fitting(source: Source, reader: Reader, target: Format, bits: int | None, name: str) -> Scheme:
-    """The first candidate that holds the matrix exactly."""
-    [weight], reasons = reader.read([name]).values(), []
-    for scheme in _candidates(source, reader, target, bits, name):
-        try:
-            convert(weight, reader.schemes[name], scheme, target.reorders)
-        except Lossy as reason:
-            reasons.append(reason)
-        else:
-            return scheme
-    raise Lossy(f"in {name}, {reasons[0]}")
+    def _widths(self, name: str) -> list[int]:
+        """A target whose name implies a width has that in its blocks. Any other keeps the width."""
+        if self.bits and self.changes_target and name in self.source.block_shapes:
+            return [self.bits]
+        old = self.reader.schemes[name]
+        wide_enough = [bits for bits in self.target.widths if bits >= old.bits]
+        if not wide_enough:
+            return [self.target.widths[-1]]
+        return wide_enough if self.bits else wide_enough[:1]
 
-
-def _schemes(
-    source: Source,
-    reader: Reader,
-    settings: TargetConfig,
-    fallbacks: Fallbacks,
-    most: int | None = None,
-) -> dict[str, Scheme]:
-    """Each matrix's scheme in the target. Only the first `most` in the blocks are checked."""
-    target, schemes = format_of(settings, source), {}
-    names = [name for name in source.block_shapes if name in reader.names]
-    for number, name in enumerate(names if most else progress(names, "Checking")):
-        if most is None or number < most:
-            schemes[name] = _fitting(source, reader, target, settings.bits, name)
-        else:
-            schemes[name] = _candidates(source, reader, target, settings.bits, name)[0]
-    for name in sorted(set(reader.names) - source.block_shapes.keys()):
-        if name in target.table_widths(source) or target.name == reader.format.name:
-            with suppress(Lossy):
-                schemes[name] = _fitting(source, reader, target, settings.bits, name)
-        if name not in schemes:
-            fallbacks.add("tensors", f"{name} is written as float32, which holds it exactly.")
-    if (
-        any(scheme.storage.bfloat16 for scheme in schemes.values())
-        and target.name != reader.format.name
-    ):
-        fallbacks.add(
-            "target",
-            "The file is exact, but a runtime in bfloat16 rounds its float16 scales by up to 0.4%. "
-            f"Run it in float16, or solve for it with target={target.name}.",
-        )
-    return schemes
+    def table_schemes(self, fallbacks: Fallbacks) -> dict[str, Scheme]:
+        """Those of the packed tables that the target's runtime reads, and that fit exactly."""
+        schemes = {}
+        for name in sorted(set(self.reader.names) - self.source.block_shapes.keys()):
+            if name in self.target.table_widths(self.source) or not self.changes_target:
+                with suppress(Lossy):
+                    schemes[name] = self.fitting(name)
+            if name not in schemes:
+                fallbacks.add("tensors", f"{name} is written as float32, which holds it exactly.")
+        return schemes
 
 
 def _takes(source: Source, reader: Reader, name: str) -> bool:
-    """Whether that target takes the model, as far as its first matrix shows."""
-    given, quiet = {"checkpoint": ".", "out": ".", "target": name}, Fallbacks(quiet=True)
-    settings = compose("export", ExportConfig, given).target
+    """Whether the named target takes the model, as far as its first matrix shows."""
+    settings = export_defaults(name).target
+    quiet = Fallbacks(quiet=True)
+    move = _Move(source, reader, format_of(settings, source), settings.bits)
+    first, *others = move.block_matrices
     try:
-        format_of(settings, source).check(
-            source, _schemes(source, reader, settings, quiet, 1), quiet
-        )
+        schemes = {first: move.fitting(first)}
+        schemes |= {other: move.candidates(other)[0] for other in others}
+        move.target.check(source, schemes | move.table_schemes(quiet), quiet)
     except (Lossy, Refusal):
         return False
     return True
+
+
+def _run_command(model: str, target: TargetConfig) -> str:
+    return f"`quant run model={model} target={target.name}`"
+
+
+def _run_results(checkpoint: Path) -> dict[str, Any]:
+    """The results of the run whose folder holds the checkpoint; empty if none does."""
+    folder = checkpoint.resolve()
+    if folder.name != "model":
+        return {}
+    try:
+        results = read_json(folder.parent / "results.json")
+    except Refusal:
+        return {}
+    return results if results.get("schema") == SCHEMA else {}

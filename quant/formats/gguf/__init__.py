@@ -12,8 +12,8 @@ from transformers import PreTrainedConfig
 from quant.console import Fallbacks
 from quant.errors import Refusal
 from quant.formats.base import Contents, Format, Layout, Shape, Unsound
-from quant.formats.gguf import architectures, container
-from quant.formats.gguf.blocks import BY_SCHEME, TYPES
+from quant.formats.gguf import architectures, container, hyperparameters
+from quant.formats.gguf.blocks import BY_SCHEME, TYPES, BlockType
 from quant.formats.gguf.vocabulary import vocabulary
 from quant.formats.translated import Translated, View
 from quant.solver import Scheme
@@ -22,16 +22,6 @@ from quant.source.shards import Shards, Stored
 from quant_kernels import PackedWeight
 
 _BY_WIDTH = {2: "q2_k", 3: "q3_k", 5: "q5_0", 6: "q6_k", 8: "q8_0"}
-_FILE_TYPES = {
-    "q4_0": 2,
-    "q4_1": 3,
-    "q8_0": 7,
-    "q5_0": 8,
-    "q2_k": 10,
-    "q3_k": 11,
-    "q4_k": 14,
-    "q6_k": 18,
-}
 _DIVISORS = "rope_freqs.weight"
 
 
@@ -47,14 +37,21 @@ class Gguf(Format):
     def widths(self) -> tuple[int, ...]:
         return (2, 3, 4, 5, 6, 8)
 
+    @property
+    def _own_type(self) -> BlockType:
+        return TYPES[self.name.removeprefix("gguf_")]
+
     def grid(self, bits: int, group_size: int, symmetric: bool) -> Scheme:
-        own = TYPES[self.name.removeprefix("gguf_")]
-        four = "q4_k" if own.length > 32 else "q4_0"
-        return (own if bits == own.scheme.bits else TYPES[_BY_WIDTH.get(bits, four)]).scheme
+        own = self._own_type
+        if bits == own.scheme.bits:
+            return own.scheme
+        if bits == 4:
+            return TYPES["q4_k" if own.length == 256 else "q4_0"].scheme
+        return TYPES[_BY_WIDTH[bits]].scheme
 
     def table_widths(self, model: Outline) -> dict[str, int]:
         """As llama.cpp's own quantizer has them: the head is finer than the rest."""
-        bits = TYPES[self.name.removeprefix("gguf_")].scheme.bits
+        bits = self._own_type.scheme.bits
         head = 8 if bits == 8 or model.width % 256 else 6
         if model.is_tied:
             return {model.embedding_name: head}
@@ -62,19 +59,27 @@ class Gguf(Format):
 
     def check_model(self, model: Outline, fallbacks: Fallbacks) -> None:
         container.package()
-        architectures.check(model, fallbacks)
+        architectures.check(model)
+        context = hyperparameters.describe(model)["context_length"]
+        if context != model.context:
+            note = f"llama.cpp has no sliding window here, so the context is {context:,}."
+            fallbacks.add("target", note)
         vocabulary(model, fallbacks)
 
     def obstacle(self, model: Outline, name: str, scheme: Scheme | None) -> str | None:
+        if scheme is None:
+            return None
+        kind = BY_SCHEME[scheme]
         inputs = model.shapes[name][1]
-        if scheme is None or inputs % (kind := BY_SCHEME[scheme]).length == 0:
+        if inputs % kind.length == 0:
             return None
         remedy = "Use target=gptq" if inputs % 32 else "Use target=gguf_q4_0, or 5 or 8 bits there"
         return f"{kind.name} needs a multiple of {kind.length} inputs, not {inputs}. {remedy}."
 
     def layout(self, shape: Shape, scheme: Scheme) -> Layout:
+        outputs, inputs = shape
         kind = BY_SCHEME[scheme]
-        return {kind.name: ((shape[0], shape[1] // kind.length * kind.size), torch.uint8)}
+        return {kind.name: ((outputs, inputs // kind.length * kind.size), torch.uint8)}
 
     def encode(self, weight: PackedWeight, scheme: Scheme) -> dict[str, Tensor]:
         kind = BY_SCHEME[scheme]
@@ -86,64 +91,68 @@ class Gguf(Format):
         return PackedWeight.join([kind.decode(run) for run in runs])
 
     def write_weights(self, folder: Path, contents: Contents) -> None:
-        source, config = contents.source, contents.source.skeleton.config
-        architecture, words = (
-            architectures.architecture_of(config),
-            vocabulary(source, Fallbacks(quiet=True)),
-        )
-        metadata = {
-            "general.architecture": architecture.name,
-            "general.file_type": _FILE_TYPES[BY_SCHEME[contents.default].name],
-            "general.quantization_version": 2,
-            "general.quantized_by": "quant",
-            **{f"{architecture.name}.{k}": v for k, v in architectures.metadata(source).items()},
-            **{f"tokenizer.ggml.{key}": value for key, value in words.items()},
-        }
-
-        def entries() -> Iterator[container.Entry]:
-            if (divisors := architectures.rotary_divisors(source)) is not None:
-                yield _DIVISORS, divisors, "f32"
-            for key, tensor in (item for part in self.tensors(contents) for item in part.items()):
-                module, _, part = key.rpartition(".")
-                name = (
-                    f"{architecture.stored_name(module)}.{'bias' if part == 'bias' else 'weight'}"
-                )
-                if (
-                    tensor.dim() == 1
-                    or name.startswith("position_embd")
-                    or tensor.dtype == torch.double
-                ):
-                    tensor = tensor.float()
-                kind = next((k for k, v in container.FLOATS.items() if v == tensor.dtype), part)
-                yield name, architecture.arrange(key, tensor, config), kind
-
-        templates = source.tokenizer.chat_template
         container.write(
-            folder / "model.gguf", metadata, templates, entries, contents.max_shard_size
+            folder / "model.gguf",
+            _metadata(contents),
+            contents.text_source.tokenizer.chat_template,
+            partial(self._entries, contents),
+            contents.max_shard_size,
         )
+
+    def _entries(self, contents: Contents) -> Iterator[container.Entry]:
+        """Every tensor, as llama.cpp names and arranges it."""
+        config = contents.source.skeleton.config
+        architecture = architectures.architecture_of(config)
+        divisors = hyperparameters.rotary_divisors(contents.source)
+        if divisors is not None:
+            yield _DIVISORS, divisors, "f32"
+        for tensors in self.tensors(contents):
+            for key, tensor in tensors.items():
+                module, _, part = key.rpartition(".")
+                stored = architecture.stored_name(module)
+                name = f"{stored}.bias" if part == "bias" else f"{stored}.weight"
+                if tensor.dim() == 1 or stored == "position_embd" or tensor.dtype == torch.double:
+                    tensor = tensor.float()
+                kind = part if part in TYPES else container.FLOAT_NAMES[tensor.dtype]
+                yield name, architecture.arrange(key, tensor, config), kind
 
     def command(self, folder: Path) -> str:
         return f"llama-server -m {min(folder.glob('model*.gguf')).name}"
 
     def open(self, folder: Path, config: PreTrainedConfig) -> Shards:
-        architecture, files = (
-            architectures.architecture_of(config),
-            sorted(folder.glob("model*.gguf")),
-        )
+        architecture = architectures.architecture_of(config)
+        files = sorted(folder.glob("model*.gguf"))
         if not files:
             raise Refusal(f"{folder} has no model.gguf. Copy the model again.")
         views: dict[str, View] = {}
-        for name, (place, kind) in (i for f in files for i in container.read_places(f).items()):
-            module, _, part = name.rpartition(".")
-            key = f"{architecture.module_name(module)}.{kind if kind in TYPES else part}"
-            if name != _DIVISORS:
+        for file in files:
+            for name, (place, kind) in container.read_places(file).items():
+                if name == _DIVISORS:
+                    continue
+                stored, _, part = name.rpartition(".")
+                key = f"{architecture.module_name(stored)}.{kind if kind in TYPES else part}"
                 views[key] = place, partial(architecture.arrange, key, config=config, back=True)
         return Translated(files, views)
 
     def stored_scheme(
         self, settings: dict[str, Any], name: str, parts: Mapping[str, Stored], shape: Shape
     ) -> Scheme:
-        [kind, *others] = parts
+        kind, *others = parts
         if others or shape[1] % TYPES[kind].length:
-            raise Unsound(f"{{name}} cannot be of type {kind}")
+            raise Unsound(f"{name} cannot be of type {kind}")
         return TYPES[kind].scheme
+
+
+def _metadata(contents: Contents) -> dict[str, Any]:
+    architecture = architectures.architecture_of(contents.source.skeleton.config).name
+    metadata = {
+        "general.architecture": architecture,
+        "general.file_type": BY_SCHEME[contents.default].file_type,
+        "general.quantization_version": 2,
+        "general.quantized_by": "quant",
+    }
+    for key, value in hyperparameters.describe(contents.source).items():
+        metadata[f"{architecture}.{key}"] = value
+    for key, value in vocabulary(contents.text_source, Fallbacks(quiet=True)).items():
+        metadata[f"tokenizer.ggml.{key}"] = value
+    return metadata

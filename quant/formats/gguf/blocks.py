@@ -14,6 +14,8 @@ from quant.solver.storage import Multiples
 from quant_kernels import PackedWeight
 
 Where = Callable[[Tensor], tuple[Tensor, Tensor]]  # from a value's index to a byte and a shift
+_FILE_TYPES = {"q4_0": 2, "q4_1": 3, "q8_0": 7, "q5_0": 8}
+_FILE_TYPES |= {"q2_k": 10, "q3_k": 11, "q4_k": 14, "q6_k": 18}
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,13 @@ def _woven(run: int, width: int) -> Where:
     return lambda i: (i // span * run + i % run, i % span // run * width)
 
 
-_BYTES, _IN_TURN = _woven(1, 8), _woven(1, 1)
+def _at(shift: int) -> Where:
+    """Each value has a byte, and starts at bit `shift` of it."""
+    return lambda i: (i, torch.full_like(i, shift))
+
+
+_BYTES = _woven(1, 8)
+_SINGLE_BITS = _woven(1, 1)
 
 
 @dataclass(frozen=True)
@@ -45,20 +53,27 @@ class BlockType:
     halves: Sequence[int]  # where its float16s lie: the scale or its unit, and the offset's
     bits: Sequence[Bits]
     code_flip: int = 0  # signed bytes differ from unsigned codes in their top bit
-    scale_bias: int = 0
+    scale_bias: int = 0  # what the file adds to each scale's multiple of its unit
+
+    @property
+    def file_type(self) -> int:
+        """llama.cpp's number for a file that is mostly of this type."""
+        return _FILE_TYPES[self.name]
 
     @property
     def length(self) -> int:
+        """The weights in a block."""
         return 256 if isinstance(self.scheme.storage, Multiples) else 32
 
     def _places(self, bits: Bits) -> tuple[Tensor, Tensor, Tensor]:
+        """The indices of the values that `bits` covers, and the byte and the shift of each."""
         count = self.length if bits.field == "codes" else self.length // self.scheme.group_size
         values = torch.tensor(bits.values or range(count))
         places, shifts = bits.where(values - values[0])
         return values, bits.start + places, shifts.byte()
 
     def encode(self, weight: PackedWeight) -> Tensor:
-        """uint8 [outputs, bytes]."""
+        """Each row's blocks in turn: uint8 [outputs, bytes]."""
         blocks = weight.outputs * weight.inputs // self.length
         scales = weight.scales.T.float().reshape(blocks, -1)
         offsets = scales * weight.zeros().T.reshape(blocks, -1)
@@ -79,21 +94,22 @@ class BlockType:
         return data.view(weight.outputs, -1)
 
     def decode(self, data: Tensor) -> PackedWeight:
-        outputs, scheme, data = len(data), self.scheme, data.reshape(-1, self.size)
-        groups = self.length // scheme.group_size
-        counts = {"codes": self.length, "scales": groups, "offsets": groups}
-        fields = {name: data.new_zeros(len(data), count) for name, count in counts.items()}
-        for bits in self.bits:
-            values, places, shifts = self._places(bits)
-            part = (data[:, places] >> shifts) & (2**bits.width - 1)
-            fields[bits.field].index_add_(1, values, part << bits.low)
-        starts = self.halves[0], self.halves[-1]
-        halves = torch.cat([data[:, at : at + 2] for at in starts], dim=1).view(torch.half).float()
-        scales, offsets, units = halves[:, :1], -halves[:, 1:], None
-        if groups > 1:
-            scales = scales * (fields["scales"].view(torch.int8) - self.scale_bias)
+        """The inverse of `encode`."""
+        scheme = self.scheme
+        outputs = len(data)
+        blocks = data.reshape(-1, self.size)
+        fields = self._fields(blocks)
+        # With a single float16, it is read twice, and the second goes unused.
+        pairs = [blocks[:, start : start + 2] for start in (self.halves[0], self.halves[-1])]
+        halves = torch.cat(pairs, dim=1).view(torch.half).float()
+        if isinstance(scheme.storage, Multiples):
+            scales = halves[:, :1] * (fields["scales"].view(torch.int8) - self.scale_bias)
             offsets = halves[:, 1:] * fields["offsets"]
-            units = halves.repeat_interleave(groups, dim=0).view(outputs, -1, 2)
+            units = halves.repeat_interleave(scheme.storage.shared, dim=0).view(outputs, -1, 2)
+        else:
+            scales = halves[:, :1]
+            offsets = -halves[:, 1:]
+            units = None
         codes = fields["codes"] ^ self.code_flip
         if scheme.symmetric:
             zeros = torch.full_like(scales, scheme.middle)
@@ -105,12 +121,23 @@ class BlockType:
         g_idx = scheme.groups(codes.shape[1])
         return PackedWeight.from_codes(codes, scales, zeros, g_idx, scheme.bits, units)
 
+    def _fields(self, blocks: Tensor) -> dict[str, Tensor]:
+        """From uint8 [blocks, bytes], each field as uint8 [blocks, values]."""
+        groups = self.length // self.scheme.group_size
+        counts = {"codes": self.length, "scales": groups, "offsets": groups}
+        fields = {name: blocks.new_zeros(len(blocks), count) for name, count in counts.items()}
+        for bits in self.bits:
+            values, places, shifts = self._places(bits)
+            part = (blocks[:, places] >> shifts) & (2**bits.width - 1)
+            fields[bits.field].index_add_(1, values, part << bits.low)
+        return fields
+
 
 def _plain(bits: int) -> Scheme:
     return Scheme(bits, 32, True, Storage(signed=True))
 
 
-def _k(bits: int, group: int, symmetric: bool, most: int) -> Scheme:
+def _k_quant(bits: int, group: int, symmetric: bool, most: int) -> Scheme:
     storage = Multiples(signed=symmetric, offsets=not symmetric, most=most, shared=256 // group)
     return Scheme(bits, group, symmetric, storage)
 
@@ -119,19 +146,15 @@ def _nibbles(start: int, run: int = 16) -> Bits:
     return Bits("codes", 0, 4, start, _woven(run, 4))
 
 
-def _at(shift: int) -> Where:
-    return lambda i: (i, torch.full_like(i, shift))
-
-
-_FIRST, _LAST = range(4), range(4, 8)
+_FIRST, _LAST = range(4), range(4, 8)  # of q4_k's eight groups
 _TYPES = (
     BlockType("q4_0", _plain(4), 18, [0], [_nibbles(2)]),
     BlockType("q4_1", Scheme(4, 32, False, Storage(offsets=True)), 20, [0, 2], [_nibbles(4)]),
-    BlockType("q5_0", _plain(5), 22, [0], [_nibbles(6), Bits("codes", 4, 1, 2, _IN_TURN)]),
+    BlockType("q5_0", _plain(5), 22, [0], [_nibbles(6), Bits("codes", 4, 1, 2, _SINGLE_BITS)]),
     BlockType("q8_0", _plain(8), 34, [0], [Bits("codes", 0, 8, 2, _BYTES)], code_flip=128),
     BlockType(
         "q2_k",
-        _k(2, 16, False, 15),
+        _k_quant(2, 16, False, 15),
         84,
         [80, 82],
         [
@@ -142,7 +165,7 @@ _TYPES = (
     ),
     BlockType(
         "q3_k",
-        _k(3, 16, True, 31),
+        _k_quant(3, 16, True, 31),
         110,
         [108],
         [
@@ -155,7 +178,7 @@ _TYPES = (
     ),
     BlockType(
         "q4_k",
-        _k(4, 32, False, 63),
+        _k_quant(4, 32, False, 63),
         144,
         [0, 2],
         [
@@ -170,7 +193,7 @@ _TYPES = (
     ),
     BlockType(
         "q6_k",
-        _k(6, 16, True, 127),
+        _k_quant(6, 16, True, 127),
         210,
         [208],
         [

@@ -19,7 +19,10 @@ _NAMES = {dtype: name for name, dtype in _TYPES.items()}
 
 
 def write(folder: Path, tensors: Iterable[tuple[str, Tensor]], limit: int, weights: int) -> None:
-    """A tensor is never split, so a shard may exceed the `limit`."""
+    """Write the shards and the index of a model that has `weights` parameters.
+
+    A tensor is never split, so a shard may exceed the `limit`, in bytes.
+    """
     shards: list[dict[str, Any]] = []
     for name, tensor in tensors:
         if not shards or shards[-1]["nbytes"] + tensor.nbytes > min(limit, SHARD_BYTES):
@@ -28,35 +31,43 @@ def write(folder: Path, tensors: Iterable[tuple[str, Tensor]], limit: int, weigh
         shard = shards[-1]
         with (folder / shard["dataPath"]).open("ab") as file:
             file.write(tensor.contiguous().numpy().data)
-        record: dict[str, Any] = {
+        record = {
             "name": name,
             "shape": list(tensor.shape),
             "dtype": _NAMES[tensor.dtype],
+            "format": "raw",
+            "nbytes": tensor.nbytes,
+            "byteOffset": shard["nbytes"],
         }
-        record |= {"format": "raw", "nbytes": tensor.nbytes, "byteOffset": shard["nbytes"]}
         shard["records"].append(record)
         shard["nbytes"] += tensor.nbytes
     for shard in shards:
         with (folder / shard["dataPath"]).open("rb") as file:
             digest = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False))
         shard["md5sum"] = digest.hexdigest()
-    size, count = sum(s["nbytes"] for s in shards), sum(len(s["records"]) for s in shards)
-    metadata = {"ParamSize": count, "ParamBytes": size, "BitsPerParam": 8 * size / weights}
-    (folder / INDEX).write_text(
-        to_json({"metadata": metadata, "records": shards}), encoding="utf-8"
-    )
+    size = sum(shard["nbytes"] for shard in shards)
+    metadata = {
+        "ParamSize": sum(len(shard["records"]) for shard in shards),
+        "ParamBytes": size,
+        "BitsPerParam": 8 * size / weights,
+    }
+    index = {"metadata": metadata, "records": shards}
+    (folder / INDEX).write_text(to_json(index), encoding="utf-8")
 
 
 def read_places(folder: Path) -> dict[str, Place]:
+    """Where each tensor lies, by the index."""
     places = {}
     try:
         for shard in read_json(folder / INDEX)["records"]:
-            if not (file := folder / Path(shard["dataPath"]).name).is_file():
+            file = folder / Path(shard["dataPath"]).name
+            if not file.is_file():
                 raise ValueError(f"{file.name} is missing")
             for record in shard["records"]:
                 if record["format"] != "raw" and record["dtype"] == "float32":
                     raise ValueError(f"{record['name']} is stored as {record['format']}")
-                shape, dtype = tuple(map(int, record["shape"])), _TYPES[record["dtype"]]
+                shape = tuple(map(int, record["shape"]))
+                dtype = _TYPES[record["dtype"]]
                 places[record["name"]] = Place(file, int(record["byteOffset"]), shape, dtype)
         if not places:
             raise ValueError("it lists no tensors")

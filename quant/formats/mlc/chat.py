@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from jinja2 import TemplateError
+from transformers import PreTrainedConfig
 
 from quant.console import Fallbacks
 from quant.source.outline import Outline
@@ -11,12 +12,18 @@ from quant.source.tokenizer import Tokenizer, leading_tokens
 from quant_eval.generation import stop_tokens
 
 _MOST_PREFILL = 8192
-_MARKS = ("SYSTEMTEXT", "FIRSTTEXT", "REPLYTEXT", "SECONDTEXT")
+_SYSTEM = [{"role": "system", "content": "SYSTEMTEXT"}]
+_TURNS = [
+    {"role": "user", "content": "FIRSTTEXT"},
+    {"role": "assistant", "content": "REPLYTEXT"},
+    {"role": "user", "content": "SECONDTEXT"},
+]
 
 
 def chat_config(
     model: Outline, mode: str, shards: int, is_tied: bool, fallbacks: Fallbacks
 ) -> dict[str, Any]:
+    """The whole file. `mode` is MLC's name for the quantization, such as q4f16_1."""
     config, tokenizer = model.skeleton.config, model.tokenizer
     stops = stop_tokens(model.skeleton, tokenizer)
     common = {
@@ -25,26 +32,20 @@ def chat_config(
         "prefill_chunk_size": min(model.context or _MOST_PREFILL, _MOST_PREFILL),
         "tensor_parallel_shards": shards,
     }
-    if config.model_type == "llama":
-        keys = ["hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers"]
-        keys += ["rms_norm_eps", "num_key_value_heads", "head_dim"]
-        rope = dict(config.rope_parameters)
-        sizes = {"position_embedding_base": rope.pop("rope_theta"), "tie_word_embeddings": is_tied}
-        sizes["rope_scaling"] = rope if rope["rope_type"] == "llama3" else None
-    else:
-        keys = ["n_embd", "n_head", "n_layer", "n_positions", "layer_norm_epsilon"]
-        sizes = {"n_inner": config.n_inner or 4 * config.n_embd}
     return {
         "version": "0.1.0",
         "model_type": config.model_type,
         "quantization": mode,
-        "model_config": {key: getattr(config, key) for key in keys} | sizes | common,
+        "model_config": _sizes(config, is_tied) | common,
         **common,
         "sliding_window_size": -1,
         "attention_sink_size": -1,
         "active_vocab_size": min(len(tokenizer), model.vocabulary),
-        **{"temperature": 1.0, "top_p": 1.0, "repetition_penalty": 1.0},
-        **{"presence_penalty": 0.0, "frequency_penalty": 0.0},
+        "temperature": 1.0,
+        "top_p": 1.0,
+        "repetition_penalty": 1.0,
+        "presence_penalty": 0.0,
+        "frequency_penalty": 0.0,
         "tokenizer_files": ["tokenizer.json"],
         "tokenizer_info": _tokenizer_info(tokenizer),
         "conv_template": _conversation(tokenizer, fallbacks) | {"stop_token_ids": stops},
@@ -52,6 +53,23 @@ def chat_config(
         "bos_token_id": tokenizer.bos_token_id or 0,
         "eos_token_id": stops or 0,
     }
+
+
+def _sizes(config: PreTrainedConfig, is_tied: bool) -> dict[str, Any]:
+    """The part of `model_config` that depends on the architecture."""
+    if config.model_type == "gpt_bigcode":
+        keys = ["n_embd", "n_head", "n_layer", "n_positions", "layer_norm_epsilon"]
+        sizes = {key: getattr(config, key) for key in keys}
+        sizes["n_inner"] = config.n_inner or 4 * config.n_embd
+        return sizes
+    keys = ["hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers"]
+    keys += ["rms_norm_eps", "num_key_value_heads", "head_dim"]
+    rope = dict(config.rope_parameters)
+    sizes = {key: getattr(config, key) for key in keys}
+    sizes["position_embedding_base"] = rope.pop("rope_theta")
+    sizes["tie_word_embeddings"] = is_tied
+    sizes["rope_scaling"] = rope if rope["rope_type"] == "llama3" else None
+    return sizes
 
 
 def _tokenizer_info(tokenizer: Tokenizer) -> dict[str, Any]:
@@ -69,7 +87,7 @@ def _conversation(tokenizer: Tokenizer, fallbacks: Fallbacks) -> dict[str, Any]:
 
     The roles have no names here: each separator also holds the start of the next turn.
     """
-    found = {
+    form = {
         "name": "quant",
         "system_template": "{system_message}",
         "system_message": "",
@@ -84,41 +102,44 @@ def _conversation(tokenizer: Tokenizer, fallbacks: Fallbacks) -> dict[str, Any]:
         "stop_str": [],
     }
     if not tokenizer.chat_template:
-        return found
-    if len(between := _between(tokenizer, with_system=False)) != 4:
+        return form
+    pieces = _around_messages(tokenizer, _TURNS)
+    if pieces is None:
         fallbacks.add("target", "The chat template has no form in MLC, which will run plain text.")
-        return found
-    opening, after_user, after_reply, last = between
-    found |= {
-        "system_template": opening,
-        "system_prefix_token_ids": [],
-        "seps": [last, after_reply],
-    }
-    if after_user.startswith(last):
-        reply = after_user.removeprefix(last) + "{assistant_message}"
-        found["role_templates"] = {"user": "{user_message}", "assistant": reply}
+        return form
+    opening, after_user, after_reply, after_last_user = pieces
+    form["system_template"] = opening
+    form["system_prefix_token_ids"] = []
+    form["seps"] = [after_last_user, after_reply]
+    if after_user.startswith(after_last_user):
+        reply = after_user.removeprefix(after_last_user) + "{assistant_message}"
+        form["role_templates"] = {"user": "{user_message}", "assistant": reply}
     else:
         fallbacks.add("target", "In MLC, earlier turns of a chat end as the latest one does.")
-    around = _between(tokenizer, with_system=True)
-    pattern = "(.*)".join(map(re.escape, around[:2])) if len(around) == 5 else "(?!)"
-    if usual := re.fullmatch(pattern, opening, re.DOTALL):
-        found |= {
-            "system_template": "{system_message}".join(around[:2]),
-            "system_message": usual[1],
-        }
-    else:
-        fallbacks.add(
-            "target", "The chat template has no default system message, so MLC takes none."
-        )
-    return found
+    system = _system_message(tokenizer, opening)
+    if not system:
+        note = "The chat template has no default system message, so MLC takes none."
+        fallbacks.add("target", note)
+    return form | system
 
 
-def _between(tokenizer: Tokenizer, with_system: bool) -> list[str]:
-    """What the template writes around the messages of a short chat."""
-    turns = list(zip(("system", "user", "assistant", "user"), _MARKS, strict=True))
-    chat = [{"role": role, "content": mark} for role, mark in turns[not with_system :]]
+def _system_message(tokenizer: Tokenizer, opening: str) -> dict[str, str]:
+    """The template's default system message and its frame, if the usual `opening` holds one."""
+    pieces = _around_messages(tokenizer, _SYSTEM + _TURNS)
+    if pieces is None:
+        return {}
+    before, after = pieces[:2]
+    match = re.fullmatch(f"{re.escape(before)}(.*){re.escape(after)}", opening, re.DOTALL)
+    if match is None:
+        return {}
+    return {"system_template": before + "{system_message}" + after, "system_message": match[1]}
+
+
+def _around_messages(tokenizer: Tokenizer, chat: list[dict[str, str]]) -> list[str] | None:
+    """What the template writes before, between and after the messages, if it writes each once."""
     try:
         text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-    except (TemplateError, ValueError):
-        return []
-    return re.split("|".join(_MARKS), text)
+    except (TemplateError, ValueError, TypeError):
+        return None
+    pieces = re.split("|".join(message["content"] for message in chat), text)
+    return pieces if len(pieces) == len(chat) + 1 else None
