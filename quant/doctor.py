@@ -28,24 +28,41 @@ def _work(config: DoctorConfig) -> Results:
 def _describe(results: Results) -> str:
     lines = [f"Verdict: {results['verdict']}"]
     for finding in results["findings"]:
-        more = len(finding["modules"]) - 1
-        where = f", first in {finding['module']}" if finding["module"] else ""
-        lines += ["", f"{finding['kind']}{where}" + f" (and {more} more)" * (more > 0)]
+        lines += ["", _heading(finding)]
         lines += [f"  {finding['evidence']}", f"  Remedy: {finding['remedy']}"]
-    if scores := results["scores"]:
-        mended = " with the mends" * any(finding["repairable"] for finding in results["findings"])
-        theirs = (
-            f", and the reference's {scores['float_perplexity']:.2f}"
-            if scores["kl"] is not None
-            else ""
-        )
-        lines += ["", f"Perplexity on a short text{mended}: {scores['perplexity']:.2f}{theirs}"]
+    if results["scores"]:
+        lines += ["", _perplexities(results)]
     lines += results["unchecked"]
-    lines += [f"Mended copy: {results['repaired']}"] * bool(results["repaired"])
+    if results["repaired"]:
+        lines.append(f"Mended copy: {results['repaired']}")
     return printable("\n".join(lines))
 
 
-COMMAND = Command("doctor", __doc__, DoctorConfig, _work, _describe, lambda r: r["healthy"])
+def _heading(finding: Results) -> str:
+    if not finding["modules"]:
+        return finding["kind"]
+    first, *others = finding["modules"]
+    if not others:
+        return f"{finding['kind']}, in {first}"
+    return f"{finding['kind']}, first in {first} (and {len(others)} more)"
+
+
+def _perplexities(results: Results) -> str:
+    scores = results["scores"]
+    line = "Perplexity on a short text"
+    if any(finding["repairable"] for finding in results["findings"]):
+        line += " with the mends"
+    line += f": {scores['perplexity']:.2f}"
+    if scores["kl"] is not None:
+        line += f", and the reference's {scores['float_perplexity']:.2f}"
+    return line
+
+
+def _is_healthy(results: Results) -> bool:
+    return results["healthy"]
+
+
+COMMAND = Command("doctor", __doc__, DoctorConfig, _work, _describe, _is_healthy)
 
 if __name__ == "__main__":
     sys.exit(COMMAND.main())

@@ -1,9 +1,12 @@
 """A short text through the checkpoint and its reference, one block at a time."""
 
-from collections import Counter
+import math
+from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
 from itertools import repeat
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -12,10 +15,7 @@ from torch import Tensor, nn
 from quant.console import progress
 from quant.data.named import python_manual
 from quant.diagnosis.chart import AGAIN, Chart
-from quant.diagnosis.weights import Factors
-from quant.errors import some
-from quant.formats.reader import Reader
-from quant.pipeline.health import is_poor
+from quant.diagnosis.rescaling import Factors
 from quant.pipeline.replay import Shell
 from quant.pipeline.store import Store
 from quant.source.model import Source
@@ -24,126 +24,95 @@ from quant_eval.diagnosis import relative_error
 from quant_eval.perplexity import Scorer
 from quant_kernels import PackedLinear, dense
 
-WINDOWS, LENGTH = 2, 256
+_WINDOWS = 2
+_LENGTH = 256
 _HALF_MAX = torch.finfo(torch.half).max
-
-
-def probe_windows(tokenizer: Tokenizer, model: Source) -> Tensor:
-    text = " ".join(" ".join(map(str, python_manual().documents()))[:20000].split())
-    length = min(LENGTH, model.context or LENGTH)
-    return (
-        torch.tensor(encode(tokenizer, text)[: WINDOWS * length]).view(-1, length)
-        % model.vocabulary
-    )
 
 
 @torch.no_grad()
 def check_behaviour(
-    model: Source,
-    reference: Source | None,
-    windows: Tensor,
-    factors: Factors,
-    in_half: bool,
-    chart: Chart,
+    model: Source, reference: Source | None, factors: Factors, in_half: bool, chart: Chart
 ) -> dict[str, Any]:
-    """The scores, and each packed matrix's error on the inputs that the reference gives it."""
-    sources, device = [model, *filter(None, [reference])], model.runtime.device
+    """The scores, with each packed matrix's error on the inputs that the reference gives it.
+
+    If `in_half`, an activation that would overflow float16 is a finding.
+    """
+    sources = [model, reference] if reference else [model]
+    windows = _probe_windows(sources[-1].tokenizer, model)
+    device = model.runtime.device
     streams = [
-        Shell(each, "front").embed(windows, Store(device, device, model.folder)) for each in sources
+        Shell(source, "front").embed(windows, Store(device, device, model.folder))
+        for source in sources
     ]
-    errors: dict[str, float] = {}
-    for index in progress(range(len(model.block_names)), "Behaviour"):
-        blocks, prefix = [each.block(index) for each in sources], model.block_names[index]
-        with ExitStack() as hooks:
-            for name, module in blocks[0].named_modules(prefix=prefix):
-                hooks.enter_context(
-                    module.register_forward_hook(partial(_watch, name, in_half, chart))
-                )
-                if reference and isinstance(module, PackedLinear):
-                    theirs = blocks[1].get_submodule(name.removeprefix(f"{prefix}."))
-                    hook = partial(_measure, name, module, factors, errors)
-                    hooks.enter_context(theirs.register_forward_hook(hook))
+    watcher = _Watcher(factors, in_half, chart)
+    for index, prefix in enumerate(progress(model.block_names, "Behaviour")):
+        blocks = [source.block(index) for source in sources]
+        with watcher.watching(prefix, *blocks):
             for stream, block in zip(streams, blocks, strict=True):
                 stream.advance(block, index)
-    shells, scorer = [Shell(each, "back") for each in sources], Scorer()
+
+    shells = [Shell(source, "back") for source in sources]
     hidden = [torch.cat(list(stream.hidden))[:, :-1] for stream in streams]
+    scorer = Scorer()
     for number, window in enumerate(windows):
-        own, *other = (
-            shell.logits(each[number]) for shell, each in zip(shells, hidden, strict=True)
-        )
-        scorer.add_window(window[1:], own, other[0] if other else repeat(None))
+        wanted: Iterable[Any] = shells[1].logits(hidden[1][number]) if reference else repeat(None)
+        scorer.add_window(window[1:], shells[0].logits(hidden[0][number]), wanted)
+    errors = {name: fmean(batches) for name, batches in watcher.errors.items()}
     return scorer.result() | {"layer_errors": errors}
 
 
-def _watch(name: str, in_half: bool, chart: Chart, _: nn.Module, __: Any, output: Any) -> None:
-    output = output[0] if isinstance(output, tuple) else output
-    if not isinstance(output, Tensor) or not output.numel() or not output.is_floating_point():
-        return
-    peak, kinds = float(output.abs().max()), {finding.kind for finding in chart.findings}
-    if not peak < torch.inf and "not_finite" not in kinds:
-        chart.add(
-            "not_finite", name, f"The output of {name} is not finite, even in float32.", AGAIN
-        )
-    elif in_half and _HALF_MAX < peak < torch.inf and "float16_overflow" not in kinds:
-        evidence = f"The output of {name} reaches {peak:.3g}, and float16 ends at {_HALF_MAX:.0f}."
-        chart.add(
-            "float16_overflow", name, evidence, "Run it with dtype=bfloat16 or dtype=float32."
-        )
+def _probe_windows(tokenizer: Tokenizer, model: Source) -> Tensor:
+    """Token ids [windows, length] of plain English, which fit the model whatever the tokenizer."""
+    manual = " ".join(map(str, python_manual().documents()))
+    text = " ".join(manual[:20_000].split())
+    length = min(_LENGTH, model.context or _LENGTH)
+    tokens = torch.tensor(encode(tokenizer, text)[: _WINDOWS * length])
+    return tokens.view(-1, length) % model.vocabulary
 
 
-def _measure(
-    name: str,
-    packed: PackedLinear,
-    factors: Factors,
-    errors: dict[str, float],
-    layer: Any,
-    args: Any,
-    _: Tensor,
-) -> None:
-    x = args[0].reshape(-1, packed.in_features)[1:]  # a first token's huge values would decide all
-    weight = factors.undone(name, packed.packed.dequantize().cpu()).to(x)
-    if len(x):
-        errors[name] = relative_error(dense.linear(x, weight), dense.linear(x, layer.weight)) ** 2
+class _Watcher:
+    """Hooks that chart the first output out of range, and measure each packed matrix."""
 
+    def __init__(self, factors: Factors, in_half: bool, chart: Chart) -> None:
+        self.factors = factors
+        self.in_half = in_half
+        self.chart = chart
+        self.errors: dict[str, list[float]] = defaultdict(list)  # ‖ΔY‖² / ‖Y‖², for each batch
 
-def judge_quality(model: Source, scores: dict[str, Any], chart: Chart) -> None:
-    """Where no fault explains a poor model, its grid does."""
-    perplexity, reader = scores["perplexity"], model.packed
-    schemes = list(reader.schemes.values()) if isinstance(reader, Reader) else []
-    if scores["kl"] is None:
-        # Trained models stay far below this, and chance is the vocabulary's size.
-        if model.vocabulary < 1000 or perplexity < model.vocabulary**0.55:
+    def watching(
+        self, prefix: str, block: nn.Module, original: nn.Module | None = None
+    ) -> ExitStack:
+        """A context in which the block of that name, and the reference's, are hooked."""
+        hooks = ExitStack()
+        for local, module in block.named_modules():
+            name = f"{prefix}.{local}" if local else prefix
+            hooks.enter_context(module.register_forward_hook(partial(self._check_range, name)))
+            if original is not None and isinstance(module, PackedLinear):
+                measure = partial(self._measure, name, module)
+                hooks.enter_context(original.get_submodule(local).register_forward_hook(measure))
+        return hooks
+
+    def _check_range(self, name: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
+        if isinstance(output, tuple):
+            output = output[0]
+        if not (isinstance(output, Tensor) and output.numel() and output.is_floating_point()):
             return
-        evidence = f"Its perplexity on plain English is {perplexity:,.0f}, and no fault was found."
-    elif is_poor(scores):
-        evidence = (
-            f"Its perplexity is {perplexity:,.1f} against the reference's "
-            f"{scores['float_perplexity']:,.1f}, and KL is {scores['kl']:.2f}, but the "
-            "file is sound."
-        )
-    else:
-        return
-    if not schemes or (scores["kl"] is None and min(scheme.bits for scheme in schemes) > 3):
-        remedy = "Add reference=MODEL, which shows a wrong tokenizer or a damaged tensor."
-        chart.add("unexplained", None, evidence, remedy)
-        return
-    errors = scores["layer_errors"]
-    worst = sorted(errors, key=errors.__getitem__, reverse=True)[:5]
-    usual, changes = Counter(schemes).most_common(1)[0][0], []
-    changes += [f"wbits={ {2: 3, 3: 4}.get(usual.bits, 8) }"] * (usual.bits < 8)
-    changes += ["groupsize=32"] * (not 0 < usual.group_size <= 32)
-    changes += ["method=plus"] * (
-        "refinement" not in str(getattr(reader, "settings", {}).get("meta"))
-    )
-    changes += [f"overrides=[{','.join(f'{name}:8' for name in worst[:3])}]"] * bool(worst)
-    costs = some(f"{name} ({errors[name]:.0%})" for name in worst)
-    evidence += f" The largest errors, as shares of their outputs' energy, are in {costs}." * bool(
-        worst
-    )
-    chart.add(
-        "too_coarse",
-        next(iter(worst), None),
-        evidence,
-        f"Quantize again with {' or '.join(changes)}.",
-    )
-    chart.findings[-1].modules = worst
+        peak = float(output.abs().max())
+        if not math.isfinite(peak):
+            if not self.chart.has("not_finite"):
+                evidence = f"The output of {name} is not finite, even in float32."
+                self.chart.add("not_finite", name, evidence, AGAIN)
+        elif self.in_half and peak > _HALF_MAX and not self.chart.has("float16_overflow"):
+            evidence = f"The output of {name} reaches {peak:.3g}; float16 ends at {_HALF_MAX:.0f}."
+            remedy = "Run it with dtype=bfloat16 or dtype=float32."
+            self.chart.add("float16_overflow", name, evidence, remedy)
+
+    def _measure(
+        self, name: str, layer: PackedLinear, original: Any, inputs: Any, _output: Tensor
+    ) -> None:
+        x = inputs[0][..., 1:, :]  # the huge values of a window's first token would decide all
+        x = x.reshape(-1, layer.in_features)
+        if len(x):
+            weight = self.factors.undone(name, layer.packed.dequantize().cpu()).to(x)
+            error = relative_error(dense.linear(x, weight), dense.linear(x, original.weight))
+            self.errors[name].append(error**2)

@@ -30,14 +30,22 @@ Part = dict[str, Tensor | PackedWeight]  # floats by their own names, matrices b
 class Unsound(Refusal):
     """A stored matrix or its settings make no sense.
 
-    A format says what is wrong, and its `kind` among the doctor's findings. The reader adds the
-    folder, the remedy and the `module`.
+    A format gives the `problem`, and its `kind` among the doctor's findings. The reader adds the
+    `module` and the `folder`.
     """
 
-    def __init__(self, message: str, kind: str = "wrong_config", module: str | None = None) -> None:
-        super().__init__(message)
+    def __init__(self, problem: str, kind: str = "wrong_config") -> None:
+        super().__init__(problem)
+        self.problem = problem
         self.kind = kind
-        self.module = module
+        self.module: str | None = None
+        self.folder: Path | None = None
+
+    def __str__(self) -> str:
+        return (
+            f"Cannot load {self.folder}: {self.problem}. Copy or quantize it again; "
+            "quant.doctor may be able to mend it."
+        )
 
 
 @dataclass(frozen=True)

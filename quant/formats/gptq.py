@@ -167,9 +167,10 @@ class Gptq(Format):
         self, settings: dict[str, Any], name: str, parts: Mapping[str, Stored], shape: Shape
     ) -> Scheme:
         own = module_settings(settings, name)
-        if own.get("desc_act") and "g_idx" not in parts and own.get("group_size") != -1:
+        scheme = checked_scheme(own.get("bits"), own.get("group_size"), own.get("sym"), self.widths)
+        if own.get("desc_act") and "g_idx" not in parts and scheme.group_count(shape[1]) > 1:
             raise Unsound(f"{name}.g_idx is missing", "g_idx")
-        return checked_scheme(own.get("bits"), own.get("group_size"), own.get("sym"), self.widths)
+        return scheme
 
 
 def module_settings(settings: dict[str, Any], name: str) -> dict[str, Any]:

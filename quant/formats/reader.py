@@ -120,15 +120,13 @@ class Reader:
 
     @contextmanager
     def _explained(self, module: str | None = None) -> Iterator[None]:
-        """Add the folder, the remedy and the module to what is found unsound within."""
+        """Add the folder and the module to what is found unsound within."""
         try:
             yield
-        except Unsound as problem:
-            message = (
-                f"Cannot load {self.shards.files[0].parent}: {problem}. Copy or quantize it again; "
-                "quant.doctor may be able to mend it."
-            )
-            raise Unsound(message, problem.kind, module) from problem
+        except Unsound as unsound:
+            unsound.folder = self.shards.files[0].parent
+            unsound.module = module
+            raise
 
 
 def reader_of(model: Source) -> Reader | None:

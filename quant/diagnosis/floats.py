@@ -1,0 +1,103 @@
+"""Float tensors that are missing, left over, of the wrong shape or not finite.
+
+`packed` gives each packed module's name on disk, by its name in the model.
+"""
+
+import torch
+
+from quant.diagnosis.chart import AGAIN, MENDED, Chart
+from quant.diagnosis.patient import Patient
+from quant.source.model import Source
+from quant.source.names import Names
+from quant.source.outline import Outline
+from quant_kernels.dense import is_finite
+
+_ASK_FOR_REFERENCE = f"Add reference=MODEL, which may have it. Or: {AGAIN}"
+
+
+def check_spurious_biases(
+    patient: Patient, names: Names, packed: dict[str, str], chart: Chart
+) -> None:
+    """Early tools gave every packed layer a bias of zeros, so in their files that is no fault."""
+    for name, on_disk in sorted(packed.items()):
+        key = f"{on_disk}.bias"
+        if key not in patient.tensors.stored or f"{name}.bias" in names.known:
+            continue
+        largest = float(patient.tensors.one(key).abs().max())
+        if largest or patient.stated:
+            values = f"values up to {largest:.3g}" if largest else "only zeros"
+            evidence = f"The model has no place for {key}, which holds {values}."
+            chart.add("spurious_bias", name, evidence, MENDED)
+        patient.tensors.drop(key)
+
+
+def check_scales(patient: Patient, packed: dict[str, str], chart: Chart) -> None:
+    """A reader would stop at the first matrix whose scales are not finite. This lists them all."""
+    for name, on_disk in packed.items():
+        for key in (f"{on_disk}.scales", f"{on_disk}.weight_scale"):
+            if key in patient.tensors.stored and not _is_finite(patient, key):
+                chart.add("not_finite", name, f"{key} holds a NaN or an infinity.", AGAIN)
+
+
+def check_parameters(
+    patient: Patient,
+    outline: Outline,
+    names: Names,
+    packed: dict[str, str],
+    reference: Source | None,
+    chart: Chart,
+) -> None:
+    """Check each parameter that is not packed, and take a bad one from the reference."""
+    elsewhere = {f"{module}.weight" for module in packed} | names.slices.keys()
+    for copy, original in outline.skeleton.all_tied_weights_keys.items():
+        if copy not in patient.keys:
+            elsewhere.add(copy)
+        elif original not in patient.keys:
+            elsewhere.add(original)
+    for name in names.parameters:
+        if name in elsewhere or (fault := _fault(patient, names, name)) is None:
+            continue
+        kind, evidence = fault
+        if kind == "transposed_tensor":
+            patient.tensors.change(patient.keys[name], torch.t)
+            remedy = MENDED
+        elif reference is None:
+            remedy = _ASK_FOR_REFERENCE
+        else:
+            remedy = _restore(patient, outline, reference, name)
+        chart.add(kind, name.rpartition(".")[0], evidence, remedy)
+
+
+def _fault(patient: Patient, names: Names, name: str) -> tuple[str, str] | None:
+    """The kind of a parameter's fault and the evidence, if it has one."""
+    key = patient.keys.get(name)
+    if key is None:
+        kind = "lost_bias" if name.endswith(".bias") else "missing_tensor"
+        return kind, f"{name} is not in the file."
+    shape = list(patient.tensors.stored[key].shape)
+    wanted = list(names.parameters[name].shape)
+    _, converter = names.of_tensor(key)
+    if shape != wanted and converter is None:
+        is_transposed = len(shape) == 2 and shape == wanted[::-1]
+        kind = "transposed_tensor" if is_transposed else "damaged_tensor"
+        return kind, f"{name} is {shape}, but config.json calls for {wanted}."
+    if not _is_finite(patient, key):
+        return "not_finite", f"{name} holds a NaN or an infinity."
+    return None
+
+
+def _restore(patient: Patient, outline: Outline, reference: Source, name: str) -> str:
+    """Take a parameter from the reference, so that later checks can run. Returns the remedy."""
+    like = reference.weights.expected.get(name)
+    if like is None:
+        return AGAIN
+    # In a block, a matrix was packed and its codes are gone, and a vector may have been rescaled.
+    is_in_block = not outline.in_block(name, None)
+    is_lost = is_in_block and (like.dim() > 1 or patient.is_rescaled(reference))
+    patient.restore(name, reference)
+    return AGAIN if is_lost else MENDED
+
+
+def _is_finite(patient: Patient, key: str) -> bool:
+    is_float = patient.tensors.stored[key].dtype.is_floating_point
+    return not is_float or is_finite(patient.tensors.one(key))

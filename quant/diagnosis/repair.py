@@ -1,0 +1,48 @@
+"""Writing out a checkpoint with the mends that the checks have made in memory."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from quant.diagnosis.chart import Chart
+from quant.diagnosis.patient import Patient
+from quant.diagnosis.text import TEXT_KINDS
+from quant.formats.base import Format
+from quant.formats.card import write_card
+from quant.formats.gptq import Gptq
+from quant.formats.reader import reader_of
+from quant.pipeline.exporting import contents_of, export_defaults
+from quant.source.model import Source
+
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+def repair(patient: Patient, reference: Source | None, out: Path, chart: Chart) -> bool:
+    """Whether a copy was written to `out`. If none was, the chart says why."""
+
+    def decline(reason: str) -> bool:
+        chart.unchecked.append(f"No copy was written: {reason}.")
+        return False
+
+    if lasting := chart.lasting():
+        return decline(f"the {lasting[0].kind} finding cannot be undone exactly")
+    model = patient.open()
+    reader = reader_of(model)
+    if reader is None:
+        return decline("the model is not packed")
+    if reader.is_reordered() and not reader.format.reorders:
+        return decline("only GPTQ is written with act-order groups, so export to that first")
+
+    target: Format = replace(reader.format, dtype=patient.config.dtype)
+    schemes = reader.schemes
+    if isinstance(target, Gptq):  # one file has one convention, which its symmetry decides
+        target = Gptq("gptq")
+        is_symmetric = reader.is_symmetric
+        schemes = {name: replace(own, symmetric=is_symmetric) for name, own in schemes.items()}
+    changes = dict(patient.changes)
+    companion = reference if chart.has(*TEXT_KINDS) else None
+    if companion:
+        changes |= {key: getattr(companion.skeleton.config, key, None) for key in _TOKEN_IDS}
+    contents = contents_of(model, reader, schemes, export_defaults(target.name).max_shard_size)
+    target.write(out, replace(contents, changes=changes, companion=companion))
+    write_card(out, target, {"bits_per_weight": target.bits_per_weight(model, schemes)})
+    return True
