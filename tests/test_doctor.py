@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,8 @@ import naive
 import quant
 import tiny
 from quant import doctor
+from quant.diagnosis.gptq_groups import balanced
+from quant.formats import open_model
 from quant_kernels import cpu, native
 from test_targets import logits
 
@@ -29,13 +33,12 @@ def made(tmp_path_factory, text_file):
     model.save_pretrained(folder / "float")
     tiny.tokenizer().save_pretrained(folder / "float")
     common = {"nsamples": 16, "seqlen": 32, "groupsize": 32, "eval": "none", "device": "cpu"}
+    common["method"] = "gptq"
     kinds = {"gptq": {"static_groups": False}, "sym": {"sym": True}, "plus": {"method": "plus"}}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("QUANT_CACHE_DIR", str(folder / "cache"))
         for name, own in kinds.items():
-            quant.quantize(
-                folder / "float", text_file, out=folder / name, **common | {"method": "gptq"} | own
-            )
+            quant.quantize(folder / "float", text_file, out=folder / name, **common | own)
     return folder
 
 
@@ -88,156 +91,89 @@ def version(name):
     return setting(format=name, checkpoint_format=name)
 
 
-# The checkpoint, the fault, the diagnosis and its module; whether it shows without a reference,
-# and whether it can be undone.
+def edited(file, **changes):
+    return lambda folder: tiny.edit_json(folder / file, **changes)
+
+
+def without_bos(folder):
+    tiny.tokenizer(bos=False).save_pretrained(folder)
+
+
+def silent_template(folder):
+    (folder / "chat_template.jinja").write_text("{{ 1 }}")
+
+
+@dataclass
+class Fault:
+    checkpoint: str  # one of `made`
+    plant: Callable
+    kind: str
+    module: str | None = None
+    shows_alone: bool = True  # without a reference
+    mends: bool = True
+
+
+def hidden(*arguments, mends=True):
+    """A fault that shows only beside the reference."""
+    return Fault(*arguments, shows_alone=False, mends=mends)
+
+
+def damaged(checkpoint, key, change, mends=False):
+    module = key.rpartition(".")[0]
+    return hidden(checkpoint, tensor(key, change), "damaged_tensor", module, mends=mends)
+
+
+def changed(checkpoint, key, change, kind, **outcome):
+    return Fault(checkpoint, tensor(key, change), kind, key.rpartition(".")[0], **outcome)
+
+
+def lost(_):
+    return None
+
+
+ONES = 0x11111111
 FAULTS = {
-    "one matrix's zeros": (
-        "sym",
-        tensor(f"{UP}.qzeros", lambda z: z + 0x11111111),
-        "zero_convention",
-        UP,
-        True,
-        True,
+    "one matrix's zeros": changed("sym", f"{UP}.qzeros", lambda z: z + ONES, "zero_convention"),
+    "the same, asymmetric": changed(
+        "plus", f"{Q}.qzeros", lambda z: z - ONES, "zero_convention", shows_alone=False
     ),
-    "the same, asymmetric": (
-        "plus",
-        tensor(f"{Q}.qzeros", lambda z: z - 0x11111111),
-        "zero_convention",
-        Q,
-        False,
-        True,
+    "v2 read as v1": Fault("plus", version("gptq"), "zero_convention"),
+    "v1 read as v2": Fault("sym", version("gptq_v2"), "zero_convention"),
+    "no settings": Fault("sym", without_settings, "wrong_config"),
+    "width": Fault("gptq", setting(bits=3), "wrong_bits"),
+    "group size": Fault("plus", setting(group_size=128), "wrong_group_size"),
+    "symmetry": Fault("plus", setting(sym=True), "wrong_config"),
+    "rules": Fault("sym", setting(dynamic={"+:(": {}}), "wrong_config", "config.json"),
+    "second config": Fault(
+        "sym", edited("quantize_config.json", bits=8), "wrong_config", "quantize_config.json"
     ),
-    "no settings": ("sym", without_settings, "wrong_config", None, True, True),
-    "long g_idx": ("gptq", tensor(f"{Q}.g_idx", torch.Tensor.long), "g_idx", Q, True, True),
-    "a slight gain": (
-        "sym",
-        tensor(f"{Q}.scales", lambda s: s * 1.3),
-        "damaged_tensor",
-        Q,
-        False,
-        False,
-    ),
-    "norms not loaded": ("gptq", ones_for_norms, "damaged_tensor", None, False, True),
-    "v2 read as v1": ("plus", version("gptq"), "zero_convention", None, True, True),
-    "v1 read as v2": ("sym", version("gptq_v2"), "zero_convention", None, True, True),
-    "width": ("gptq", setting(bits=3), "wrong_bits", None, True, True),
-    "group size": ("plus", setting(group_size=128), "wrong_group_size", None, True, True),
-    "symmetry": ("plus", setting(sym=True), "wrong_config", None, True, True),
-    "g_idx lost": ("gptq", tensor(f"{Q}.g_idx", lambda _: None), "g_idx", Q, True, True),
-    "g_idx sorted": (
-        "gptq",
-        tensor(f"{UP}.g_idx", lambda g: g.sort().values),
-        "g_idx",
-        UP,
-        False,
-        True,
-    ),
-    "g_idx shuffled": ("plus", tensor(f"{UP}.g_idx", scrambled), "g_idx", UP, True, True),
-    "g_idx too large": ("plus", tensor(f"{Q}.g_idx", lambda g: g + 5), "g_idx", Q, True, True),
-    "codes": ("plus", tensor(f"{UP}.qweight", scrambled), "damaged_tensor", UP, False, False),
-    "one row of words": (
-        "sym",
-        tensor(f"{UP}.qweight", lambda w: w.index_fill(0, torch.tensor(2), 0)),
-        "damaged_tensor",
-        UP,
-        False,
-        False,
-    ),
-    "scales": ("plus", tensor(f"{Q}.scales", lambda s: s * 4), "damaged_tensor", Q, False, False),
-    "three rows": (
-        "gptq",
-        tensor(f"{Q}.scales", lambda s: s.index_fill(1, torch.arange(3), 0.5)),
-        "damaged_tensor",
-        Q,
-        False,
-        False,
-    ),
-    "norm": (
-        "gptq",
-        tensor(f"{NORM}.weight", lambda g: g * 3),
-        "damaged_tensor",
-        NORM,
-        False,
-        True,
-    ),
-    "scaled norm": (
-        "plus",
-        tensor(f"{NORM}.weight", lambda g: g * 3),
-        "damaged_tensor",
-        NORM,
-        False,
-        False,
-    ),
-    "missing scales": (
-        "plus",
-        tensor(f"{UP}.scales", lambda _: None),
-        "missing_tensor",
-        UP,
-        True,
-        False,
-    ),
-    "missing norm": (
-        "plus",
-        tensor("model.norm.weight", lambda _: None),
-        "missing_tensor",
-        "model.norm",
-        True,
-        True,
-    ),
-    "transposed": ("plus", tensor(f"{Q}.qweight", torch.t), "transposed_tensor", Q, True, True),
-    "head turned": (
-        "sym",
-        tensor("lm_head.weight", torch.t),
-        "transposed_tensor",
-        "lm_head",
-        True,
-        True,
-    ),
-    "bias dropped": ("gptq", tensor(f"{Q}.bias", lambda _: None), "lost_bias", Q, True, True),
-    "bias zeroed": ("plus", tensor(f"{Q}.bias", torch.zeros_like), "lost_bias", Q, False, True),
-    "bias added": (
-        "plus",
-        tensor(f"{UP}.bias", lambda _: torch.zeros(96)),
-        "spurious_bias",
-        UP,
-        True,
-        True,
-    ),
-    "NaN": ("plus", tensor(f"{Q}.scales", lambda s: s / 0 * 0), "not_finite", Q, True, False),
-    "cut short": ("plus", cut, "damaged_file", None, True, False),
-    "epsilon": (
-        "sym",
-        lambda f: tiny.edit_json(f / "config.json", rms_norm_eps=0.1),
-        "wrong_config",
-        None,
-        False,
-        True,
-    ),
-    "tokenizer": ("sym", other_tokenizer, "tokenizer", None, False, True),
-    "BOS": (
-        "sym",
-        lambda f: tiny.tokenizer(bos=False).save_pretrained(f),
-        "bos",
-        None,
-        False,
-        True,
-    ),
-    "stop": (
-        "sym",
-        lambda f: tiny.edit_json(f / "generation_config.json", eos_token_id=999),
-        "stop_token",
-        None,
-        True,
-        True,
-    ),
-    "template": (
-        "sym",
-        lambda f: (f / "chat_template.jinja").write_text("{{ 1 }}"),
-        "chat_template",
-        None,
-        True,
-        True,
-    ),
+    "long g_idx": changed("gptq", f"{Q}.g_idx", torch.Tensor.long, "g_idx"),
+    "g_idx lost": changed("gptq", f"{Q}.g_idx", lost, "g_idx"),
+    "g_idx sorted": hidden("gptq", tensor(f"{UP}.g_idx", lambda g: g.sort().values), "g_idx", UP),
+    "g_idx shuffled": changed("plus", f"{UP}.g_idx", scrambled, "g_idx"),
+    "g_idx too large": changed("plus", f"{Q}.g_idx", lambda g: g + 2**30, "g_idx"),
+    "a slight gain": damaged("sym", f"{Q}.scales", lambda s: s * 1.3),
+    "codes": damaged("plus", f"{UP}.qweight", scrambled),
+    "a word": damaged("sym", f"{UP}.qweight", lambda w: w.index_fill(0, torch.tensor(2), 0)),
+    "scales": damaged("plus", f"{Q}.scales", lambda s: s * 4),
+    "three rows": damaged("gptq", f"{Q}.scales", lambda s: s.index_fill(1, torch.arange(3), 0.5)),
+    "norm": damaged("gptq", f"{NORM}.weight", lambda g: g * 3, mends=True),
+    "scaled norm": damaged("plus", f"{NORM}.weight", lambda g: g * 3),
+    "norms not loaded": hidden("gptq", ones_for_norms, "damaged_tensor"),
+    "short norm": changed("sym", "model.norm.weight", lambda g: g[:5], "damaged_tensor"),
+    "missing scales": changed("plus", f"{UP}.scales", lost, "missing_tensor", mends=False),
+    "missing norm": changed("plus", "model.norm.weight", lost, "missing_tensor"),
+    "transposed": changed("plus", f"{Q}.qweight", torch.t, "transposed_tensor"),
+    "head turned": changed("sym", "lm_head.weight", torch.t, "transposed_tensor"),
+    "bias dropped": changed("gptq", f"{Q}.bias", lost, "lost_bias"),
+    "bias zeroed": changed("plus", f"{Q}.bias", torch.zeros_like, "lost_bias", shows_alone=False),
+    "bias added": changed("plus", f"{UP}.bias", lambda _: torch.zeros(96), "spurious_bias"),
+    "NaN": changed("plus", f"{Q}.scales", lambda s: s / 0 * 0, "not_finite", mends=False),
+    "cut short": Fault("plus", cut, "damaged_file", mends=False),
+    "tokenizer": hidden("sym", other_tokenizer, "tokenizer"),
+    "BOS": hidden("sym", without_bos, "bos"),
+    "stop": Fault("sym", edited("generation_config.json", eos_token_id=999), "stop_token"),
+    "template": Fault("sym", silent_template, "chat_template"),
 }
 
 
@@ -245,22 +181,77 @@ def kinds(results):
     return [finding["kind"] for finding in results["findings"]]
 
 
-@pytest.mark.parametrize(
-    ("sound", "plant", "kind", "module", "shows", "mends"), FAULTS.values(), ids=FAULTS
-)
-def test_a_planted_fault(made, sound, plant, kind, module, shows, mends):
-    plant(shutil.copytree(made / sound / "model", Path("broken")))
+def copy_of(made, checkpoint):
+    return shutil.copytree(made / checkpoint / "model", Path("broken"))
+
+
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+def test_a_planted_fault(made, fault):
+    fault.plant(copy_of(made, fault.checkpoint))
     results = quant.diagnose("broken", made / "float", repair="mended")
-    assert kinds(results) == [kind], results["findings"]
-    assert module is None or results["findings"][0]["modules"] == [module]
-    assert results["findings"][0]["repairable"] == Path("mended").exists() == mends
-    if mends:
-        assert torch.equal(logits("mended"), logits(made / sound))
-    if mends and module is None:
+    assert kinds(results) == [fault.kind], results["findings"]
+    [finding] = results["findings"]
+    assert fault.module is None or finding["modules"] == [fault.module]
+    assert finding["repairable"] == Path("mended").exists() == fault.mends
+    if fault.mends:
+        assert finding["remedy"] == "Use the mended copy, mended."
+        assert torch.equal(logits("mended"), logits(made / fault.checkpoint))
+    if fault.mends and fault.module is None:
         assert quant.diagnose("mended", made / "float")["healthy"]
-    if shows:
+    if fault.shows_alone:
         alone = quant.diagnose("broken")
-        assert kinds(alone) == [kind] and "Without reference" in alone["unchecked"][0]
+        assert kinds(alone) == [fault.kind] and "Without reference" in alone["unchecked"][0]
+
+
+def test_every_wrong_setting_is_named_and_mended_under_its_older_key_too(made):
+    scaling = {"rope_type": "linear", "factor": 4.0}
+    edited("config.json", rms_norm_eps=0.1, rope_scaling=scaling)(copy_of(made, "sym"))
+    [finding] = quant.diagnose("broken", made / "float", repair="mended")["findings"]
+    assert finding["kind"] == "wrong_config"
+    assert "rms_norm_eps=0.1" in finding["evidence"] and "linear" in finding["evidence"]
+    assert torch.equal(logits("mended"), logits(made / "sym"))
+
+
+def test_a_mended_tensor_does_not_hide_damage_in_its_module(made):
+    folder = copy_of(made, "sym")
+    tensor(f"{Q}.bias", lost)(folder)
+    tensor(f"{Q}.qweight", scrambled)(folder)
+    results = quant.diagnose("broken", made / "float", repair="mended")
+    assert kinds(results) == ["lost_bias", "damaged_tensor"] and results["repaired"] is None
+
+
+def test_a_rule_may_give_one_matrix_another_symmetry(made):
+    folder = copy_of(made, "sym")
+    tensor(f"{Q}.qzeros", lambda z: z + 1)(folder)
+    setting(dynamic={f"+:{Q}": {"sym": False}})(folder)
+    assert quant.diagnose("broken", repair="mended")["healthy"]
+    assert torch.equal(logits("mended"), logits("broken"))
+
+
+def test_a_close_call_goes_to_the_group_that_has_room():
+    misfits = torch.tensor([[0.1, 0.9], [0.30, 0.31], [0.2, 0.8], [0.9, 0.1]])
+    assert balanced(misfits, torch.tensor([2, 2])).tolist() == [0, 1, 0, 1]
+    hopeless = misfits[:1].expand(8, 2)
+    assert not balanced(hopeless, torch.tensor([4, 4])).any()
+
+
+def test_a_repair_puts_the_right_tokenizer_into_the_runtimes_own_file(run, llama):
+    gguf = pytest.importorskip("gguf")
+    checkpoint = Path(run(target="gguf_q8_0", method="rtn")["checkpoint"])
+    silent_template(checkpoint)
+    assert kinds(quant.diagnose(checkpoint, llama, repair="mended")) == ["chat_template"]
+    fields = gguf.GGUFReader("mended/model.gguf").fields
+    assert fields["tokenizer.chat_template"].contents() == tiny.TEMPLATE
+
+
+def test_faults_in_compressed_tensors_are_named_and_its_g_idx_is_never_dropped(run):
+    checkpoint = Path(run(target="compressed_tensors", method="rtn")["checkpoint"])
+    tensor(f"{Q}.weight_g_idx", lambda _: torch.arange(64, dtype=torch.int32) % 2)(checkpoint)
+    assert open_model(str(checkpoint)).packed.is_reordered()
+    assert quant.diagnose(checkpoint, repair="mended")["repaired"] is None
+    tensor(f"{UP}.weight_zero_point", lost)(checkpoint)
+    [finding] = quant.diagnose(checkpoint)["findings"]
+    assert (finding["kind"], finding["module"]) == ("missing_tensor", UP)
 
 
 @pytest.mark.slow
@@ -302,10 +293,8 @@ def test_overflow_counts_only_in_float16(run, command, tmp_path):
     tiny.tokenizer().save_pretrained(tmp_path / "source")
     run(tmp_path / "source", method="rtn")
     [finding] = quant.diagnose("out", dtype="float16")["findings"]
-    assert (finding["kind"], finding["module"]) == (
-        "float16_overflow",
-        "model.layers.1.mlp.down_proj",
-    )
+    assert finding["kind"] == "float16_overflow"
+    assert finding["module"] == "model.layers.1.mlp.down_proj"
     assert command(doctor, "checkpoint=out", "json=true")[1]["healthy"]
 
 
@@ -323,9 +312,8 @@ def test_a_wrong_kernel_is_blamed_and_fails_a_run(made, run, monkeypatch):
 @pytest.mark.parametrize("tool", ["pyllama", "GPTQ-for-LLaMa"])
 def test_a_bare_state_dict(run, llama, tool):
     early = tool == "pyllama"
-    checkpoint = run(
-        wbits=3, groupsize=-1 if early else 32, **{"target.version": 2 if early else 1}
-    )["checkpoint"]
+    group_size, number = (-1, 2) if early else (32, 1)
+    checkpoint = run(wbits=3, groupsize=group_size, **{"target.version": number})["checkpoint"]
     state = naive.tensors(checkpoint)
     for name in [key.removesuffix(".g_idx") for key in state if key.endswith(".g_idx")]:
         scales = state[f"{name}.scales"].T.float()

@@ -99,9 +99,8 @@ def test_llama_cpp_predicts_what_we_do(run, tmp_path, family, changes, settings)
 
 @needs_llama_cpp
 def test_an_mpt_with_biases_and_tied_embeddings(run, tmp_path):
-    checkpoint = run(
-        tiny.save_mpt_with_biases(tmp_path / "source"), target="gguf_q4_0", method="plus"
-    )["checkpoint"]
+    source = tiny.save_mpt_with_biases(tmp_path / "source")
+    checkpoint = run(source, target="gguf_q4_0", method="plus")["checkpoint"]
     names = {tensor.name for tensor in gguf.GGUFReader(Path(checkpoint, "model.gguf")).tensors}
     assert "blk.1.attn_qkv.bias" in names and "output.weight" not in names
     check_in_llama_cpp(checkpoint)
@@ -128,9 +127,8 @@ def test_llama_cpp_splits_text_and_added_tokens_alike(run, tmp_path, kind):
 def test_the_template_and_every_stop_token_are_written(run, tmp_path):
     folder = tiny.save("llama", tmp_path / "source")
     tiny.edit_json(folder / "generation_config.json", eos_token_id=[2, 7, 9])
-    file = gguf.GGUFReader(
-        Path(run(folder, target="gguf_q4_0", method="rtn")["checkpoint"], "model.gguf")
-    )
+    checkpoint = run(folder, target="gguf_q4_0", method="rtn")["checkpoint"]
+    file = gguf.GGUFReader(Path(checkpoint, "model.gguf"))
     stops = [file.fields[f"tokenizer.ggml.{k}_token_id"].contents() for k in ("eos", "eot", "eom")]
     assert stops == [2, 7, 9]
     assert file.fields["tokenizer.chat_template"].contents() == tiny.TEMPLATE

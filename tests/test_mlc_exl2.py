@@ -34,9 +34,8 @@ def check_mlc(checkpoint, bits, transposed=False):
     for fused, parts in {"qkv": "qkv", "gate_up": ("gate", "up")}.items():
         for name in [name for name in ours if name.endswith(f".{parts[0]}_proj")]:
             prefix = name.rpartition(".")[0]
-            ours[f"{prefix}.{fused}_proj"] = torch.cat(
-                [ours.pop(f"{prefix}.{p}_proj") for p in parts]
-            )
+            rows = [ours.pop(f"{prefix}.{part}_proj") for part in parts]
+            ours[f"{prefix}.{fused}_proj"] = torch.cat(rows)
     for name, expected in ours.items():
         turn = np.transpose if transposed and "embed" not in name else np.asarray
         words, scales = turn(stored[f"{name}.q_weight"]), turn(stored[f"{name}.q_scale"])
@@ -50,9 +49,8 @@ def test_gpt_bigcode_at_3_bits_takes_one_shard_only(run, tmp_path):
     with pytest.raises(quant.Refusal, match="single KV head, which cannot be split"):
         run(folder, target="mlc_q3f16_1", **settings, **{"target.shards": 2})
     assert not (tmp_path / "out").exists()
-    stored, chat = check_mlc(
-        run(folder, target="mlc_q3f16_1", method="plus", **settings)["checkpoint"], 3
-    )
+    checkpoint = run(folder, target="mlc_q3f16_1", method="plus", **settings)["checkpoint"]
+    stored, chat = check_mlc(checkpoint, 3)
     assert np.array_equal(stored["lm_head.q_weight"], stored["transformer.wte.q_weight"])
     assert "transformer.wpe.q_scale" in stored
     assert stored["transformer.h.0.attn.c_attn.bias"].dtype == np.float16

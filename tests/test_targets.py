@@ -1,16 +1,18 @@
 """Every target holds the solver's own weights, reads back, and refuses what it cannot hold."""
 
-import json
 import re
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import quant
 import tiny
 from quant import export
 from quant.formats import TARGETS, open_model
+from quant.formats.compressed_tensors import CompressedTensors
+from quant.formats.dequantized import FromFloat8
 from quant.pipeline import entries
 from quant_kernels.checks import distance
 
@@ -52,9 +54,8 @@ def test_the_file_holds_what_the_solver_chose(run, wide, monkeypatch, target):
     folder = Path(results["checkpoint"])
     files = [f for f in folder.iterdir() if f.suffix in (".safetensors", ".gguf", ".bin")]
     assert len(files) > 1
-    assert sum(f.stat().st_size for f in files) == pytest.approx(
-        results["plan"]["checkpoint_bytes"], rel=0.08
-    )
+    size = sum(file.stat().st_size for file in files)
+    assert size == pytest.approx(results["plan"]["checkpoint_bytes"], rel=0.08)
     assert f"| Target | {target} |" in (folder / "README.md").read_text()
 
 
@@ -64,17 +65,10 @@ def test_tuning_stays_on_the_grid_and_each_method_beats_the_last(run, wide, targ
     floats, settings = logits(wide), {"target": target, "groupsize": "auto", "nsamples": 64}
     settings |= {"wbits": 2} if target == "exl2" else {}
     text = torch.randint(3, 43, (64, 40))
-    errors = {
-        method: distance(
-            logits(
-                run(wide, text, method=method, out=method, **settings | {"seqlen": 40})[
-                    "checkpoint"
-                ]
-            ),
-            floats,
-        )
-        for method in ("rtn", "plus", "distilled")
-    }
+    errors = {}
+    for method in ("rtn", "plus", "distilled"):
+        results = run(wide, text, method=method, out=method, seqlen=40, **settings)
+        errors[method] = distance(logits(results["checkpoint"]), floats)
     assert errors["plus"] < 0.8 * errors["rtn"] and errors["distilled"] < 1.1 * errors["plus"]
 
 
@@ -105,9 +99,7 @@ def test_constraints_are_checked_before_any_work(run, tmp_path, settings, messag
 
 def test_vllm_gets_one_width_for_each_fused_set_and_rules_for_its_own_names(run):
     results = run(target="vllm", bpw=6.5, skip="layers.1.self_attn")
-    config = json.loads(Path(results["checkpoint"], "config.json").read_text())[
-        "quantization_config"
-    ]
+    config = open_model(results["checkpoint"]).packed.settings
     assert (config["sym"], config["desc_act"], config["group_size"]) == (True, False, 32)
 
     def bits_in_vllm(name):
@@ -165,13 +157,11 @@ def test_export_changes_no_weight(run, command, settings, route):
 
 
 def test_export_leaves_no_table_packed_that_the_runtime_cannot_read(run, command, tmp_path):
-    checkpoint = run(tiny.save("gpt_bigcode", tmp_path / "source"), target="mlc_q4f16_1")[
-        "checkpoint"
-    ]
+    source = tiny.save("gpt_bigcode", tmp_path / "source")
+    checkpoint = run(source, target="mlc_q4f16_1")["checkpoint"]
     for target, tables in {"gguf_q4_0": {"transformer.wte"}, "gptq": set()}.items():
-        assert (
-            command(export, f"checkpoint={checkpoint}", f"target={target}", f"out={target}")[0] == 0
-        )
+        code, *_ = command(export, f"checkpoint={checkpoint}", f"target={target}", f"out={target}")
+        assert code == 0
         assert {name for name in matrices(target) if ".h." not in name} == tables
         assert distance(logits(target), logits(checkpoint)) < 1e-5
 
@@ -205,3 +195,23 @@ def test_a_cut_file_is_refused_and_a_whole_one_can_be_quantized_again(run, targe
         file.write_bytes(data[:kept])
         with pytest.raises(quant.Refusal, match="cut short"):
             quant.load(checkpoint)
+
+
+def test_compressed_tensors_groups_are_chosen_in_that_packages_order():
+    widths = {"re:model.*": 8, "re:.*_proj": 3, "Linear": 4, "model.o_proj": 2}
+    groups = {
+        target: {"targets": [target], "weights": {"num_bits": bits, "group_size": 32}}
+        for target, bits in widths.items()
+    }
+    format = CompressedTensors("compressed_tensors")
+    for name, bits in {"model.o_proj": 2, "model.q_proj": 3, "model.fc": 8, "embed_out": 4}.items():
+        assert format.stored_scheme({"config_groups": groups}, name, {}, (64, 64)).bits == bits
+
+
+def test_the_last_fp8_tile_may_be_short(tmp_path):
+    weight = torch.ones(6, 4).to(torch.float8_e4m3fn)
+    scales = torch.tensor([[1.0], [2.0]])
+    save_file({"a.weight": weight, "a.weight_scale": scales}, tmp_path / "model.safetensors")
+    settings = {"config_groups": {"all": {"weights": {"block_structure": [4, 4]}}}}
+    [floats] = FromFloat8(tmp_path, settings).read(["a.weight"]).values()
+    assert floats[:, 0].tolist() == [1, 1, 1, 1, 2, 2]
