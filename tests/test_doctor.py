@@ -228,11 +228,12 @@ def test_a_rule_may_give_one_matrix_another_symmetry(made):
     assert torch.equal(logits("mended"), logits("broken"))
 
 
-def test_a_close_call_goes_to_the_group_that_has_room():
-    misfits = torch.tensor([[0.1, 0.9], [0.30, 0.31], [0.2, 0.8], [0.9, 0.1]])
-    assert balanced(misfits, torch.tensor([2, 2])).tolist() == [0, 1, 0, 1]
-    hopeless = misfits[:1].expand(8, 2)
-    assert not balanced(hopeless, torch.tensor([4, 4])).any()
+def test_an_input_that_fits_all_groups_alike_takes_the_free_place():
+    sure, unsure = [0.005, 0.06, 0.1], [0.75, 0.9, 0.8]
+    misfits = torch.tensor([sure, unsure, [0.1, 0.1, 0.005]])
+    sizes = torch.ones(3, dtype=torch.long)
+    assert balanced(misfits, sizes).tolist() == [0, 1, 2]
+    assert balanced(misfits[[0, 0, 2]], sizes).tolist() == [0, 0, 2]
 
 
 def test_a_repair_puts_the_right_tokenizer_into_the_runtimes_own_file(run, llama):

@@ -14,16 +14,21 @@ from quant.formats.reader import reader_of
 from quant.source.model import Source
 from quant_kernels import PackedWeight
 
+_SURE = 2  # an input is sure of its group if others fit this many times worse; tenfold is usual
+
 
 def check_groups(patient: Patient, reference: Source, chart: Chart) -> None:
     """Compare each map with the best one, and settle the doubts that the headers raised."""
     model = patient.open()
     reader = reader_of(model)
     assert reader
-    doubts = {}
-    for finding in [each for each in chart.findings if each.remedy == NEEDS_REFERENCE]:
+    doubted = [finding for finding in chart.findings if finding.remedy == NEEDS_REFERENCE]
+    doubts = {}  # the evidence, by the modules' names on disk
+    for finding in doubted:
         chart.findings.remove(finding)
-        doubts |= dict.fromkeys(finding.modules, finding.evidence)
+        first, *others = finding.modules
+        doubts[first] = finding.evidence
+        doubts |= {name: f"{name}.g_idx is missing or in doubt." for name in others}
     for name in model.block_shapes:
         if name not in reader.names:
             continue
@@ -74,19 +79,23 @@ def group_misfits(weight: PackedWeight, reference: Tensor) -> Tensor:
 def balanced(misfits: Tensor, sizes: Tensor) -> Tensor:
     """Each input's group [K], from `misfits` [K, G] and the inputs that each group holds [G].
 
-    Among thousands of inputs, a few fit another group slightly better than their own, and overfill
-    it. Such an input goes to its second choice if that has room, the closest call first. Where more
-    than a few are astray the fit proves too little, and groups are left overfull.
+    An input whose weights are far smaller than a step fits all groups alike, and its best may be
+    one that is full without it. Such inputs take the places that are free, the least sure first.
+    If more than a few are astray, or all are sure of their groups, some groups stay overfull.
     """
-    costs, choices = misfits.topk(2, largest=False)
-    groups, second = choices.T.clone()
-    margins = costs[:, 1] - costs[:, 0]
+    least, groups = misfits.min(1)
     surplus = groups.bincount(minlength=len(sizes)) - sizes
-    if surplus.clamp(min=0).sum() > max(2, len(groups) // 100):
+    astray = int(surplus.clamp(min=0).sum())
+    if astray > max(2, len(groups) // 100):
         return groups
-    while (movable := (surplus[groups] > 0) & (surplus[second] < 0)).any():
-        chosen = margins.where(movable, torch.inf).argmin()
-        surplus[groups[chosen]] -= 1
-        surplus[second[chosen]] += 1
-        groups[chosen] = second[chosen]
+    costs = misfits / least.clamp(min=1e-6)[:, None]
+    for _ in range(astray):
+        is_move = (surplus[groups] > 0)[:, None] & (surplus < 0)
+        cost, place = costs.where(is_move, torch.inf).flatten().min(0)
+        if cost > _SURE:
+            break
+        moved, group = divmod(int(place), len(sizes))
+        surplus[groups[moved]] -= 1
+        surplus[group] += 1
+        groups[moved] = group
     return groups

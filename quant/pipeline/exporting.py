@@ -24,6 +24,7 @@ from quant.source.model import Source
 from quant_kernels import PackedWeight
 
 _FINER_GROUPS = (128, 64, 32)
+_KEPT_DETAILS = ("method", "calibration")  # of how the checkpoint was made
 
 
 def export_checkpoint(config: ExportConfig) -> dict[str, Any]:
@@ -109,7 +110,7 @@ def contents_of(
 
     in_blocks = [scheme for name, scheme in schemes.items() if name in source.block_shapes]
     [(default, _)] = Counter(in_blocks or schemes.values()).most_common(1)
-    details = {key: reader.meta[key] for key in ("method", "calibration") if key in reader.meta}
+    details = {key: value for key, value in reader.meta.items() if key in _KEPT_DETAILS}
     return Contents(source, default, schemes, parts, reader.is_reordered(), details, max_shard_size)
 
 

@@ -147,7 +147,7 @@ def _metadata(contents: Contents) -> dict[str, Any]:
     architecture = architectures.architecture_of(contents.source.skeleton.config).name
     metadata = {
         "general.architecture": architecture,
-        "general.file_type": BY_SCHEME[contents.default].file_type,
+        "general.file_type": container.file_type(BY_SCHEME[contents.default].name),
         "general.quantization_version": 2,
         "general.quantized_by": "quant",
     }

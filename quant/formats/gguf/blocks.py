@@ -14,8 +14,6 @@ from quant.solver.storage import Multiples
 from quant_kernels import PackedWeight
 
 Where = Callable[[Tensor], tuple[Tensor, Tensor]]  # from a value's index to a byte and a shift
-_FILE_TYPES = {"q4_0": 2, "q4_1": 3, "q8_0": 7, "q5_0": 8}
-_FILE_TYPES |= {"q2_k": 10, "q3_k": 11, "q4_k": 14, "q6_k": 18}
 
 
 @dataclass(frozen=True)
@@ -54,11 +52,6 @@ class BlockType:
     bits: Sequence[Bits]
     code_flip: int = 0  # signed bytes differ from unsigned codes in their top bit
     scale_bias: int = 0  # what the file adds to each scale's multiple of its unit
-
-    @property
-    def file_type(self) -> int:
-        """llama.cpp's number for a file that is mostly of this type."""
-        return _FILE_TYPES[self.name]
 
     @property
     def length(self) -> int:

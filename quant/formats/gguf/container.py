@@ -30,6 +30,13 @@ def package() -> Any:
     return gguf
 
 
+def file_type(kind: str) -> int:
+    """llama.cpp's number for a file of that block type. Of a K-quant's mixes, S is the purest."""
+    numbers = package().LlamaFileType.__members__
+    name = f"MOSTLY_{kind.upper()}"
+    return int(numbers[name] if name in numbers else numbers[f"{name}_S"])
+
+
 def write(
     path: Path,
     metadata: dict[str, Any],
