@@ -17,8 +17,8 @@ from quant.formats.card import write_card
 from quant.formats.conversion import Lossy, convert
 from quant.formats.reader import Reader, reader_of
 from quant.overrides import compose
-from quant.pipeline.job import SCHEMA
 from quant.pipeline.journal import check_apart
+from quant.pipeline.results import SCHEMA
 from quant.solver import Scheme
 from quant.source.model import Source
 from quant_kernels import PackedWeight
