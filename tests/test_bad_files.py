@@ -26,6 +26,19 @@ def change_tensors(folder, change):
     save_file(state, Path(folder) / "model.safetensors")
 
 
+def changed(name, how):
+    """The damage of replacing a folder's tensor by `how(tensor)`; of a new one, by `how(None)`."""
+
+    def change(state):
+        state[name] = how(state.get(name))
+
+    return lambda folder: change_tensors(folder, change)
+
+
+def other_config(**changes):
+    return lambda folder: tiny.edit_json(folder / "config.json", **changes)
+
+
 def test_every_bad_shard_is_named_at_once(run, tmp_path):
     folder = tiny.save("llama", tmp_path / "source", shard="100KB")
     first, second, *_, last = sorted(folder.glob("*.safetensors"))
@@ -60,24 +73,14 @@ def own_code(folder):
         (lambda f: (f / "config.json").write_text("{"), "Cannot read"),
         (lambda f: (f / "model.safetensors").unlink(), "has no weights"),
         (lambda f: [p.unlink() for p in f.glob("tokenizer*")], "tokenizer"),
-        (lambda f: tiny.edit_json(f / "config.json", intermediate_size=80), "calls for"),
-        (lambda f: tiny.edit_json(f / "config.json", hidden_size="wide"), "config.json"),
-        (
-            lambda f: tiny.edit_json(
-                f / "config.json", quantization_config={"quant_method": "fp8"}
-            ),
-            "fp8",
-        ),
+        (other_config(intermediate_size=80), "calls for"),
+        (other_config(hidden_size="wide"), "config.json"),
+        (other_config(quantization_config={"quant_method": "fp8"}), "fp8"),
         (lambda f: change_tensors(f, lambda s: s.pop(f"{UP}.weight")), f"lacks {UP}"),
         (lambda f: change_tensors(f, lambda s: s[f"{UP}.weight"][3, 4].fill_(torch.nan)), UP),
-        (lambda f: tiny.edit_json(f / "config.json", num_hidden_layers=10**9), "at most 2,048"),
+        (other_config(num_hidden_layers=10**9), "at most 2,048"),
         (lambda f: (f / "config.json").write_text("[" * 10**5), "Cannot read"),
-        (
-            lambda f: change_tensors(
-                f, lambda s: s.update({f"{UP}.weight": s[f"{UP}.weight"].char()})
-            ),
-            f"{UP}.weight holds torch.int8",
-        ),
+        (changed(f"{UP}.weight", torch.Tensor.char), f"{UP}.weight holds torch.int8"),
         (only_a_pickle, "never unpickled"),
         (own_code, "own code"),
     ],
@@ -158,21 +161,13 @@ def other_settings(**changes):
         (other_settings(group_size=64), "group_size=64"),
         (other_settings(bits=3), "bits=3"),
         (truncate, r"ends before model\.layers\.1\.self_attn\.v_proj\.scales"),
-        (
-            lambda f: change_tensors(
-                f, lambda s: s.update({f"{UP}.qweight": s[f"{UP}.qweight"].long()})
-            ),
-            f"{UP}.qweight is torch.int64",
-        ),
+        (changed(f"{UP}.qweight", torch.Tensor.long), f"{UP}.qweight is torch.int64"),
         (lambda f: change_tensors(f, lambda s: s[f"{UP}.g_idx"][5].fill_(-1)), f"{UP}.g_idx"),
         (other_settings(checkpoint_format="marlin"), "marlin"),
         (lambda f: change_tensors(f, lambda s: s.pop(f"{UP}.qzeros")), f"{UP}.qzeros is missing"),
         (lambda f: change_tensors(f, lambda s: s[f"{UP}.g_idx"][0].fill_(9)), f"{UP}.g_idx"),
         (lambda f: change_tensors(f, lambda s: s[f"{UP}.scales"].fill_(torch.inf)), f"{UP}.scales"),
-        (
-            lambda f: change_tensors(f, lambda s: s.update({f"{UP}.bias": torch.ones(96)})),
-            f"{UP}.bias",
-        ),
+        (changed(f"{UP}.bias", lambda _: torch.ones(96)), f"{UP}.bias"),
     ],
 )
 def test_damaged_checkpoints(run, damage, message):
@@ -228,10 +223,7 @@ def test_any_tensor_of_another_shape_or_type_is_named(checkpoint, data):
     name = data.draw(st.sampled_from(sorted(naive.tensors(checkpoint))))
     changes = [lambda t: t[:-1], lambda t: t[None], lambda t: t.flatten()[0], torch.Tensor.short]
     change = data.draw(st.sampled_from(changes))
-    found = is_refused(
-        checkpoint, lambda f: change_tensors(f, lambda s: s.update({name: change(s[name])}))
-    )
-    assert name in found
+    assert name in is_refused(checkpoint, changed(name, change))
 
 
 @sharing_a_folder
@@ -241,9 +233,5 @@ def test_any_tensor_of_another_shape_or_type_is_named(checkpoint, data):
 )
 def test_any_value_in_the_settings(checkpoint, key, value):
     refused = is_refused(checkpoint, other_settings(**{key: value}))
-    assert (
-        refused
-        or key in ("sym", "dynamic")
-        or value in (3, 40, "gptq", "gptq_v2")
-        or 32 <= value < 48
-    )
+    is_harmless = key in ("sym", "dynamic") or value in (3, 40, "gptq", "gptq_v2")
+    assert refused or is_harmless or 32 <= value < 48  # such group sizes give the same shapes

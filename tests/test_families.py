@@ -13,6 +13,7 @@ import naive
 import quant
 import tiny
 from quant import Refusal
+from quant.source import attention
 from quant.source.experts import Experts
 from test_bad_files import change_tensors
 from test_run import TOKENS, same_weights, scored_on_tokens
@@ -111,17 +112,26 @@ def test_an_expert_without_tokens_is_rounded_to_nearest_and_listed(run, tmp_path
     sizes = {"num_local_experts": 4, "num_experts_per_tok": 1}
     folder = tiny.save("mixtral", tmp_path / "source", **sizes)
     router = "model.layers.0.block_sparse_moe.gate.weight"
-    change_tensors(
-        folder, lambda s: s[router][1:3].copy_(torch.stack([-s[router][0], s[router][3]]))
-    )
-    change_tensors(folder, lambda state: state[router][3].zero_())  # 0 or 1 always scores higher
+
+    def starve_the_last_expert(state):
+        """Expert 1 scores the opposite of expert 0, so one of them always beats a score of 0."""
+        rows = state[router]
+        rows[1] = -rows[0]
+        rows[2] = rows[3]
+        rows[3] = 0
+
+    change_tensors(folder, starve_the_last_expert)
     results = run(folder, WINDOWS, method=method, bpw=4.5)
     name = "model.layers.0.block_sparse_moe.experts.3.w2"
     assert any(f"No token reached {name}" in note["message"] for note in results["fallbacks"])
-    ours, source = (
-        s[f"{name}.weight"] for s in (naive.dequantized("out/model"), naive.tensors(folder))
-    )
+    ours = naive.dequantized("out/model")[f"{name}.weight"]
+    source = naive.tensors(folder)[f"{name}.weight"]
     assert (ours - source).norm() < 0.45 * source.norm()
+
+
+def test_capped_attention_is_not_taken_for_plain_attention():
+    assert attention._is_plain_causal(torch.nn.Module(), {"softcap": None, "dropout": 0.0})
+    assert not attention._is_plain_causal(torch.nn.Module(), {"softcap": 50.0})
 
 
 def test_experts_that_were_split_wrongly_are_refused(run, tmp_path, monkeypatch):
@@ -134,11 +144,8 @@ def test_experts_that_were_split_wrongly_are_refused(run, tmp_path, monkeypatch)
 
 @pytest.mark.parametrize(("family", "text"), [("llava", "llama"), ("gemma3", "gemma3_text")])
 def test_only_the_language_part_of_a_multimodal_model(run, tmp_path, family, text):
-    vision = {
-        "hidden_size": 96,
-        "intermediate_size": 512,
-        "num_hidden_layers": 3,
-    }  # the larger part
+    # The vision tower is the larger part, and must not be taken for the blocks.
+    vision = {"hidden_size": 96, "intermediate_size": 512, "num_hidden_layers": 3}
     vision |= {"num_attention_heads": 2, "image_size": 16, "patch_size": 8}
     language = tiny.model(text, head_dim=16).config.to_dict()
     config = AutoConfig.for_model(

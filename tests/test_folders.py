@@ -133,9 +133,8 @@ def test_fp8_is_read_only_on_request(run, llama, tile):
         tiny.edit_json(folder / "config.json", quantization_config=settings)
     with pytest.raises(Refusal, match="already quantized, as fp8"):
         run(folder)
-    [found] = (
-        open_float(str(folder), "cpu", "auto", "auto", True).weights.read([f"{UP}.weight"]).values()
-    )
+    source = open_float(str(folder), "cpu", "auto", "auto", True)
+    [found] = source.weights.read([f"{UP}.weight"]).values()
     assert torch.equal(found, (codes.float() * spread).bfloat16())
     assert run(folder, dequantize=True)["fallbacks"] == []
     assert name not in naive.tensors("out/model")

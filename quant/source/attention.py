@@ -16,18 +16,31 @@ _NAME = "quant_sdpa"
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
 ) -> Any:
-    causal = kwargs.get("is_causal") is not False and getattr(module, "is_causal", True)
-    has_extras = any(isinstance(v, Tensor) for k, v in kwargs.items() if k != "position_ids")
-    if attention_mask is None and causal and not has_extras and not kwargs.get("dropout"):
-        scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
-        if (output := causal_attention(query, key, value, scale)) is not None:
+    """The output [batch, tokens, heads, head width], and None for the attention weights.
+
+    `query` is [batch, heads, tokens, head width]; `key` and `value` may have fewer heads.
+    """
+    if attention_mask is None and _is_plain_causal(module, kwargs):
+        batch, heads, tokens, head_width = query.shape
+        scale = kwargs.get("scaling") or head_width**-0.5
+        output = causal_attention(query, key, value, scale)
+        if output is not None:
             return output, None
-        if query.is_cpu and query.shape[2] == 1 and kwargs.get("softcap") is None:
+        if query.is_cpu and tokens == 1:
             # Decoding: heads that share keys pass as positions, which torch runs thrice as fast.
-            shared = query.reshape(len(query), key.shape[1], -1, query.shape[-1])
-            output = F.scaled_dot_product_attention(shared, key, value, scale=scale)
-            return output.reshape(len(query), 1, query.shape[1], -1), None
+            grouped = query.reshape(batch, key.shape[1], -1, head_width)
+            output = F.scaled_dot_product_attention(grouped, key, value, scale=scale)
+            return output.reshape(batch, 1, heads, -1), None
     return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+
+
+def _is_plain_causal(module: nn.Module, kwargs: dict[str, Any]) -> bool:
+    """Whether it is causal, with no dropout, no cap, and no tensor such as a position bias."""
+    if kwargs.get("is_causal") is False or not getattr(module, "is_causal", True):
+        return False
+    if kwargs.get("dropout") or kwargs.get("softcap") is not None:
+        return False
+    return not any(isinstance(kwargs[name], Tensor) for name in kwargs.keys() - {"position_ids"})
 
 
 AttentionInterface.register(_NAME, _attend)
@@ -40,5 +53,6 @@ def use_fast_attention(block: nn.Module, model: PreTrainedModel) -> None:
     for module in block.modules():
         config = vars(module).get("config")
         if config is not None and getattr(config, "_attn_implementation", None) == "sdpa":
-            config = vars(module)["config"] = copy(config)
-            config._attn_implementation_internal = _NAME
+            own = copy(config)  # the original is shared with the model and its other blocks
+            own._attn_implementation_internal = _NAME  # the setter would change sub-configs too
+            vars(module)["config"] = own

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,15 +20,18 @@ _FUSED = {"gate_up_proj", "up_proj", "down_proj"}
 class Slice:
     """Where one expert's weight or bias lies in a fused parameter."""
 
-    fused: str
+    fused: str  # that parameter's name
     like: Tensor  # the fused parameter, without its values
     expert: int
     rows: slice
     transposed: bool
 
     def of(self, fused: Tensor) -> Tensor:
-        """A view of `fused`."""
-        return (fused[self.expert].T if self.transposed else fused[self.expert])[self.rows]
+        """The weight [outputs, inputs] or the bias [outputs], as a view of `fused`."""
+        own = fused[self.expert]
+        if self.transposed:
+            own = own.T
+        return own[self.rows]
 
 
 class _Tap(nn.Module):
@@ -39,14 +43,17 @@ class Experts(nn.Module):
     """Computes what transformers' fused module does, with a child `N` for each expert."""
 
     def __init__(self, fused: Any, names: tuple[str, str, str]) -> None:
+        """`names` are what an expert's gate, up and down matrices are to be called."""
         super().__init__()
         vars(self)["fused"] = fused  # for its activation; as no child, it adds no parameters
+        gate, up, down = names
+        self.readers: tuple[str, ...] = (gate, up) if fused.has_gate else (up,)  # of the input
+        self.writer = down  # of the output
         self.num_experts: int = len(fused.down_proj)
-        self.readers: tuple[str, ...] = names[:2] if fused.has_gate else names[1:2]
-        self.writer = names[2]
-        self.inner_width, self.width = fused.down_proj.shape[1:][
-            :: 1 if fused.is_transposed else -1
-        ]
+        if fused.is_transposed:
+            _, self.inner_width, self.width = fused.down_proj.shape
+        else:
+            _, self.width, self.inner_width = fused.down_proj.shape
         self.has_plain_gate = fused.has_gate and type(fused)._apply_gate is _default_apply_gate
         self.tap = _Tap()
         for expert in range(self.num_experts):
@@ -60,19 +67,33 @@ class Experts(nn.Module):
     def slices(self) -> dict[str, Slice]:
         """By the name of each parameter in this module."""
         fused: Any = self.fused
-        halves = [slice(self.inner_width), slice(self.inner_width, None)]
-        halves = halves if fused.is_concatenated else [slice(0, None, 2), slice(1, None, 2)]
-        sources = [("gate_up_proj", rows) for rows in halves]
-        sources = sources if fused.has_gate else [("up_proj", slice(None))]
-        sources.append(("down_proj", slice(None)))
         found = {}
-        for name, (source, rows) in zip((*self.readers, self.writer), sources, strict=True):
-            for kind, key in {"weight": source, "bias": f"{source}_bias"}.items():
-                if (like := getattr(fused, key, None)) is not None:
-                    turned = fused.is_transposed and kind == "weight"
-                    for expert in range(self.num_experts):
-                        found[f"{expert}.{name}.{kind}"] = Slice(key, like, expert, rows, turned)
+        for matrix, (source, rows) in self._sources().items():
+            for kind, key in (("weight", source), ("bias", f"{source}_bias")):
+                like = getattr(fused, key, None)
+                if like is None:
+                    continue
+                transposed = fused.is_transposed and kind == "weight"
+                for expert in range(self.num_experts):
+                    found[f"{expert}.{matrix}.{kind}"] = Slice(key, like, expert, rows, transposed)
         return found
+
+    def _sources(self) -> dict[str, tuple[str, slice]]:
+        """For each of an expert's matrices, the fused parameter that holds it, and its rows."""
+        fused: Any = self.fused
+        if not fused.has_gate:
+            [up] = self.readers
+            return {up: ("up_proj", slice(None)), self.writer: ("down_proj", slice(None))}
+        gate, up = self.readers
+        if fused.is_concatenated:
+            gate_rows, up_rows = slice(self.inner_width), slice(self.inner_width, None)
+        else:
+            gate_rows, up_rows = slice(0, None, 2), slice(1, None, 2)
+        return {
+            gate: ("gate_up_proj", gate_rows),
+            up: ("gate_up_proj", up_rows),
+            self.writer: ("down_proj", slice(None)),
+        }
 
     def inner(self, expert: int, x: Tensor) -> Tensor:
         """What an expert's last matrix is given [tokens, inner], for x [tokens, width]."""
@@ -84,6 +105,7 @@ class Experts(nn.Module):
         return fused._apply_gate(joined.flatten(-2))
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """The output [tokens, width], for each token's experts and their weights [tokens, k]."""
         self.tap(hidden_states, top_k_index, top_k_weights)
         total = torch.zeros_like(hidden_states, dtype=torch.float32)
         for expert in top_k_index.unique().tolist():
@@ -97,7 +119,7 @@ class Experts(nn.Module):
     def as_fused(self) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         """transformers' own forward pass, as if every expert were the first."""
         twin: Any = copy(self.fused)
-        twin._parameters = {}
+        twin._parameters = {}  # or the copy would share the original's
         first: dict[str, Tensor] = {}
         for name, where in self.slices().items():
             if where.expert == 0:
@@ -107,7 +129,8 @@ class Experts(nn.Module):
                 where.of(first[where.fused]).copy_(value)
         for key, value in first.items():
             setattr(twin, key, value.expand(self.num_experts, *value.shape[1:]))
-        return type(twin).forward.__wrapped__.__get__(twin)
+        plain_forward = type(twin).forward.__wrapped__  # the wrapper would pick a kernel
+        return partial(plain_forward, twin)
 
 
 def split_experts(model: Any) -> dict[str, str]:
@@ -115,21 +138,32 @@ def split_experts(model: Any) -> dict[str, str]:
 
     Returns the modules that were renamed for that: each one's new name, by transformers' name.
     """
-    found = [(name, module) for name, module in model.named_modules() if _is_fused(module)]
-    rules = get_model_conversion_mapping(model) if found else []
-    backwards = [r.reverse_transform() for r in reversed(rules) if isinstance(r, WeightRenaming)]
+    fused = {name: module for name, module in model.named_modules() if _is_fused(module)}
+    if not fused:
+        return {}
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    to_disk = [rule.reverse_transform() for rule in reversed(renamings)]
     renamed = {}
-    for name, module in found:
+    for name, module in fused.items():
         model.set_submodule(name, Experts(module, _stored_names(rules)))
-        *path, own, last = name.split(".")
-        stored = rename_source_key(f"{name}.0.weight", backwards, [])[0].split(".")[-4:-2]
-        if path and not own.isdigit() and stored[0] != own and stored[1] == last:
-            holder = model.get_submodule(".".join(path))
-            moved = {stored[0] if key == own else key: m for key, m in holder._modules.items()}
-            holder._modules = moved
-            vars(holder)[own] = moved[stored[0]]  # its forward pass still asks for the old name
-            renamed[".".join([*path, own])] = ".".join([*path, stored[0]])
+        # Mixtral's `layers.0.mlp.experts` is `layers.0.block_sparse_moe.experts` on disk.
+        *path, mixture, experts = name.split(".")
+        stored_key, _ = rename_source_key(f"{name}.0.weight", to_disk, [])
+        stored_mixture, stored_experts = stored_key.split(".")[-4:-2]
+        is_renamed = stored_mixture != mixture and stored_experts == experts
+        if is_renamed and path and not mixture.isdigit():
+            holder = ".".join(path)
+            _rename_child(model.get_submodule(holder), mixture, stored_mixture)
+            renamed[f"{holder}.{mixture}"] = f"{holder}.{stored_mixture}"
     return renamed
+
+
+def _rename_child(holder: nn.Module, old: str, new: str) -> None:
+    """Rename it in its place among the children, which sets the order of the tensors."""
+    children = holder._modules
+    holder._modules = {new if name == old else name: child for name, child in children.items()}
+    vars(holder)[old] = children[old]  # the holder's forward pass still asks for the old name
 
 
 def _is_fused(module: nn.Module) -> bool:
@@ -145,12 +179,16 @@ def _stored_names(rules: list[Any]) -> tuple[str, str, str]:
     names = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}
     for rule in rules:
         if isinstance(rule, WeightConverter):
+            # Mixtral's rule fuses `experts.*.w1.weight` and `experts.*.w3.weight` into one.
             fused = re.findall(r"\w+", rule.target_patterns[0])[-1]
             parts = re.findall(r"\*\\?\.(\w+)\\?\.weight", " ".join(rule.source_patterns))
-            if len(parts) == len(names.get(fused, ())) > 0:
+            if fused in names and len(parts) == len(names[fused]):
                 names[fused] = parts
-    return names["gate_up_proj"][0], names["gate_up_proj"][1], names["down_proj"][0]
+    gate, up = names["gate_up_proj"]
+    [down] = names["down_proj"]
+    return gate, up, down
 
 
 def mixtures(module: nn.Module) -> dict[str, Experts]:
+    """The split experts in `module`, by their names within it."""
     return {name: child for name, child in module.named_modules() if isinstance(child, Experts)}

@@ -16,16 +16,16 @@ from quant.source.shards import WEIGHT_FILES, shard_names
 MAX_COUNT = 2048  # of blocks, and of a block's experts
 _COUNTS = re.compile(r"(n|num)_(hidden_|local_|routed_)?(layers?|experts)")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*", "NOTICE*"]
+_BAD_CONFIG = (OSError, ValueError, TypeError, KeyError, AttributeError, StrictDataclassError)
 
 
 def locate(name: str) -> Path:
     """The folder of a model given by folder, by run folder or by Hub id, downloading if need be."""
     path = Path(name).expanduser()
-    for folder in (
-        path,
-        path / "model",
-        *[path.parent] * (path.suffix == ".gguf" and path.exists()),
-    ):
+    folders = [path, path / "model"]
+    if path.suffix == ".gguf" and path.exists():
+        folders.append(path.parent)
+    for folder in folders:
         if (folder / "config.json").is_file():
             return folder
     if path.exists():
@@ -69,14 +69,7 @@ def read_config(folder: Path) -> tuple[PreTrainedConfig, dict[str, Any] | None]:
     _check_counts(document, folder)
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except (
-        OSError,
-        ValueError,
-        TypeError,
-        KeyError,
-        AttributeError,
-        StrictDataclassError,
-    ) as error:
+    except _BAD_CONFIG as error:
         raise Refusal(
             f"transformers cannot use {folder / 'config.json'}: {first_line(error)}. "
             "Only architectures that transformers ships are run, never a model's own code."
@@ -91,7 +84,8 @@ def read_config(folder: Path) -> tuple[PreTrainedConfig, dict[str, Any] | None]:
 
 def _check_counts(document: dict[str, Any], folder: Path) -> None:
     """Building the model comes before comparing it with its weights, so it must not take hours."""
-    for part in (document, *(value for value in document.values() if isinstance(value, dict))):
+    sub_configs = [value for value in document.values() if isinstance(value, dict)]
+    for part in (document, *sub_configs):
         for key, value in part.items():
             if _COUNTS.fullmatch(key) and isinstance(value, int) and not 0 <= value <= MAX_COUNT:
                 raise Refusal(
@@ -101,6 +95,7 @@ def _check_counts(document: dict[str, Any], folder: Path) -> None:
 
 
 def read_generation_config(folder: Path, config: PreTrainedConfig) -> GenerationConfig:
+    """The folder's own, or else the one that transformers derives from `config`."""
     path = folder / "generation_config.json"
     if not path.exists():
         return GenerationConfig.from_model_config(config)

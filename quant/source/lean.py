@@ -1,7 +1,6 @@
 """A packed model of the Llama family on a CPU, run by the native decoder."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,11 +15,16 @@ from quant_kernels.decoder import HEAD_WIDTHS, BlockWeights, Decoder
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _MATRICES = (
-    *(f"self_attn.{name}_proj" for name in "qkvo"),
-    *(f"mlp.{name}_proj" for name in ("gate", "up", "down")),
+    "self_attn.q_proj",
+    "self_attn.k_proj",
+    "self_attn.v_proj",
+    "self_attn.o_proj",
+    "mlp.gate_proj",
+    "mlp.up_proj",
+    "mlp.down_proj",
 )
 _NORMS = ("input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm")
-_HEAD_GROUPS = (128, 96, 64)
+_HEAD_GROUPS = (128, 96, 64)  # a rounded head takes the first that divides its width, or else 32
 
 
 def obstacle(source: Source) -> str | None:
@@ -32,10 +36,13 @@ def obstacle(source: Source) -> str | None:
         return f"it takes {', '.join(FAMILIES)} models with SiLU"
     if not source.block_shapes.keys() <= set(source.packed.names):
         return "some matrices in the blocks are not packed"
-    rotary, width = source.skeleton.model.rotary_emb, _head_width(source)
+    rotary = source.skeleton.model.rotary_emb
+    width = _head_width(source)
     if rotary.rope_type == "longrope" or 2 * len(rotary.inv_freq) != width:
         return "it does not know this kind of rotary positions"
-    return None if width in HEAD_WIDTHS else f"it cannot take heads of width {width}"
+    if width not in HEAD_WIDTHS:
+        return f"it cannot take heads of width {width}"
+    return None
 
 
 def _head_width(source: Source) -> int:
@@ -49,10 +56,11 @@ class LeanModel:
     """
 
     def __init__(self, source: Source, head_bits: int | None = None) -> None:
-        model, self._source = source.skeleton, source
-        self.config, self.generation_config = model.config, model.generation_config
-        self._rotary = model.model.rotary_emb
-        [gains] = source.weights.read(["model.norm.weight"]).values()
+        self._source = source
+        self.config = source.skeleton.config
+        self.generation_config = source.skeleton.generation_config
+        self._rotary = source.skeleton.model.rotary_emb
+        gains = source.weights.read(["model.norm.weight"])["model.norm.weight"]
         blocks = map(self._block, range(len(source.block_names)))
         self._decoder = Decoder(blocks, gains, _head_width(source), self.config.rms_norm_eps)
         table = self._table(source.embedding_name)
@@ -62,10 +70,13 @@ class LeanModel:
         self._head = self._product(head, head_bits)
 
     def _block(self, index: int) -> BlockWeights:
-        source, prefix = self._source, self._source.block_names[index]
+        source = self._source
         assert source.packed
+        prefix = source.block_names[index]
         names = [f"{prefix}.{name}" for name in _MATRICES]
-        packed, floats = source.packed.read(names), source.weights.read(source.tensor_names(index))
+        packed = source.packed.read(names)
+        floats = source.weights.read(source.tensor_names(index))
+        # Qwen sets a sliding window for each block, and Mistral one for the model.
         attention = source.skeleton.get_submodule(prefix).self_attn
         window = self.config.sliding_window if self.config.model_type == "mistral" else None
         return BlockWeights(
@@ -77,32 +88,38 @@ class LeanModel:
 
     def _table(self, name: str) -> Tensor | PackedWeight:
         """[vocabulary, width], as it is stored."""
-        packed, weights = self._source.packed, self._source.weights
+        packed = self._source.packed
         if packed and name in packed.names:
             return packed.read([name])[name]
-        [table] = weights.read([weights.aliases.get(f"{name}.weight", f"{name}.weight")]).values()
-        return table
+        weights = self._source.weights
+        stored = weights.aliases.get(f"{name}.weight", f"{name}.weight")
+        return weights.read([stored])[stored]
 
     def _product(self, head: Tensor | PackedWeight, bits: int | None) -> Callable[[Tensor], Tensor]:
+        """The function from hidden states [tokens, width] to logits [tokens, vocabulary]."""
         if isinstance(head, PackedWeight):
             return CpuProduct(head)
         if bits is None:
             weight = head.to(self._source.runtime.dtype)
             return lambda hidden: dense.linear(hidden.to(weight.dtype), weight).float()
-        size = next((n for n in _HEAD_GROUPS if head.shape[1] % n == 0), 32)
-        nearest = partial(round_to_nearest, grid=MinMaxGrid(), scheme=Scheme(bits, size, False))
-        parts = [nearest(head[rows].float()) for rows in row_spans(head)]
+        group_size = next((size for size in _HEAD_GROUPS if head.shape[1] % size == 0), 32)
+        scheme = Scheme(bits, group_size, symmetric=False)
+        strips = (head[rows].float() for rows in row_spans(head))
+        parts = [round_to_nearest(strip, MinMaxGrid(), scheme) for strip in strips]
         return CpuProduct(Quantized.join(parts).pack(bits))
 
     def stepper(self, length: int) -> Callable[[Tensor], Tensor]:
-        """A new text of up to `length` tokens. The function takes its next tokens [1, count], and
-        gives the logits [1, vocabulary] that follow them."""
+        """Start a text of up to `length` tokens.
+
+        The function takes its next tokens [1, count], and gives the next logits [1, vocabulary].
+        """
         cosines, sines = self._rotary(torch.empty(0), torch.arange(length)[None])
-        blocks = self._decoder.start(cosines[0], sines[0])
+        run_blocks = self._decoder.start(cosines[0], sines[0])
 
         def step(tokens: Tensor) -> Tensor:
             [text] = tokens
             rows = self._embedding[text]
-            return self._head(blocks(rows if isinstance(rows, Tensor) else rows.dequantize())[-1:])
+            hidden = rows if isinstance(rows, Tensor) else rows.dequantize()
+            return self._head(run_blocks(hidden)[-1:])
 
         return step

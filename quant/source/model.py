@@ -26,14 +26,18 @@ class PackedReader(Protocol):
     """What a format offers for the matrices that it stores packed."""
 
     @property
-    def schemes(self) -> Mapping[str, Any]: ...
+    def schemes(self) -> Mapping[str, Any]:
+        """Each matrix's width and groups, by its module's name."""
 
     @property
-    def names(self) -> Collection[str]: ...
+    def names(self) -> Collection[str]:
+        """The modules that are stored packed."""
 
-    def rename(self, module_name: Callable[[str], str]) -> None: ...
+    def rename(self, module_name: Callable[[str], str]) -> None:
+        """Go by the model's names from now on. `module_name` gives one for a name on disk."""
 
-    def check(self, matrices: dict[str, tuple[int, int]], unused: list[str]) -> None: ...
+    def check(self, matrices: dict[str, tuple[int, int]], unused: list[str]) -> None:
+        """Refuse unless it fits the model's (outputs, inputs), and explains `unused` tensors."""
 
     def read(self, names: Iterable[str]) -> dict[str, PackedWeight]: ...
 
@@ -52,16 +56,18 @@ class Source(Outline):
         packed: PackedReader | None,
     ) -> None:
         super().__init__(folder, config, runtime, shards.stored)
-        self.packed, names = packed, Names(self.skeleton, self.renamed)
+        self.packed = packed
+        names = Names(self.skeleton, self.renamed)
+        not_float: set[str] = set()
         if packed:
             packed.rename(names.of_module)
-        stored = set(packed.names if packed else ())
-        self._shares_table = self.is_tied and stored & {self.embedding_name, self.head_name} == {
-            self.embedding_name
-        }
-        self.weights = Weights(
-            names, shards, stored | {self.head_name} if self._shares_table else stored
+            not_float.update(packed.names)
+        self._head_is_packed_embedding = (
+            self.is_tied and self.embedding_name in not_float and self.head_name not in not_float
         )
+        if self._head_is_packed_embedding:
+            not_float.add(self.head_name)
+        self.weights = Weights(names, shards, not_float)
         self.is_tied = self.is_tied and not self.weights.untied
         if packed:
             packed.check(self.shapes, self.weights.unused)
@@ -70,10 +76,10 @@ class Source(Outline):
     def shares_table(self) -> bool:
         """Whether the head and the embedding are one matrix, packed or not."""
         packed = self.packed.names if self.packed else ()
-        return self._shares_table or (self.is_tied and self.head_name not in packed)
+        return self._head_is_packed_embedding or (self.is_tied and self.head_name not in packed)
 
     def on(self, runtime: Runtime) -> "Source":
-        """The same model, run in another way but in the same type."""
+        """The same model on another device, back end or batch size. The dtype must stay."""
         twin = copy(self)
         twin.runtime = runtime
         return twin
@@ -97,8 +103,8 @@ class Source(Outline):
 
     def own_block(self, index: int) -> nn.Module:
         """A fresh copy of a block, made of the model's own modules and of packed layers."""
-        block = self._copy(self.skeleton.get_submodule(self.block_names[index]))
-        self._fill(block, f"{self.block_names[index]}.", index, self.tensor_names(index))
+        block = _copy(self.skeleton.get_submodule(self.block_names[index]))
+        self._fill(block, index, self.tensor_names(index))
         return block
 
     def block(self, index: int) -> nn.Module:
@@ -114,67 +120,84 @@ class Source(Outline):
 
     def twin(self, block: nn.Module) -> nn.Module:
         """A copy of a `block` that shares its matrices, until they are replaced."""
-        shared = (m.weight for m in block.modules() if isinstance(m, skeleton.Dense))
-        return self._copy(block, shared)
+        layers = [layer for layer in block.modules() if isinstance(layer, skeleton.Dense)]
+        return _copy(block, shared=[layer.weight for layer in layers])
 
     def shell(self, run_block: Callable[..., Any], end: str = "both") -> PreTrainedModel:
         """The model around its blocks: it calls `run_block(index, *args, **kwargs)` for each.
 
         It holds the `outer_tensors` of that `end`. NaNs that take no memory stand for the others.
         """
-        model, needed = self._copy(self.skeleton), self.outer_tensors(end)
-        self._fill(model, "", None, [k for k in self.tensor_names(None) if k in needed])
+        model = _copy(self.skeleton)
+        needed = self.outer_tensors(end)
+        self._fill(model, None, [name for name in self.tensor_names(None) if name in needed])
         for name, like in list(model.named_parameters(remove_duplicate=False)):
             if like.is_meta and self.in_block(name, None):
                 owner, _, attribute = name.rpartition(".")
-                value = like.new_full((), torch.nan, device=self.runtime.device).expand_as(like)
-                setattr(model.get_submodule(owner), attribute, nn.Parameter(value, False))
+                nan = like.new_full((), torch.nan, device=self.runtime.device)
+                stand_in = nn.Parameter(nan.expand_as(like), requires_grad=False)
+                setattr(model.get_submodule(owner), attribute, stand_in)
         for index, name in enumerate(self.block_names):
             model.get_submodule(name).forward = partial(run_block, index)
         return model
 
     def whole(self, fast: bool = False) -> PreTrainedModel:
         """The entire model, in memory. If `fast`, it is made of `block`s, and cannot be saved."""
-        model = self._copy(self.skeleton)
-        self._fill(model, "", None, self.tensor_names(None))
+        model = _copy(self.skeleton)
+        self._fill(model, None, self.tensor_names(None))
         for index, name in enumerate(self.block_names):
             model.set_submodule(name, self.block(index) if fast else self.own_block(index))
         return model
 
-    def _copy(self, module: nn.Module, shared: Iterable[Any] = ()) -> Any:
-        configs = (vars(child).get("config") for child in module.modules())
-        return deepcopy(
-            module, {id(each): each for each in (*configs, *shared) if each is not None}
-        )
+    def _fill(self, module: nn.Module, index: int | None, names: list[str]) -> None:
+        """Give a copy of block `index`, or for None of the model, its weights on the device.
 
-    def _fill(self, module: nn.Module, prefix: str, index: int | None, names: list[str]) -> None:
-        """Give `module`, whose name is `prefix`, the named float tensors, and the packed ones of
-        one block or of none."""
-        device, aliases = self.runtime.device, self.weights.aliases
-        tensors: dict[str, Tensor] = self.weights.read({aliases.get(name, name) for name in names})
-        placed: dict[str, Any] = {}
-        for name in names:
-            owner, _, attribute = name.removeprefix(prefix).rpartition(".")
-            holder, original = module.get_submodule(owner), aliases.get(name, name)
-            if original in placed:
-                setattr(holder, attribute, placed[original])
-                continue
-            value = tensors.pop(original)
-            set_module_tensor_to_device(holder, attribute, device, value, clear_cache=False)
-            placed[original] = getattr(holder, attribute)
-        if self.packed:
-            wanted = [name for name in self.packed.names if self.in_block(name, index)]
-            weights = self.packed.read(wanted)
-            if self._shares_table and index is None:
-                weights[self.head_name] = weights[self.embedding_name]
-            for name, weight in weights.items():
-                local = name.removeprefix(prefix)
-                module.set_submodule(local, self._packed_layer(module.get_submodule(local), weight))
+        It gets the float tensors in `names`, and all of its packed matrices.
+        """
+        prefix = "" if index is None else f"{self.block_names[index]}."
+        self._fill_floats(module, prefix, names)
+        for name, weight in self._packed_weights(index).items():
+            local = name.removeprefix(prefix)
+            module.set_submodule(local, self._packed_layer(module.get_submodule(local), weight))
+        device = self.runtime.device
         for name, buffer in module.named_buffers(remove_duplicate=False):
             if buffer.device != device and not buffer.is_meta:
                 set_module_tensor_to_device(module, name, device, clear_cache=False)
 
+    def _fill_floats(self, module: nn.Module, prefix: str, names: list[str]) -> None:
+        """Tied tensors are read once, and become one parameter."""
+        device = self.runtime.device
+        originals = {name: self.weights.aliases.get(name, name) for name in names}
+        unplaced = self.weights.read(set(originals.values()))
+        placed: dict[str, Tensor] = {}
+        for name, original in originals.items():
+            owner, _, attribute = name.removeprefix(prefix).rpartition(".")
+            holder = module.get_submodule(owner)
+            if original in placed:
+                setattr(holder, attribute, placed[original])
+                continue
+            value = unplaced.pop(original)  # so that it is freed once it has been cast
+            set_module_tensor_to_device(holder, attribute, device, value, clear_cache=False)
+            placed[original] = getattr(holder, attribute)
+
+    def _packed_weights(self, index: int | None) -> dict[str, PackedWeight]:
+        """Those of a block; for None, those outside the blocks."""
+        if not self.packed:
+            return {}
+        names = [name for name in self.packed.names if self.in_block(name, index)]
+        weights = self.packed.read(names)
+        if self._head_is_packed_embedding and index is None:
+            weights[self.head_name] = weights[self.embedding_name]
+        return weights
+
     def _packed_layer(self, module: nn.Module, weight: PackedWeight) -> nn.Module:
+        """What takes the place of `module`, with its bias."""
         bias = getattr(module, "bias", None)
         layer = PackedLinear(weight, None if bias is None else bias.data, self.runtime.backend.name)
         return PackedEmbedding(layer, module) if isinstance(module, nn.Embedding) else layer
+
+
+def _copy(module: nn.Module, shared: Iterable[Tensor] = ()) -> Any:
+    """A deep copy that shares the original's configs, and the tensors in `shared`."""
+    configs = [vars(child)["config"] for child in module.modules() if "config" in vars(child)]
+    return deepcopy(module, memo={id(each): each for each in (*configs, *shared)})

@@ -10,13 +10,16 @@ from quant.source.experts import mixtures
 
 
 class Names:
-    """`renamed` holds the modules that `split_experts` renamed."""
+    """Finds the parameter that a stored tensor is, or is a part of."""
 
     def __init__(self, model: PreTrainedModel, renamed: dict[str, str]) -> None:
-        self.model, self._renamed = model, renamed
+        """`renamed` is what `split_experts` returned for the model."""
+        self.model = model
+        self._renamed = renamed
         rules = get_model_conversion_mapping(model)
         self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         self.converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        # For each parameter of an expert, the full name of its fused form, and its place there.
         self.slices = {
             f"{prefix}.{name}": (f"{prefix}.{where.fused}", where)
             for prefix, experts in mixtures(model).items()
@@ -28,18 +31,30 @@ class Names:
 
     def of_tensor(self, key: str) -> tuple[str, str | None]:
         """The name in `known` for a stored tensor, and the pattern of its converter, if any."""
-        return next(((n, p) for n, p in self._readings(key) if n in self.known), (key, None))
+        for name, pattern in self._readings(key):
+            if name in self.known:
+                return name, pattern
+        return key, None
 
     def of_module(self, stored: str) -> str:
-        return self.of_tensor(f"{stored}.weight")[0].removesuffix(".weight")
+        """The model's name for a module that has this name on disk."""
+        name, _ = self.of_tensor(f"{stored}.weight")
+        return name.removesuffix(".weight")
 
     def _readings(self, key: str) -> Iterator[tuple[str, str | None]]:
-        converted = rename_source_key(key, self._renamings, self.converters)
-        readings = [converted, (key, None)]
-        if ".experts." in key and converted[1] and "*" in converted[1]:  # one expert stays one
+        """Each name that a stored tensor may have in the model, with its pattern; best first."""
+        converted, pattern = rename_source_key(key, self._renamings, self.converters)
+        readings = [(converted, pattern), (key, None)]
+        would_fuse_experts = ".experts." in key and "*" in (pattern or "")
+        if would_fuse_experts:  # where the model's experts are split, renaming is enough
             readings.insert(0, rename_source_key(key, self._renamings, []))
         prefix = f"{self.model.base_model_prefix}."
         for name, pattern in readings:
-            for full in (name, prefix + name, name.removeprefix(prefix)):
-                old = next((old for old in self._renamed if full.startswith(f"{old}.")), None)
-                yield (self._renamed[old] + full.removeprefix(old) if old else full), pattern
+            for full_name in (name, prefix + name, name.removeprefix(prefix)):
+                yield self._after_splitting(full_name), pattern
+
+    def _after_splitting(self, name: str) -> str:
+        for old, new in self._renamed.items():
+            if name.startswith(f"{old}."):
+                return new + name.removeprefix(old)
+        return name

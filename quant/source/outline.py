@@ -22,8 +22,12 @@ class Outline:
         self, folder: Path, config: PreTrainedConfig, runtime: Runtime, stored: Collection[str] = ()
     ) -> None:
         """`stored` names the tensors on disk, if they are known."""
-        self.folder, self.runtime = folder, runtime
-        model = self.skeleton = skeleton.build(config, runtime.dtype)
+        self.folder = folder
+        self.runtime = runtime
+        self.context = skeleton.context_length(config)
+
+        model = skeleton.build(config, runtime.dtype)
+        self.skeleton = model
         self.added_biases = skeleton.add_biases(model, stored)
         self.renamed = split_experts(model)
         model.generation_config = read_generation_config(folder, config)
@@ -32,22 +36,25 @@ class Outline:
         self.towers = skeleton.find_towers(model)  # modules that text never passes through
 
         names = {module: name for name, module in model.named_modules()}
-        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-        self.embedding_name, self.head_name = names[embedding], names.get(head, "the head")
-        self.shapes = skeleton.find_matrices(model)  # (outputs, inputs), by full name
-        self.block_shapes = {k: v for k, v in self.shapes.items() if not self.in_block(k, None)}
+        embedding = model.get_input_embeddings()
+        self.vocabulary, self.width = embedding.weight.shape
+        self.embedding_name = names[embedding]
+        self.head_name = names.get(model.get_output_embeddings(), "the head")
+        self.is_tied = f"{self.head_name}.weight" in model.all_tied_weights_keys
+
+        # Shapes are (outputs, inputs), or a table's (rows, width), by the module's full name.
+        self.shapes = skeleton.find_matrices(model)
+        self.block_shapes = {
+            name: shape for name, shape in self.shapes.items() if not self.in_block(name, None)
+        }
         if isinstance(embedding, nn.Embedding):
             self.shapes[self.embedding_name] = embedding.num_embeddings, embedding.embedding_dim
         self.lookups = {  # other tables, such as one of learned positions
-            name: tuple(module.weight.shape)
+            name: (module.num_embeddings, module.embedding_dim)
             for module, name in names.items()
-            if type(module) is nn.Embedding and module is not embedding
-            if self.in_block(name, None) and not self.in_tower(name)
+            if type(module) is nn.Embedding and module is not embedding and self._is_outer(name)
         }
         self.shapes |= self.lookups
-        self.is_tied = f"{self.head_name}.weight" in model.all_tied_weights_keys
-        self.context = skeleton.context_length(config)
-        self.vocabulary, self.width = embedding.weight.shape
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -59,24 +66,32 @@ class Outline:
 
     @cached_property
     def _matrices(self) -> list[dict[str, tuple[int, int]]]:
-        return [skeleton.find_matrices(self.skeleton.get_submodule(n)) for n in self.block_names]
+        blocks = map(self.skeleton.get_submodule, self.block_names)
+        return [skeleton.find_matrices(block) for block in blocks]
 
     def in_block(self, name: str, index: int | None) -> bool:
         """Whether the named tensor or module is in that block; for None, in no block."""
         if index is None:
-            return not name.startswith(self.block_names[0].removesuffix("0"))
+            list_of_blocks = self.block_names[0].removesuffix("0")
+            return not name.startswith(list_of_blocks)
         return name.startswith(f"{self.block_names[index]}.")
 
     def in_tower(self, name: str) -> bool:
         return name.startswith(tuple(f"{tower}." for tower in self.towers))
 
+    def _is_outer(self, name: str) -> bool:
+        """Whether text passes through it before the blocks or after them."""
+        return self.in_block(name, None) and not self.in_tower(name)
+
     def outer_tensors(self, end: str = "both") -> dict[str, Tensor]:
-        """The tensors, without values, that text needs before the blocks (`front`), after them
-        (`back`) or at `both` ends. Only the two vocabulary tables are told apart."""
-        other = {"front": self.head_name, "back": self.embedding_name}.get(end)
-        other = None if self.is_tied or self.head_name not in self.shapes else other
-        return {
-            name: tensor
-            for name, tensor in self.skeleton.state_dict().items()
-            if self.in_block(name, None) and not self.in_tower(name) and name != f"{other}.weight"
-        }
+        """The tensors outside the blocks that text passes through, without their values.
+
+        `end="front"` leaves the head out and `end="back"` the embedding, unless they are one.
+        """
+        state = self.skeleton.state_dict()
+        tensors = {name: tensor for name, tensor in state.items() if self._is_outer(name)}
+        has_two_tables = self.head_name in self.shapes and not self.is_tied
+        if has_two_tables and end != "both":
+            unneeded = self.head_name if end == "front" else self.embedding_name
+            tensors.pop(f"{unneeded}.weight", None)
+        return tensors

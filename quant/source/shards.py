@@ -4,7 +4,6 @@ import json
 import pickle
 import zipfile
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -22,10 +21,15 @@ WEIGHT_FILES = (  # a single file, and the index of a sharded one; the first kin
     ("pytorch_model.bin", "pytorch_model.bin.index.json"),
 )
 _UNREADABLE = (OSError, SafetensorError, RuntimeError, EOFError, ValueError, KeyError, IndexError)
+_BAD_HEADER = (*_UNREADABLE, TypeError, AttributeError)
+_MAX_HEADER_BYTES = 10**8  # safetensors' own limit
+_LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
 class Stored:
+    """A tensor on disk."""
+
     file: Path
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -33,6 +37,7 @@ class Stored:
 
 
 def _weight_map(index: Path) -> dict[str, str]:
+    """The name of each tensor's shard."""
     files = read_json(index).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
         raise Refusal(f"{index} has no weight_map from tensors to files. Download it again.")
@@ -49,14 +54,17 @@ def _mapped(file: Path) -> dict[str, Tensor]:
     """A shard's tensors, mapped and not read. Touched pages stay resident until all are dropped."""
     if file.suffix == ".safetensors":
         return load_file(file)
-    tensors = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
-    if not isinstance(tensors, dict):
+    state = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    if not isinstance(state, dict):
         raise ValueError("it does not hold a state dict")
-    inner = (tensors.get(key) for key in ("state_dict", "model"))  # as trainers save it
-    tensors = next((each for each in inner if isinstance(each, dict)), tensors)
-    if not any(isinstance(value, Tensor) for value in tensors.values()):
+    for key in ("state_dict", "model"):  # trainers save it beside their own state
+        if isinstance(state.get(key), dict):
+            state = state[key]
+            break
+    tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+    if not tensors:
         raise ValueError("it holds no tensors")
-    return {name: value for name, value in tensors.items() if isinstance(value, Tensor)}
+    return tensors
 
 
 def _inspect(file: Path) -> dict[str, Stored] | str:
@@ -65,38 +73,40 @@ def _inspect(file: Path) -> dict[str, Stored] | str:
         return "is missing"
     try:
         with file.open("rb") as handle:
-            if handle.read(23) == b"version https://git-lfs":
+            if handle.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 return "is a Git LFS pointer (run `git lfs pull`)"
         return {
-            k: Stored(file, tuple(v.shape), v.dtype, v.nbytes) for k, v in _mapped(file).items()
+            name: Stored(file, tuple(tensor.shape), tensor.dtype, tensor.nbytes)
+            for name, tensor in _mapped(file).items()
         }
     except pickle.UnpicklingError:
         return "is damaged, or holds objects other than tensors, which are never unpickled"
     except _UNREADABLE as error:
-        return f"is damaged or cut short ({_cut_off(file) or first_line(error)})"
+        lost = _cut_off(file)
+        reason = f"it ends before {some(lost, 3)}" if lost else first_line(error)
+        return f"is damaged or cut short ({reason})"
 
 
-def _cut_off(file: Path) -> str | None:
-    """Which tensors a truncated safetensors file has lost, if its header is whole."""
-    with (
-        suppress(
-            OSError, ValueError, KeyError, TypeError, AttributeError, IndexError, RecursionError
-        ),
-        file.open("rb") as handle,
-    ):
-        header = json.loads(handle.read(min(int.from_bytes(handle.read(8), "little"), 10**8)))
+def _cut_off(file: Path) -> list[str]:
+    """The tensors that a truncated safetensors file has lost, in order, if its header is whole.
+
+    safetensors itself opens no such file. The header is JSON, after eight bytes of its length.
+    """
+    try:
+        with file.open("rb") as handle:
+            header_bytes = int.from_bytes(handle.read(8), "little")
+            header = json.loads(handle.read(min(header_bytes, _MAX_HEADER_BYTES)))
+            data_bytes = file.stat().st_size - handle.tell()
         header.pop("__metadata__", None)
-        ends, left = (
-            {k: v["data_offsets"][1] for k, v in header.items()},
-            file.stat().st_size - handle.tell(),
-        )
-        if lost := sorted((name for name in ends if ends[name] > left), key=ends.__getitem__):
-            return f"it ends before {some(lost, 3)}"
-    return None
+        ends = {name: entry["data_offsets"][1] for name, entry in header.items()}
+        lost = [name for name, end in ends.items() if end > data_bytes]
+    except _BAD_HEADER:
+        return []
+    return sorted(lost, key=lambda name: ends[name])
 
 
 class Shards:
-    """`stored` describes every tensor, under its name on disk."""
+    """A folder's `files` of weights. `stored` describes every tensor, under its name on disk."""
 
     def __init__(self, folder: Path) -> None:
         self.files, promised = self._find(folder)
@@ -109,20 +119,23 @@ class Shards:
                 problems.append(f"{file.name} {found}")
                 continue
             self.stored |= found
-            if lost := [k for k, name in promised.items() if name == file.name and k not in found]:
+            expected = [name for name, shard in promised.items() if shard == file.name]
+            if lost := [name for name in expected if name not in found]:
                 problems.append(f"{file.name} lacks {some(lost)}")
         if problems:
             raise Refusal(f"In {folder}, {'; '.join(problems)}. Download or copy the model again.")
 
     @staticmethod
     def _find(folder: Path) -> tuple[list[Path], dict[str, str]]:
+        """The shards, and the name of the one that the index promises each tensor in."""
         for single, index in WEIGHT_FILES:
             if (folder / single).exists():
                 return [folder / single], {}
             if (folder / index).exists():
                 files = [folder / name for name in shard_names(folder / index)]
                 return files, _weight_map(folder / index)
-        if len(others := list(folder.glob("*.safetensors"))) == 1:
+        others = list(folder.glob("*.safetensors"))
+        if len(others) == 1:
             return others, {}
         names = ", ".join(name for pair in WEIGHT_FILES for name in pair)
         raise Refusal(f"{folder} has no weights: it needs one of {names}.")

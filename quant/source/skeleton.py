@@ -17,6 +17,8 @@ from transformers.pytorch_utils import Conv1D
 from quant.errors import Refusal, first_line
 from quant_kernels import dense
 
+_CANNOT_BUILD = (ValueError, TypeError, KeyError, ImportError, RuntimeError, AssertionError)
+
 
 class Dense(nn.Module):
     """A float matrix [outputs, inputs], whichever way round its own module held it."""
@@ -32,7 +34,7 @@ class Dense(nn.Module):
 
 
 def build(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
-    """The model with its parameters on the meta device. Buffers, as rotary tables, are real."""
+    """The model with its parameters on the meta device. Buffers (rotary tables) are real."""
     is_multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.sub_configs
     kind = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
     try:
@@ -40,7 +42,7 @@ def build(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
             raise ValueError("it has an encoder")
         with init_empty_weights(include_buffers=False):
             model = kind.from_config(config, dtype=dtype, trust_remote_code=False)
-    except (ValueError, TypeError, KeyError, ImportError, RuntimeError, AssertionError) as error:
+    except _CANNOT_BUILD as error:
         raise Refusal(
             f"transformers cannot build this {config.model_type} as a causal language model: "
             f"{first_line(error)}. Name a decoder-only model."
@@ -49,16 +51,20 @@ def build(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
 
 
 def add_biases(model: PreTrainedModel, stored: Collection[str]) -> list[str]:
-    """Make room for the `stored` biases of a config that asks for them in vain, as MPT's does.
+    """Add the biases that are `stored` but were not built, and return their names.
 
-    Returns their names.
+    MPT's config may say `no_bias=false`, which transformers' class ignores.
     """
+    if getattr(model.config, "no_bias", True):
+        return []
     added = []
-    for name, module in () if getattr(model.config, "no_bias", True) else model.named_modules():
-        keys = f"{name}.bias", f"{name.removeprefix(model.base_model_prefix + '.')}.bias"
-        if getattr(module, "bias", False) is None and any(key in stored for key in keys):
-            module.bias = nn.Parameter(module.weight.new_empty(len(module.weight)), False)
-            added.append(keys[0])
+    for name, module in model.named_modules():
+        key = f"{name}.bias"
+        is_stored = key in stored or key.removeprefix(f"{model.base_model_prefix}.") in stored
+        if is_stored and hasattr(module, "bias") and module.bias is None:
+            empty = module.weight.new_empty(len(module.weight))
+            module.bias = nn.Parameter(empty, requires_grad=False)
+            added.append(key)
     return added
 
 
@@ -71,14 +77,18 @@ def find_blocks(model: PreTrainedModel) -> list[str]:
     """The names of the blocks: the members of the decoder's module list with the most weights."""
     inside = set(_decoder(model).modules())
     lists = {
-        name: (sum(parameter.numel() for parameter in module.parameters()), len(module))
+        name: module
         for name, module in model.named_modules()
         if isinstance(module, nn.ModuleList) and len(module) and module in inside
     }
     if not lists:
         raise Refusal(f"{type(model).__name__} has no list of blocks, so it cannot be streamed.")
-    name = max(lists, key=lambda name: lists[name][0])  # in a tie the outer list comes first
-    return [f"{name}.{index}" for index in range(lists[name][1])]
+
+    def weight_count(name: str) -> int:
+        return sum(parameter.numel() for parameter in lists[name].parameters())
+
+    largest = max(lists, key=weight_count)  # in a tie the outer list comes first
+    return [f"{largest}.{index}" for index in range(len(lists[largest]))]
 
 
 def find_towers(model: PreTrainedModel) -> list[str]:
@@ -86,7 +96,9 @@ def find_towers(model: PreTrainedModel) -> list[str]:
     text = {_decoder(model), model.get_input_embeddings(), model.get_output_embeddings()}
 
     def beside(module: nn.Module, prefix: str) -> Iterator[str]:
-        for name, child in () if module in text else module.named_children():
+        if module in text:
+            return
+        for name, child in module.named_children():
             if text.isdisjoint(child.modules()):
                 yield prefix + name
             else:
@@ -97,23 +109,32 @@ def find_towers(model: PreTrainedModel) -> list[str]:
 
 def find_matrices(module: nn.Module) -> dict[str, tuple[int, int]]:
     """The (outputs, inputs) of each weight matrix in `module`, but for the routers of mixtures."""
-    found, routers = {}, set()
-    for name, child in module.named_modules():
+    found = {}
+    routers: set[nn.Module] = set()
+    for name, child in module.named_modules():  # a mixture comes before its children
         if isinstance(child, nn.Linear) and child not in routers:
             found[name] = child.out_features, child.in_features
         elif isinstance(child, Conv1D):
             found[name] = child.nf, child.nx
-        elif isinstance(experts := getattr(child, "experts", None), nn.Module):
-            count = getattr(experts, "num_experts", None) or len([*experts.children()])
-            beside = set(child.modules()) - set(experts.modules())
-            routers |= {
-                m for m in beside if isinstance(m, nn.Linear) and m.out_features in (1, count)
-            }
+        elif isinstance(getattr(child, "experts", None), nn.Module):
+            routers |= _routers(child)
     return found
+
+
+def _routers(mixture: nn.Module) -> set[nn.Linear]:
+    """The layers beside the experts that give a score to each, or one to a shared expert."""
+    experts = mixture.get_submodule("experts")
+    count = getattr(experts, "num_experts", None) or len(list(experts.children()))
+    beside = set(mixture.modules()) - set(experts.modules())
+    layers = [layer for layer in beside if isinstance(layer, nn.Linear)]
+    return {layer for layer in layers if layer.out_features in (1, count)}
 
 
 def context_length(config: PreTrainedConfig) -> int | None:
     """The most positions that the model takes, if it has a limit."""
-    text = config.get_text_config()
-    limits = (getattr(text, key, None) for key in ("max_position_embeddings", "max_seq_len"))
-    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+    text_config = config.get_text_config()
+    for key in ("max_position_embeddings", "max_seq_len"):
+        limit = getattr(text_config, key, None)
+        if isinstance(limit, int) and limit > 0:
+            return limit
+    return None

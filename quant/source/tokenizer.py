@@ -18,6 +18,7 @@ _PROBE = "A short text."
 
 
 def load_tokenizer(location: Path | str) -> Tokenizer:
+    """The tokenizer of a folder or a Hub id, with its `mended_files`."""
     remedy = "Copy the model's tokenizer files into that folder."
     try:
         with _mended(location) as readable:
@@ -38,8 +39,10 @@ def mended_files(folder: Path) -> dict[str, dict[str, Any]]:
     """
     found = {}
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
-        settings = read_json(folder / name) if (folder / name).is_file() else {}
-        mended = {k: v for k, v in settings.items() if not (k.endswith("_token") and _is_empty(v))}
+        if not (folder / name).is_file():
+            continue
+        settings = read_json(folder / name)
+        mended = {key: value for key, value in settings.items() if not _is_empty_token(key, value)}
         if isinstance(kind := mended.get("tokenizer_class"), str):
             mended["tokenizer_class"] = kind.replace("LLaMA", "Llama")
         if mended != settings:
@@ -47,13 +50,16 @@ def mended_files(folder: Path) -> dict[str, dict[str, Any]]:
     return found
 
 
-def _is_empty(token: Any) -> bool:
-    return (token.get("content") if isinstance(token, dict) else token) == ""
+def _is_empty_token(key: str, value: Any) -> bool:
+    spelling = value.get("content") if isinstance(value, dict) else value
+    return key.endswith("_token") and spelling == ""
 
 
 @contextmanager
 def _mended(location: Path | str) -> Iterator[Path | str]:
-    if not (mended := mended_files(Path(location))):
+    """`location`, or a temporary copy of its small files if any must be mended."""
+    mended = mended_files(Path(location))
+    if not mended:
         yield location
         return
     with TemporaryDirectory() as scratch:
@@ -72,10 +78,10 @@ def encode(tokenizer: Tokenizer, text: str, special: bool = True) -> list[int]:
 
 def leading_tokens(tokenizer: Tokenizer) -> list[int]:
     """[BOS] if the tokenizer starts every text with one, else []."""
-    first = encode(tokenizer, _PROBE)[:1]
-    return (
-        first if first == [tokenizer.bos_token_id] != encode(tokenizer, _PROBE, False)[:1] else []
-    )
+    bos = [tokenizer.bos_token_id]
+    with_special = encode(tokenizer, _PROBE)
+    plain = encode(tokenizer, _PROBE, special=False)
+    return bos if with_special[:1] == bos and plain[:1] != bos else []
 
 
 def separator(tokenizer: Tokenizer) -> list[int]:
@@ -85,6 +91,7 @@ def separator(tokenizer: Tokenizer) -> list[int]:
 
 
 def tokenizer_digest(tokenizer: Tokenizer) -> str:
+    """A hash of all that decides a text's tokens, for the cache's keys."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     rules = backend.to_str() if backend else [type(tokenizer).__name__, tokenizer.get_vocab()]
     special = leading_tokens(tokenizer), separator(tokenizer), encode(tokenizer, _PROBE)

@@ -19,96 +19,122 @@ _STALE = r"\.(inv_freq|position_ids|masked_bias|(attn|attention)\.bias)$"  # buf
 
 
 class Weights:
-    """Reads tensors under the model's names. `packed` names the modules that are stored packed."""
+    """Reads float tensors under the model's names, and refuses a folder that cannot supply them.
+
+    A recipe is the stored tensors, each with its converter's pattern, that make a parameter. It is
+    usually one tensor with no pattern. A converter may make several parameters, and the recipe
+    then goes by the name of the first.
+    """
 
     def __init__(self, names: Names, shards: Shards, packed: Collection[str]) -> None:
-        self.model, self.shards, self._names = names.model, shards, names
+        """`packed` names the modules that are stored packed, and so have no float weight."""
+        self.model = names.model
+        self.shards = shards
+        self._names = names
         absent = {f"{name}.weight" for name in packed}
-        self.expected = {k: v for k, v in names.parameters.items() if k not in absent}
-
-        # A recipe is the stored tensors, each with its converter's pattern, that make a parameter.
-        self._recipes: dict[str, list[tuple[str, str | None]]] = defaultdict(list)
+        # The tensors that the model needs, without their values.
+        self.expected = {key: like for key, like in names.parameters.items() if key not in absent}
         self.unused: list[str] = []  # stored tensors that the model has no place for
-        for key in sorted(shards.stored, key=dot_natural_key):
+        self.aliases: dict[str, str] = {}  # each tied parameter, and the one that it shares
+        self.untied = False  # whether tensors that the config ties are stored with other values
+
+        self._recipes: dict[str, list[tuple[str, str | None]]] = defaultdict(list)
+        for key in sorted(shards.stored, key=dot_natural_key):  # expert 2 comes before expert 10
             name, pattern = names.of_tensor(key)
             if name in names.known and name not in absent:
                 self._recipes[name].append((key, pattern))
             elif not re.search(_STALE, key):
                 self.unused.append(key)
 
-        self._recipe_of: dict[str, str] = {}  # a converter may make several parameters
-        shapes = {
-            k: torch.empty(v.shape, dtype=v.dtype, device="meta") for k, v in shards.stored.items()
+        self._recipe_of: dict[str, str] = {}  # by parameter
+        faults = self._try_recipes()
+        self._sliced = {  # experts' parameters that are stored fused
+            name: (fused, where)
+            for name, (fused, where) in names.slices.items()
+            if name not in self._recipe_of and fused in self._recipe_of
         }
-        faults = []
-        for recipe in self._recipes:
-            for name, tensor in self._convert(recipe, shapes).items():
-                self._recipe_of[name], like = recipe, names.known[name]
-                if tensor.shape != like.shape:
-                    wrong, right = list(tensor.shape), list(like.shape)
-                    faults.append(f"{name} is {wrong}, but config.json calls for {right}")
-                elif like.is_floating_point() and not tensor.is_floating_point():
-                    faults.append(f"{name} holds {tensor.dtype}, and not floats")
-        self._sliced = {
-            name: source
-            for name, source in names.slices.items()
-            if name not in self._recipe_of and source[0] in self._recipe_of
-        }
-        self.aliases = {} if faults else self._tie()
-        found = self._recipe_of.keys() | self._sliced.keys() | self.aliases.keys()
-        missing = [k for k in self.expected if k not in found]
-        missing = [k for k in missing if not (faults and k in self.model.all_tied_weights_keys)]
-        if faults or missing:
-            lacks = [f"it lacks {some(missing)}"] if missing else []
-            raise Refusal(
-                f"In {shards.files[0].parent}, {some([*lacks, *faults], 4, '; ')}. Download or "
-                "copy the model again, with the config of these weights."
-            )
+        if not faults:  # tying reads the tensors
+            self._tie()
+        self._check_complete(faults)
+
+    def read(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """The named parameters, in their stored types."""
+        wholes = {name: self._sliced[name][0] if name in self._sliced else name for name in names}
+        recipes = {self._recipe_of[whole] for whole in wholes.values()}
+        stored = self.shards.read({key for recipe in recipes for key, _ in self._recipes[recipe]})
+        made = {recipe: self._convert(recipe, stored) for recipe in recipes}
+        found = {}
+        for name, whole in wholes.items():
+            recipe = self._recipe_of[whole]
+            # A tied parameter may borrow the recipe of the one that is stored.
+            tensor = made[recipe][whole if whole in made[recipe] else recipe]
+            if name in self._sliced:
+                _, where = self._sliced[name]
+                tensor = where.of(tensor).contiguous()
+            found[name] = tensor
+        return found
 
     def _convert(self, recipe: str, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The parameters that a recipe makes of the `stored` tensors."""
         sources = self._recipes[recipe]
-        key, pattern = sources[0]
-        if pattern is None:
-            return {recipe: stored[key]}
-        converter = deepcopy(
-            next(c for c in self._names.converters if pattern in c.source_patterns)
+        first_key, first_pattern = sources[0]
+        if first_pattern is None:
+            return {recipe: stored[first_key]}
+        rule = next(
+            each for each in self._names.converters if first_pattern in each.source_patterns
         )
+        converter = deepcopy(rule)  # it collects the tensors in itself
         for key, pattern in sources:
             converter.add_tensor(recipe, key, pattern, stored[key])
         try:
             made = converter.convert(recipe, model=self.model, config=self.model.config)
         except (RuntimeError, ValueError) as error:
-            raise Refusal(
-                f"The parts of {recipe} do not fit together. Copy the model again."
-            ) from error
-        return {name: v[0] if isinstance(v, list) else v for name, v in made.items()}
+            message = f"The parts of {recipe} do not fit together. Copy the model again."
+            raise Refusal(message) from error
+        return {name: each[0] if isinstance(each, list) else each for name, each in made.items()}
 
-    def _tie(self) -> dict[str, str]:
-        """Each tied parameter that is not to be read itself, and the one that it shares."""
-        aliases = {}
-        self.untied = False  # whether tensors that the config ties are stored with other values
+    def _try_recipes(self) -> list[str]:
+        """Learn what each recipe makes, on tensors without values. Returns what does not fit."""
+        empty = {
+            key: torch.empty(stored.shape, dtype=stored.dtype, device="meta")
+            for key, stored in self.shards.stored.items()
+        }
+        faults = []
+        for recipe in self._recipes:
+            for name, tensor in self._convert(recipe, empty).items():
+                self._recipe_of[name] = recipe
+                like = self._names.known[name]
+                if tensor.shape != like.shape:
+                    wrong, right = list(tensor.shape), list(like.shape)
+                    faults.append(f"{name} is {wrong}, but config.json calls for {right}")
+                elif like.is_floating_point() and not tensor.is_floating_point():
+                    faults.append(f"{name} holds {tensor.dtype}, and not floats")
+        return faults
+
+    def _tie(self) -> None:
+        """Fill `aliases`. Either of two tied tensors may be stored, or both."""
         for copy, original in self.model.all_tied_weights_keys.items():
             stored = [name for name in (original, copy) if name in self._recipe_of]
-            if len(stored) == 2 and len({self._digest(name) for name in stored}) > 1:
+            if len(stored) == 2 and self._digest(original) != self._digest(copy):
                 self.untied = True
             elif stored and copy in self.expected:
                 self._recipe_of.setdefault(original, self._recipe_of[stored[0]])
-                aliases[copy] = original
-        return aliases
+                self.aliases[copy] = original
 
     def _digest(self, name: str) -> str:
-        """Of a table's values in any type, with one table in memory."""
-        return digest([tensor_digest(rows.float()) for rows in self.read([name])[name].split(1024)])
+        """A hash of a table's values, whatever their type. Two tables need not fit in memory."""
+        table = self.read([name])[name]
+        return digest([tensor_digest(rows.float()) for rows in table.split(1024)])
 
-    def read(self, names: Iterable[str]) -> dict[str, Tensor]:
-        """The named parameters, in their stored types."""
-        names = list(names)
-        whole = {self._sliced[name][0] if name in self._sliced else name for name in names}
-        recipes = {name: self._recipe_of[name] for name in whole}
-        stored = self.shards.read({k for r in recipes.values() for k, _ in self._recipes[r]})
-        made = {recipe: self._convert(recipe, stored) for recipe in set(recipes.values())}
-        found = {name: made[r].get(name, made[r][r]) for name, r in recipes.items()}
-        for name in filter(self._sliced.__contains__, names):
-            fused, where = self._sliced[name]
-            found[name] = where.of(found[fused]).contiguous()
-        return {name: found[name] for name in names}
+    def _check_complete(self, faults: list[str]) -> None:
+        """Refuse if there are `faults`, or if a tensor is missing."""
+        found = {*self._recipe_of, *self._sliced, *self.aliases}
+        if faults:  # nothing has been tied, so tied tensors would seem to be missing
+            found.update(self.model.all_tied_weights_keys)
+        if missing := [name for name in self.expected if name not in found]:
+            faults = [f"it lacks {some(missing)}", *faults]
+        if faults:
+            raise Refusal(
+                f"In {self.shards.files[0].parent}, {some(faults, 4, '; ')}. Download or "
+                "copy the model again, with the config of these weights."
+            )
