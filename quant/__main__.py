@@ -8,11 +8,16 @@
   report     compare many runs
   bench      time the kernels and decoding
 
+  quant run model=openai-community/gpt2 wbits=4 out=my-run
+  quant generate checkpoint=my-run prompt="Once upon a time"
+
 `quant COMMAND --help` shows a command's keys.
 """
 
 import importlib
 import sys
+
+from quant.errors import did_you_mean
 
 COMMANDS = ("run", "evaluate", "generate", "export", "doctor", "report", "bench")
 
@@ -21,9 +26,12 @@ def main() -> int:
     name, *arguments = sys.argv[1:] or ["--help"]
     if name in COMMANDS:
         return importlib.import_module(f"quant.{name}").COMMAND.main(arguments)
-    wants_help = name in ("-h", "--help")
-    print(__doc__.strip(), file=sys.stdout if wants_help else sys.stderr)
-    return 0 if wants_help else 1
+    if name in ("-h", "--help", "help"):
+        print(__doc__.strip())
+        return 0
+    hint = did_you_mean(name, COMMANDS) or f"Choose from {', '.join(COMMANDS)}."
+    print(f"error: There is no command {name}. {hint}", file=sys.stderr)
+    return 1
 
 
 if __name__ == "__main__":

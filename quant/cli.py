@@ -1,4 +1,7 @@
-"""What the commands share: arguments, help, output and exit codes."""
+"""What the commands share: arguments, help, output and exit codes.
+
+Hydra is imported only once there is work to do, so that `--help` answers at once.
+"""
 
 import os
 import sys
@@ -7,17 +10,11 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Any, Generic
 
-import hydra
-from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException
-from omegaconf import DictConfig
-
-from quant.config import CommonConfig, S
+from quant import sweeps
+from quant.config import CommonConfig, RunConfig, S
 from quant.console import is_follower, say
 from quant.errors import Refusal, first_line
 from quant.files import to_json
-from quant.overrides import CONFIGS, explain, protect, to_settings
-from quant.sweeps import in_sweep
 
 Results = dict[str, Any]
 
@@ -31,29 +28,17 @@ class Command(Generic[S]):
     describe: Callable[[Results], str]
     has_passed: Callable[[Results], bool] = lambda _: True  # or else the exit code is 1
 
-    def job(self, config: DictConfig) -> bool:
-        """Whether one job has passed. A refusal stays an exception: an exit would end a sweep."""
-        settings = to_settings(self.schema, config)
-        assert isinstance(settings, CommonConfig)
-        with redirect_stdout(sys.stderr if settings.as_json else sys.stdout):
-            results = self.work(settings)
-        if not is_follower():
-            print(
-                to_json(results).rstrip() if settings.as_json else self.describe(results),
-                flush=True,
-            )
-        return self.has_passed(results)
-
     def main(self, arguments: list[str] | None = None) -> int:
         """Run the command, and return its exit code."""
-        arguments = sys.argv[1:] if arguments is None else arguments
-        if {"-h", "--help"} & set(arguments):
+        if arguments is None:
+            arguments = sys.argv[1:]
+        if "-h" in arguments or "--help" in arguments:
             print(self.usage.strip())
             return 0
+        if hasattr(sys.stdout, "reconfigure"):
+            sys.stdout.reconfigure(errors="replace")  # a console need not hold all of Unicode
         try:
             return 0 if self._launch(arguments) else 1
-        except HydraException as error:
-            say(f"error: {explain(self.name, error)}")
         except Refusal as refusal:
             say(f"error: {refusal}", always=True)
         except OSError as error:
@@ -64,30 +49,49 @@ class Command(Generic[S]):
         return 1
 
     def _launch(self, arguments: list[str]) -> bool:
-        if hasattr(sys.stdout, "reconfigure"):
-            sys.stdout.reconfigure(errors="replace")  # a console need not hold all of Unicode
-        os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would print and exit
-        sweep_flags = [word for word in arguments if word in ("-m", "--multirun")]
-        sweep = bool(sweep_flags) or "hydra.mode=MULTIRUN" in arguments
-        rest = [protect(word, sweep) for word in arguments if word not in sweep_flags]
+        """Have Hydra run the one job, or each job of a sweep. Returns whether all have passed."""
+        import hydra
+        from hydra.errors import HydraException
 
+        from quant.overrides import CONFIGS, explain, split_arguments, to_settings
+
+        overrides, options = split_arguments(self.schema, arguments)
         refusals: list[Refusal] = []
         passed: list[bool] = []
 
-        def task(config: DictConfig) -> None:
+        def task(config: Any) -> None:
             try:
-                passed.append(self.job(config))
-            except Refusal as refusal:
-                if in_sweep():  # its job may be in another process, so only Hydra can pass it on
-                    say(f"job {HydraConfig.get().job.num} failed: {refusal}")
-                    raise
-                refusals.append(refusal)  # or Hydra would add a message of its own
+                settings: Any = to_settings(self.schema, config)
+                if isinstance(settings, RunConfig):
+                    settings = sweeps.apart_by_eval(settings, overrides)
+                passed.append(self._job(settings))
+            except Exception as error:
+                if sweeps.in_sweep():  # Hydra goes on, and at the end raises only the first error
+                    say(f"job {sweeps.job_number()} failed: {error}")
+                elif isinstance(error, Refusal):  # raised here, it would get a message of Hydra's
+                    refusals.append(error)
+                    return
+                raise
 
-        original, sys.argv = sys.argv, [f"quant.{self.name}", *sweep_flags, *rest]
+        os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would print and exit
+        original = sys.argv
+        sys.argv = [f"quant.{self.name}", *overrides, *options]
         try:
             hydra.main(CONFIGS, self.name, version_base="1.3")(task)()
+        except HydraException as error:
+            raise explain(self.schema, error) from None
         finally:
             sys.argv = original
         if refusals:
             raise refusals[0]
         return all(passed)
+
+    def _job(self, settings: S) -> bool:
+        """Do one job and print its results. Returns whether it has passed."""
+        assert isinstance(settings, CommonConfig)
+        with redirect_stdout(sys.stderr if settings.as_json else sys.stdout):
+            results = self.work(settings)
+        if not is_follower():
+            text = to_json(results).rstrip() if settings.as_json else self.describe(results)
+            print(text, flush=True)
+        return self.has_passed(results)

@@ -42,7 +42,7 @@ class Fallbacks:
     """Every retry, substitution and omission: printed when it happens, and kept for the results."""
 
     def __init__(self, quiet: bool = False) -> None:
-        """`quiet` is for work that repeats a check whose notes were given."""
+        """`quiet` prints nothing, for work that repeats a check whose notes have been printed."""
         self.records: list[dict[str, str]] = []
         self._quiet = quiet
 

@@ -1,5 +1,6 @@
-"""The one exception that users are meant to see."""
+"""The one exception that users are meant to see, and the wording of its messages."""
 
+import difflib
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -23,6 +24,12 @@ def some(names: Iterable[str], limit: int = 5, separator: str = ", ") -> str:
     return separator.join(listed[:limit]) + rest
 
 
+def did_you_mean(typed: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the choice most like `typed`; empty if none is like it."""
+    close = difflib.get_close_matches(typed, list(choices), n=1)
+    return f"Did you mean {close[0]}?" if close else ""
+
+
 class Problems:
     """Refusals that are held back, so that the user can mend them all in one go."""
 
@@ -38,5 +45,8 @@ class Problems:
             return None
 
     def message(self) -> str:
-        found = list(dict.fromkeys(self.found))
-        return "\n- ".join([f"There are {len(found)} problems."] * (len(found) > 1) + found)
+        """One problem as it is, or several as a list."""
+        distinct = list(dict.fromkeys(self.found))
+        if len(distinct) < 2:
+            return "".join(distinct)
+        return "\n- ".join([f"There are {len(distinct)} problems.", *distinct])

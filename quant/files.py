@@ -16,6 +16,7 @@ import xxhash
 from quant.errors import Refusal, first_line
 
 MAX_JSON_BYTES = 2**28  # of a config, an index or our own records
+_LARGE_BYTES = 2**28  # from here on, hashing a file takes long enough to keep the hash
 
 
 @contextmanager
@@ -25,10 +26,7 @@ def written_aside(path: Path) -> Iterator[Path]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield aside
-        for file in aside.iterdir() if aside.is_dir() else [aside]:
-            if file.is_file():
-                with file.open("rb+") as handle:
-                    os.fsync(handle.fileno())
+        _flush(aside)
         aside.replace(path)
     except OSError as error:
         reason = error.strerror or first_line(error)
@@ -38,7 +36,18 @@ def written_aside(path: Path) -> Iterator[Path]:
             remove(aside)
 
 
+def _flush(path: Path) -> None:
+    """Wait until a file, or every file under a folder, is on the disk."""
+    if path.is_dir():
+        for child in path.iterdir():
+            _flush(child)
+    elif path.is_file():
+        with path.open("rb+") as handle:
+            os.fsync(handle.fileno())
+
+
 def remove(path: Path) -> None:
+    """Delete a file or a whole folder."""
     if path.is_dir():
         shutil.rmtree(path)
     else:
@@ -75,6 +84,7 @@ def digest(*values: Any) -> str:
 
 
 def file_digest(path: Path) -> str:
+    """A hash of a file's bytes."""
     with path.open("rb") as handle:
         return hashlib.file_digest(handle, xxhash.xxh3_128).hexdigest()
 
@@ -91,7 +101,7 @@ def file_stamp(path: Path) -> list[int]:
 def remembered_digest(path: Path) -> str:
     """`file_digest`, which for a large file is kept in the cache for as long as it is untouched."""
     status = path.stat()
-    if status.st_size < 2**28:
+    if status.st_size < _LARGE_BYTES:
         return file_digest(path)
     key = digest(path.resolve(), file_stamp(path), status.st_ctime_ns)  # no program can set ctime
     note = cache_folder() / "digests" / f"{key}.json"

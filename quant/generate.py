@@ -4,6 +4,7 @@
   python -m quant.generate checkpoint=my-run chat=true prompt="What's up?" temperature=0.7
 
   checkpoint=      a packed checkpoint, a run's folder, or a float model
+  prompt=          the text to continue
   max_new_tokens=  128 by default
   chat=            true applies the model's chat template
   temperature=     0 always takes the likeliest token
@@ -22,9 +23,11 @@ from quant.console import printable, say
 def _work(config: GenerateConfig) -> Results:
     from quant.pipeline.sampling import generate_from_checkpoint
 
-    return generate_from_checkpoint(
-        config, on_text=lambda text: print(printable(text), end="", flush=True)
-    )
+    return generate_from_checkpoint(config, on_text=_stream)
+
+
+def _stream(text: str) -> None:
+    print(printable(text), end="", flush=True)
 
 
 def _describe(results: Results) -> str:

@@ -23,6 +23,7 @@ class Unreachable(Exception):
 
 
 def reason(error: BaseException) -> str:
+    """Why a request failed, in a few words."""
     if isinstance(error, HfHubHTTPError):
         return f"the Hub answered {error.response.status_code}"
     return first_line(error)
@@ -48,7 +49,8 @@ def fetch(repo: str, file: str, kind: str = "model", revision: str | None = None
         probe(repo, file, kind, revision)
         return Path(hf_hub_download(repo, file, repo_type=kind, revision=revision))
     except (Unreachable, *HUB_ERRORS) as error:
-        if not isinstance(error.__cause__, HFValidationError):
+        is_valid_id = not isinstance(error.__cause__, HFValidationError)
+        if is_valid_id:  # or the cache would reject it too
             earlier = try_to_load_from_cache(repo, file, repo_type=kind, revision=revision)
             if isinstance(earlier, str):
                 return Path(earlier)

@@ -1,86 +1,125 @@
-"""From `key=value` arguments to settings: the only module that knows Hydra's ways."""
+"""From `key=value` arguments to typed settings, by way of Hydra."""
 
-import difflib
 import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+# Hydra's public `compose` needs its global state, which a calling program may be using.
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import create_config_search_path
+from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from quant.config import S, validate
-from quant.errors import Refusal, first_line
+from quant.config import RunConfig, S, Settings, validate
+from quant.errors import Refusal, did_you_mean, first_line
 from quant.files import cache_folder
 
 CONFIGS = "pkg://quant_conf"
-TEXT_KEYS = {"prompt", "model", "checkpoint", "reference", "out"}
-TEXT_KEYS |= {"dataset.path", "dataset.column", "eval.column", "dataset.split", "dataset.subset"}
-TEXT_KEYS |= {"wandb.project", "wandb.entity", "wandb.group", "repair", "runs", "baseline"}
+# Keys whose values are free text or paths, most of which Hydra's grammar rejects unquoted.
+TEXT_KEYS = {
+    "baseline",
+    "checkpoint",
+    "dataset.column",
+    "dataset.path",
+    "dataset.split",
+    "dataset.subset",
+    "eval.column",
+    "model",
+    "out",
+    "prompt",
+    "reference",
+    "repair",
+    "runs",
+    "wandb.entity",
+    "wandb.group",
+    "wandb.project",
+}
 TEXT_LIST_KEYS = {"eval.datasets", "eval.prompts", "eval.tasks", "overrides", "skip"}
-
+_RUN_PRESETS = ("experiment", "without")  # config groups that leave no key of their own
+_SWEEP_WORDS = ("-m", "--multirun", "hydra.mode=MULTIRUN")
+_ITEM = re.compile(
+    r"""\s*( '[^']*' (?=\s*(?:,|$))  # quoted from its start to its end, so it may hold commas
+           | "[^"]*" (?=\s*(?:,|$))
+           | [^,]+ )""",
+    re.VERBOSE,
+)
 
 OmegaConf.register_new_resolver("quant.cache", lambda: str(cache_folder()), replace=True)
 OmegaConf.register_new_resolver("quant.either", lambda first, second: first or second, replace=True)
 
 
-def _quoted(text: str) -> str:
-    """`text` in the form that Hydra and OmegaConf read back as exactly that text."""
-    literal = re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", text)
-    return QuotedString(literal, Quote.single).with_quotes()
+def split_arguments(schema: type[Settings], arguments: list[str]) -> tuple[list[str], list[str]]:
+    """A command line's overrides, quoted for Hydra, and its options, such as `--cfg job`.
 
-
-def _unquoted(text: str) -> str:
-    """Without the quotes that someone who knows Hydra's grammar would have added."""
-    match = re.fullmatch(r"'([^']*)'|\"([^\"]*)\"", text)
-    return match[1] or match[2] or "" if match else text
-
-
-def _items(text: str) -> list[str]:
-    """The comma-separated items of `text`, each of which may be quoted."""
-    found = re.findall(r"""\s*('[^']*'(?=\s*(?:,|$))|"[^"]*"(?=\s*(?:,|$))|[^,]+)""", text)
-    return [_quoted(_unquoted(item.strip())) for item in found if item.strip()]
-
-
-def _settable(key: str) -> str:
-    """A part's arguments are in its class and not in YAML, so Hydra must let them be added."""
-    return f"++{key}" if re.fullmatch(r"method\.\w+\.[\w.]+", key) else key
-
-
-def protect(argument: str, sweep: bool) -> str:
-    """Quote a free-text or path value, since Hydra's grammar rejects most ordinary text."""
-    key, equals, value = argument.partition("=")
-    name = key.lstrip("+")
-    if name in TEXT_LIST_KEYS and equals:
-        if re.fullmatch(r"\[.*\]", value):  # one list, or in a sweep several
-            lists = [_items(text) for text in re.split(r"\]\s*,\s*\[", value[1:-1])]
+    Hydra takes overrides only in one unbroken row, and people put options between them.
+    """
+    is_sweep = any(word in _SWEEP_WORDS for word in arguments)
+    overrides, options = [], []
+    for word in arguments:
+        if re.match(r"[^-].*=|~\w", word):  # `~key` deletes a key
+            overrides.append(_protect(word, is_sweep))
         else:
-            lists = [
-                []
-                if value == "null"
-                else [_quoted(value)]
-                if name == "eval.prompts"
-                else _items(value)
-            ]
-        return f"{key}=" + ",".join(f"[{','.join(items)}]" for items in lists)
-    if name not in TEXT_KEYS or not equals or (value == "null" and name != "prompt"):
-        return _settable(key) + equals + value
-    if sweep and name not in ("prompt", "out"):
-        return f"{key}={','.join(_items(value))}"
-    return f"{key}={_quoted(_unquoted(value))}"
+            options.append(word)
+    parsed, unknown = get_args_parser().parse_known_args(options)
+    if unknown and unknown[0].startswith("-"):
+        option = unknown[0].partition("=")[0]
+        hint = did_you_mean(option.lstrip("-"), [f"{key}=…" for key in _keys(schema)])
+        raise Refusal(f"There is no option {option}: write settings as key=value. {hint}".strip())
+    if strays := parsed.overrides + unknown:
+        raise Refusal(f"Cannot read {strays[0]!r}: write each argument as key=value.")
+    return overrides, options
 
 
-def _literal(value: Any) -> str:
-    if isinstance(value, str | os.PathLike):
-        return _quoted(os.fspath(value))
-    if isinstance(value, list | tuple):
-        return f"[{','.join(map(_literal, value))}]"
-    return "null" if value is None else str(value)
+def compose(command: str, schema: type[S], settings: Mapping[str, Any]) -> S:
+    """The command's defaults, with `settings` (nested, or under dotted keys) laid over them."""
+    overrides = [f"{_settable(key)}={_literal(value)}" for key, value in flatten(settings)]
+    loader = ConfigLoaderImpl(create_config_search_path(CONFIGS))
+    try:
+        config = loader.load_configuration(command, overrides, RunMode.RUN, from_shell=False)
+    except HydraException as error:
+        raise explain(schema, error) from None
+    own_keys = [str(key) for key in config if key != "hydra"]
+    return to_settings(schema, OmegaConf.masked_copy(config, own_keys))
+
+
+def to_settings(schema: type[S], config: DictConfig) -> S:
+    """A composed config, resolved and checked."""
+    try:
+        values = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    except MissingMandatoryValue as error:
+        raise Refusal(f"{error.full_key}=… is required; see --help.") from None
+    except OmegaConfBaseException as error:
+        raise Refusal(f"Cannot read {error.full_key}: {first_line(error)}.") from None
+    assert isinstance(values, dict)
+    keys = _keys(schema)
+    for path, value in flatten(values):
+        key = _setting(path)
+        if key not in keys:
+            raise _no_such_key(schema, key)
+        if inner := [each for each in keys if each.startswith(f"{key}.")]:
+            raise Refusal(f"{key}={value} will not do: set one of {', '.join(inner)}.")
+    return validate(schema, values)
+
+
+def explain(schema: type[Settings], error: HydraException) -> Refusal:
+    """Hydra's complaint, in terms of what the user typed."""
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, choice = str(error.missing_cfg_file).rpartition("/")
+        return Refusal(f"There is no {group}={choice}. Choose from {', '.join(error.options)}.")
+    if unknown := re.match(r"Could not override '([^']+)'", str(error)):
+        return _no_such_key(schema, unknown[1])
+    # Under a mistyped key, free text has not been quoted, and Hydra trips over the text first.
+    if isinstance(error, OverrideParseException):
+        unreadable = Refusal(f"Cannot read {error.override!r}: write each argument as key=value.")
+        return _mistyped(schema, error.override) or unreadable
+    if ambiguous := re.match(r"Ambiguous value for argument '(.*)'", str(error)):
+        unswept = Refusal(f"{first_line(error)}. To run each value in turn, add -m.")
+        return _mistyped(schema, ambiguous[1]) or unswept
+    return Refusal(f"{first_line(error)}.")
 
 
 def flatten(
@@ -94,46 +133,88 @@ def flatten(
             yield f"{prefix}{key}", value
 
 
-def _load(command: str, overrides: list[str]) -> DictConfig:
-    """Compose without Hydra's global state, which a calling program may be using."""
-    loader = ConfigLoaderImpl(create_config_search_path(CONFIGS))
-    config = loader.load_configuration(command, overrides, RunMode.RUN, from_shell=False)
-    return OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+def _keys(schema: type[Settings]) -> list[str]:
+    """What may stand before `=`: `wbits`, `eval`, `eval.windows`, and so on."""
+    keys = list(_RUN_PRESETS) if schema is RunConfig else []
+    for name, field in schema.model_fields.items():
+        keys.append(field.alias or name)
+        keys += [f"{name}.{inner}" for inner in getattr(field.annotation, "model_fields", ())]
+    return keys
 
 
-def compose(command: str, schema: type[S], settings: Mapping[str, Any]) -> S:
-    """The command's defaults, with `settings` (nested, or under dotted keys) laid over them."""
-    overrides = [f"{_settable(key)}={_literal(value)}" for key, value in flatten(settings)]
-    try:
-        return to_settings(schema, _load(command, overrides))
-    except HydraException as error:
-        raise explain(command, error) from None
+def _no_such_key(schema: type[Settings], key: str) -> Refusal:
+    hint = did_you_mean(key, _keys(schema)) or "`--cfg job` lists the keys."
+    return Refusal(f"There is no key {key}. {hint}")
 
 
-def to_settings(schema: type[S], config: DictConfig) -> S:
-    try:
-        values = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    except MissingMandatoryValue as error:
-        raise Refusal(f"{error.full_key}=… is required; see --help.") from None
-    except OmegaConfBaseException as error:
-        raise Refusal(f"Cannot read {error.full_key}: {first_line(error)}.") from None
-    return validate(schema, values)
+def _mistyped(schema: type[Settings], override: str) -> Refusal | None:
+    """The refusal of an override's key, if there is no such key."""
+    key = _setting(override.partition("=")[0].lstrip("+~"))
+    if key in _keys(schema) or key.startswith("hydra"):
+        return None
+    return _no_such_key(schema, key)
 
 
-def explain(command: str, error: HydraException) -> Refusal:
-    """Hydra's complaint, in terms of what the user typed."""
-    if isinstance(error, MissingConfigException) and error.options:
-        group, _, choice = str(error.missing_cfg_file).rpartition("/")
-        return Refusal(f"There is no {group}={choice}. Choose from {', '.join(error.options)}.")
-    if isinstance(error, OverrideParseException):
-        return Refusal(f"Cannot read {error.override!r}: write each argument as key=value.")
-    if unknown := re.match(r"Could not override '([^']+)'", str(error)):
-        defaults = OmegaConf.to_container(_load(command, []))
-        assert isinstance(defaults, dict)
-        keys = [*map(str, defaults), *dict(flatten(defaults))]
-        close = difflib.get_close_matches(unknown[1], keys, n=1)
-        hint = f"Did you mean {close[0]}?" if close else "`--cfg job` lists the keys."
-        return Refusal(f"There is no key {unknown[1]}. {hint}")
-    if "Ambiguous value" in str(error):
-        return Refusal(f"{first_line(error)}. To run each value in turn, add -m.")
-    return Refusal(f"{first_line(error)}.")
+def _setting(key: str) -> str:
+    """`method.grid` for `method.grid.tail`: only a part knows its own arguments."""
+    return ".".join(key.split(".")[:2])
+
+
+def _protect(override: str, is_sweep: bool) -> str:
+    """The override, with a value that is free text or a path in quotes."""
+    key, equals, value = override.partition("=")
+    name = key.lstrip("+")
+    if not equals:
+        return override
+    if name in TEXT_LIST_KEYS:
+        lists = [f"[{','.join(items)}]" for items in _lists(name, value)]
+        return f"{key}={','.join(lists)}"
+    if name not in TEXT_KEYS or (value == "null" and name != "prompt"):
+        return f"{_settable(key)}={value}"
+    if is_sweep and name not in ("prompt", "out"):
+        return f"{key}={','.join(_items(value))}"
+    return f"{key}={_quoted(_unquoted(value))}"
+
+
+def _lists(name: str, value: str) -> list[list[str]]:
+    """The quoted items of `a,b` or `[a,b]`, or in a sweep those of each list in `[a],[b,c]`."""
+    if re.fullmatch(r"\[.*\]", value):
+        return [_items(text) for text in re.split(r"\]\s*,\s*\[", value[1:-1])]
+    if value == "null":
+        return [[]]
+    if name == "eval.prompts":  # a prompt's commas are a part of it
+        return [[_quoted(value)]]
+    return [_items(value)]
+
+
+def _items(text: str) -> list[str]:
+    """The comma-separated items of `text`, each in quotes."""
+    items = [item.strip() for item in _ITEM.findall(text)]
+    return [_quoted(_unquoted(item)) for item in items if item]
+
+
+def _quoted(text: str) -> str:
+    """`text` in the form that Hydra and OmegaConf read back as exactly that text."""
+    # `${` would open an interpolation. Escaping it means doubling the backslashes before it too.
+    literal = re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", text)
+    return QuotedString(literal, Quote.single).with_quotes()
+
+
+def _unquoted(text: str) -> str:
+    """Without the quotes that someone who knows Hydra's grammar would have added."""
+    is_quoted = re.fullmatch(r"'[^']*'|\"[^\"]*\"", text)
+    return text[1:-1] if is_quoted else text
+
+
+def _settable(key: str) -> str:
+    """A part's arguments are in its class and not in YAML, so Hydra must let them be added."""
+    return f"++{key}" if re.fullmatch(r"method\.\w+\.[\w.]+", key) else key
+
+
+def _literal(value: Any) -> str:
+    """A Python value in Hydra's grammar."""
+    if isinstance(value, str | os.PathLike):
+        return _quoted(os.fspath(value))
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_literal, value))}]"
+    return "null" if value is None else str(value)

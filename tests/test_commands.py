@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import naive
 import tiny
-from quant import evaluate, generate
+from quant import __main__, evaluate, generate
 from quant import run as run_command
 from quant.config import GenerateConfig
 from quant.overrides import compose
@@ -40,6 +40,13 @@ def test_a_real_process_prints_one_json_object(small):
     [
         ("wbit=4", "Did you mean wbits?"),
         ("eval.window=4", "Did you mean eval.windows?"),
+        ("+eval.window=4", "Did you mean eval.windows?"),
+        ("method.gird.tail=1", "Did you mean method.grid?"),
+        ("experimnt=paper", "Did you mean experiment?"),
+        ("eval.prompt=What's up?", "Did you mean eval.prompts?"),
+        ("eval.prompt=Hello, world", "Did you mean eval.prompts?"),
+        ("--wbits=3", "Did you mean wbits=…?"),
+        ("wandb=offline", "set one of wandb.mode"),
         ("+colour=red", "no key colour"),
         ("wbits=5", "Choose from 2, 3, 4, 8"),
         ("wbits=2,3", "add -m"),
@@ -74,9 +81,8 @@ def test_bad_input_gets_one_message(command, small, argument, message):
     ("value", "count"), [("k_proj,q_proj", 4), ("[k_proj, 'up_*']", 4), ("null", 0)]
 )
 def test_lists_as_people_type_them(command, small, value, count):
-    results = command(
-        run_command, *small, f"skip={value}", "dry_run=true", "eval=none", "json=true"
-    )[1]
+    arguments = f"skip={value}", "dry_run=true", "eval=none", "json=true"
+    _, results, _ = command(run_command, *small, *arguments)
     assert len(results["plan"]["skipped"]) == count
 
 
@@ -84,10 +90,8 @@ def test_a_sweep_goes_on_after_a_refusal(command, small):
     code, out, err = command(run_command, "-m", *small, "wbits=5,2,8", "eval=none", "out=sweep")
     assert code == 1
     assert "job 0 failed" in err
-    widths = [
-        json.loads(p.read_text())["config"]["wbits"] for p in Path("sweep").glob("*/results.json")
-    ]
-    assert sorted(widths) == [2, 8]
+    finished = [json.loads(path.read_text()) for path in Path("sweep").glob("*/results.json")]
+    assert sorted(results["config"]["wbits"] for results in finished) == [2, 8]
     assert all(path.is_dir() for path in Path("sweep").iterdir())
     assert out.count("Checkpoint: ") == 2
 
@@ -106,13 +110,11 @@ def test_evaluation_follows_the_papers_protocol(command, llama, text_file):
     ids = torch.tensor(tiny.tokenizer()(text_file.read_text(encoding="utf-8")).input_ids)
     windows = ids[: len(ids) // 100 * 100].view(-1, 100)
     scoring = [f"checkpoint={llama}", "eval.windows=all", "eval.seqlen=100", "device=cpu"]
-    score = command(evaluate, *scoring, f"eval.datasets=[{text_file}]", "json=true")[1]["eval"][
-        "prose"
-    ]
+    _, results, _ = command(evaluate, *scoring, f"eval.datasets=[{text_file}]", "json=true")
+    score = results["eval"]["prose"]
+    expected = naive.perplexity(tiny.model("llama"), windows)
     assert score["tokens"] == windows.numel()
-    assert score["perplexity"] == pytest.approx(
-        naive.perplexity(tiny.model("llama"), windows), rel=1e-4
-    )
+    assert score["perplexity"] == pytest.approx(expected, rel=1e-4)
     Path("short.txt").write_text("the cat")
     assert "less than one window" in command(evaluate, *scoring, "eval.datasets=[short.txt]")[2]
 
@@ -123,9 +125,8 @@ def test_evaluation_follows_the_papers_protocol(command, llama, text_file):
 )
 def test_generation_is_that_of_transformers(command, llama, prompt):
     ids = tiny.tokenizer()(prompt, return_tensors="pt").input_ids
-    expected = tiny.model("llama").generate(ids, max_new_tokens=6, do_sample=False)[
-        0, ids.shape[1] :
-    ]
+    [whole] = tiny.model("llama").generate(ids, max_new_tokens=6, do_sample=False)
+    expected = whole[ids.shape[1] :]
     arguments = f"checkpoint={llama}", f"prompt={prompt}", "max_new_tokens=6", "device=cpu"
     _, results, _ = command(generate, *arguments, "json=true")
     assert results["token_ids"] == expected.tolist()
@@ -146,16 +147,13 @@ def test_every_stop_token_reaches_the_checkpoint_and_is_obeyed(command, run, lla
 
     ids = generated(run()["checkpoint"])["token_ids"]
     folder = shutil.copytree(llama, Path("source"))
-    tiny.edit_json(folder / file, eos_token_id=[2, ids[4]])
+    stop = ids[4]
+    tiny.edit_json(folder / file, eos_token_id=[2, stop])
     stopped = generated(run(folder, out="stops")["checkpoint"])
-    assert (stopped["token_ids"], stopped["ended_by"]) == (
-        ids[: ids.index(ids[4]) + 1],
-        "stop token",
-    )
-    assert json.loads(Path("stops/model/generation_config.json").read_text())["eos_token_id"] == [
-        2,
-        ids[4],
-    ]
+    assert stopped["token_ids"] == ids[: ids.index(stop) + 1]
+    assert stopped["ended_by"] == "stop token"
+    saved = json.loads(Path("stops/model/generation_config.json").read_text())
+    assert saved["eos_token_id"] == [2, stop]
 
 
 def test_generation_ends_at_the_context_and_streams_from_disk(command, gpt2, monkeypatch):
@@ -168,6 +166,29 @@ def test_generation_ends_at_the_context_and_streams_from_disk(command, gpt2, mon
     assert [note["kind"] for note in streamed["fallbacks"]] == ["length", "memory"]
 
 
-def test_help_needs_no_torch():
-    script = "import sys, quant.__main__ as m; m.main(); assert 'torch' not in sys.modules"
-    assert b"wbits" in subprocess.check_output([sys.executable, "-c", script, "run", "--help"])
+HELP_FOR_ALL = """
+import importlib, sys
+from quant.__main__ import COMMANDS
+for name in COMMANDS:
+    importlib.import_module(f"quant.{name}").COMMAND.main(["--help"])
+assert not {"torch", "hydra", "matplotlib"} & sys.modules.keys()
+"""
+
+
+def test_help_imports_nothing_slow():
+    shown = subprocess.check_output([sys.executable, "-c", HELP_FOR_ALL], text=True)
+    assert all(f"python -m quant.{name} " in shown for name in __main__.COMMANDS)
+
+
+def test_a_mistyped_command(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["quant", "evalute"])
+    assert __main__.main() == 1
+    assert "Did you mean evaluate?" in capsys.readouterr().err
+
+
+def test_a_method_from_outside_with_options_between_the_keys(command):
+    examples = Path(__file__).parent.parent / "docs" / "examples"
+    arguments = "method=quantile", "--config-dir", examples, "seed=7", "--cfg", "job"
+    code, out, _ = command(run_command, *arguments)
+    assert code == 0
+    assert "quantile_grid.QuantileGrid" in out and "seed: 7" in out

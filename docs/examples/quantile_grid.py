@@ -3,6 +3,8 @@
 With this file in the current folder, or anywhere on the Python path:
 
 python -m quant.run wbits=3 method.grid._target_=quantile_grid.QuantileGrid method.grid.tail=0.02
+
+method/quantile.yaml makes a method of it, which docs/research.md compares with `plus`.
 """
 
 from dataclasses import dataclass
