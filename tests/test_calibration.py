@@ -65,22 +65,22 @@ def test_short_documents_are_packed_with_whatever_tokens_exist(bos, eos):
 
 @pytest.mark.parametrize("continuous", [False, True])
 def test_paper_sampling_makes_the_papers_draws(continuous):
-    tokenizer, length, expected = tiny.tokenizer(), 200 if continuous else 77, []
+    tokenizer = tiny.tokenizer()
+    length = 200 if continuous else 77
     documents = [text for text in DOCUMENTS if len(tokenizer(text).input_ids) != length]
     random.seed(3)
+    expected = []
     while len(expected) < 5:
-        text = (
-            "\n\n".join(documents)
-            if continuous
-            else documents[random.randint(0, len(documents) - 1)]
-        )
+        if continuous:
+            text = "\n\n".join(documents)
+        else:
+            text = documents[random.randint(0, len(documents) - 1)]
         ids = tokenizer(text).input_ids
         if len(ids) >= length:
             start = random.randint(0, len(ids) - length - 1)
             expected.append(ids[start : start + length])
-    assert (
-        paper_windows(corpus(documents, continuous), tokenizer, 5, length, 3).tolist() == expected
-    )
+    windows = paper_windows(corpus(documents, continuous), tokenizer, 5, length, seed=3)
+    assert windows.tolist() == expected
 
 
 def test_paper_sampling_ends_at_and_beyond_the_longest_document():
@@ -103,15 +103,11 @@ def test_chats_go_through_the_template():
 
 def test_c4_is_one_shard_and_serves_again_without_the_hub(run, hub):
     other = "en/c4-train.00001-of-01024.json.gz"
-    hub.add(
-        "dataset",
-        "allenai/c4",
-        dict.fromkeys([C4_SHARD, other], gzip.compress(json_lines(DOCUMENTS))),
-    )
+    shard = gzip.compress(json_lines(DOCUMENTS))
+    hub.add("dataset", "allenai/c4", {C4_SHARD: shard, other: shard})
     first = run(calibration="c4", dry_run=True)
-    assert {path for path in hub.requests if "c4" in path} == {
-        f"/datasets/allenai/c4/resolve/main/{C4_SHARD}"
-    }
+    asked = {path for path in hub.requests if "c4" in path}
+    assert asked == {f"/datasets/allenai/c4/resolve/main/{C4_SHARD}"}
     assert fingerprint(first) == fingerprint(run(calibration=DOCUMENTS, dry_run=True))
     hub.reset()
     assert fingerprint(run(calibration="c4", dry_run=True)) == fingerprint(first)
@@ -122,9 +118,8 @@ def test_joined_corpora_from_the_hub(run, hub, name):
     spec = CORPORA["ptb" if name == "ptb" else "wikitext2"]
     hub.add("dataset", spec.repo, {spec.files["train"]: parquet(spec.column)})
     ours = run(calibration=name, dry_run=True)
-    assert fingerprint(ours) == fingerprint(
-        run(calibration=[spec.joiner.join(DOCUMENTS)], dry_run=True)
-    )
+    joined = run(calibration=[spec.joiner.join(DOCUMENTS)], dry_run=True)
+    assert fingerprint(ours) == fingerprint(joined)
     assert any("refs/convert/parquet" in path for path in hub.requests) == (name == "ptb")
 
 

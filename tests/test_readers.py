@@ -81,9 +81,17 @@ def test_chats_and_pairs():
     pair = {"prompt": CHAT[:1], "completion": CHAT[1:]}
     rows = [{"messages": CHAT}, {"conversations": share_gpt}, CHAT, pair]
     assert read("a.jsonl", "\n".join(map(json.dumps, rows))) == [CHAT] * 4
-    assert read("b.json", json.dumps([{"instruction": "a", "input": "", "output": "b"}])) == [
-        "a\nb"
-    ]
+    alpaca = {"instruction": "a", "input": "", "output": "b"}
+    assert read("b.json", json.dumps([alpaca])) == ["a\nb"]
+
+
+def test_chats_as_people_write_them():
+    capitals = [{"Role": "User", "Content": "Hi"}, {"role": " ASSISTANT ", "content": "Hello"}]
+    share_gpt = [{"from": "Human", "value": "Hi"}, {"from": "GPT", "value": "Hello"}]
+    assert read("a.json", json.dumps([capitals, share_gpt])) == [CHAT] * 2
+    assert read("a.csv", table([["id", "messages"], [1, json.dumps(CHAT)]])) == [CHAT]
+    [[message]] = read("b.json", json.dumps([{"role": "Narrator", "content": "a\r\nb\ud83d"}]))
+    assert message == {"role": "Narrator", "content": "a\nb?"}
 
 
 def test_a_named_encoding():
@@ -101,6 +109,8 @@ def test_a_named_encoding():
         ("a.jsonl", LINES + '{"text": "cut', "line 4"),
         ("a.jsonl", '{"a": "x", "b": "y"}', "it has a, b"),
         ("a.jsonl", '{"text": 3}', "holds int"),
+        ("a.jsonl", LINES + '{"id": 3}', "Row 4 .* no field named text"),
+        ("a.jsonl", '[{"role": "user", "text": "Hi"}]', "no content; it has role, text"),
         ("a.json", "[" * 100_000, "nests too deeply"),
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "Copy it again"),
         ("a.csv", "a,b\n1,2\n", "dataset.column"),

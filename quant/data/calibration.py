@@ -1,15 +1,18 @@
 """The calibration windows that a run's settings ask for."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from quant.config import RunConfig
+from quant.config import DatasetConfig, RunConfig
 from quant.console import Fallbacks
 from quant.data import readers
+from quant.data.corpus import Corpus
 from quant.data.named import Unavailable, hub_corpus, named_corpus
 from quant.data.windows import check_tokens, packed_windows, paper_windows, window_length
 from quant.errors import Refusal
@@ -18,9 +21,12 @@ from quant.source.outline import Outline
 from quant.source.tokenizer import tokenizer_digest
 from quant.tensor_files import cached, tensor_digest
 
-LEAST_TOKENS, MOST_TOKENS = 32 * 1024, 128 * 2048  # the bounds of nsamples=auto
+# nsamples=auto takes so many tokens for each input of the widest layer, within these bounds.
 TOKENS_PER_INPUT = 20
-MAX_TOKENS = 2**27
+LEAST_TOKENS = 32 * 1024
+MOST_TOKENS = 128 * 2048
+
+MAX_TOKENS = 2**27  # that may be asked for
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,7 @@ class Calibration:
 
     @classmethod
     def of(cls, dataset: str, given: Tensor) -> "Calibration":
+        """The `given` windows, and none of the model's own."""
         return cls(dataset, tensor_digest(given), given, given[:0])
 
     @classmethod
@@ -40,7 +47,8 @@ class Calibration:
 
     def with_room(self, count: int) -> "Calibration":
         """With `count` more windows for the model to write."""
-        return replace(self, own=self.own.new_zeros(len(self.own) + count, self.own.shape[1]))
+        held, length = self.own.shape
+        return replace(self, own=self.own.new_zeros(held + count, length))
 
     @cached_property
     def windows(self) -> Tensor:
@@ -48,6 +56,7 @@ class Calibration:
 
     @property
     def record(self) -> dict[str, Any]:
+        """What results.json says of it."""
         asked = self.own if self.dataset == "self" else self.given
         return {
             "dataset": self.dataset,
@@ -66,7 +75,8 @@ def load_calibration(
     name = config.dataset.name
     if name == "auto" and config.dataset.path:
         name = "file"
-    if name in ("auto", "none") and config.method.rounding is None and config.bpw is None:
+    needs_text = config.method.rounding is not None or config.bpw is not None
+    if name in ("auto", "none") and not needs_text:
         return Calibration.empty()
     if name == "none":
         raise Refusal("dataset=none goes only with method=rtn at a fixed width. Name a dataset.")
@@ -86,53 +96,60 @@ def load_calibration(
 
 
 def _load(
-    name: str,
-    config: RunConfig,
-    source: Outline,
-    widest: int,
-    fallbacks: Fallbacks,
+    name: str, config: RunConfig, source: Outline, widest: int, fallbacks: Fallbacks
 ) -> Calibration:
-    dataset = config.dataset
-    path = readers.existing_file(str(dataset.path)) if name == "file" else None
-    if path and readers.holds_token_ids(path):
-        windows = readers.read_token_ids(path)
-        asked = zip((config.nsamples, config.seqlen), windows.shape, strict=True)
-        if any(setting not in ("auto", actual) for setting, actual in asked):
-            fallbacks.add("dataset", f"{path} is used as given: nsamples and seqlen do not apply.")
-        return Calibration.of(name, windows)
+    if name == "file":
+        path = readers.existing_file(str(config.dataset.path))
+        if readers.holds_token_ids(path):
+            return _as_given(path, config, fallbacks)
 
     length = window_length(config.seqlen, source, "seqlen")
     count = _window_count(config.nsamples, length, widest)
-    recipe = count, length, config.seed, tokenizer_digest(source.tokenizer)
+    recipe = [count, length, config.seed, tokenizer_digest(source.tokenizer)]
     if name == "self":
         none = torch.empty(0, length, dtype=torch.int64)
-        return Calibration(name, digest(name, recipe), none, none).with_room(count)
+        return Calibration(name, digest(name, recipe), given=none, own=none).with_room(count)
 
-    if path:
-        corpus = readers.file_corpus(path, dataset.column, dataset.encoding, fallbacks)
-    else:
-        corpus = hub_corpus(dataset) if name == "hub" else named_corpus(name, dataset.split)
-    draw = packed_windows if dataset.sampling == "pack" else paper_windows
+    corpus = _corpus(name, config.dataset, fallbacks)
+    draw = packed_windows if config.dataset.sampling == "pack" else paper_windows
     windows = cached(
         "tokens",
-        [corpus.digest, dataset.sampling, recipe],
+        [corpus.digest, config.dataset.sampling, recipe],
         lambda: draw(corpus, source.tokenizer, count, length, config.seed),
         fallbacks,
     )
-    if len(windows) < count:
-        found = (
-            f"{corpus.name} has text for {len(windows)} windows of {length:,} tokens, not {count}"
-        )
-        if config.nsamples != "auto" or not len(windows):
-            raise Refusal(f"Too little text: {found}. Add text, or lower nsamples or seqlen.")
-        fallbacks.add("dataset", f"{found}; calibrating on {windows.numel():,} tokens.")
+    found = len(windows)
+    if found < count:
+        lack = f"{corpus.name} has text for {found} windows of {length:,} tokens, not {count}"
+        if config.nsamples != "auto" or not found:
+            raise Refusal(f"Too little text: {lack}. Add text, or lower nsamples or seqlen.")
+        fallbacks.add("dataset", f"{lack}; calibrating on {windows.numel():,} tokens.")
     return Calibration.of(name, windows)
 
 
+def _as_given(path: Path, config: RunConfig, fallbacks: Fallbacks) -> Calibration:
+    windows = readers.read_token_ids(path)
+    count, length = windows.shape
+    if config.nsamples not in ("auto", count) or config.seqlen not in ("auto", length):
+        fallbacks.add("dataset", f"{path} is used as given: nsamples and seqlen do not apply.")
+    return Calibration.of("file", windows)
+
+
+def _corpus(name: str, dataset: DatasetConfig, fallbacks: Fallbacks) -> Corpus:
+    if name == "file":
+        path = readers.existing_file(str(dataset.path))
+        return readers.file_corpus(path, dataset.column, dataset.encoding, fallbacks)
+    if name == "hub":
+        return hub_corpus(dataset)
+    return named_corpus(name, dataset.split)
+
+
 def _window_count(wanted: int | str, length: int, widest: int) -> int:
+    """The setting `nsamples`, resolved and checked."""
     if isinstance(wanted, str):
         tokens = max(LEAST_TOKENS, TOKENS_PER_INPUT * widest)
-        return max(1, min(-(-tokens // length), MOST_TOKENS // length))
+        count = min(math.ceil(tokens / length), MOST_TOKENS // length)
+        return max(count, 1)
     if wanted * length > MAX_TOKENS:
         raise Refusal(f"nsamples × seqlen may be at most {MAX_TOKENS:,} tokens. Lower one.")
     return wanted

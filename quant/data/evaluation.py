@@ -1,5 +1,6 @@
 """The windows that a model is scored on, cut by the GPTQ paper's protocol."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,12 @@ from quant.data import readers
 from quant.data.corpus import Corpus
 from quant.data.named import CORPORA, Unavailable, named_corpus, python_manual
 from quant.data.windows import all_tokens, check_tokens, window_length
-from quant.errors import Refusal
+from quant.errors import Refusal, did_you_mean
 from quant.source.outline import Outline
 from quant.source.tokenizer import leading_tokens, tokenizer_digest
 from quant.tensor_files import cached
 
-AUTO_TOKENS = 32 * 1024
+AUTO_TOKENS = 32 * 1024  # what eval.windows=auto scores
 
 
 @dataclass(frozen=True)
@@ -40,36 +41,45 @@ def load_test_sets(config: EvalConfig, source: Outline, fallbacks: Fallbacks) ->
             fallbacks.add("eval", f"{error} Scoring on Python's manual (pydoc) instead.")
             name, test_set = _load("pydoc", config, source, fallbacks)
         check_tokens(test_set.windows, source, name)
-        sets[entry if name in sets else name] = test_set
+        if name in sets:
+            name = entry
+        sets[name] = test_set
     return sets
 
 
 def _load(
     entry: str, config: EvalConfig, source: Outline, fallbacks: Fallbacks
 ) -> tuple[str, TestSet]:
+    """The name and the windows of one entry of `eval.datasets`."""
     name, _, split = entry.partition(":")
-    name = "wikitext2" if name in ("auto", "wikitext") else name
+    if name in ("auto", "wikitext"):
+        name = "wikitext2"
     if spec := CORPORA.get(name):
         corpus = named_corpus(name, split or spec.scored_split)
-        cut = _cut(corpus, config, source, fallbacks, spec.scored_rows, spec.scored_windows)
-        return f"{name}:{split}" if split else name, cut
+        test_set = _cut(corpus, config, source, fallbacks, spec.scored_rows, spec.scored_windows)
+        return (f"{name}:{split}" if split else name), test_set
     if entry == "pydoc":
         return entry, _cut(python_manual(), config, source, fallbacks)
     if not Path(entry).expanduser().exists():
+        hint = did_you_mean(name, [*CORPORA, "pydoc"])
         raise Refusal(
             f"eval.datasets names {entry}, which is neither a file nor one of "
-            f"{', '.join(CORPORA)} and pydoc."
+            f"{', '.join(CORPORA)} and pydoc. {hint}".strip()
         )
     path = readers.existing_file(entry)
+    return path.stem, _from_file(path, config, source, fallbacks)
+
+
+def _from_file(path: Path, config: EvalConfig, source: Outline, fallbacks: Fallbacks) -> TestSet:
     if not readers.holds_token_ids(path):
         corpus = readers.file_corpus(path, config.column, config.encoding, fallbacks)
-        return path.stem, _cut(corpus, config, source, fallbacks)
+        return _cut(corpus, config, source, fallbacks)
     windows = readers.read_token_ids(path)
     if config.seqlen not in ("auto", windows.shape[1]):
         fallbacks.add("eval", f"{path} is used as given: eval.seqlen does not apply.")
     if isinstance(config.windows, int):
-        windows = _first(windows, config.windows, entry, fallbacks)
-    return path.stem, TestSet(windows, {"joined_by": None, "bos": "as given"})
+        windows = _first(windows, config.windows, str(path), fallbacks)
+    return TestSet(windows, {"joined_by": None, "bos": "as given"})
 
 
 def _cut(
@@ -81,7 +91,8 @@ def _cut(
     most_windows: int | None = None,
 ) -> TestSet:
     """Join the rows, tokenize once, cut disjoint windows from the start, and drop the tail."""
-    tokenizer, length = source.tokenizer, window_length(config.seqlen, source, "eval.seqlen")
+    tokenizer = source.tokenizer
+    length = window_length(config.seqlen, source, "eval.seqlen")
     key = [corpus.digest, rows, tokenizer_digest(tokenizer)]
     tokens = cached("tokens", key, lambda: all_tokens(corpus, tokenizer, rows), fallbacks)
     if len(tokens) < length:
@@ -89,9 +100,10 @@ def _cut(
             f"Too little text: {corpus.name} has {len(tokens):,} tokens, less than one window of "
             f"{length:,}. Add text, or lower eval.seqlen."
         )
-    windows = tokens[: len(tokens) // length * length].view(-1, length)[:most_windows]
+    count = len(tokens) // length
+    windows = tokens[: count * length].view(count, length)[:most_windows]
     if config.windows == "auto":
-        windows = windows[: -(-AUTO_TOKENS // length)]
+        windows = windows[: math.ceil(AUTO_TOKENS / length)]
     elif isinstance(config.windows, int):
         windows = _first(windows, config.windows, corpus.name, fallbacks)
     bos = "once, at the start" if leading_tokens(tokenizer) else "none"

@@ -23,13 +23,15 @@ class Unavailable(Refusal):
 
 @dataclass(frozen=True)
 class Named:
+    """Where a corpus is on the Hub, and how the GPTQ paper's code scores it."""
+
     repo: str
     files: dict[str, str]  # by split: one file each, so that a repository is never listed
     scored_split: str
     column: str = "text"
-    joiner: str = "\n\n"
+    joiner: str = "\n\n"  # this and the next are as in `Corpus`
     continuous: bool = True
-    scored_rows: int | None = None
+    scored_rows: int | None = None  # only the first so many rows and windows are scored
     scored_windows: int | None = None
     revision: str | None = None
 
@@ -65,12 +67,16 @@ CORPORA = {
 
 
 def in_mirror(*parts: str) -> Path | None:
+    """That file or folder under `$QUANT_DATA_DIR`, if it is there."""
     mirror = os.environ.get("QUANT_DATA_DIR")
-    path = Path(mirror, *parts).expanduser() if mirror else None
-    return path if path and path.exists() else None
+    if not mirror:
+        return None
+    path = Path(mirror, *parts).expanduser()
+    return path if path.exists() else None
 
 
 def named_corpus(name: str, split: str) -> Corpus:
+    """One of `CORPORA`. Its file is fetched now, and parsed only if its tokens are not cached."""
     spec = CORPORA[name]
     if split not in spec.files:
         raise Refusal(f"{name} has no split {split}. Choose from {', '.join(spec.files)}.")
@@ -98,13 +104,13 @@ def hub_corpus(config: DatasetConfig) -> Corpus:
     from datasets.exceptions import DatasetsError
 
     name = str(config.path)
-    folder = Path(name).expanduser() if Path(name).expanduser().is_dir() else in_mirror(name)
+    local = Path(name).expanduser()
+    folder = local if local.is_dir() else in_mirror(name)
+    location = str(folder or name)
     try:
         if folder is None:
             hub.probe_dataset(name)
-        stream = load_dataset(
-            str(folder or name), config.subset, split=config.split, streaming=True
-        )
+        stream = load_dataset(location, config.subset, split=config.split, streaming=True)
         rows = list(islice(stream, HUB_ROWS))
     except hub.HUB_ERRORS as error:
         raise Unavailable(f"Cannot get the dataset {name} ({hub.reason(error)}).") from error

@@ -1,5 +1,6 @@
 """Calibration text that the model writes itself: all of it, or more beside the user's."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -22,54 +23,69 @@ _SHARE_OF_PEAK = 0.3  # of the matrix product's speed that batched decoding is t
 
 
 def memory_needed(source: Outline) -> int:
-    """The whole model, and a batch's keys and values."""
-    weights = sum(parameter.numel() for parameter in source.skeleton.parameters())
+    """Bytes for the whole model, and for a batch's keys, values and logits."""
     config = source.skeleton.config.get_text_config()
     heads = getattr(config, "num_attention_heads", None) or 1
-    shared = (getattr(config, "num_key_value_heads", None) or heads) / heads
-    cache = 2 * len(source.block_names) * source.width * shared * DOCUMENT * BATCH
-    return int(weights + cache + 8 * BATCH * source.vocabulary) * source.runtime.dtype.itemsize
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    key_width = source.width * key_heads / heads
+    cache = 2 * len(source.block_names) * key_width * DOCUMENT * BATCH
+    logits = 8 * BATCH * source.vocabulary  # sampling makes several copies in float32
+    return int(_weight_count(source) + cache + logits) * source.runtime.dtype.itemsize
 
 
 def seconds_needed(source: Outline, tokens: int) -> float:
-    weights = sum(parameter.numel() for parameter in source.skeleton.parameters())
-    runtime = source.runtime
-    return 2 * weights * tokens / product_speed(runtime.device, runtime.dtype) / _SHARE_OF_PEAK
+    """An estimate: each token costs a multiplication and an addition for each weight."""
+    speed = _SHARE_OF_PEAK * product_speed(source.runtime.device, source.runtime.dtype)
+    return 2 * _weight_count(source) * tokens / speed
+
+
+def _weight_count(source: Outline) -> int:
+    return sum(parameter.numel() for parameter in source.skeleton.parameters())
 
 
 def obstacle(source: Outline, tokens: int, free_bytes: int) -> str | None:
     """Why the model cannot write that many tokens here, if it cannot."""
-    if (needed := memory_needed(source)) > free_bytes:
-        return (
-            f"needs the whole model in memory, {size(needed)}, and there is "
-            f"{size(max(free_bytes, 0))}"
-        )
+    needed = memory_needed(source)
+    if needed > free_bytes:
+        free = max(free_bytes, 0)
+        return f"needs the whole model in memory, {size(needed)}, and there is {size(free)}"
     minutes = seconds_needed(source, tokens) / 60
-    return f"would sample for about {minutes:.0f} minutes here" if minutes > MAX_MINUTES else None
+    if minutes > MAX_MINUTES:
+        return f"would sample for about {minutes:.0f} minutes here"
+    return None
 
 
 def self_sampled_windows(source: Source, given: Tensor, count: int, seed: int) -> Tensor:
     """Windows [count, length] of text sampled at temperature 1.
 
-    Documents open with a few tokens from `given` [windows, length], if it has any.
+    Documents open with a few tokens from `given` [windows, length]. If it has no windows they
+    open with BOS or EOS alone, which is no part of the document.
     """
-    tokenizer, model, length = source.tokenizer, source.whole(fast=True), given.shape[1]
-    start = separator(tokenizer)[-1] if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-    lead = torch.tensor(leading_tokens(tokenizer) if len(given) else [start], dtype=torch.int64)
-    longest = min(DOCUMENT, max(length, 4), (source.context or DOCUMENT) - 1)
-    snippets = given.flatten().unfold(0, min(PROMPT, longest // 2, given.numel()), 1)
-    steps = longest - snippets.shape[1]
-    batch = min(BATCH, -(-count * length // longest))
+    tokenizer = source.tokenizer
+    model = source.whole(fast=True)
+    length = given.shape[1]
+    if len(given):
+        lead = torch.tensor(leading_tokens(tokenizer), dtype=torch.int64)
+    elif tokenizer.bos_token_id is None:
+        lead = torch.tensor(separator(tokenizer)[-1:])
+    else:
+        lead = torch.tensor([tokenizer.bos_token_id])
+    document_length = min(DOCUMENT, max(length, 4), (source.context or DOCUMENT) - 1)
+    opening_length = min(PROMPT, document_length // 2, given.numel())
+    openings = given.flatten().unfold(0, opening_length, 1)  # every run of that many tokens
+    steps = document_length - opening_length
+    batch = min(BATCH, math.ceil(count * length / document_length))
     generator = torch.Generator().manual_seed(seed)
 
     def documents() -> Iterator[list[int]]:
         while True:
-            drawn = snippets[torch.randint(len(snippets), (batch,), generator=generator)]
+            drawn = openings[torch.randint(len(openings), (batch,), generator=generator)]
             prompts = torch.cat([lead.expand(batch, -1), drawn], dim=1)
-            turn = int(torch.randint(2**62, (), generator=generator))
-            tokens = decode(model, prompts, steps, temperature=1.0, seed=turn)
+            batch_seed = int(torch.randint(2**62, (), generator=generator))
+            tokens = decode(model, prompts, steps, temperature=1.0, seed=batch_seed)
             written = torch.stack(list(progress(tokens, "Sampling text", steps)), dim=1).cpu()
-            yield from torch.cat([prompts if len(given) else drawn, written], dim=1).tolist()
+            kept = prompts if len(given) else drawn
+            yield from torch.cat([kept, written], dim=1).tolist()
 
     try:
         return pack(documents(), tokenizer, count, length)

@@ -1,7 +1,7 @@
 """Seeded windows of tokens from a corpus."""
 
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from quant.source.tokenizer import Tokenizer, encode, leading_tokens, separator
 
 POOL = 4  # windows are drawn from this many times their tokens, so that no document dominates
 PIECE = 50_000  # characters: longer texts are cut up, so that only what is drawn is tokenized
+AUTO_LENGTH = 2048  # tokens in a window, unless the model's context is less
 
 
 def packed_windows(
@@ -21,27 +22,38 @@ def packed_windows(
     """Up to `count` disjoint windows [count, length] of shuffled documents, joined by EOS."""
     rng = random.Random(seed)
     encoded = (encode_document(tokenizer, piece) for piece in _shuffled(corpus, rng))
-    windows = pack(encoded, tokenizer, POOL * count, length)
-    return windows[rng.sample(range(len(windows)), min(count, len(windows)))]
+    pool = pack(encoded, tokenizer, POOL * count, length)
+    drawn = rng.sample(range(len(pool)), min(count, len(pool)))
+    return pool[drawn]
 
 
 def pack(documents: Iterable[list[int]], tokenizer: Tokenizer, count: int, length: int) -> Tensor:
     """Join documents and cut up to `count` windows, each with BOS if the tokenizer uses one."""
-    lead, end = leading_tokens(tokenizer), separator(tokenizer)
-    body = length - len(lead)
+    bos = leading_tokens(tokenizer)
+    eos = separator(tokenizer)
+    body = length - len(bos)
     stream: list[int] = []
     for ids in documents:
-        stream += ids if stream or ids[: len(lead)] != lead else ids[len(lead) :]
-        stream += [] if stream[-len(end) :] == end else end
+        if not stream and ids[: len(bos)] == bos:  # the first window's own BOS stands for it
+            ids = ids[len(bos) :]
+        stream += ids
+        if stream[-len(eos) :] != eos:  # a chat's template may have ended it
+            stream += eos
         if len(stream) >= count * body:
             break
-    starts = range(0, min(count, len(stream) // body) * body, body)
-    rows = [lead + stream[start : start + body] for start in starts]
-    return torch.tensor(rows, dtype=torch.int64).view(len(rows), length)
+    count = min(count, len(stream) // body)
+    rows = [bos + stream[index * body : (index + 1) * body] for index in range(count)]
+    return torch.tensor(rows, dtype=torch.int64).view(count, length)
+
+
+def _documents(corpus: Corpus) -> Sequence[Document]:
+    """A corpus whose rows are the lines of one text is one document."""
+    return [corpus.text()] if corpus.continuous else corpus.documents()
 
 
 def _shuffled(corpus: Corpus, rng: random.Random) -> Iterator[Document]:
-    documents = [corpus.text()] if corpus.continuous else corpus.documents()
+    """The documents in random order, and each long text as its pieces in random order."""
+    documents = _documents(corpus)
     for index in rng.sample(range(len(documents)), len(documents)):
         document = documents[index]
         if isinstance(document, str):
@@ -52,6 +64,7 @@ def _shuffled(corpus: Corpus, rng: random.Random) -> Iterator[Document]:
 
 
 def _pieces(text: str) -> Iterator[str]:
+    """`text` in pieces of one to two times `PIECE`, cut at a line end where there is one."""
     start = 0
     while start < len(text):
         line_end = text.find("\n", start + PIECE, start + 2 * PIECE)
@@ -65,9 +78,9 @@ def paper_windows(
 ) -> Tensor:
     """Windows [count, length] by the GPTQ paper's draws: each lies inside one document."""
     rng = random.Random(seed)
-    documents = [corpus.text()] if corpus.continuous else corpus.documents()
-    long: dict[int, list[int]] = {}
-    short: set[int] = set()
+    documents = _documents(corpus)
+    long: dict[int, list[int]] = {}  # the tokens of the documents that fill a window, by number
+    short: set[int] = set()  # the numbers of those that do not
     rows: list[list[int]] = []
     while len(rows) < count:
         if len(short) == len(documents):
@@ -93,13 +106,14 @@ def all_tokens(corpus: Corpus, tokenizer: Tokenizer, rows: int | None) -> Tensor
     documents = corpus.documents()[:rows]
     if all(isinstance(document, str) for document in documents):
         return torch.tensor(encode(tokenizer, corpus.text(rows)), dtype=torch.int64)
-    return torch.tensor([token for row in documents for token in encode_document(tokenizer, row)])
+    tokens = [token for document in documents for token in encode_document(tokenizer, document)]
+    return torch.tensor(tokens, dtype=torch.int64)
 
 
 def window_length(wanted: int | str, source: Outline, key: str) -> int:
     """The setting `key`, resolved and checked against the model's context."""
     if isinstance(wanted, str):
-        return min(2048, source.context or 2048)
+        return min(AUTO_LENGTH, source.context or AUTO_LENGTH)
     if source.context and wanted > source.context:
         raise Refusal(
             f"{key}={wanted} is more than the model's context. Use at most {source.context}."
