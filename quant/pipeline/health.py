@@ -7,72 +7,79 @@ import torch
 
 from quant.devices import Runtime
 from quant.source.model import Source
-from quant.summary import POOR
+from quant.summary import is_poor
 from quant_eval.diagnosis import relative_error
-from quant_kernels import PackedLinear, dense
+from quant_kernels import PackedLinear, PackedWeight, dense
 
 _BATCHES = (1, 9, 70)  # one for each path of the kernels
 _TOLERANCE = 0.04  # they may round activations to int8 or to bfloat16
 
 
-def is_poor(score: dict[str, Any]) -> bool:
-    """A KL of log 2 is what doubles a perplexity, on text that the reference itself would write."""
-    return score["kl"] > math.log(POOR) or score["perplexity"] > POOR * score["float_perplexity"]
+def assess(model: Source, scores: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """`verdict` is healthy, poor, broken, or unmeasured if no text was scored. `detail` says why.
+
+    `scores` are by dataset. In those read back from JSON, a figure that is not finite is None.
+    """
+    if fault := kernel_fault(model, model.runtime):
+        _, evidence = fault
+        return {"verdict": "broken", "detail": evidence}
+
+    compared = {name: score for name, score in scores.items() if _has_baseline(score)}
+    if not compared:
+        detail = "The file loads and its kernels agree, but no text was scored."
+        return {"verdict": "unmeasured", "detail": detail}
+    for name, score in compared.items():
+        if score["perplexity"] is None or math.isnan(score["perplexity"]):
+            detail = f"On {name} its logits are NaN, and the float model's are not."
+            return {"verdict": "broken", "detail": detail}
+
+    def kl(name: str) -> float:
+        return math.inf if compared[name]["kl"] is None else compared[name]["kl"]
+
+    poor = [name for name, score in compared.items() if is_poor(score)]
+    worst = max(poor or compared, key=kl)
+    ratio = compared[worst]["perplexity"] / compared[worst]["float_perplexity"]
+    detail = f"On {worst}, {ratio:,.2f} times the float perplexity, and a KL of {kl(worst):.3f}."
+    return {"verdict": "poor" if poor else "healthy", "detail": detail}
+
+
+def _has_baseline(score: dict[str, Any]) -> bool:
+    baseline = score.get("float_perplexity")
+    return baseline is not None and math.isfinite(baseline)
 
 
 def kernel_fault(model: Source, runtime: Runtime) -> tuple[str, str] | None:
     """The first matrix on which the back end disagrees with plain torch, and the evidence.
 
-    One matrix of each shape and size is tried.
+    One matrix of each shape and scheme is tried.
     """
-    if model.packed is None or runtime.backend.name == "reference":
+    packed = model.packed
+    backend = runtime.backend.name
+    if packed is None or backend == "reference":
         return None
-    generator, kinds = torch.Generator().manual_seed(0), dict[Any, str]()
-    for name in (name for name in model.block_shapes if name in model.packed.names):
-        kinds.setdefault((model.shapes[name], model.packed.schemes[name]), name)
-    for name in kinds.values():
-        weight = model.packed.read([name])[name]
-        layer = PackedLinear(weight, backend=runtime.backend.name).to(runtime.device)
-        x = torch.randn(max(_BATCHES), weight.inputs, generator=generator).to(runtime.dtype)
-        expected = torch.cat(
-            [dense.linear(x.float(), run.dequantize()) for run in weight.row_runs()], 1
-        )
-        for batch in _BATCHES:
-            error = relative_error(
-                layer(x[:batch].to(runtime.device)).float().cpu(), expected[:batch]
-            )
-            if not error <= _TOLERANCE:
-                backend = runtime.backend.name
+    first_of_kind: dict[Any, str] = {}
+    for name, shape in model.block_shapes.items():
+        if name in packed.names:
+            first_of_kind.setdefault((shape, packed.schemes[name]), name)
+    generator = torch.Generator().manual_seed(0)
+    for name in first_of_kind.values():
+        errors = _kernel_errors(packed.read([name])[name], runtime, generator)
+        for batch, error in errors.items():
+            if math.isnan(error) or error > _TOLERANCE:
                 return name, f"At batch {batch}, the {backend} kernel is {error:.0%} off on {name}."
     return None
 
 
-def assess(model: Source, scores: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """`verdict` is healthy, poor, broken, or unmeasured if no text was scored."""
-    compared = {
-        k: v for k, v in scores.items() if math.isfinite(v.get("float_perplexity") or math.nan)
-    }
-    failed = [
-        k for k, v in compared.items() if v["perplexity"] is None or math.isnan(v["perplexity"])
-    ]
-    if fault := kernel_fault(model, model.runtime):
-        verdict, detail = "broken", fault[1]
-    elif failed:
-        verdict, detail = (
-            "broken",
-            f"On {failed[0]} its logits are NaN, and the float model's are not.",
-        )
-    elif not compared:
-        verdict, detail = (
-            "unmeasured",
-            "The file loads and its kernels agree, but no text was scored.",
-        )
-    else:
-        name = max(compared, key=lambda name: compared[name]["kl"])
-        ratio = compared[name]["perplexity"] / compared[name]["float_perplexity"]
-        verdict = "poor" if any(map(is_poor, compared.values())) else "healthy"
-        detail = (
-            f"On {name}, {ratio:,.2f} times the float perplexity, and a KL of "
-            f"{compared[name]['kl']:.3f}."
-        )
-    return {"verdict": verdict, "detail": detail}
+def _kernel_errors(
+    weight: PackedWeight, runtime: Runtime, generator: torch.Generator
+) -> dict[int, float]:
+    """By batch size, the relative error of the back end's product with random inputs."""
+    layer = PackedLinear(weight, backend=runtime.backend.name).to(runtime.device)
+    x = torch.randn(max(_BATCHES), weight.inputs, generator=generator).to(runtime.dtype)
+    pieces = [dense.linear(x.float(), rows.dequantize()) for rows in weight.row_runs()]
+    expected = torch.cat(pieces, dim=1)
+    errors = {}
+    for batch in _BATCHES:
+        found = layer(x[:batch].to(runtime.device))
+        errors[batch] = relative_error(found.float().cpu(), expected[:batch])
+    return errors

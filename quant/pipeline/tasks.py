@@ -1,6 +1,7 @@
-"""`eval.tasks`: checked before the work, and scored on the packed model and on the float one."""
+"""`eval.tasks`: loaded before the work, and scored on the packed model and on the float one."""
 
 import importlib.util
+from functools import lru_cache
 from typing import Any
 
 from quant import hub
@@ -14,33 +15,11 @@ from quant.source.model import Source
 from quant_eval import tasks
 
 
-def prepare_tasks(settings: EvalConfig) -> list[Any]:
-    if not settings.tasks:
-        return []
-    if importlib.util.find_spec("lm_eval") is None:
-        raise Refusal(
-            "eval.tasks needs lm-evaluation-harness. Install it with `pip install lm-eval`."
-        )
-    from datasets.exceptions import DatasetsError
-
-    try:
-        return tasks.load_tasks(settings.tasks, _find_data)
-    except KeyError as error:
-        raise Refusal(f"There is no task {error}. `lm-eval ls tasks` lists them.") from None
-    except (DatasetsError, ValueError, RuntimeError, *hub.HUB_ERRORS) as error:
-        raise Refusal(
-            f"Cannot get the data of {', '.join(settings.tasks)} ({first_line(error)}). "
-            "Put it under "
-            "$QUANT_DATA_DIR, or leave eval.tasks unset."
-        ) from error
-
-
-def _find_data(name: str) -> str:
-    if folder := in_mirror(name):
-        return str(folder)
-    if name.count("/") == 1 and not name.startswith((".", "/")):
-        hub.probe_dataset(name)
-    return name
+def prepare_tasks(settings: EvalConfig) -> None:
+    """Load the tasks and their data, or refuse. `task_scores` then uses what was loaded."""
+    _loaded.cache_clear()  # a task's file or data may have changed since an earlier run
+    if settings.tasks:
+        _loaded(tuple(settings.tasks))
 
 
 def task_scores(
@@ -50,18 +29,50 @@ def task_scores(
     config: CommonConfig,
     fallbacks: Fallbacks,
 ) -> dict[str, dict[str, Any]]:
-    """The reference's metrics have `float_` in front."""
-    prepared, scores = prepare_tasks(settings), dict[str, dict[str, Any]]()
-    for prefix, source in {"": model, "float_": reference}.items() if prepared else ():
+    """Each task's metrics, by its name. The reference's have `float_` in front."""
+    if not settings.tasks:
+        return {}
+    loaded = _loaded(tuple(settings.tasks))
+    scores: dict[str, dict[str, Any]] = {}
+    for prefix, source in (("", model), ("float_", reference)):
+        if source is None:
+            continue
         release()
-        if source and not Budget.measure(config, source.runtime).hold(needs.whole(source), 1):
-            fallbacks.add(
-                "tasks", f"Tasks need a whole model in memory, so {source.folder} has none."
-            )
-        elif source:
-            found = tasks.score_tasks(
-                source.whole(), source.tokenizer, prepared, settings.task_limit
-            )
-            for name, metrics in found.items():
-                scores.setdefault(name, {}).update({prefix + k: v for k, v in metrics.items()})
+        if not Budget.measure(config, source.runtime).hold(needs.whole(source), 1):
+            note = f"Tasks need a whole model in memory, so {source.folder} has no task scores."
+            fallbacks.add("tasks", note)
+            continue
+        found = tasks.score_tasks(source.whole(), source.tokenizer, loaded, settings.task_limit)
+        for name, metrics in found.items():
+            prefixed = {prefix + key: value for key, value in metrics.items()}
+            scores.setdefault(name, {}).update(prefixed)
     return scores
+
+
+@lru_cache(maxsize=1)
+def _loaded(names: tuple[str, ...]) -> list[Any]:
+    if importlib.util.find_spec("lm_eval") is None:
+        raise Refusal(
+            "eval.tasks needs lm-evaluation-harness. Install it with `pip install lm-eval`."
+        )
+    from datasets.exceptions import DatasetsError
+
+    try:
+        return tasks.load_tasks(names, _find_data)
+    except tasks.UnknownTask as error:
+        raise Refusal(f"There is no task {error}. `lm-eval ls tasks` lists them.") from None
+    except (DatasetsError, KeyError, ValueError, RuntimeError, *hub.HUB_ERRORS) as error:
+        raise Refusal(
+            f"Cannot get the data of {', '.join(names)} ({first_line(error)}). "
+            "Put it under $QUANT_DATA_DIR, or leave eval.tasks unset."
+        ) from error
+
+
+def _find_data(name: str) -> str:
+    """Where a task's dataset is: in the mirror, or else where the task says."""
+    if folder := in_mirror(name):
+        return str(folder)
+    is_hub_id = name.count("/") == 1 and not name.startswith((".", "/"))
+    if is_hub_id:
+        hub.probe_dataset(name)
+    return name

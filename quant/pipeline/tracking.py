@@ -20,62 +20,79 @@ _FIGURES = ("eval", "tasks", "health", "bits_per_weight", "peak_memory_bytes", "
 
 
 class Tracker:
+    """Does nothing unless `wandb.mode` is set. Of several processes, only the first logs."""
+
     def __init__(self, config: RunConfig, journal: Journal, fallbacks: Fallbacks) -> None:
-        self._fallbacks, self._layers, self._blocks = fallbacks, 0, 0
+        self._fallbacks = fallbacks
+        self._layers_seen = 0
+        self._blocks_seen = 0
+        self._has_failed = False
         self._run: Any = None
-        if config.wandb.mode == "disabled" or team.rank() != 0:
-            return
-        # The same folder has the same id, so that a resumed run goes on. An agent gives its own.
-        own_id = (
-            os.environ.get("WANDB_RUN_ID") or digest(journal.identity, journal.out.resolve())[:16]
-        )
-        with self._guarded() as wandb:
-            self._run = wandb.init(
-                **config.wandb.model_dump() | {"group": config.wandb.group or sweep_name()},
-                id=own_id,
-                resume="allow" if config.wandb.mode == "online" else None,
-                name=journal.out.name,
-                dir=journal.out,
-                config=config.model_dump(by_alias=True),
-                reinit="create_new",
-                settings=wandb.Settings(console="off", init_timeout=30),
-            )
-            for kind in ("layer", "block"):
-                self._run.define_metric(f"{kind}/*", step_metric=f"{kind}/index")
-
-    @contextmanager
-    def _guarded(self) -> Iterator[Any]:
-        try:
-            import wandb
-
-            yield wandb
-        except Exception as error:  # noqa: BLE001 (no fault of the logger's may cost a run)
-            self._run = None
-            self._fallbacks.add("wandb", f"wandb failed, and is off: {first_line(error)}.")
+        if config.wandb.mode != "disabled" and team.rank() == 0:
+            with self._guarded():
+                self._start(config, journal)
 
     def block(self, record: dict[str, Any], was_done: bool) -> None:
-        """A block that `was_done` before a resume has been logged, and only counts."""
-        if self._run and not was_done and record["layers"]:
+        """Log a finished block. One that `was_done` before a resume is only counted."""
+        if self._is_on and not was_done and record["layers"]:
             with self._guarded():
-                for index, layer in enumerate(record["layers"], self._layers):
-                    self._run.log({f"layer/{k}": v for k, v in (layer | {"index": index}).items()})
-                cost = {
-                    "index": self._blocks,
-                    "seconds": record["seconds"],
-                    "memory_bytes": resident_bytes(),
-                }
-                self._run.log({f"block/{key}": value for key, value in cost.items()})
-        self._layers, self._blocks = self._layers + len(record["layers"]), self._blocks + 1
+                for index, layer in enumerate(record["layers"], self._layers_seen):
+                    self._log("layer", layer | {"index": index})
+                cost = {"seconds": record["seconds"], "memory_bytes": resident_bytes()}
+                self._log("block", cost | {"index": self._blocks_seen})
+        self._layers_seen += len(record["layers"])
+        self._blocks_seen += 1
 
     def results(self, results: dict[str, Any]) -> None:
-        if self._run:
-            with self._guarded() as wandb:
-                rows = [[sample.get(key) for key in _SAMPLE_KEYS] for sample in results["samples"]]
-                figures = flatten({key: results[key] for key in _FIGURES}, separator="/")
-                plain = {key: value for key, value in figures if not isinstance(value, list | dict)}
-                self._run.log(plain | {"samples": wandb.Table(list(_SAMPLE_KEYS), rows)})
+        """Log the final figures, and the samples as a table."""
+        if not self._is_on:
+            return
+        with self._guarded():
+            import wandb
+
+            figures = flatten({key: results[key] for key in _FIGURES}, separator="/")
+            scalars = {key: value for key, value in figures if not isinstance(value, list | dict)}
+            rows = [[sample.get(key) for key in _SAMPLE_KEYS] for sample in results["samples"]]
+            self._run.log(scalars | {"samples": wandb.Table(list(_SAMPLE_KEYS), rows)})
 
     def close(self) -> None:
-        if self._run:
+        """Finish wandb's run, even after a failure: a sweep's later jobs share this process."""
+        if self._run is not None:
             with self._guarded():
                 self._run.finish()
+
+    @property
+    def _is_on(self) -> bool:
+        return self._run is not None and not self._has_failed
+
+    def _start(self, config: RunConfig, journal: Journal) -> None:
+        import wandb
+
+        # The same folder has the same id, so that a resumed run goes on. An agent gives its own.
+        own_id = digest(journal.identity, journal.out.resolve())[:16]
+        self._run = wandb.init(
+            mode=config.wandb.mode,
+            project=config.wandb.project,
+            entity=config.wandb.entity,
+            group=config.wandb.group or sweep_name(),
+            id=os.environ.get("WANDB_RUN_ID") or own_id,
+            resume="allow" if config.wandb.mode == "online" else None,
+            name=journal.out.name,
+            dir=journal.out,
+            config=config.model_dump(by_alias=True),
+            reinit="create_new",
+            settings=wandb.Settings(console="off", init_timeout=30),
+        )
+        for section in ("layer", "block"):
+            self._run.define_metric(f"{section}/*", step_metric=f"{section}/index")
+
+    def _log(self, section: str, values: dict[str, Any]) -> None:
+        self._run.log({f"{section}/{key}": value for key, value in values.items()})
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001 (no fault of the logger's may cost a run)
+            self._has_failed = True
+            self._fallbacks.add("wandb", f"wandb failed, and is off: {first_line(error)}.")
