@@ -30,10 +30,10 @@ def _describe(results: Results) -> str:
 
     lines = []
     for name, rows in groupby(results["rows"], lambda row: row["dataset"]):
-        table = runs.cells(list(rows))
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines += [name, *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table), ""]
-    return printable("\n".join([*lines, page.LEGEND, *(f"Wrote {f}" for f in results["files"])]))
+        lines += [name, runs.as_text(list(rows)), ""]
+    lines.append(page.LEGEND)
+    lines += [f"Wrote {file}" for file in results["files"]]
+    return printable("\n".join(lines))
 
 
 COMMAND = Command("report", __doc__, ReportConfig, _work, _describe)

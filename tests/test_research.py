@@ -10,6 +10,7 @@ import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -17,13 +18,15 @@ from omegaconf import OmegaConf
 
 import quant
 import tiny
-from quant import report, sweeps
+from quant import report, summary, sweeps
 from quant import run as run_command
 from quant.config import RunConfig
+from quant.console import Fallbacks
 from quant.overrides import compose
-from quant.pipeline import job, walk
-from quant_eval import uncertainty
+from quant.pipeline import job, tracking, walk
+from quant_eval import plots, runs, tasks, uncertainty
 from quant_eval.generation import repetition
+from quant_eval.page import to_csv
 
 ROOT = Path(__file__).parent.parent
 SCORED = {"eval.datasets": ["pydoc"], "eval.windows": 6, "eval.seqlen": 32}
@@ -56,12 +59,12 @@ def test_a_sweep_shares_its_work_and_is_reported(command, small, monkeypatch):
     assert code == 0 and "left out" in err and "wbits=4 *" in out
     two, four = csv.DictReader(Path("sweep/report.csv").read_text().splitlines())
     assert (two["setting"], two["seeds"], two["baseline"]) == ("wbits=2", "2", "wbits=4")
-    runs = [json.loads(path.read_text()) for path in Path("sweep").glob("*-*/results.json")]
-    a, b = (run["eval"]["pydoc"]["kl"] for run in runs if run["config"]["wbits"] == 2)
+    found = [json.loads(path.read_text()) for path in Path("sweep").glob("*-*/results.json")]
+    a, b = (run["eval"]["pydoc"]["kl"] for run in found if run["config"]["wbits"] == 2)
     assert float(two["kl_margin"]) == pytest.approx(12.706 * abs(a - b) / 2)
-    assert float(two["ratio"]) == pytest.approx(
-        float(two["perplexity"]) / float(four["perplexity"]), rel=0.01
-    )
+    ratio = float(two["perplexity"]) / float(four["perplexity"])
+    assert float(two["ratio"]) == pytest.approx(ratio, rel=0.01)
+    assert b"/Type3" not in Path("sweep/quality-pydoc.pdf").read_bytes()
     page = Path("sweep/report.html").read_text(encoding="utf-8")
     assert "<script" not in page and "&lt;script&gt;alert(1)&lt;/script&gt; $x^$ {{ 7*7 }}" in page
     assert page.count("data:image/png") == 2 and "http:" not in page and "https:" not in page
@@ -69,9 +72,50 @@ def test_a_sweep_shares_its_work_and_is_reported(command, small, monkeypatch):
     assert "no finished run" in command(report, "runs=nowhere")[2]
 
 
-def test_a_spreadsheet_gets_text_and_not_formulas():
-    from quant_eval.page import to_csv
+def test_jobs_that_differ_only_in_their_evaluation_keep_their_scores(command, small):
+    arguments = "-m", *small, "method=rtn", "eval.prompts=null", "eval.seqlen=16,32"
+    assert command(run_command, *arguments)[0] == 0
+    settings = quant.load_runs("sweep")
+    assert sorted(each.scores("pydoc")[0]["seqlen"] for each in settings) == [16, 32]
 
+
+def made_up_run(method, seed, perplexity):
+    return {
+        "identity": [method, seed],
+        "config": {"method": {"name": method}, "seed": seed, "eval": {}},
+        "bits_per_weight": 3.15,
+        "eval": {"text": {"perplexity": perplexity, "kl": 0.1, "fingerprint": "a"}},
+    }
+
+
+def test_the_same_weights_on_the_same_tokens_are_one_seed():
+    first, again = made_up_run("plus", 0, 20.0), made_up_run("plus", 0, 20.0)
+    again["config"]["eval"] = {"prompts": ["another"]}
+    [setting] = runs.group([first, again])
+    assert len(setting.runs) == 1
+
+
+def test_settings_of_one_size_get_a_row_each_with_their_seeds():
+    found = [made_up_run(name, seed, 20.0 + seed) for name in ("mine", "plus") for seed in (0, 1)]
+    axes, _ = plots.plot_quality(runs.group(found), "text").axes
+    assert [tick.get_text() for tick in axes.get_yticklabels()] == ["method=mine", "method=plus"]
+    seeds = [line.get_xydata().tolist() for line in axes.lines if line.get_label() == "one seed"]
+    assert seeds == [[[20, 0], [21, 0]], [[20, 1], [21, 1]]]
+
+
+@pytest.mark.parametrize(
+    ("perplexity", "kl", "is_poor"),
+    [(19.0, 0.6, False), (21.0, 0.6, True), (19.0, 0.7, True), (19.0, None, True)],
+)
+def test_a_model_is_poor_by_either_measure(perplexity, kl, is_poor):
+    score = {"perplexity": perplexity, "float_perplexity": 10.0, "kl": kl}
+    score |= {"top1_agreement": 0.5, "windows": 1, "seqlen": 8}
+    results = {"eval": {"text": score}, "samples": [], "tasks": {}, "fallbacks": []}
+    results |= {"backend": "cpu", "backend_detail": "portable"}
+    assert ("is poor" in summary.describe_scores(results)) == is_poor
+
+
+def test_a_spreadsheet_gets_text_and_not_formulas():
     assert to_csv([{"setting": "=cmd()", "kl": -1.0}]).splitlines()[1] == "'=cmd(),-1.0"
 
 
@@ -91,8 +135,7 @@ def test_other_launchers_go_on_after_a_failed_job(small, launcher):
 
 def test_jobs_side_by_side_take_different_gpus(monkeypatch):
     hydra = OmegaConf.create({"launcher": {"_target_": "joblib"}})
-    monkeypatch.setattr(sweeps, "in_sweep", lambda: True)
-    monkeypatch.setattr(sweeps.HydraConfig, "get", lambda: hydra)
+    monkeypatch.setattr(sweeps, "_sweep", lambda: hydra)
     with sweeps.own_gpu("auto", 2) as first, sweeps.own_gpu("auto", 2) as second:
         assert (first, second) == ("cuda:0", "cuda:1")
     with sweeps.own_gpu("cuda", 2) as again, sweeps.own_gpu("cpu", 2) as named:
@@ -112,59 +155,69 @@ def test_standard_errors_and_scored_samples(run, llama):
     score, [sample] = results["eval"]["pydoc"], results["samples"]
     losses = torch.tensor(score["window_losses"])
     assert score["perplexity"] == pytest.approx(float(losses.mean().exp()))
-    assert score["perplexity_stderr"] == pytest.approx(
-        score["perplexity"] * float(losses.std()) / 6**0.5, rel=1e-4
-    )
+    error = score["perplexity"] * float(losses.std()) / 6**0.5
+    assert score["perplexity_stderr"] == pytest.approx(error, rel=1e-4)
     ids = tiny.tokenizer()("the cat", return_tensors="pt").input_ids
-    theirs = tiny.model("llama").generate(ids, max_new_tokens=12, do_sample=False)[
-        0, ids.shape[1] :
-    ]
+    [whole] = tiny.model("llama").generate(ids, max_new_tokens=12, do_sample=False)
+    theirs = whole[ids.shape[1] :].tolist()
     same = sample["first_difference"]
-    assert (
-        theirs[:same].tolist() == sample["token_ids"][:same]
-        and theirs[same] != sample["token_ids"][same]
-    )
+    assert theirs[:same] == sample["token_ids"][:same]
+    assert theirs[same] != sample["token_ids"][same]
     assert repetition([1, 2, 3, 1, 2, 3]) == 0.25
 
 
 def test_pairing_resolves_what_standard_errors_cannot():
     hard = (3 * torch.rand(30)).tolist()
-    ours, theirs = (
-        {
-            "fingerprint": "a",
-            "window_losses": [x + gap + 0.001 * math.sin(99 * x * gap) for x in hard],
-        }
-        for gap in (0.02, 0.01)
-    )
+
+    def score(gap):
+        losses = [loss + gap + 0.001 * math.sin(99 * loss * gap) for loss in hard]
+        return {"fingerprint": "a", "window_losses": losses}
+
+    ours, theirs = score(0.02), score(0.01)
     _, low, high = uncertainty.paired_ratio([ours], [theirs])
     assert 1.009 < low < high < 1.011 < 1 + uncertainty.standard_error(hard)
     assert uncertainty.paired_ratio([ours], [theirs | {"fingerprint": "b"}]) is None
-    assert uncertainty.margin(hard) / uncertainty.standard_error(hard) == pytest.approx(
-        2.045, abs=0.001
-    )
+    student = uncertainty.margin(hard) / uncertainty.standard_error(hard)
+    assert student == pytest.approx(2.045, abs=0.001)
 
 
 def wandb_records(file):
     """The client's log: LevelDB's blocks of 32 KiB, which hold its protobuf records in pieces."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    data, at, pieces = file.read_bytes(), 7, b""
-    while at + 7 <= len(data):
-        length, kind = struct.unpack_from("<HB", data, at + 4)
-        pieces, at = pieces + data[at + 7 : at + 7 + length], at + 7 + length
-        at += -at % 2**15 if -at % 2**15 < 7 else 0
-        if kind in (1, 4):
+    header = 7  # bytes, before the file and before each piece: a checksum, a length and a kind
+    data = file.read_bytes()
+    position = header
+    pieces = b""
+    while position + header <= len(data):
+        length, kind = struct.unpack_from("<HB", data, position + 4)
+        position += header
+        pieces += data[position : position + length]
+        position += length
+        left_in_block = -position % 2**15
+        if left_in_block < header:
+            position += left_in_block
+        if kind in (1, 4):  # a whole record, or the last piece of one
             yield Record.FromString(pieces)
             pieces = b""
+
+
+def logged_values(record):
+    items = record.history.item
+    return {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in items}
 
 
 def test_wandb_gets_everything_and_a_resumed_run_goes_on(run, monkeypatch):
     settings = {"wandb": {"mode": "offline", "group": "g"}, "eval.prompts": ["a"], **SCORED}
     work = walk._work
+
+    def fail_after_one_block(plan, index, *rest):
+        if index:
+            raise ZeroDivisionError
+        return work(plan, index, *rest)
+
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(
-            walk, "_work", lambda plan, index, *rest: 1 / 0 if index else work(plan, index, *rest)
-        )
+        patch.setattr(walk, "_work", fail_after_one_block)
         run(**settings)
     [first] = Path("out/wandb").glob("offline-run-*/*.wandb")
     records = list(wandb_records(first))
@@ -174,19 +227,11 @@ def test_wandb_gets_everything_and_a_resumed_run_goes_on(run, monkeypatch):
     starts = [record.run for record in records if record.HasField("run")]
     assert len({start.run_id for start in starts}) == 1 and starts[0].run_group == "g"
     assert {item.key: item.value_json for item in starts[0].config.update}["wbits"] == "4"
-    rows = [
-        {
-            item.key or "/".join(item.nested_key): json.loads(item.value_json)
-            for item in record.history.item
-        }
-        for record in records
-    ]
-    layers = [
-        (r["layer/index"], r["layer/error"], r["layer/damping"]) for r in rows if "layer/error" in r
-    ]
-    assert layers == [
-        (n, each["error"], each["damping"]) for n, each in enumerate(results["layers"])
-    ]
+    rows = [logged_values(record) for record in records]
+    layers = [row for row in rows if "layer/error" in row]
+    assert [row["layer/index"] for row in layers] == list(range(len(results["layers"])))
+    for key in ("error", "damping"):
+        assert [row[f"layer/{key}"] for row in layers] == [each[key] for each in results["layers"]]
     assert sum("block/memory_bytes" in row for row in rows) == 2
     [last] = [row for row in rows if "eval/pydoc/kl" in row]
     assert last["eval/pydoc/kl"] == results["eval"]["pydoc"]["kl"]
@@ -201,18 +246,26 @@ def test_a_wandb_failure_costs_nothing(run, monkeypatch):
         raise wandb.Error("no service")
 
     monkeypatch.setattr(wandb, "init", fail)
-    assert [note["kind"] for note in run(method="rtn", wandb={"mode": "offline"})["fallbacks"]] == [
-        "wandb"
-    ]
+    results = run(method="rtn", wandb={"mode": "offline"})
+    assert [note["kind"] for note in results["fallbacks"]] == ["wandb"]
+
+
+def test_a_wandb_run_is_finished_after_its_logging_has_failed(monkeypatch):
+    logger = Mock(**{"log.side_effect": OSError("no room")})
+    monkeypatch.setattr("wandb.init", lambda **_: logger)
+    config = compose("run", RunConfig, {"wandb.mode": "offline"})
+    tracker = tracking.Tracker(config, Mock(identity={}, out=Path("out")), Fallbacks())
+    for _ in range(2):
+        tracker.block({"layers": [{}], "seconds": 1}, was_done=False)
+    tracker.close()
+    assert (logger.log.call_count, logger.finish.call_count) == (1, 1)
 
 
 @pytest.mark.slow
 def test_the_wandb_examples():
     sweep = OmegaConf.to_container(OmegaConf.load(ROOT / "docs/examples/wandb_sweep.yaml"))
-    assert (
-        compose("run", RunConfig, {k: v["values"][0] for k, v in sweep["parameters"].items()}).wbits
-        == 2
-    )
+    first_job = {key: axis["values"][0] for key, axis in sweep["parameters"].items()}
+    assert compose("run", RunConfig, first_job).wbits == 2
     pytest.importorskip("wandb_workspaces")
     made = runpy.run_path(str(ROOT / "docs/examples/wandb_dashboard.py"))["dashboard"]("someone")
     assert "layer/error" in made._to_model().model_dump_json()
@@ -239,17 +292,17 @@ def test_task_accuracy_is_that_of_the_packed_model(run, monkeypatch, tmp_path):
     with pytest.raises(quant.Refusal, match="Cannot get the data"):
         run(**{"eval.tasks": "pets.yaml"})
     monkeypatch.setitem(os.environ, "QUANT_DATA_DIR", str(tmp_path / "mirror"))
+    load_tasks = Mock(wraps=tasks.load_tasks)
+    monkeypatch.setattr("quant_eval.tasks.load_tasks", load_tasks)
     results = run(wbits=2, **{"eval.tasks": "pets.yaml"})
+    assert load_tasks.call_count == 1
 
     def accuracy(model):
         def loss(text, answer):
-            start, ids = (
-                len(tokenizer(text).input_ids),
-                torch.tensor([tokenizer(text + answer).input_ids]),
-            )
-            return torch.nn.functional.cross_entropy(
-                model(ids).logits[0, start - 1 : -1], ids[0, start:], reduction="sum"
-            )
+            start = len(tokenizer(text).input_ids)
+            ids = torch.tensor([tokenizer(text + answer).input_ids])
+            logits = model(ids).logits[0, start - 1 : -1]
+            return torch.nn.functional.cross_entropy(logits, ids[0, start:], reduction="sum")
 
         return sum(bool(loss(row["text"], " cat") < loss(row["text"], " dog")) for row in rows) / 12
 

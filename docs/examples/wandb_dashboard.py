@@ -12,26 +12,30 @@ from wandb_workspaces import workspaces
 def dashboard(
     entity: str, project: str = "quant", dataset: str = "wikitext2"
 ) -> workspaces.Workspace:
-    size = panels.SummaryMetric("bits_per_weight")
-    quality = [
-        panels.ScatterPlot(
-            title=key, x=size, y=panels.SummaryMetric(f"eval/{dataset}/{key}"), log_y=True
-        )
-        for key in ("perplexity", "kl")
-    ]
-    sections = {
-        "Quality": [*quality, panels.WeavePanelSummaryTable(table_name="samples")],
-        "Layers": [
-            panels.LinePlot(title=key, x="layer/index", y=[f"layer/{key}"], log_y=True)
-            for key in ("error", "damping")
+    panels_by_section = {
+        "Quality": [
+            against_size(dataset, "perplexity"),
+            against_size(dataset, "kl"),
+            panels.WeavePanelSummaryTable(table_name="samples"),
         ],
-        "Cost": [
-            panels.LinePlot(title=key, x="block/index", y=[f"block/{key}"])
-            for key in ("memory_bytes", "seconds")
-        ],
+        "Layers": [along("layer", "error", log_y=True), along("layer", "damping", log_y=True)],
+        "Cost": [along("block", "memory_bytes"), along("block", "seconds")],
     }
-    made = [workspaces.Section(name=k, panels=own, is_open=True) for k, own in sections.items()]
-    return workspaces.Workspace(entity=entity, project=project, name="quant", sections=made)
+    sections = [
+        workspaces.Section(name=name, panels=own, is_open=True)
+        for name, own in panels_by_section.items()
+    ]
+    return workspaces.Workspace(entity=entity, project=project, name="quant", sections=sections)
+
+
+def against_size(dataset: str, key: str) -> panels.ScatterPlot:
+    size = panels.SummaryMetric("bits_per_weight")
+    score = panels.SummaryMetric(f"eval/{dataset}/{key}")
+    return panels.ScatterPlot(title=key, x=size, y=score, log_y=True)
+
+
+def along(section: str, key: str, log_y: bool | None = None) -> panels.LinePlot:
+    return panels.LinePlot(title=key, x=f"{section}/index", y=[f"{section}/{key}"], log_y=log_y)
 
 
 if __name__ == "__main__":

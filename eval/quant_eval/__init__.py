@@ -1,1 +1,1 @@
-"""Measures of a model's quality. They take logits or a model, and know nothing of files."""
+"""Measures of a model's quality, and tables and figures of them. None knows a checkpoint."""

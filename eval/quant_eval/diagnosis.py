@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from quant_kernels import PackedWeight
 
 UNRELATED = 0.2  # a cosine below this is not rounding, at any width
-_SLACK = {2: 0.3, 3: 0.3, 4: 0.2}
+_SLACK = {2: 0.3, 3: 0.3, 4: 0.2}  # the error allowed on top, by the least width; else 0.1
 
 
 def cosine(q: Tensor, w: Tensor) -> float:
@@ -27,29 +27,42 @@ def damage(q: Tensor, w: Tensor, rounded: Tensor, least_bits: int) -> str | None
     A solver leaves weights further from W than that, on purpose: it also makes up for other
     matrices, of which the narrowest has `least_bits`. So the limits are wide.
     """
-    error, expected = relative_error(q, w), relative_error(rounded, w)
-    if (
-        error > 3 * expected + _SLACK.get(least_bits, 0.1)
-        or cosine(q, w) < UNRELATED < cosine(rounded, w) / 2
-    ):
+    error = relative_error(q, w)
+    expected = relative_error(rounded, w)
+    is_far = error > 3 * expected + _SLACK.get(least_bits, 0.1)
+    is_unrelated = cosine(q, w) < UNRELATED and cosine(rounded, w) > 2 * UNRELATED
+    if is_far or is_unrelated:
         return f"it is {error:.0%} from the reference, where rounding explains about {expected:.0%}"
+
     gain = float((q * w).sum() / w.square().sum().clamp(min=1e-30))
-    if least_bits >= 4 and expected < 0.25 and w.any() and not 0.8 < gain < 1.2:
+    is_fine_grid = least_bits >= 4 and expected < 0.25  # a coarse one changes the gain itself
+    if is_fine_grid and w.any() and not 0.8 < gain < 1.2:
         return f"it is {gain:.2f} times as strong as the reference"
-    for side, dim, least in (("rows", 1, 0.8), ("columns", 0, 1.0)):
-        sizes = w.norm(dim=dim)
-        sizes = sizes.clamp(min=float(sizes.median()) + 1e-30)
-        errors, floors = ((each - w).norm(dim=dim) / sizes for each in (q, rounded))
-        wrong = errors > (4 * floors).clamp(min=max(least, 5 * float(errors.median())))
-        if side == "columns":  # single ones may take up others' errors; a lost word takes a run
-            wrong &= F.avg_pool1d(wrong[None].float(), 5, 1, 2)[0] > 0.7
+
+    rows = _outliers(q, w, rounded, dim=1, least_error=0.8)
+    columns = _outliers(q, w, rounded, dim=0, least_error=1.0)
+    # A single column may take up the errors of others. A lost word of codes spoils a run of them.
+    nearby = F.avg_pool1d(columns[None].float(), kernel_size=5, stride=1, padding=2)[0]
+    columns &= nearby > 0.7
+    for side, wrong in (("rows", rows), ("columns", columns)):
         if wrong.any():
+            count = int(wrong.sum())
             first = int(wrong.nonzero()[0])
-            return (
-                f"{int(wrong.sum())} of its {side}, from number {first} on, are unlike the "
-                "reference's"
-            )
+            return f"{count} of its {side}, from number {first} on, are unlike the reference's"
     return None
+
+
+def _outliers(q: Tensor, w: Tensor, rounded: Tensor, dim: int, least_error: float) -> Tensor:
+    """A mask of the rows (`dim=1`) or columns (`dim=0`) of Q that are far from those of W.
+
+    That is far beyond both their own rounding error and the error of the others.
+    """
+    sizes = w.norm(dim=dim)
+    sizes = sizes.clamp(min=float(sizes.median()) + 1e-30)  # a small one's error means little
+    errors = (q - w).norm(dim=dim) / sizes
+    rounding_errors = (rounded - w).norm(dim=dim) / sizes
+    floor = max(least_error, 5 * float(errors.median()))
+    return errors > (4 * rounding_errors).clamp(min=floor)
 
 
 def zero_offset(weight: PackedWeight, reference: Tensor | None) -> tuple[float, float]:
@@ -61,7 +74,8 @@ def zero_offset(weight: PackedWeight, reference: Tensor | None) -> tuple[float, 
     steps = weight.codes().float() - weight.zeros()[groups]
     if reference is not None:
         steps -= (reference.T / weight.scales.float()[groups]).nan_to_num().clamp(-256, 256)
-    return float(steps.mean()), float(steps.mean(1).std()) / len(steps) ** 0.5
+    by_input = steps.mean(1)
+    return float(steps.mean()), float(by_input.std()) / len(by_input) ** 0.5
 
 
 def likeliest_groups(weight: PackedWeight, reference: Tensor) -> tuple[Tensor, float]:
@@ -69,14 +83,20 @@ def likeliest_groups(weight: PackedWeight, reference: Tensor) -> tuple[Tensor, f
 
     Also returns the misfit that is then left, as a share of the misfit under `g_idx`.
     """
-    codes, scales, zeros = weight.codes().float(), weight.scales.float(), weight.zeros().float()
-    fit = weight.dequantize()
-    gains = (fit.norm(dim=1) / reference.norm(dim=1)).nan_to_num(1.0, 1.0)  # rows may be rescaled
-    w = F.normalize(reference.T * gains, dim=1)
-    squares = scales.square()
+    codes = weight.codes().float()  # c [n, m]
+    scales = weight.scales.float()  # s [groups, m]
+    zeros = weight.zeros().float()  # z [groups, m]
+    gains = weight.dequantize().norm(dim=1) / reference.norm(dim=1)  # rows may be rescaled
+    w = F.normalize(reference.T * gains.nan_to_num(nan=1.0, posinf=1.0), dim=1)
+
+    # The cosine of w and s (c − z), for each input and each group: [n, groups]. Multiplying the
+    # brackets out spares a tensor [n, groups, m].
     products = (w * codes) @ scales.T - w @ (scales * zeros).T
-    sizes = codes.square() @ squares.T - 2 * codes @ (squares * zeros).T
-    misfits = 1 - products / (sizes + (squares * zeros.square()).sum(1)).clamp(min=1e-30).sqrt()
-    best = misfits.min(1)
+    squares = scales.square()
+    squared_norms = codes.square() @ squares.T - 2 * codes @ (squares * zeros).T
+    squared_norms += (squares * zeros.square()).sum(1)
+    misfits = 1 - products / squared_norms.clamp(min=1e-30).sqrt()
+
+    least, groups = misfits.min(1)
     now = misfits.gather(1, weight.g_idx.long()[:, None])
-    return best.indices.to(torch.int32), float(best.values.sum() / now.sum().clamp(min=1e-9))
+    return groups.to(torch.int32), float(least.sum() / now.sum().clamp(min=1e-9))

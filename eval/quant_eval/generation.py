@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from transformers import TopPLogitsWarper
 
+_BROKEN = "\ufffd"  # what a part of a character is decoded as: one may span several tokens
+
 
 @dataclass(frozen=True)
 class Continuation:
@@ -27,21 +29,23 @@ def repetition(tokens: list[int]) -> float:
 
 def stop_tokens(model: Any, tokenizer: Any = None) -> list[int]:
     """Every end-of-text id in the generation config, the config or the tokenizer."""
+    holders = (model.generation_config, model.config, model.config.get_text_config(), tokenizer)
     found: list[int] = []
-    for holder in (
-        model.generation_config,
-        model.config,
-        model.config.get_text_config(),
-        tokenizer,
-    ):
+    for holder in holders:
         ids = getattr(holder, "eos_token_id", None)
-        found += ids if isinstance(ids, list | tuple) else [] if ids is None else [ids]
+        if isinstance(ids, list | tuple):
+            found += ids
+        elif ids is not None:
+            found.append(ids)
     return list(dict.fromkeys(found))
 
 
 def stepper(model: Any, length: int) -> Callable[[Tensor], Tensor]:
-    """New texts of up to `length` tokens. The function takes their next tokens [batch, count], and
-    gives the float32 logits [batch, vocabulary] that follow. A model may bring its own."""
+    """Start texts of up to `length` tokens. A model may bring its own `stepper`.
+
+    The function takes their next tokens [batch, count], and gives the float32 logits
+    [batch, vocabulary] that follow. A model that returns no cache reads the whole text each time.
+    """
     if hasattr(model, "stepper"):
         return model.stepper(length)
     device = model.get_input_embeddings().weight.device  # `model.device` may be an unloaded block's
@@ -73,7 +77,9 @@ def decode(
     Unlike transformers' `generate`, this applies none of the penalties that a model's generation
     config may hold, which would hide the damage that a sample is there to show.
     """
-    step, tokens, generator = stepper(model, prompts.shape[1] + count), prompts, None
+    step = stepper(model, prompts.shape[1] + count)
+    tokens = prompts
+    generator = None  # it must be on the logits' device
     for _ in range(count):
         logits = step(tokens)
         generator = generator or torch.Generator(logits.device).manual_seed(seed)
@@ -87,6 +93,7 @@ def decode(
 
 
 def _sample(logits: Tensor, temperature: float, top_p: float, generator: torch.Generator) -> Tensor:
+    """A token [batch] for each row of logits [batch, vocabulary]."""
     logits = (logits - logits.amax(-1, keepdim=True)) / max(temperature, 1e-6)
     if top_p < 1:
         logits = TopPLogitsWarper(top_p)(None, logits)
@@ -106,14 +113,14 @@ def continue_prompt(
 ) -> Continuation:
     """Add up to `count` tokens to `prompt`. `on_text` gets each new piece of text as it comes."""
     stops = stop_tokens(model, tokenizer)
-    # Some tokenizers drop a leading space, so new tokens are decoded behind the prompt's last.
-    lead = prompt[-1:]
-    skip = len(tokenizer.decode(lead, clean_up_tokenization_spaces=False))
-    if "\ufffd" in tokenizer.decode(lead):
-        lead, skip = [], 0
+    lead = _lead(tokenizer, prompt)
+    lead_length = len(_text(tokenizer, lead))
     new: list[int] = []
-    times, text, shown = [], "", 0
-    ended_by, start = "length", time.perf_counter()
+    times: list[float] = []  # at which each new token came
+    text = ""
+    shown = 0  # characters that `on_text` has had
+    ended_by = "length"
+    start = time.perf_counter()
     try:
         for chosen in decode(model, torch.tensor([prompt]), count, **sampling):
             new.append(int(chosen))
@@ -121,8 +128,8 @@ def continue_prompt(
             if new[-1] in stops:
                 ended_by = "stop token"
                 break
-            text = tokenizer.decode(lead + new, clean_up_tokenization_spaces=False)[skip:]
-            if on_text and not text.endswith("\ufffd"):  # a character may span several tokens
+            text = _text(tokenizer, lead + new)[lead_length:]
+            if on_text and not text.endswith(_BROKEN):
                 on_text(text[shown:])
                 shown = len(text)
     except FloatingPointError:
@@ -130,6 +137,18 @@ def continue_prompt(
     if on_text:
         on_text(text[shown:])
     speed = (len(new) - 1) / (times[-1] - times[0]) if len(new) > 1 else None
-    return Continuation(
-        text, new, speed, ended_by, len(prompt) / (times[0] - start) if new else None
-    )
+    prompt_speed = len(prompt) / (times[0] - start) if new else None
+    return Continuation(text, new, speed, ended_by, prompt_speed)
+
+
+def _lead(tokenizer: Any, prompt: list[int]) -> list[int]:
+    """What to decode new tokens behind, since some tokenizers drop a text's leading space.
+
+    That is the prompt's last token, unless it is only a part of a character.
+    """
+    last = prompt[-1:]
+    return [] if _BROKEN in _text(tokenizer, last) else last
+
+
+def _text(tokenizer: Any, tokens: list[int]) -> str:
+    return tokenizer.decode(tokens, clean_up_tokenization_spaces=False)

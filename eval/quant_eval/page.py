@@ -48,7 +48,7 @@ _PAGE = """<!doctype html>
 {% for row in table[1:] %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>
 {% endfor %}</table></div>
 <p><small>{{ legend }}</small></p>
-{% if image %}<img alt="Perplexity and KL against bits a weight" src="{{ image }}">{% endif %}
+{% if image %}<img alt="Each setting's perplexity and KL" src="{{ image }}">{% endif %}
 {% endfor %}
 <h2>Error by layer</h2>
 <img alt="A heat map of each matrix's error" src="{{ errors }}">
@@ -69,47 +69,48 @@ _PAGE = """<!doctype html>
 
 def _embedded(figure: Figure) -> str:
     data = io.BytesIO()
-    figure.savefig(data, format="png", dpi=150)
+    figure.savefig(data, format="png", dpi=200)
     return f"data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}"
 
 
 def to_html(
     settings: Sequence[runs.Setting], tables: dict[str, list[runs.Results]], notes: list[str]
 ) -> str:
+    """The page. `tables` holds `runs.rows` by dataset, or under "" if nothing was scored."""
+    sections = []
+    for dataset, rows in tables.items():
+        image = _embedded(plots.plot_quality(settings, dataset)) if dataset else None
+        sections.append((dataset, runs.cells(rows), image))
     samples: dict[str, list[Any]] = {}
     for setting in settings:
         for sample in setting.runs[0]["samples"]:
             samples.setdefault(sample["prompt"], []).append((setting.label, sample))
-    sections = [
-        (name, runs.cells(rows), name and _embedded(plots.plot_quality(settings, name)))
-        for name, rows in tables.items()
-    ]
     if len(settings) > MOST_MAPS:
         notes = [*notes, f"Errors by layer are shown for the {MOST_MAPS} smallest settings only."]
-    return (
-        Environment(autoescape=True)
-        .from_string(_PAGE)
-        .render(
-            settings=settings,
-            count=sum(len(setting.runs) for setting in settings),
-            models=dict.fromkeys(run["config"]["model"] for each in settings for run in each.runs),
-            notes=notes,
-            legend=LEGEND,
-            sections=sections,
-            errors=_embedded(plots.plot_layer_errors(settings[:MOST_MAPS])),
-            samples=samples,
-        )
+    all_runs = [run for setting in settings for run in setting.runs]
+    template = Environment(autoescape=True).from_string(_PAGE)
+    return template.render(
+        settings=settings,
+        count=len(all_runs),
+        models=dict.fromkeys(run["config"]["model"] for run in all_runs),
+        notes=notes,
+        legend=LEGEND,
+        sections=sections,
+        errors=_embedded(plots.plot_layer_errors(settings[:MOST_MAPS])),
+        samples=samples,
     )
 
 
 def to_csv(rows: Sequence[runs.Results]) -> str:
-    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
-
-    def cell(value: Any) -> Any:
-        return (
-            f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
-        )
-
     text = io.StringIO()
-    csv.writer(text).writerows([list(rows[0]), *(map(cell, row.values()) for row in rows)])
+    writer = csv.writer(text)
+    writer.writerow(rows[0].keys())
+    for row in rows:
+        writer.writerow(map(_inert, row.values()))
     return text.getvalue()
+
+
+def _inert(value: Any) -> Any:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{value}" if is_formula else value

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from quant_eval.uncertainty import standard_error
+from quant_eval.uncertainty import MAX_EXPONENT, standard_error
 
 
 @dataclass
@@ -20,19 +20,21 @@ class Scorer:
     divergence: float = 0.0
     agreements: int = 0
     has_reference: bool = False
-    window_losses: list[float] = field(default_factory=list)  # means, as are the next
+    window_losses: list[float] = field(default_factory=list)  # each window's mean
     window_kl: list[float] = field(default_factory=list)
 
     def add_window(
         self, targets: Tensor, logits: Iterable[Tensor], reference: Iterable[Tensor | None]
     ) -> None:
         """`add` for one window, whose logits come in chunks."""
-        loss, divergence, rest = self.loss, self.divergence, targets
-        for own, other in zip(logits, reference, strict=False):
-            self.add(rest[: len(own)], own, other)
-            rest = rest[len(own) :]
-        self.window_losses.append((self.loss - loss) / len(targets))
-        self.window_kl.append((self.divergence - divergence) / len(targets))
+        loss_before = self.loss
+        divergence_before = self.divergence
+        done = 0
+        for chunk, reference_chunk in zip(logits, reference, strict=False):
+            self.add(targets[done : done + len(chunk)], chunk, reference_chunk)
+            done += len(chunk)
+        self.window_losses.append((self.loss - loss_before) / len(targets))
+        self.window_kl.append((self.divergence - divergence_before) / len(targets))
 
     def add(self, targets: Tensor, logits: Tensor, reference: Tensor | None = None) -> None:
         """Count the next tokens `targets` [t], under both models' logits [t, vocabulary]."""
@@ -47,24 +49,31 @@ class Scorer:
         self.reference_loss -= float(log_p.gather(1, targets).sum())
         self.agreements += int((log_p.argmax(-1) == log_q.argmax(-1)).sum())
         p = log_p.exp()
-        self.divergence += float(log_p.sub_(log_q).mul_(p).masked_fill_(p == 0, 0).sum())
+        terms = log_p.sub_(log_q).mul_(p)  # p log(p / q), in place to spare memory
+        self.divergence += float(terms.masked_fill_(p == 0, 0).sum())
 
     def result(self) -> dict[str, Any]:
-        """`kl` is KL(reference ‖ model), in nats a token."""
+        """`kl` is KL(reference ‖ model), in nats a token. Without a reference it is None."""
         if not self.predictions:
             raise ValueError("Nothing was scored.")
-        compared = {
+        compared: dict[str, Any] = {
             "float_perplexity": self._perplexity(self.reference_loss),
             "kl": self.divergence / self.predictions,
             "kl_stderr": standard_error(self.window_kl),
             "top1_agreement": self.agreements / self.predictions,
             "window_kl": self.window_kl,
         }
-        perplexity, error = self._perplexity(self.loss), standard_error(self.window_losses)
-        own: dict[str, Any] = {"perplexity": perplexity, "window_losses": self.window_losses}
-        own["perplexity_stderr"] = None if error is None else perplexity * error
-        return own | (compared if self.has_reference else dict.fromkeys(compared))
+        if not self.has_reference:
+            compared = dict.fromkeys(compared)
+        perplexity = self._perplexity(self.loss)
+        loss_error = standard_error(self.window_losses)
+        return {
+            "perplexity": perplexity,
+            "window_losses": self.window_losses,
+            "perplexity_stderr": None if loss_error is None else perplexity * loss_error,
+            **compared,
+        }
 
     def _perplexity(self, loss: float) -> float:
         mean = loss / self.predictions
-        return math.inf if mean > 700 else math.exp(mean)
+        return math.inf if mean > MAX_EXPONENT else math.exp(mean)

@@ -2,96 +2,178 @@
 
 import math
 import re
+import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
+from matplotlib.transforms import ScaledTranslation
 
 from quant_eval import runs
 
+PAGE_WIDTH = 7.0  # inches: a paper's two columns, so that the text is printed at its own size
+_MEASURES = {"perplexity": "perplexity", "kl": "KL from the float model"}
 _MARKERS = "os^Dv"
+_SEED = {"marker": "x", "markersize": 4, "linestyle": "", "color": "black", "zorder": 3}
+_FLOAT = {"color": "grey", "linewidth": 1, "label": "float model"}
 
 
-def plot_benchmarks(results: dict[str, Any]) -> Figure:
-    """Time against batch for each matrix, the share of bandwidth, and decoding speed."""
-    by_shape: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
-    for row in results["kernels"]:
-        by_shape["{} × {}".format(*row["shape"])][row["name"]].append(row)
-    columns = len(by_shape) + bool(results["decoding"])
-    figure = Figure(figsize=(max(4.2 * columns, 6), 6.5 if by_shape else 3), layout="constrained")
-    figure.suptitle(results["hardware"])
-    grid = figure.add_gridspec(2, columns)
-    for column, (shape, contenders) in enumerate(by_shape.items()):
-        times, shares = (figure.add_subplot(grid[row, column]) for row in (0, 1))
-        for name, rows in contenders.items():
-            points = [row["batch"] for row in rows], [1000 * row["seconds"] for row in rows]
-            [line] = times.loglog(*points, "o-" if rows[0]["speedups"] else "x--", label=name)
-            share = 100 * rows[0]["bytes_per_second"] / rows[0]["bandwidth"]
-            shares.bar_label(shares.barh(name, share, color=line.get_color()), fmt="%.0f")
-        times.set(title=shape, xlabel="batch", ylabel="milliseconds")
-        times.legend(fontsize="small")
-        shares.set(xlabel=f"% of memory bandwidth at batch {rows[0]['batch']}")
-        shares.margins(x=0.12)
-    if rows := results["decoding"]:
-        axes = figure.add_subplot(grid[:, -1])
-        bars = axes.barh([row["name"] for row in rows], [row["tokens_per_second"] for row in rows])
-        axes.bar_label(bars, fmt="%.0f")
-        axes.set(title="Decoding", xlabel="tokens a second")
-        axes.margins(x=0.12)
-    return figure
+def save_pdf(figure: Figure, path: Path | str) -> None:
+    """With TrueType fonts: publishers reject the Type 3 fonts that matplotlib writes by default."""
+    with rc_context({"pdf.fonttype": 42}):
+        figure.savefig(path, format="pdf")
 
 
 def plot_quality(settings: Sequence[runs.Setting], dataset: str) -> Figure:
-    """Perplexity and KL against size, with 95% intervals and the Pareto front."""
-    figure = Figure(figsize=(10, 4 + 0.11 * len(settings)), layout="constrained")
-    best = runs.front(settings, dataset)
-    for axes, key in zip(figure.subplots(1, 2), ("perplexity", "kl"), strict=True):
-        for number, setting in enumerate(settings):
-            value, spread = setting.figure(dataset, key)
-            if value and value > 0:
-                bars = [[min(spread or 0, 0.9 * value)], [spread or 0]]
-                style = {"marker": _MARKERS[number // 10 % len(_MARKERS)], "color": f"C{number}"}
-                axes.errorbar(
-                    setting.bits, value, bars, capsize=3, label=_plain(setting.label), **style
-                )
-        if key == "perplexity" and best:
-            heights = [each.figure(dataset, key)[0] or 0 for each in best]
-            axes.plot([each.bits for each in best], heights, "k:", label="Pareto front", zorder=0)
-            if floor := best[0].figure(dataset, "float_perplexity")[0]:
-                axes.axhline(floor, color="grey", linewidth=1, label="float")
+    """Perplexity and KL, each as the mean with its 95% interval, and as each seed's own figure.
+
+    They are drawn against size. Settings that are all of one size get a row each instead.
+    """
+    scored = [setting for setting in settings if setting.scores(dataset)]
+    is_one_size = len({round(setting.bits, 2) for setting in scored}) == 1
+    figure = _in_rows(scored, dataset) if is_one_size else _against_size(scored, dataset)
+    handles, names = figure.axes[0].get_legend_handles_labels()
+    entries = dict(zip(names, handles, strict=True))  # each name once
+    if entries:
+        longest = max(map(len, entries))
+        figure.legend(
+            entries.values(),
+            entries.keys(),
+            loc="outside lower center",
+            ncols=max(1, 90 // (longest + 8)),  # a line holds about 90 characters
+            fontsize="small",
+            frameon=False,
+        )
+    return figure
+
+
+def _in_rows(settings: Sequence[runs.Setting], dataset: str) -> Figure:
+    names = [textwrap.fill(_plain(each.label), 28, break_long_words=False) for each in settings]
+    row_height = 0.2 + 0.15 * max(len(name.splitlines()) for name in names)
+    figure = Figure(figsize=(PAGE_WIDTH, 1.4 + row_height * len(names)), layout="constrained")
+    figure.suptitle(f"{_plain(dataset)}, {settings[0].bits:.2f} bits a weight", fontsize="medium")
+    for axes, key in zip(figure.subplots(1, 2, sharey=True), _MEASURES, strict=True):
+        for row, setting in enumerate(settings):
+            if point := _mean_and_bars(setting, dataset, key):
+                mean, bars = point
+                style = {"marker": "o", "color": "C0", "label": "mean, 95% interval"}
+                axes.errorbar(mean, row, xerr=bars, capsize=3, **style)
+                if seeds := _seeds(setting, dataset, key):
+                    axes.plot(seeds, [row] * len(seeds), label="one seed", **_SEED)
+        if key == "perplexity" and (floor := _float_perplexity(settings, dataset)):
+            axes.axvline(floor, **_FLOAT)
+        if axes.has_data():
+            axes.set_xscale("log")
+            _plain_ticks(axes.xaxis)
+        axes.set_yticks(range(len(names)), names)
+        axes.set(xlabel=_MEASURES[key], ylim=(len(names) - 0.5, -0.5))
+    return figure
+
+
+def _against_size(settings: Sequence[runs.Setting], dataset: str) -> Figure:
+    figure = Figure(figsize=(PAGE_WIDTH, 3.4 + 0.09 * len(settings)), layout="constrained")
+    figure.suptitle(_plain(dataset), fontsize="medium")
+    for axes, key in zip(figure.subplots(1, 2), _MEASURES, strict=True):
+        for number in range(len(settings)):
+            _draw_at_size(axes, settings, number, dataset, key)
+        if key == "perplexity":
+            _draw_front(axes, settings, dataset)
         if axes.has_data():
             axes.set_yscale("log")
-            low, high = axes.get_ylim()
-            axes.yaxis.set_major_formatter("{x:g}")
-            axes.yaxis.set_minor_formatter("{x:g}" if high < 12 * low else "")
-        name = "KL from the float model" if key == "kl" else "perplexity"
-        axes.set(xlabel="bits a weight", ylabel=f"{name}, {_plain(dataset)}")
-    figure.legend(
-        *figure.axes[0].get_legend_handles_labels(),
-        loc="outside lower center",
-        ncols=2,
-        fontsize="small",
-    )
+            axes.margins(x=0.1)
+            _plain_ticks(axes.yaxis)
+        axes.set(xlabel="bits a weight", ylabel=_MEASURES[key])
     return figure
+
+
+def _draw_at_size(
+    axes: Axes, settings: Sequence[runs.Setting], number: int, dataset: str, key: str
+) -> None:
+    """Draw one of the settings. Those of one size stand a few points apart, so that all show."""
+    setting = settings[number]
+    point = _mean_and_bars(setting, dataset, key)
+    if point is None:
+        return
+    mean, bars = point
+    alike = [n for n, other in enumerate(settings) if abs(other.bits - setting.bits) < 0.005]
+    shift = (alike.index(number) - (len(alike) - 1) / 2) * min(7, 28 / len(alike))
+    shifted = axes.transData + ScaledTranslation(shift / 72, 0, axes.figure.dpi_scale_trans)
+    marker = _MARKERS[number // 10 % len(_MARKERS)]  # there are ten colours
+    style = {"marker": marker, "color": f"C{number}", "label": _plain(setting.label)}
+    drawn = axes.errorbar(setting.bits, mean, yerr=bars, capsize=3, **style).get_children()
+    if seeds := _seeds(setting, dataset, key):
+        drawn += axes.plot([setting.bits] * len(seeds), seeds, label="one seed", **_SEED)
+    for artist in drawn:  # only now, since shifted artists would not set the axes' limits
+        artist.set_transform(shifted)
+
+
+def _draw_front(axes: Axes, settings: Sequence[runs.Setting], dataset: str) -> None:
+    best = runs.front(settings, dataset)
+    if len(best) > 1:
+        sizes = [setting.bits for setting in best]
+        heights = [setting.figure(dataset, "perplexity")[0] or math.nan for setting in best]
+        axes.plot(sizes, heights, "k:", label="Pareto front", zorder=0)
+    if floor := _float_perplexity(settings, dataset):
+        axes.axhline(floor, **_FLOAT)
+
+
+def _mean_and_bars(
+    setting: runs.Setting, dataset: str, key: str
+) -> tuple[float, list[list[float]]] | None:
+    """The mean, and the bars' lengths below and above it, as a logarithmic axis can show them."""
+    mean, spread = setting.figure(dataset, key)
+    if mean is None or mean <= 0:
+        return None
+    above = spread or 0.0
+    below = min(above, 0.9 * mean)
+    return mean, [[below], [above]]
+
+
+def _seeds(setting: runs.Setting, dataset: str, key: str) -> list[float]:
+    """Each seed's figure, if there are several."""
+    values = [score[key] for score in setting.scores(dataset)]
+    return values if len(values) > 1 else []
+
+
+def _float_perplexity(settings: Sequence[runs.Setting], dataset: str) -> float | None:
+    """The float model's, unless the settings differ in it: in their model, or in their tokens."""
+    figures = [setting.figure(dataset, "float_perplexity")[0] for setting in settings]
+    values = [value for value in figures if value]
+    return values[0] if values and max(values) < 1.01 * min(values) else None
+
+
+def _plain_ticks(axis: Axis) -> None:
+    """Label a logarithmic axis with a few plain numbers, however short or long its range."""
+    low, high = axis.get_view_interval()
+    if high < 6 * low:
+        axis.set_major_locator(MaxNLocator(nbins=6, steps=[1, 2, 5, 10]))
+        axis.set_minor_locator(NullLocator())
+    elif high < 100 * low:
+        axis.set_major_locator(LogLocator(subs=(1, 3)))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter("")
 
 
 def plot_layer_errors(settings: Sequence[runs.Setting]) -> Figure:
     """For each setting, its first run's error by block and kind of matrix, on one scale."""
     maps = [_by_block(setting.runs[0]["layers"]) for setting in settings]
-    values = [error for cells in maps for error in cells.values()] or [1.0]
-    scale, columns = LogNorm(min(values), 1.001 * max(values)), min(2, len(settings))
-    rows = -(-len(settings) // columns)
+    errors = [error for cells in maps for error in cells.values()] or [1.0]
+    scale = LogNorm(min(errors), 1.001 * max(errors))
+    columns = min(2, len(settings))
+    rows = math.ceil(len(settings) / columns)
     figure = Figure(figsize=(10, 0.4 + 2 * rows), layout="constrained")
-    for number, (setting, cells) in enumerate(zip(settings, maps, strict=True)):
-        kinds, blocks = (
-            list(dict.fromkeys(kind for kind, _ in cells)),
-            max([0, *(b for _, b in cells)]) + 1,
-        )
-        grid = [[cells.get((kind, block), math.nan) for block in range(blocks)] for kind in kinds]
-        axes = figure.add_subplot(rows, columns, number + 1)
+    for number, (setting, cells) in enumerate(zip(settings, maps, strict=True), start=1):
+        kinds = list(dict.fromkeys(kind for kind, _ in cells))
+        blocks = range(1 + max((block for _, block in cells), default=0))
+        grid = [[cells.get((kind, block), math.nan) for block in blocks] for kind in kinds]
+        axes = figure.add_subplot(rows, columns, number)
         image = axes.imshow(grid or [[math.nan]], norm=scale, aspect="auto", cmap="magma_r")
         axes.set_yticks(range(len(kinds)), [_plain(kind) for kind in kinds], fontsize="small")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -102,13 +184,57 @@ def plot_layer_errors(settings: Sequence[runs.Setting]) -> Figure:
 
 
 def _by_block(layers: Sequence[dict[str, Any]]) -> dict[tuple[str, int], float]:
-    """Of a block's experts, the worst counts."""
+    """The error of each kind of matrix in each block. Of a block's experts, the worst counts."""
     cells: dict[tuple[str, int], float] = {}
     for layer in layers:
-        if (match := re.search(r"\.(\d+)\.(.+)", layer["name"])) and layer["error"]:
-            key = re.sub(r"\.\d+\.", ".", match[2]), int(match[1])
-            cells[key] = max(cells.get(key, 0), layer["error"])
+        match = re.search(r"\.(?P<block>\d+)\.(?P<matrix>.+)", layer["name"])
+        if match and layer["error"]:
+            kind = re.sub(r"\.\d+\.", ".", match["matrix"])  # without an expert's number
+            cell = kind, int(match["block"])
+            cells[cell] = max(cells.get(cell, 0), layer["error"])
     return cells
+
+
+def plot_benchmarks(results: dict[str, Any]) -> Figure:
+    """Time against batch for each matrix, the share of bandwidth, and decoding speed."""
+    by_shape: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
+    for row in results["kernels"]:
+        outputs, inputs = row["shape"]
+        by_shape[f"{outputs} × {inputs}"][row["name"]].append(row)
+    columns = len(by_shape) + bool(results["decoding"])
+    figure = Figure(figsize=(max(4.2 * columns, 6), 6.5 if by_shape else 3), layout="constrained")
+    figure.suptitle(results["hardware"])
+    grid = figure.add_gridspec(2, columns)
+    for column, (shape, contenders) in enumerate(by_shape.items()):
+        times = figure.add_subplot(grid[0, column], title=shape)
+        shares = figure.add_subplot(grid[1, column])
+        _draw_kernels(times, shares, contenders)
+    if results["decoding"]:
+        _draw_decoding(figure.add_subplot(grid[:, -1]), results["decoding"])
+    return figure
+
+
+def _draw_kernels(times: Axes, shares: Axes, contenders: dict[str, list[Any]]) -> None:
+    """`contenders` holds each kernel's rows for one matrix: one for each batch size."""
+    for name, rows in contenders.items():
+        first = rows[0]
+        batches = [row["batch"] for row in rows]
+        milliseconds = [1000 * row["seconds"] for row in rows]
+        style = "o-" if first["speedups"] else "x--"  # only our own kernels have speed-ups
+        [line] = times.loglog(batches, milliseconds, style, label=name)
+        share = 100 * first["bytes_per_second"] / first["bandwidth"]
+        shares.bar_label(shares.barh(name, share, color=line.get_color()), fmt="%.0f")
+    times.set(xlabel="batch", ylabel="milliseconds")
+    times.legend(fontsize="small")
+    shares.set(xlabel=f"% of memory bandwidth at batch {first['batch']}")
+    shares.margins(x=0.12)
+
+
+def _draw_decoding(axes: Axes, rows: list[Any]) -> None:
+    bars = axes.barh([row["name"] for row in rows], [row["tokens_per_second"] for row in rows])
+    axes.bar_label(bars, fmt="%.0f")
+    axes.set(title="Decoding", xlabel="tokens a second")
+    axes.margins(x=0.12)
 
 
 def _plain(text: str) -> str:

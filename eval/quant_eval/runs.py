@@ -6,14 +6,18 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Any
 
+from quant_eval.labels import METHOD, SCORED_ON, label
 from quant_eval.uncertainty import margin, paired_ratio, pareto_front
 
+SCHEMA = 1  # of results.json
+
 Results = dict[str, Any]
+# Keys that do not make another setting: the beginnings of some, and two that a target implies.
 _INCIDENTAL = ("seed", "out", "json", "eval", "wandb", "max_", "device", "backend", "dry_run")
 _IMPLIED = ("target.bits", "target.sym")
+_HEADER = ["Setting", "Seeds", "Bits", "Perplexity", "KL", "Paired ratio", "Seconds", "Health"]
 
 
 @dataclass(frozen=True)
@@ -26,144 +30,167 @@ class Setting:
         return statistics.fmean(run["bits_per_weight"] for run in self.runs)
 
     def scores(self, dataset: str) -> list[Results]:
+        """Each seed's scores on a dataset."""
         return [run["eval"][dataset] for run in self.runs if dataset in run["eval"]]
 
     def figure(self, dataset: str, key: str) -> tuple[float | None, float | None]:
-        """The mean and half of its 95% interval: over seeds, or for one seed over text."""
+        """The mean and half of its 95% interval: over seeds, or for one seed over text.
+
+        Both are None unless every seed has a finite figure.
+        """
         scores = self.scores(dataset)
-        values = [score.get(key) for score in scores]
-        numbers = [value for value in values if value is not None and math.isfinite(value)]
-        if not numbers or len(numbers) < len(values):
+        values = [score[key] for score in scores if score.get(key) is not None]
+        if not values or len(values) < len(scores) or not all(map(math.isfinite, values)):
             return None, None
-        if len(set(numbers)) > 1:
-            return statistics.fmean(numbers), margin(numbers)
-        windows = scores[0].get({"perplexity": "window_losses", "kl": "window_kl"}.get(key, ""))
-        spread = margin(windows) if windows else None
-        return numbers[0], spread and spread * (numbers[0] if key == "perplexity" else 1)
+        if len(set(values)) > 1:
+            return statistics.fmean(values), margin(values)
+        return values[0], _margin_over_text(scores[0], key)
 
 
-def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(value, dict):
-        for name, inner in value.items():
-            yield from _leaves(inner, f"{key}.{name}".lstrip("."))
-    elif not key.startswith(_INCIDENTAL) and key not in _IMPLIED:
-        yield key, value if isinstance(value, str) else json.dumps(value)
+def _margin_over_text(score: Results, key: str) -> float | None:
+    if key == "kl":
+        return margin(score.get("window_kl") or [])
+    if key == "perplexity":  # the exponential of a loss, so the loss's margin is a share of it
+        share = margin(score.get("window_losses") or [])
+        return None if share is None else share * score["perplexity"]
+    return None
 
 
 def group(runs: Sequence[Results]) -> list[Setting]:
     """Runs that differ only in their seed, from the smallest model up."""
-    grouped: dict[frozenset[tuple[str, str]], list[Results]] = defaultdict(list)
+    # The same weights scored on the same tokens are no further seed.
     distinct = {
-        json.dumps([r.get("identity", n), r["config"].get("eval")]): r for n, r in enumerate(runs)
+        json.dumps([run.get("identity", number), _scored_on(run)]): run
+        for number, run in enumerate(runs)
     }
-    for run in distinct.values():  # a copy of a run is no further seed
-        tokens = sorted(
-            (name, str(score.get("fingerprint"))) for name, score in run["eval"].items()
-        )
-        scored = {"scored on": "+".join(f"{name}:{mark[:6]}" for name, mark in tokens)}
-        grouped[frozenset((dict(_leaves(run["config"])) | scored).items())].append(run)
-    configs = [dict(key) for key in grouped]
-    keys = list(dict.fromkeys(key for run in runs for key, _ in _leaves(run["config"])))
-    keys.sort(key=lambda key: key != "method.name")
+    grouped: dict[frozenset[tuple[str, str]], list[Results]] = defaultdict(list)
+    for run in distinct.values():
+        choices = frozenset([*_choices(run["config"]), (SCORED_ON, _scored_on(run))])
+        grouped[choices].append(run)
 
-    def label(config: dict[str, str]) -> str:
-        """A method's parts are named only where they differ under one method's name."""
-        alike = [other for other in configs if other["method.name"] == config["method.name"]]
-        words = []
-        for key in keys:
-            others = alike if key.startswith("method.") and key != "method.name" else configs
-            if key in config and any(other.get(key) != config[key] for other in others):
-                value, values = config[key], [other.get(key) or "" for other in others]
-                share = values.count(value) / len(values)
-                if len({PurePath(each).name for each in values}) == len(set(values)):
-                    value = PurePath(value).name or value
-                if share <= (0.5 if key.startswith("method.") and key != "method.name" else 0.7):
-                    words.append(f"{key.removesuffix('.name').removesuffix('._target_')}={value}")
-        twins = [c for c in configs if c | {"scored on": ""} == config | {"scored on": ""}]
-        words += [f"on {config['scored on'] or 'nothing'}"] * (len(twins) > 1)
-        return " ".join(words) or config["method.name"]
-
-    found = [
-        Setting(label(config), own) for config, own in zip(configs, grouped.values(), strict=True)
+    everyone = [dict(choices) for choices in grouped]
+    keys = [key for run in runs for key, _ in _choices(run["config"])]
+    keys = list(dict.fromkeys([METHOD, *keys]))
+    settings = [
+        Setting(label(dict(choices), everyone, keys), seeds) for choices, seeds in grouped.items()
     ]
-    return sorted(found, key=lambda setting: (setting.bits, setting.label))
+    return sorted(settings, key=lambda setting: (setting.bits, setting.label))
+
+
+def _choices(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """The dotted keys of a config that make a setting, with their values as text."""
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield from _choices(inner, f"{key}.{name}" if key else name)
+    elif not key.startswith(_INCIDENTAL) and key not in _IMPLIED:
+        yield key, value if isinstance(value, str) else json.dumps(value)
+
+
+def _scored_on(run: Results) -> str:
+    """Each dataset's name, with the beginning of its tokens' fingerprint."""
+    scores = run["eval"]
+    return "+".join(f"{name}:{str(scores[name].get('fingerprint'))[:6]}" for name in sorted(scores))
 
 
 def datasets(settings: Sequence[Setting]) -> list[str]:
-    return list(
-        dict.fromkeys(name for each in settings for run in each.runs for name in run["eval"])
-    )
+    """The names of those that any run was scored on."""
+    names = [name for setting in settings for run in setting.runs for name in run["eval"]]
+    return list(dict.fromkeys(names))
 
 
 def front(settings: Sequence[Setting], dataset: str) -> list[Setting]:
     """The Pareto front of perplexity against size, among those scored on the commonest tokens."""
-    scored = [(each, each.figure(dataset, "perplexity")[0]) for each in settings]
-    marks = [each.scores(dataset)[0].get("fingerprint") for each, value in scored if value]
-    points = [
-        (each, (round(each.bits, 6), value))
-        for each, value in scored
-        if value and each.scores(dataset)[0].get("fingerprint") == statistics.mode(marks)
-    ]
-    return [points[index][0] for index in pareto_front([point for _, point in points])]
+    scored = []
+    for setting in settings:
+        perplexity, _ = setting.figure(dataset, "perplexity")
+        if perplexity is not None:
+            tokens = setting.scores(dataset)[0].get("fingerprint")
+            scored.append((setting, perplexity, tokens))
+    if not scored:
+        return []
+    commonest = statistics.mode(tokens for _, _, tokens in scored)
+    scored = [(setting, value, tokens) for setting, value, tokens in scored if tokens == commonest]
+    points = [(round(setting.bits, 6), perplexity) for setting, perplexity, _ in scored]
+    return [scored[index][0] for index in pareto_front(points)]
 
 
 def rows(
     settings: Sequence[Setting], dataset: str, baseline: Setting | None = None
 ) -> list[Results]:
-    """Each is compared with `baseline`, or else with the setting of least perplexity."""
+    """A row for each setting, compared with `baseline` or else with that of least perplexity."""
     best = front(settings, dataset)
-    baseline = baseline or (best[-1] if best else None)
-    found = []
-    for setting in settings:
-        figures = {key: setting.figure(dataset, key) for key in ("perplexity", "kl")}
-        own, theirs = setting.scores(dataset), baseline.scores(dataset) if baseline else []
-        ratio = paired_ratio(own, theirs) if own and theirs else None
-        verdicts = (run.get("health", {}).get("verdict", "unmeasured") for run in setting.runs)
-        found.append(
-            {
-                "setting": setting.label,
-                "dataset": dataset,
-                "seeds": len(setting.runs),
-                "bits_per_weight": setting.bits,
-                **{key: mean for key, (mean, _) in figures.items()},
-                **{f"{key}_margin": spread for key, (_, spread) in figures.items()},
-                "float_perplexity": setting.figure(dataset, "float_perplexity")[0],
-                **dict(zip(("ratio", "ratio_low", "ratio_high"), ratio or [None] * 3, strict=True)),
-                "baseline": baseline and baseline.label,
-                "pareto": any(setting is each for each in best),
-                "seconds": statistics.fmean(run["seconds"]["quantize"] for run in setting.runs),
-                "health": "/".join(dict.fromkeys(verdicts)),
-            }
-        )
-    return found
+    if baseline is None and best:
+        baseline = best[-1]
+    return [
+        _row(setting, dataset, baseline, is_on_front=any(setting is each for each in best))
+        for setting in settings
+    ]
+
+
+def _row(setting: Setting, dataset: str, baseline: Setting | None, is_on_front: bool) -> Results:
+    perplexity, perplexity_margin = setting.figure(dataset, "perplexity")
+    kl, kl_margin = setting.figure(dataset, "kl")
+    float_perplexity, _ = setting.figure(dataset, "float_perplexity")
+    paired = paired_ratio(setting.scores(dataset), baseline.scores(dataset)) if baseline else None
+    ratio, ratio_low, ratio_high = paired or (None, None, None)
+    verdicts = [run.get("health", {}).get("verdict", "unmeasured") for run in setting.runs]
+    return {
+        "setting": setting.label,
+        "dataset": dataset,
+        "seeds": len(setting.runs),
+        "bits_per_weight": setting.bits,
+        "perplexity": perplexity,
+        "kl": kl,
+        "perplexity_margin": perplexity_margin,
+        "kl_margin": kl_margin,
+        "float_perplexity": float_perplexity,
+        "ratio": ratio,
+        "ratio_low": ratio_low,
+        "ratio_high": ratio_high,
+        "baseline": baseline.label if baseline else None,
+        "pareto": is_on_front,
+        "seconds": statistics.fmean(run["seconds"]["quantize"] for run in setting.runs),
+        "health": "/".join(dict.fromkeys(verdicts)),
+    }
 
 
 def cells(rows: Sequence[Results]) -> list[list[str]]:
-    """Rows as text, under a header."""
-
-    def within(row: Results, key: str, form: str) -> str:
-        value, spread = row[key], row[f"{key}_margin"]
-        return (
-            "" if value is None else format(value, form) + (f" ± {spread:{form}}" if spread else "")
-        )
-
-    table = [["Setting", "Seeds", "Bits", "Perplexity", "KL", "Paired ratio", "Seconds", "Health"]]
+    """`rows` as text, under a header."""
+    table = [list(_HEADER)]
     for row in rows:
-        ratio = (
-            "{ratio:.3f} ({ratio_low:.3f} to {ratio_high:.3f})".format(**row)
-            if row["ratio"]
-            else ""
-        )
         table.append(
             [
-                row["setting"] + " *" * row["pareto"],
+                f"{row['setting']} *" if row["pareto"] else row["setting"],
                 str(row["seeds"]),
                 f"{row['bits_per_weight']:.2f}",
-                within(row, "perplexity", ".2f"),
-                within(row, "kl", ".4f"),
-                "baseline" if row["setting"] == row["baseline"] else ratio,
+                _figure_cell(row, "perplexity", ".2f"),
+                _figure_cell(row, "kl", ".4f"),
+                _ratio_cell(row),
                 f"{row['seconds']:.0f}",
                 row["health"],
             ]
         )
     return table
+
+
+def as_text(rows: Sequence[Results]) -> str:
+    """`cells` in aligned columns, for a terminal."""
+    table = cells(rows)
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in table)
+
+
+def _figure_cell(row: Results, key: str, form: str) -> str:
+    if row[key] is None:
+        return ""
+    text = format(row[key], form)
+    spread = row[f"{key}_margin"]
+    return f"{text} ± {spread:{form}}" if spread else text
+
+
+def _ratio_cell(row: Results) -> str:
+    if row["setting"] == row["baseline"]:
+        return "baseline"
+    if row["ratio"] is None:
+        return ""
+    return f"{row['ratio']:.3f} ({row['ratio_low']:.3f} to {row['ratio_high']:.3f})"

@@ -5,7 +5,9 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-_STUDENT = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)  # 97.5%, by degrees
+# The 97.5% quantiles of Student's t, for 1 to 9 degrees of freedom.
+_STUDENT = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)
+MAX_EXPONENT = 700  # math.exp overflows a little above it
 
 
 def standard_error(values: Sequence[float]) -> float | None:
@@ -17,15 +19,15 @@ def standard_error(values: Sequence[float]) -> float | None:
 
 def margin(values: Sequence[float]) -> float | None:
     """Half the width of a 95% interval for their mean, by Student's t."""
-    error, degrees = standard_error(values), len(values) - 1
-    if error is None:
-        return None
-    factor = (
-        _STUDENT[degrees - 1]
-        if degrees <= len(_STUDENT)
-        else 1.96 + 2.37 / degrees + 3.1 / degrees**2
-    )
-    return factor * error
+    error = standard_error(values)
+    return None if error is None else _student(len(values) - 1) * error
+
+
+def _student(degrees: int) -> float:
+    """The 97.5% quantile. Beyond the table, a series in 1 / degrees gives it to three decimals."""
+    if degrees <= len(_STUDENT):
+        return _STUDENT[degrees - 1]
+    return 1.96 + 2.37 / degrees + 3.1 / degrees**2
 
 
 def paired_ratio(
@@ -37,25 +39,38 @@ def paired_ratio(
     resolves gaps far below either side's own standard error. None if the tokens differ.
     """
     scores = [*ours, *theirs]
-    if len({score.get("fingerprint") for score in scores}) > 1 or not all(
-        score.get("window_losses") and None not in score["window_losses"] for score in scores
-    ):
+    fingerprints = {score.get("fingerprint") for score in scores}
+    if not (ours and theirs and len(fingerprints) == 1 and all(map(_has_losses, scores))):
         return None
-    a, b = (
-        map(statistics.fmean, zip(*(s["window_losses"] for s in side), strict=True))
-        for side in (ours, theirs)
-    )
-    gaps = [x - y for x, y in zip(a, b, strict=True)]
-    mean, spread = statistics.fmean(gaps), margin(gaps)
-    if spread is None or abs(mean) + spread > 700:
+    pairs = zip(_mean_losses(ours), _mean_losses(theirs), strict=True)
+    gaps = [our_loss - their_loss for our_loss, their_loss in pairs]
+    spread = margin(gaps)
+    if spread is None:
+        return None
+    mean = statistics.fmean(gaps)
+    if abs(mean) + spread > MAX_EXPONENT:
         return None
     return math.exp(mean), math.exp(mean - spread), math.exp(mean + spread)
 
 
+def _has_losses(score: dict[str, Any]) -> bool:
+    """In scores read back from JSON, a loss that is not finite is None."""
+    return bool(score.get("window_losses")) and None not in score["window_losses"]
+
+
+def _mean_losses(seeds: Sequence[dict[str, Any]]) -> list[float]:
+    """Each window's loss, averaged over the seeds."""
+    by_window = zip(*(score["window_losses"] for score in seeds), strict=True)
+    return [statistics.fmean(losses) for losses in by_window]
+
+
 def pareto_front(points: Sequence[tuple[float, float]]) -> list[int]:
-    """The points (size, loss) that no other beats in both, from the smallest up."""
-    front, least = list[int](), math.inf
-    for index in sorted(range(len(points)), key=points.__getitem__):
-        if points[index][1] < least:
-            front, least = [*front, index], points[index][1]
+    """The indices of the points (size, loss) that no other beats in both, from the smallest up."""
+    front = []
+    least = math.inf
+    for index in sorted(range(len(points)), key=lambda index: points[index]):
+        _, loss = points[index]
+        if loss < least:
+            front.append(index)
+            least = loss
     return front

@@ -56,31 +56,35 @@ class _Results(BaseModel, strict=True):
 
 def read_runs(folder: Path, fallbacks: Fallbacks) -> list[runs.Setting]:
     """Every run under `folder`. One that is unfinished or cannot be read is noted and left out."""
-    found = []
     for journal in sorted(folder.rglob("journal/run.json")):
-        if not (journal.parent.parent / "results.json").exists():
-            fallbacks.add("report", f"{journal.parent.parent} has not finished, and is left out.")
+        out = journal.parent.parent
+        if not (out / "results.json").exists():
+            fallbacks.add("report", f"{out} has not finished, and is left out.")
+    found = []
     for path in sorted(folder.rglob("results.json")):
         try:
-            results = read_json(path)
-            if results.get("schema") != 1:
-                raise Refusal(f"{path} is from another tool, or from a newer release.")
-            _Results.model_validate(results)
+            found.append(_read_results(path))
         except Refusal as refusal:
             fallbacks.add("report", f"{refusal} It is left out.")
-        except ValidationError as error:
-            key = ".".join(map(str, error.errors()[0]["loc"]))
-            fallbacks.add("report", f"{path} has no usable {key}, and is left out.")
-        else:
-            found.append(results)
     if not found:
         raise Refusal(f"There is no finished run under {folder}. Name a sweep's `out` folder.")
     return runs.group(found)
 
 
-def _baseline(settings: list[runs.Setting], words: str | None) -> runs.Setting | None:
-    if words is None:
-        return None
+def _read_results(path: Path) -> dict[str, Any]:
+    results = read_json(path)
+    if results.get("schema") != runs.SCHEMA:
+        raise Refusal(f"{path} is from another tool, or from a newer release.")
+    try:
+        _Results.model_validate(results)
+    except ValidationError as error:
+        key = ".".join(map(str, error.errors()[0]["loc"]))
+        raise Refusal(f"{path} has no usable {key}.") from None
+    return results
+
+
+def _baseline(settings: list[runs.Setting], words: str) -> runs.Setting:
+    """The one setting whose label has all of these words."""
     matches = [each for each in settings if set(words.split()) <= set(each.label.split())]
     if len(matches) != 1:
         labels = some((each.label for each in matches or settings), 8, "; ")
@@ -89,21 +93,32 @@ def _baseline(settings: list[runs.Setting], words: str | None) -> runs.Setting |
 
 
 def write_report(config: ReportConfig) -> dict[str, Any]:
-    folder, fallbacks = Path(config.runs).expanduser(), Fallbacks()
-    settings, out = read_runs(folder, fallbacks), Path(config.out or folder).expanduser()
-    baseline = _baseline(settings, config.baseline)
-    tables = {name: runs.rows(settings, name, baseline) for name in runs.datasets(settings) or [""]}
+    """Write the files. Returns the table's `rows`, the `files`, and the `fallbacks`."""
+    fallbacks = Fallbacks()
+    settings = read_runs(Path(config.runs).expanduser(), fallbacks)
+    baseline = _baseline(settings, config.baseline) if config.baseline else None
+    datasets = runs.datasets(settings)
+    # Runs that were not scored still have sizes and times, for a table with no name.
+    tables = {name: runs.rows(settings, name, baseline) for name in datasets or [""]}
     rows = [row for table in tables.values() for row in table]
     notes = [note["message"] for note in fallbacks.records]
-    texts = {"report.csv": page.to_csv(rows), "report.html": page.to_html(settings, tables, notes)}
-    for name, text in texts.items():
-        with written_aside(out / name) as aside:
-            aside.write_bytes(text.encode("utf-8", "replace"))
-    figures = {
-        f"quality-{re.sub(r'[^A-Za-z0-9]+', '-', name)}.pdf": name for name in tables if name
+
+    out = Path(config.out or config.runs).expanduser()
+    texts = {
+        out / "report.csv": page.to_csv(rows),
+        out / "report.html": page.to_html(settings, tables, notes),
     }
-    for file, name in figures.items():
-        with written_aside(out / file) as aside:
-            plots.plot_quality(settings, name).savefig(aside, format="pdf")
-    files = [str(out / name) for name in (*texts, *figures)]
+    for path, text in texts.items():
+        with written_aside(path) as aside:
+            aside.write_bytes(text.encode("utf-8", "replace"))
+    figures = {out / _figure_name(dataset): dataset for dataset in datasets}
+    for path, dataset in figures.items():
+        with written_aside(path) as aside:
+            plots.save_pdf(plots.plot_quality(settings, dataset), aside)
+    files = [str(path) for path in (*texts, *figures)]
     return {"rows": rows, "files": files, "fallbacks": fallbacks.records}
+
+
+def _figure_name(dataset: str) -> str:
+    stem = re.sub(r"[\W_]+", "-", dataset)
+    return f"quality-{stem}.pdf"
