@@ -1,8 +1,6 @@
 defaults:
   - common
   - _self_
-  - override hydra/job_logging: none
-  - override hydra/hydra_logging: none
 
 shapes: [[4096, 4096], [11008, 4096], [4096, 11008]]   # outputs and inputs; [] times no kernel
 batches: [1, 4, 32]

@@ -1,4 +1,9 @@
 # Keys that every command takes.
+defaults:
+  - _self_
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
 device: auto          # cpu, cuda or cuda:N
 dtype: auto           # float32, float16 or bfloat16; auto is the model's own where that is fast
 backend: auto         # triton, cpu or reference

@@ -1,8 +1,6 @@
 defaults:
   - common
   - _self_
-  - override hydra/job_logging: none
-  - override hydra/hydra_logging: none
 
 checkpoint: ???       # a checkpoint, a run's folder, or a bare .pt or .safetensors state dict
 reference: null       # the float model that it was made from

@@ -2,8 +2,6 @@ defaults:
   - common
   - _self_
   - target: gptq
-  - override hydra/job_logging: none
-  - override hydra/hydra_logging: none
 
 checkpoint: ???       # a packed checkpoint, or a run's folder
 out: ???              # the new checkpoint's folder

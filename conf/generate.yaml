@@ -1,8 +1,6 @@
 defaults:
   - common
   - _self_
-  - override hydra/job_logging: none
-  - override hydra/hydra_logging: none
 
 checkpoint: ???       # a packed checkpoint, a run's folder, or a float model
 prompt: ???

@@ -1,8 +1,6 @@
 defaults:
   - common
   - _self_
-  - override hydra/job_logging: none
-  - override hydra/hydra_logging: none
 
 runs: ???             # a folder, which is searched for runs
 out: null             # for the report's files; null is that folder

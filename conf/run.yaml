@@ -7,8 +7,6 @@ defaults:
   - eval: default
   - without: nothing    # takes one part out of the method
   - experiment: null
-  - override hydra/job_logging: none
-  - override hydra/hydra_logging: none
 
 model: HuggingFaceTB/SmolLM2-135M   # a Hub id or a folder
 out: null             # null is outputs/<model>-<hash of the run's identity>

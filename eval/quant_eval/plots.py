@@ -21,8 +21,9 @@ from quant_eval import runs
 PAGE_WIDTH = 7.0  # inches: a paper's two columns, so that the text is printed at its own size
 _MEASURES = {"perplexity": "perplexity", "kl": "KL from the float model"}
 _MARKERS = "os^Dv"
-_SEED = {"marker": "x", "markersize": 4, "linestyle": "", "color": "black", "zorder": 3}
-_FLOAT = {"color": "grey", "linewidth": 1, "label": "float model"}
+_MEAN = "mean, 95% interval"
+_SEED: dict[str, Any] = {"marker": "x", "markersize": 4, "linestyle": "", "color": "k", "zorder": 3}
+_FLOAT: dict[str, Any] = {"color": "grey", "linewidth": 1, "label": "float model"}
 
 
 def save_pdf(figure: Figure, path: Path | str) -> None:
@@ -63,8 +64,7 @@ def _in_rows(settings: Sequence[runs.Setting], dataset: str) -> Figure:
         for row, setting in enumerate(settings):
             if point := _mean_and_bars(setting, dataset, key):
                 mean, bars = point
-                style = {"marker": "o", "color": "C0", "label": "mean, 95% interval"}
-                axes.errorbar(mean, row, xerr=bars, capsize=3, **style)
+                axes.errorbar(mean, row, xerr=bars, fmt="oC0", capsize=3, label=_MEAN)
                 if seeds := _seeds(setting, dataset, key):
                     axes.plot(seeds, [row] * len(seeds), label="one seed", **_SEED)
         if key == "perplexity" and (floor := _float_perplexity(settings, dataset)):
@@ -106,8 +106,10 @@ def _draw_at_size(
     shift = (alike.index(number) - (len(alike) - 1) / 2) * min(7, 28 / len(alike))
     shifted = axes.transData + ScaledTranslation(shift / 72, 0, axes.figure.dpi_scale_trans)
     marker = _MARKERS[number // 10 % len(_MARKERS)]  # there are ten colours
-    style = {"marker": marker, "color": f"C{number}", "label": _plain(setting.label)}
-    drawn = axes.errorbar(setting.bits, mean, yerr=bars, capsize=3, **style).get_children()
+    name = _plain(setting.label)
+    style = f"{marker}C{number % 10}"
+    bar = axes.errorbar(setting.bits, mean, yerr=bars, fmt=style, capsize=3, label=name)
+    drawn = bar.get_children()
     if seeds := _seeds(setting, dataset, key):
         drawn += axes.plot([setting.bits] * len(seeds), seeds, label="one seed", **_SEED)
     for artist in drawn:  # only now, since shifted artists would not set the axes' limits
