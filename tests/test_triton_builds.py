@@ -12,6 +12,7 @@ triton = pytest.importorskip("triton")
 
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
+from quant_kernels import pivots, triton_pivots  # noqa: E402
 from quant_kernels import triton_tiles as tiles  # noqa: E402
 from quant_kernels.triton_sweep import BLOCK_ROWS, WARPS, sweep_kernel  # noqa: E402
 
@@ -37,7 +38,8 @@ def products():
     for capability in CAPABILITIES:
         for path in tiles.PATHS:
             for kinds in [("fp16", "bf16"), ("fp32",)] if capability > 75 else [("fp16", "fp32")]:
-                for config in tiles.configurations(path, "bf16" in kinds):
+                units = tiles.units_of(capability // 10, kinds == ("fp32",))
+                for config in tiles.configurations(path, units):
                     variants = [(bits, kinds[0]) for bits in WIDTHS] + [(3, k) for k in kinds[1:]]
                     count += 3
                     for variant in variants:
@@ -52,23 +54,23 @@ def test_the_product_has_wide_loads_and_no_spills(capability, path, config, bits
     pointers = {"x_ptr": f"*{kind}", "words_ptr": "*i32", "grids_ptr": "*i32"}
     pointers["y_ptr"] = "*fp32" if path == "split" else f"*{kind}"
     constants = {"N": 4096, "K": 11008, "WIDE": 4096, "GROUP": 128, "BITS": bits} | config.kwargs
-    tensor_cores = path != "vector" and capability > 75 and kind != "fp32"
+    units = tiles.units_of(capability // 10, kind == "fp32")
     if path != "vector":
         constants |= {"SPLITS": 4 if path == "split" else 1, "IS_PAIRED": path == "prefill"}
-        constants |= {"HAS_PTX": True, "BLOCK_K": tiles.tile_depth(128, tensor_cores)}
+        constants |= {"HAS_PTX": True, "BLOCK_K": tiles.tile_depth(128, units)}
     options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
     ptx = compile_without_spills(capability, tiles.kernel_of(path), pointers, constants, **options)
     assert re.search(r"ld\.global\S*\.v[24]\.b32|cp\.async\.cg", ptx)
-    assert ("mma" in ptx) == tensor_cores
+    assert ("mma" in ptx) == (path != "vector" and capability > 75 and kind != "fp32")
     assert ".ftz" not in ptx  # the vector path needs its subnormals
 
 
 def test_pruning_drops_tiles_of_mostly_padding():
-    configs = tiles.configurations("split", True)
+    configs = tiles.configurations("split", "sm_80")
     assert tiles.prune(configs, {"bucket": 4}, K=4096) == configs[:1]
     assert tiles.prune(configs, {"bucket": 64}, K=4096) == configs
-    assert len(tiles.prune(tiles.configurations("vector", True), {}, K=576)) == 1
-    assert tiles.tuned("split", True, "any").cache_results
+    assert len(tiles.prune(tiles.configurations("vector", "sm_80"), {}, K=576)) == 1
+    assert tiles.tuned("split", "sm_80", "any").cache_results
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
@@ -79,4 +81,14 @@ def test_the_sweep_has_no_spills(capability, absent):
     del pointers[absent]
     constants = {"BLOCK_COLUMNS": 128, "BLOCK_ROWS": BLOCK_ROWS, absent: None}
     ptx = compile_without_spills(capability, sweep_kernel, pointers, constants, num_warps=WARPS)
+    assert f"sm_{capability}" in ptx
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_the_pivot_step_has_no_spills(capability):
+    kernel = triton_pivots.pivot_kernel
+    pointers = {name: "*fp32" for name in kernel.arg_names if name.endswith("_ptr")}
+    pointers["chosen_ptr"] = "*i64"
+    sizes = {"SCAN": triton_pivots.SCAN, "PANEL": pivots.PANEL, "BLOCK": triton_pivots.BLOCK}
+    ptx = compile_without_spills(capability, kernel, pointers, sizes | {"SCANS": 4}, num_warps=8)
     assert f"sm_{capability}" in ptx

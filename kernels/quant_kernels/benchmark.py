@@ -187,13 +187,13 @@ def hardware(device: torch.device) -> str:
 
 def table(rows: Sequence[Row]) -> str:
     lines = [
-        f"{'matrix':>13} {'batch':>5}  {'':15} {'ms':>9} {'GB/s':>7} {'of memory':>9}  speed-up"
+        f"{'matrix':>13} {'batch':>5}  {'':15} {'µs':>9} {'GB/s':>7} {'of memory':>9}  speed-up"
     ]
     for row in rows:
         speed, shape = row["bytes_per_second"], "{} x {}".format(*row["shape"])
         ratios = ", ".join(f"{ratio:.2f}x {name}" for name, ratio in row["speedups"].items())
         lines.append(
-            f"{shape:>13} {row['batch']:5}  {row['name']:15} {1000 * row['seconds']:9.3f} "
+            f"{shape:>13} {row['batch']:5}  {row['name']:15} {1e6 * row['seconds']:9.1f} "
             f"{speed / 1e9:7.1f} {speed / row['bandwidth']:9.0%}  {ratios}".rstrip()
         )
     return "\n".join(lines)

@@ -1,6 +1,5 @@
 """The packed product on a GPU: laying a matrix out, and launching the path that suits a batch."""
 
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -48,21 +47,21 @@ def _paired(x: Tensor, depth: int, bits: int) -> Tensor:
 
 def _multiply(x: Tensor, words: Tensor, grids: Tensor, outputs: int, bits: int) -> Tensor:
     device, (batch, inputs) = x.device, x.shape
-    is_modern = x.is_cuda and torch.cuda.get_device_capability(device) >= (8, 0)
-    if x.dtype == torch.bfloat16 and not is_modern:  # nor can the interpreter multiply it
+    generation = torch.cuda.get_device_capability(device)[0] if x.is_cuda else 0
+    if x.dtype == torch.bfloat16 and generation < 8:  # nor can the interpreter multiply it
         return _multiply(x.float(), words, grids, outputs, bits).bfloat16()
     y = x.new_empty(batch, outputs)
     if not batch:
         return y
     path = tiles.path_for(batch)
-    tensor_cores = is_modern and x.dtype != torch.float32
     wide, group = words.shape[1], inputs // len(grids)
     constants = {"N": outputs, "K": inputs, "WIDE": wide, "GROUP": group, "BITS": bits}
     if x.is_cuda:
-        kernel = tiles.tuned(path, tensor_cores, torch.cuda.get_device_name(device))
-    else:
-        kernel = tiles.kernel_of(path)
-        constants |= tiles.configurations(path, True)[0].kwargs
+        units = tiles.units_of(generation, x.dtype == torch.float32)
+        kernel = tiles.tuned(path, units, torch.cuda.get_device_name(device))
+    else:  # the interpreter checks the tiles that most GPUs run
+        units, kernel = "sm_80", tiles.kernel_of(path)
+        constants |= tiles.configurations(path, units)[0].kwargs
 
     def across(sizes: dict[str, int]) -> int:
         return -(-outputs // sizes["BLOCK_N"])
@@ -72,7 +71,7 @@ def _multiply(x: Tensor, words: Tensor, grids: Tensor, outputs: int, bits: int) 
         launch(kernel, lambda sizes: (across(sizes), batch), device, *tensors, **constants)
         return y
 
-    depth = tiles.tile_depth(group, tensor_cores or not x.is_cuda)
+    depth = tiles.tile_depth(group, units)
     splits = _splits(device, wide, inputs) if path == "split" else 1
     if path == "prefill":  # one more launch, in place of the same work for each tile of outputs
         x = _paired(x, depth, bits)

@@ -16,9 +16,21 @@ _VECTOR = [(32, 512, 4), (32, 1024, 4), (16, 2048, 8), (32, 4096, 16)]
 # BLOCK_M, BLOCK_N, warps and stages:
 _TENSOR_CORES = {
     "split": [(16, 128, 4, 4), (32, 128, 4, 3), (64, 64, 4, 3)],
-    "prefill": [(64, 128, 8, 3), (128, 128, 8, 3)],
+    "prefill": [(64, 128, 8, 3)],
 }
-_PLAIN = {"split": [(16, 32, 4, 2)], "prefill": [(32, 64, 8, 2)]}
+_TILES = {  # by `units_of`
+    "plain": {"split": [(16, 32, 4, 1)], "prefill": [(32, 64, 8, 1)]},
+    "sm_80": _TENSOR_CORES,
+    # Its tensor cores read x from shared memory, which leaves registers for a larger tile.
+    "sm_90": _TENSOR_CORES | {"prefill": [*_TENSOR_CORES["prefill"], (128, 128, 8, 3)]},
+}
+
+
+def units_of(generation: int, is_float32: bool) -> str:
+    """What multiplies a tile: tensor cores from sm_80 on, and for 16-bit floats only."""
+    if generation < 8 or is_float32:
+        return "plain"
+    return "sm_90" if generation == 9 else "sm_80"
 
 
 def path_for(batch: int) -> str:
@@ -27,17 +39,16 @@ def path_for(batch: int) -> str:
     return "split" if batch <= 64 else "prefill"
 
 
-def tile_depth(group: int, tensor_cores: bool) -> int:
+def tile_depth(group: int, units: str) -> int:
     """The tiled paths' BLOCK_K: as many inputs as have one grid, and fit in registers."""
-    return math.gcd(group, 128 if tensor_cores else 32)
+    return math.gcd(group, 32 if units == "plain" else 128)
 
 
 def kernel_of(path: str) -> Any:
     return vector_kernel if path == "vector" else tile_kernel
 
 
-def configurations(path: str, tensor_cores: bool) -> list[triton.Config]:
-    """Triton uses tensor cores from sm_80 on, and for 16-bit floats only."""
+def configurations(path: str, units: str) -> list[triton.Config]:
     if path == "vector":
         return [
             triton.Config({"BLOCK_N": n, "BLOCK_K": k}, num_warps=warps, num_stages=1)
@@ -45,7 +56,7 @@ def configurations(path: str, tensor_cores: bool) -> list[triton.Config]:
         ]
     return [
         triton.Config({"BLOCK_M": m, "BLOCK_N": n}, num_warps=warps, num_stages=stages)
-        for m, n, warps, stages in (_TENSOR_CORES if tensor_cores else _PLAIN)[path]
+        for m, n, warps, stages in _TILES[units][path]
     ]
 
 
@@ -61,9 +72,9 @@ def prune(configs: list[triton.Config], arguments: dict[str, Any], **constants: 
 
 
 @cache
-def tuned(path: str, tensor_cores: bool, device_name: str) -> Any:
+def tuned(path: str, units: str, device_name: str) -> Any:
     """The path's kernel, which times its tiles once for each shape and saves the winner."""
     shape = ["N", "K", "GROUP", "BITS", *([] if path == "vector" else ["SPLITS", "bucket"])]
     pruning = {"early_config_prune": prune}
-    configs = configurations(path, tensor_cores)
+    configs = configurations(path, units)
     return triton.autotune(configs, shape, pruning, cache_results=True)(kernel_of(path))
