@@ -18,7 +18,8 @@ from quant.devices import dtype_name
 from quant.diagnosis.examination import examine
 from quant.errors import Refusal
 from quant.formats import open_model
-from quant.formats.reader import Reader
+from quant.formats.gptq import version_settings
+from quant.formats.reader import Reader, reader_of
 from quant.overrides import compose, flatten
 from quant.pipeline.job import execute
 from quant.source.tokenizer import Tokenizer, load_tokenizer
@@ -40,8 +41,8 @@ def load(
     """
     source = open_model(os.fspath(path), str(device), dtype_name(dtype), backend)
     model = source.whole()
-    if isinstance(source.packed, Reader):
-        _make_saving_safe(model, source.packed)
+    if reader := reader_of(source):
+        _make_saving_safe(model, reader)
     for name, module in model.named_modules():
         if isinstance(module, PackedLinear) and not name.endswith(".table"):
             module.prepare()
@@ -51,8 +52,7 @@ def load(
 def _make_saving_safe(model: PreTrainedModel, reader: Reader) -> None:
     """`save_pretrained` writes packed layers as they are in memory, which is GPTQ's version 2."""
     if reader.format.method == "gptq":
-        version = {"checkpoint_format": "gptq_v2", "format": "gptq_v2"}
-        model.config.quantization_config = reader.settings | version
+        model.config.quantization_config = reader.settings | version_settings(2)
     else:
         model.save_pretrained = _refuse_to_save
 

@@ -95,6 +95,7 @@ class EvalConfig(Settings):
     column: Text | None
     encoding: Text | None
     prompts: Texts
+    chat: bool
     max_new_tokens: Count
     tasks: Texts
     task_limit: Count | None

@@ -10,12 +10,14 @@ from pathlib import Path
 
 import torch
 
+from quant.console import say
 from quant.errors import Refusal
 from quant_kernels import Backend, BackendUnavailable, choose_backend
 from quant_kernels.dense import has_fast_bfloat16, linear
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
+_say_once = cache(say)
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ def choose_runtime(device: str, dtype: str, backend: str, stored: torch.dtype) -
         kernels = choose_backend(backend, place)
     except BackendUnavailable as error:
         raise Refusal(f"backend={backend} cannot run: {error} Use backend=auto.") from None
+    if backend == "auto" and kernels.name == "reference":
+        _say_once(f"note: The back end is {kernels.detail}")
     _keep_to_the_quota()
     kind = DTYPES.get(dtype) or _fast_dtype(stored, place)
     return Runtime(place, kind, kernels, place.type == "cpu" and kind != stored)

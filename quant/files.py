@@ -121,3 +121,7 @@ def cache_folder() -> Path:
         return Path.home() / "Library" / "Caches" / "quant"
     base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
     return Path(base or Path.home() / ".cache") / "quant"
+
+
+def folder_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

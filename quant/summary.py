@@ -1,6 +1,7 @@
 """Results, as a few lines for people."""
 
 import math
+from pathlib import PurePath
 from typing import Any
 
 from quant.console import printable, size
@@ -30,19 +31,21 @@ def describe_run(results: dict[str, Any]) -> str:
         f"\n{describe_scores(results)}\n{describe_plan(results)}\n"
         f"Quantized in {results['seconds']['quantize']:.0f} s{resumed}; "
         f"peak memory {size(results['peak_memory_bytes'])}\n"
-        f"Checkpoint: {results['checkpoint']}"
+        f"Checkpoint: {results['checkpoint']}, {size(results['checkpoint_bytes'])} in all"
     )
 
 
 def describe_scores(results: dict[str, Any]) -> str:
     """The samples, each dataset's and each task's figures, and the first few notes."""
-    lines = [printable(repr(sample["prompt"] + sample["text"])) for sample in results["samples"]]
+    lines = [_sample_line(sample) for sample in results["samples"]]
     if lines:
         lines.append("")
     for name, score in results["eval"].items():
         lines += _score_lines(name, score)
     for name, task in results["tasks"].items():
         lines.append(_task_line(name, task))
+    if any("±" in line for line in lines[len(results["samples"]) :]):
+        lines.append("± is one standard error.")
     if health := results.get("health"):
         lines.append(f"Health: {health['verdict']}. {health['detail']}")
     lines.append(f"Back end: {results['backend']} ({results['backend_detail']})")
@@ -51,6 +54,12 @@ def describe_scores(results: dict[str, Any]) -> str:
     if len(notes) > _MOST_NOTES:
         lines.append(f"… and {len(notes) - _MOST_NOTES} more notes.")
     return "\n".join(lines)
+
+
+def _sample_line(sample: dict[str, Any]) -> str:
+    if sample.get("chat"):
+        return printable(f"{sample['prompt']!r} → {sample['text']!r}")
+    return printable(repr(sample["prompt"] + sample["text"]))
 
 
 def _score_lines(name: str, score: dict[str, Any]) -> list[str]:
@@ -102,12 +111,12 @@ def describe_plan(results: dict[str, Any], with_modules: bool = False) -> str:
         f"{config['model']}: {plan['matrices']} matrices in {plan['blocks']} blocks ({widths})",
         f"{config['method']['name']} for {config['target']['name']}, {grid}, {groups}: "
         f"{results['bits_per_weight']:.2f} bits a weight",
-        f"{plan['float_share']:.1%} of the weights stay in float; the checkpoint takes "
+        f"{plan['float_share']:.1%} of the weights stay in float; the tensors take "
         f"{size(plan['checkpoint_bytes'])}",
     ]
     if plan["skipped"]:
         lines.append(f"Skipped: {some(plan['skipped'], 14)}")
-    lines.append(_calibration_line(results["calibration"]))
+    lines.append(_calibration_line(results))
     if with_modules:
         if not config["bpw"]:
             lines += _module_lines(plan["modules"])
@@ -115,9 +124,18 @@ def describe_plan(results: dict[str, Any], with_modules: bool = False) -> str:
     return "\n".join(lines)
 
 
-def _calibration_line(calibration: dict[str, Any]) -> str:
-    line = f"Calibration: {calibration['dataset']}, {calibration['tokens']:,} tokens"
-    if added := calibration["added_tokens"]:
+def describe_calibration(results: dict[str, Any]) -> str:
+    """Its name and size. A file goes by its name alone, since model cards are published."""
+    calibration, path = results["calibration"], results["config"]["dataset"]["path"]
+    name = (
+        PurePath(path).name if calibration["dataset"] in ("file", "hub") else calibration["dataset"]
+    )
+    return f"{name}, {calibration['tokens']:,} tokens"
+
+
+def _calibration_line(results: dict[str, Any]) -> str:
+    line = f"Calibration: {describe_calibration(results)}"
+    if added := results["calibration"]["added_tokens"]:
         line += f", and {added:,} that the model writes"
     return line
 

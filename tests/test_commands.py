@@ -12,11 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import naive
+import quant
 import tiny
-from quant import __main__, evaluate, generate
+from quant import __main__, devices, evaluate, generate
 from quant import run as run_command
 from quant.config import GenerateConfig
 from quant.overrides import compose
+from quant_kernels import native
 
 
 @pytest.fixture
@@ -58,7 +60,7 @@ def test_a_real_process_prints_one_json_object(small):
         ("nsamples=0", "positive"),
         ("seqlen=999", "at most 128"),
         ("method=magic", "Choose from"),
-        ("method.grid._target_=no.such.Grid", "Cannot build method.grid"),
+        ("method.grid._target_=no.such.Grid", "PYTHONPATH=."),
         ("dataset=c4", "takes no dataset.path"),
         ("dataset.path=nothing.txt", "no file nothing.txt"),
         ("eval.datasets=[nothing]", "neither a file"),
@@ -192,3 +194,24 @@ def test_a_method_from_outside_with_options_between_the_keys(command):
     code, out, _ = command(run_command, *arguments)
     assert code == 0
     assert "quantile_grid.QuantileGrid" in out and "seed: 7" in out
+
+
+def test_a_mistyped_argument_of_a_part_suggests_the_right_one(run):
+    with pytest.raises(quant.Refusal, match="Did you mean alpha"):
+        run(method="plus", **{"method.target.alhpa": 0.3})
+
+
+def test_a_chat_models_samples_are_replies_and_its_card_says_how_to_chat(run, command, text_file):
+    results = run(**{"eval.prompts": ["the cat"], "eval.chat": True, "eval.max_new_tokens": 6})
+    arguments = "prompt=the cat", "chat=true", "max_new_tokens=6", "head_bits=null", "json=true"
+    _, reply, _ = command(generate, f"checkpoint={results['checkpoint']}", *arguments)
+    assert results["samples"][0]["token_ids"] == reply["token_ids"]
+    card = Path(results["checkpoint"], "README.md").read_text(encoding="utf-8")
+    assert "chat=true" in card and text_file.name in card and str(text_file.parent) not in card
+
+
+def test_a_slow_back_end_is_announced_before_the_work(command, llama, monkeypatch):
+    monkeypatch.setattr(native, "library", lambda: None)
+    devices._say_once.cache_clear()
+    _, _, err = command(generate, f"checkpoint={llama}", "prompt=a", "max_new_tokens=1")
+    assert err.count("C compiler") == 1

@@ -42,7 +42,7 @@ def test_a_dry_run_prints_the_plan_and_does_no_work(command, tmp_path, monkeypat
     assert code == 0
     assert "model.layers.*.mlp.down_proj 64 x 96 8 bits, groupsize 32, blocks 0,2-11" in rows
     assert "model.layers.*.mlp.down_proj 64 x 96 float, blocks 1" in rows
-    assert all(sign in out for sign in ("the checkpoint takes", "to quantize", "a peak of"))
+    assert all(sign in out for sign in ("the tensors take", "to quantize", "a peak of"))
     assert not Path("outputs").exists()
 
 

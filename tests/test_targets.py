@@ -116,6 +116,9 @@ def test_a_budget_takes_only_the_types_that_a_layer_can_hold(run):
     results = run(target="gguf_q4_0", groupsize="auto", bpw=6)
     assert {layer["bits"] for layer in results["layers"]} <= {4, 5, 8}
     assert 5.7 < results["bits_per_weight"] <= 6
+    with pytest.raises(quant.Refusal, match=r"256 inputs.*embedding_bits") as refusal:
+        run(target="gguf_q4_0", groupsize="auto", bpw=3)
+    assert "groupsize" not in str(refusal.value)
 
 
 def test_version_1_never_needs_a_zero_point_of_0(run, tmp_path):
@@ -170,6 +173,7 @@ def test_export_leaves_no_table_packed_that_the_runtime_cannot_read(run, command
     ("settings", "target", "message"),
     [
         ({}, "gguf_q4_0", "symmetric grid of 4 bits.*quant run .*target=gguf_q4_0.*gguf_q5_0"),
+        ({"overrides": ["layers.1:8"]}, "gguf_q4_0", r"path=\S+prose.txt`(?!.*gguf_q5_0)"),
         ({"static_groups": False}, "compressed_tensors", "activation order"),
         ({"wbits": 3, "sym": True}, "mlc_q3f16_1", "do not split into groups of 40"),
         ({"sym": True}, "mlc_q4f16_1", "(?s)lm_head.*float.*quant run"),

@@ -7,6 +7,7 @@ prompts:
   - The capital of France is
   - "Here is how to make a cup of tea:"
   - Once upon a time, there was
+chat: false           # true puts each prompt through the chat template
 max_new_tokens: 40
 tasks: []             # of lm-evaluation-harness, by name or YAML file
 task_limit: null      # examples of each

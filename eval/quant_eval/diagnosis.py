@@ -3,7 +3,6 @@
 Q [m, n] is what a checkpoint holds, and W [m, n] the float matrix that it should stand for.
 """
 
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -76,27 +75,3 @@ def zero_offset(weight: PackedWeight, reference: Tensor | None) -> tuple[float, 
         steps -= (reference.T / weight.scales.float()[groups]).nan_to_num().clamp(-256, 256)
     by_input = steps.mean(1)
     return float(steps.mean()), float(by_input.std()) / len(by_input) ** 0.5
-
-
-def likeliest_groups(weight: PackedWeight, reference: Tensor) -> tuple[Tensor, float]:
-    """For each input, the group whose grids make its codes point most nearly as W's column does.
-
-    Also returns the misfit that is then left, as a share of the misfit under `g_idx`.
-    """
-    codes = weight.codes().float()  # c [n, m]
-    scales = weight.scales.float()  # s [groups, m]
-    zeros = weight.zeros().float()  # z [groups, m]
-    gains = weight.dequantize().norm(dim=1) / reference.norm(dim=1)  # rows may be rescaled
-    w = F.normalize(reference.T * gains.nan_to_num(nan=1.0, posinf=1.0), dim=1)
-
-    # The cosine of w and s (c − z), for each input and each group: [n, groups]. Multiplying the
-    # brackets out spares a tensor [n, groups, m].
-    products = (w * codes) @ scales.T - w @ (scales * zeros).T
-    squares = scales.square()
-    squared_norms = codes.square() @ squares.T - 2 * codes @ (squares * zeros).T
-    squared_norms += (squares * zeros.square()).sum(1)
-    misfits = 1 - products / squared_norms.clamp(min=1e-30).sqrt()
-
-    least, groups = misfits.min(1)
-    now = misfits.gather(1, weight.g_idx.long()[:, None])
-    return groups.to(torch.int32), float(least.sum() / now.sum().clamp(min=1e-9))

@@ -48,7 +48,8 @@ def examine(config: DoctorConfig) -> dict[str, Any]:
     patient = admit(config.checkpoint, reference, config.device, chart)
     if patient and out:
         first_file = patient.tensors.files[0]  # a bare state dict may lie apart from its config
-        check_apart(out, patient.folder if first_file.parent == patient.folder else first_file)
+        source = patient.folder if first_file.parent == patient.folder else first_file
+        check_apart(out, source, "repair")
     scores = None
     if patient:
         try:

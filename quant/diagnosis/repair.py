@@ -44,5 +44,6 @@ def repair(patient: Patient, reference: Source | None, out: Path, chart: Chart) 
         changes |= {key: getattr(companion.skeleton.config, key, None) for key in _TOKEN_IDS}
     contents = contents_of(model, reader, schemes, export_defaults(target.name).max_shard_size)
     target.write(out, replace(contents, changes=changes, companion=companion))
-    write_card(out, target, {"bits_per_weight": target.bits_per_weight(model, schemes)})
+    size = {"bits_per_weight": target.bits_per_weight(model, schemes)}
+    write_card(out, target, size, (companion or model).can_chat)
     return True

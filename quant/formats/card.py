@@ -7,12 +7,13 @@ from typing import Any
 from quant.files import written_aside
 from quant.formats.base import Format
 from quant.formats.folder import CARD_MARK
+from quant.summary import describe_calibration
 
 _FIGURES = {"perplexity": ".2f", "float_perplexity": ".2f", "kl": ".4f", "top1_agreement": ".1%"}
 _OWN_COMMAND = "quant generate checkpoint=. prompt=Hello"
 
 
-def write_card(folder: Path, target: Format, results: dict[str, Any]) -> None:
+def write_card(folder: Path, target: Format, results: dict[str, Any], can_chat: bool) -> None:
     """`results` are a run's. For a converted checkpoint they may hold only `bits_per_weight`."""
     model = results.get("config", {}).get("model", "")
     front_matter = ["---", CARD_MARK.strip()]
@@ -21,6 +22,7 @@ def write_card(folder: Path, target: Format, results: dict[str, Any]) -> None:
         front_matter.append(f"base_model: {model}")
     else:
         title = Path(model).name or "A language model"
+    own_command = _OWN_COMMAND + " chat=true" * can_chat
     sections = [
         [*front_matter, "---"],
         [f"# {_escaped(title)}, quantized"],
@@ -29,7 +31,7 @@ def write_card(folder: Path, target: Format, results: dict[str, Any]) -> None:
         _quality_table(results.get("eval", {})),
         ["## Running it"],
         ["In this folder:"],
-        ["```sh", target.command(folder), "# With quant:", _OWN_COMMAND, "```"],
+        ["```sh", target.command(folder), "# With quant:", own_command, "```"],
     ]
     text = "\n\n".join("\n".join(lines) for lines in sections)
     with written_aside(folder / "README.md") as aside:
@@ -45,8 +47,7 @@ def _settings_table(target: Format, results: dict[str, Any]) -> list[str]:
         rows["Solved for"] = f"{config['target']['name']}, with matrices: {widths}"
         rows["Solved in groups of"] = plan["groupsize"]
         rows["Solved on a symmetric grid"] = plan["symmetric"]
-    if calibration := results.get("calibration"):
-        rows["Calibration"] = f"{calibration['dataset']}, {calibration['tokens']:,} tokens"
+        rows["Calibration"] = describe_calibration(results)
     lines = [f"| {key} | {_escaped(value)} |" for key, value in rows.items()]
     return ["| Setting | Value |", "|---|---|", *lines]
 

@@ -8,9 +8,10 @@ from quant.config import RunConfig
 from quant.data import self_sampled
 from quant.data.calibration import Calibration
 from quant.devices import product_speed
-from quant.pipeline import needs
+from quant.pipeline import needs, widths
 from quant.pipeline.forecast import Layout, lay_out
 from quant.pipeline.memory import Budget
+from quant.pipeline.schemes import Choice
 from quant.solver import Method
 from quant.solver.strips import elements_at_once
 from quant.source.experts import mixtures
@@ -90,15 +91,25 @@ def walk_seconds(
 
 
 def seconds(
-    config: RunConfig, model: Outline, method: Method, calibration: Calibration, tests: list[Tensor]
+    config: RunConfig,
+    model: Outline,
+    method: Method,
+    calibration: Calibration,
+    tests: list[Tensor],
+    choice: Choice,
 ) -> dict[str, float]:
     """Rough times to `quantize` and to `evaluate`, from the speed of a matrix product here."""
     runtime, windows = model.runtime, calibration.windows[team.share(len(calibration.windows))]
     speeds = [product_speed(runtime.device, dtype) for dtype in (runtime.dtype, torch.float32)]
     layout = lay_out(model, windows, method, Budget.measure(config, runtime, fresh=True))
     weights = sum(m * n for m, n in model.block_shapes.values()) + model.vocabulary * model.width
-    sampling = self_sampled.seconds_needed(model, calibration.own.numel())
+    quantizing = walk_seconds(model, windows, method, layout, team.size(), speeds)
+    quantizing += self_sampled.seconds_needed(model, calibration.own.numel())
+    if config.bpw:  # about a walk with the quick method for each width
+        measured = widths.measured_windows(model, calibration.windows)
+        quick = walk_seconds(model, measured, widths.QUICK, layout, 1, speeds)
+        quantizing += len(choice.target.widths) * quick
     return {
-        "quantize": walk_seconds(model, windows, method, layout, team.size(), speeds) + sampling,
+        "quantize": quantizing,
         "evaluate": sum(6 * weights * each.numel() for each in tests) / (EFFICIENCY * speeds[0]),
     }

@@ -1,5 +1,6 @@
 """The `export` command: the same weights in another target's files."""
 
+import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -18,9 +19,9 @@ from quant.formats.conversion import Lossy, convert
 from quant.formats.reader import Reader, reader_of
 from quant.overrides import compose
 from quant.pipeline.journal import check_apart
-from quant.pipeline.results import SCHEMA
 from quant.solver import Scheme
 from quant.source.model import Source
+from quant_eval.runs import SCHEMA
 from quant_kernels import PackedWeight
 
 _FINER_GROUPS = (128, 64, 32)
@@ -32,7 +33,7 @@ def export_checkpoint(config: ExportConfig) -> dict[str, Any]:
     source = open_model(config.checkpoint, "cpu")
     reader = reader_of(source)
     if reader is None:
-        command = _run_command(config.checkpoint, config.target)
+        command = _run_command({"model": config.checkpoint}, config.target)
         raise Refusal(f"{config.checkpoint} is a float model. Use {command}.")
     out = Path(config.out).expanduser()
     check_apart(out, source.folder)
@@ -41,7 +42,7 @@ def export_checkpoint(config: ExportConfig) -> dict[str, Any]:
     target = format_of(config.target, source)
     move = _Move(source, reader, target, config.target.bits)
     results = _run_results(source.folder)
-    instead = _run_command(results.get("config", {}).get("model", "ORIGINAL"), config.target)
+    instead = _run_command(results.get("config", {"model": "ORIGINAL"}), config.target)
     fallbacks = Fallbacks()
     try:
         schemes = {name: move.fitting(name) for name in progress(move.block_matrices, "Checking")}
@@ -51,7 +52,7 @@ def export_checkpoint(config: ExportConfig) -> dict[str, Any]:
         others = [name for name in TARGETS if name != target.name and _takes(source, reader, name)]
         raise Refusal(
             f"{target.name} would round this model a second time: {reason}. {instead} solves on "
-            f"that target's own grid. Judged by one matrix, it goes without loss to "
+            f"that target's own grid. Judged by a matrix of each width, it goes without loss to "
             f"{', '.join(others) or 'no other target'}."
         ) from None
     except Unsound:  # a fault of the checkpoint, which no other target would cure
@@ -70,7 +71,7 @@ def export_checkpoint(config: ExportConfig) -> dict[str, Any]:
 
     target.write(out, contents_of(source, reader, schemes, config.max_shard_size, converted))
     size = {"bits_per_weight": target.bits_per_weight(source, schemes)}
-    write_card(out, target, results | size)
+    write_card(out, target, results | size, source.can_chat)
     return {"checkpoint": str(out), "target": target.name, **size, "fallbacks": fallbacks.records}
 
 
@@ -184,22 +185,27 @@ class _Move:
 
 
 def _takes(source: Source, reader: Reader, name: str) -> bool:
-    """Whether the named target takes the model, as far as its first matrix shows."""
+    """Whether the named target takes the model, as far as one matrix of each scheme shows."""
     settings = export_defaults(name).target
     quiet = Fallbacks(quiet=True)
     move = _Move(source, reader, format_of(settings, source), settings.bits)
-    first, *others = move.block_matrices
+    tried = {reader.schemes[matrix]: matrix for matrix in move.block_matrices}.values()
     try:
-        schemes = {first: move.fitting(first)}
-        schemes |= {other: move.candidates(other)[0] for other in others}
+        schemes = {matrix: move.candidates(matrix)[0] for matrix in move.block_matrices}
+        schemes |= {matrix: move.fitting(matrix) for matrix in tried}
         move.target.check(source, schemes | move.table_schemes(quiet), quiet)
     except (Lossy, Refusal):
         return False
     return True
 
 
-def _run_command(model: str, target: TargetConfig) -> str:
-    return f"`quant run model={model} target={target.name}`"
+def _run_command(earlier: dict[str, Any], target: TargetConfig) -> str:
+    """The run that solves for `target`, on the model and the text of an `earlier` run's config."""
+    words = [f"model={earlier.get('model')}", f"target={target.name}"]
+    for key, value in earlier.get("dataset", {}).items():
+        if value not in (None, "auto", "pack", "train"):  # the defaults
+            words.append(f"dataset={value}" if key == "name" else f"dataset.{key}={value}")
+    return f"`quant run {shlex.join(words)}`"
 
 
 def _run_results(checkpoint: Path) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from quant.config import RunConfig
 from quant.console import Fallbacks, say
 from quant.devices import dtype_name
 from quant.errors import Refusal
+from quant.files import folder_bytes
 from quant.formats import open_model
 from quant.formats.card import write_card
 from quant.pipeline.checkpoint import follow_side_files, save_checkpoint
@@ -43,7 +44,10 @@ def execute(config: RunConfig, out_is_parent: bool = False) -> Results:
         if out_is_parent and (results := team.lead(lambda: of_finished_job(plan))):
             say(f"{plan.journal.out} is finished already.")
             return results
-        say(describe_plan(planned(plan, fallbacks), with_modules=True))
+        if plan.journal.finished():
+            say(f"{plan.journal.checkpoint} is finished already, and is not quantized again.")
+        else:
+            say(describe_plan(planned(plan, fallbacks), with_modules=True))
 
         with (
             no_waste(plan.forecast["memory_is_tight"]),
@@ -72,12 +76,14 @@ class _Done:
 
 def _quantize(plan: Plan, done: _Done, tracker: Tracker, fallbacks: Fallbacks) -> Results:
     """Make the checkpoint, or as much of it as is left undone."""
+    start = time.perf_counter()
     plan = with_own_text(plan, fallbacks)
     plan = allocated(plan, fallbacks)
     if finished := plan.journal.finished():
         done.records, done.resumed = finished, len(finished)
     else:
-        for index, (record, is_resumed) in enumerate(walk(plan, fallbacks, done.first_note)):
+        entries = walk(plan, fallbacks, done.first_note, start)
+        for index, (record, is_resumed) in enumerate(entries):
             if index == len(done.records):
                 done.records.append(record)
                 done.resumed += is_resumed
@@ -102,6 +108,7 @@ def _evaluate(plan: Plan, results: Results, tracker: Tracker, fallbacks: Fallbac
     config, out = plan.config, plan.journal.out
     results |= earlier_scores(plan)
     results["peak_memory_bytes"] = peak_resident_bytes()
+    results["checkpoint_bytes"] = folder_bytes(plan.journal.checkpoint)
     save(plan, results)  # so that a failed evaluation loses nothing
 
     dtype = dtype_name(plan.source.runtime.dtype)
@@ -113,7 +120,7 @@ def _evaluate(plan: Plan, results: Results, tracker: Tracker, fallbacks: Fallbac
     results["health"] = assess(packed, results["eval"])
     results["seconds"]["evaluate"] = time.perf_counter() - start
     results["peak_memory_bytes"] = peak_resident_bytes()
-    write_card(plan.journal.checkpoint, plan.choice.target, results)
+    write_card(plan.journal.checkpoint, plan.choice.target, results, plan.source.can_chat)
     save(plan, results)
     tracker.results(results)
     save(plan, results)  # with wandb's failure, if it failed

@@ -41,16 +41,14 @@ class Entry:
     record: dict[str, Any]  # `layers`, `fallbacks` and `seconds`
 
 
-def check_apart(out: Path, source: Path) -> None:
-    """Refuse a run folder that would write into the model's own."""
+def check_apart(out: Path, source: Path, key: str = "out") -> None:
+    """Refuse a folder, given as `key`, that would write into the model's own."""
     here, there = out.resolve(), source.resolve()
     if here.is_relative_to(there) or there.is_relative_to(here / "model"):
-        raise Refusal(f"out={out} would write into the source model, {source}. Choose another out.")
+        raise Refusal(f"{key}={out} would write into the source model, {source}. Choose another.")
     blocker = next((path for path in (here, *here.parents) if path.exists()), here)
     if not blocker.is_dir():
-        raise Refusal(
-            f"out={out} cannot be a folder, since {blocker} is a file. Choose another out."
-        )
+        raise Refusal(f"{key}={out} cannot be a folder, since {blocker} is a file. Choose another.")
 
 
 class Journal:

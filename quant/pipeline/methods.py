@@ -1,13 +1,15 @@
 """From a method's config to the solver's parts."""
 
+import re
 from dataclasses import fields
+from inspect import signature
 from typing import Any
 
 from hydra.errors import InstantiationException
-from hydra.utils import instantiate
+from hydra.utils import get_object, instantiate
 
 from quant.config import Part, RunConfig
-from quant.errors import Refusal, first_line
+from quant.errors import Refusal, did_you_mean, first_line
 from quant.pipeline.schemes import Choice
 from quant.solver import Distillation, Method
 
@@ -44,14 +46,24 @@ def _build(name: str, settings: Part | None) -> Any:
     try:
         part = instantiate(settings, _convert_="all")
     except InstantiationException as error:
-        cause = error.__cause__ or error
-        reason = first_line(cause.__cause__ or cause if isinstance(cause, ImportError) else cause)
+        reason = _reason(settings, error.__cause__ or error)
         raise Refusal(
-            f"Cannot build method.{name} from {settings.get('_target_')}: {reason}."
+            f"Cannot build method.{name} from {settings.get('_target_')}: {reason}"
         ) from error
     if not callable(getattr(part, _DUTIES[name], None)):
         raise Refusal(f"method.{name}._target_ must name a class with a `{_DUTIES[name]}` method.")
     return part
+
+
+def _reason(settings: Part, cause: BaseException) -> str:
+    """Why a part could not be built, with the remedy where it is plain."""
+    if isinstance(cause, ImportError):  # Hydra's own, which wraps the real one
+        remedy = "For a module in this folder, set PYTHONPATH=. first."
+        return f"{first_line(cause.__cause__ or cause)}. {remedy}"
+    hint = ""
+    if mistyped := re.search(r"unexpected keyword argument '(\w+)'", str(cause)):
+        hint = did_you_mean(mistyped[1], signature(get_object(settings["_target_"])).parameters)
+    return f"{first_line(cause)}. {hint}".strip()
 
 
 def distillation(method: Method, choice: Choice) -> Distillation | None:

@@ -72,7 +72,7 @@ def _checked(
     if attempt(getattr, model, "tokenizer") is not None:
         test_sets = attempt(load_test_sets, config.eval, model, fallbacks)
         for prompt in config.eval.prompts:
-            attempt(encode_prompt, model, prompt)
+            attempt(encode_prompt, model, prompt, config.eval.chat)
         calibration = attempt(_calibration, config, model, method, choice, fallbacks)
     attempt(prepare_tasks, config.eval)
     if not (method and choice):
@@ -99,7 +99,7 @@ def _checked(
         attempt(check_own_text, plan)
     if peaks is None:
         return None
-    times = attempt(duration.seconds, config, source, expected, calibration, tests)
+    times = attempt(duration.seconds, config, source, expected, calibration, tests, choice)
     attempt(take_inventory, source, fallbacks)
     return replace(plan, forecast=peaks | {"seconds": times})
 

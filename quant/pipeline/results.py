@@ -12,8 +12,8 @@ from quant.devices import dtype_name
 from quant.files import read_json, write_json
 from quant.pipeline.plan import Plan
 from quant.tensor_files import tensor_digest
+from quant_eval.runs import SCHEMA
 
-SCHEMA = 1
 Results = dict[str, Any]
 
 

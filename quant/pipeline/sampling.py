@@ -103,13 +103,13 @@ def _samples(
         fallbacks.add("samples", f"There is one sample only, of {count} tokens.")
     found = []
     for prompt in progress(prompts, "Samples"):
-        ids = encode_prompt(source, prompt)
+        ids = encode_prompt(source, prompt, settings.chat)
         result = continue_prompt(model, source.tokenizer, ids, _room(source, ids, count, fallbacks))
         scores = {
             "repetition": repetition(result.token_ids),
             "stops": result.ended_by == "stop token",
         }
-        found.append({"prompt": prompt, **asdict(result), **scores})
+        found.append({"prompt": prompt, "chat": settings.chat, **asdict(result), **scores})
     return found
 
 
@@ -121,7 +121,7 @@ def _add_first_differences(found: list[dict[str, Any]], reference: Source) -> No
     """
     device, shell = reference.runtime.device, Shell(reference, "front")
     found = [sample for sample in found if sample["token_ids"]]
-    texts = [encode_prompt(reference, s["prompt"]) + s["token_ids"][:-1] for s in found]
+    texts = [encode_prompt(reference, s["prompt"], s["chat"]) + s["token_ids"][:-1] for s in found]
     streams = [
         shell.embed(torch.tensor([t]), Store(device, device, reference.folder)) for t in texts
     ]

@@ -46,7 +46,7 @@ def evaluate_checkpoint(config: EvaluateConfig) -> dict[str, Any]:
         budget = Budget.measure(config, model.runtime, fresh=True)
         budget.reserve(needs.scoring(model, test_set.windows), "Scoring")
     for prompt in config.eval.prompts:
-        encode_prompt(model, prompt)
+        encode_prompt(model, prompt, config.eval.chat)
     prepare_tasks(config.eval)
     with no_waste(bool(config.max_memory)):
         return {

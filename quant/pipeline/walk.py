@@ -23,14 +23,13 @@ from quant.pipeline.tune import distill
 
 
 def walk(
-    plan: Plan, fallbacks: Fallbacks, first_note: int
+    plan: Plan, fallbacks: Fallbacks, first_note: int, start: float
 ) -> Iterator[tuple[dict[str, Any], bool]]:
     """Journal every block, and then what lies outside the blocks as one entry more.
 
     Yields each entry's record, and whether it was there already. Each of the `fallbacks` from
-    `first_note` on goes into the next record.
+    `first_note` on goes into the next record, and so does the time since `start`.
     """
-    start = time.perf_counter()
     measure_guides(plan)
     streams = _start(plan, fallbacks)
     count = len(plan.blocks)

@@ -21,7 +21,7 @@ from quant.source.outline import Outline
 from quant.tensor_files import cached, tensor_digest
 
 TOKENS_PER_INPUT, LEAST_TOKENS = 10, 16 * 1024  # of the calibration, for the measurement
-_QUICK = solver.Method(solver.SearchGrid(3), order=solver.ActOrder(), rounding=solver.Sweep())
+QUICK = solver.Method(solver.SearchGrid(3), order=solver.ActOrder(), rounding=solver.Sweep())
 
 
 def _menu(choice: Choice, source: Outline, name: str) -> list[solver.Scheme]:
@@ -58,9 +58,23 @@ def _sizes(choice: Choice, source: Outline, bpw: float) -> tuple[np.ndarray, int
         raise Refusal(
             f"bpw={bpw:g} is out of reach. With scales and zeros, these settings give "
             f"{np.ceil(least * 1000) / 1000:.3f} to {np.floor(most * 1000) / 1000:.3f} bits a "
-            "weight. A larger groupsize lowers both."
+            f"weight. {_ways_down(choice, source) if bpw < least else ''}".strip()
         )
     return sizes, max(int(bpw * count) - fixed, int(sizes[:, 0].sum()))
+
+
+def _ways_down(choice: Choice, source: Outline) -> str:
+    """What holds the least size up, in sentences."""
+    target, ways = choice.target, []
+    narrowest = choice.at_width(target.widths[0])
+    obstacles = (target.obstacle(source, name, narrowest) for name in choice.free)
+    if obstacle := next(filter(None, obstacles), None):
+        ways.append(f"Not every matrix can have {narrowest.bits} bits: {obstacle}")
+    if target.scheme(narrowest.bits, -1, narrowest.symmetric) != narrowest:
+        ways.append("A larger groupsize lowers both.")
+    if choice.packs_tables(source):
+        ways.append("The embedding or the head counts too: see embedding_bits and head_bits.")
+    return " ".join(ways)
 
 
 def with_widths(choice: Choice, widths: dict[str, int]) -> Choice:
@@ -151,7 +165,7 @@ def _measure_block(
         total = sum(float(squares[name].sum()) for name in stage) or 1.0
         options = list(product(stage, _menu(plan.choice, source, f"{prefix}.{stage[0]}")))
         matrices = [(block.get_submodule(name).weight, scheme) for name, scheme in options]
-        solutions = solver.solve(matrices, solved_on.pop(stage), _QUICK)
+        solutions = solver.solve(matrices, solved_on.pop(stage), QUICK)
         for (name, _), solution in zip(options, solutions, strict=True):
             error = block.get_submodule(name).weight - solution.weight()
             losses = row_losses(error, judged_on[stage].hessian())

@@ -28,6 +28,11 @@ def locate(name: str) -> Path:
     for folder in folders:
         if (folder / "config.json").is_file():
             return folder
+    if path.suffix == ".gguf" and path.exists():
+        raise Refusal(
+            f"{name} has no config.json beside it. A GGUF file is read only in the folder that "
+            "quant wrote, with its config and tokenizer. llama.cpp runs the file by itself."
+        )
     if path.exists():
         raise Refusal(
             f"{name} is not a model folder: it has no config.json. Name the folder that has."

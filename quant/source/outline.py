@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from quant.devices import Runtime
+from quant.errors import Refusal
 from quant.source import skeleton
 from quant.source.experts import split_experts
 from quant.source.folder import read_generation_config
@@ -59,6 +60,13 @@ class Outline:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.folder)
+
+    @property
+    def can_chat(self) -> bool:
+        try:
+            return bool(self.tokenizer.chat_template)
+        except Refusal:  # a checkpoint can be converted without a tokenizer
+            return False
 
     def matrices(self, index: int) -> dict[str, tuple[int, int]]:
         """The (outputs, inputs) of a block's matrices, by their names within it."""
