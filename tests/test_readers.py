@@ -150,7 +150,7 @@ printable = st.text(
 )
 
 
-@given(st.lists(printable.map(str.strip).filter(bool), min_size=1), st.sampled_from(",;\t|"))
+@given(st.lists(printable.filter(str.strip).map(str.strip), min_size=1), st.sampled_from(",;\t|"))
 def test_any_text_survives_a_table(texts, delimiter):
     assert read("a.csv", table([["id", "text"], *enumerate(texts)], delimiter=delimiter)) == texts
 

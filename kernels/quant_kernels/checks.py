@@ -44,7 +44,10 @@ def product_error(
     weight, matrix = random_weight(outputs, inputs, size, bits, shuffled)
     x, bias = torch.randn(batch, inputs).to(dtype), torch.randn(outputs).to(dtype)
     y = PackedLinear(weight, bias, backend).to(device)(x.to(device))
-    return distance(y, x.double() @ matrix.T + bias)
+    error = y.cpu().double() - (x.double() @ matrix.T + bias)
+    # Against the outputs' usual size: a handful of outputs may all be small by chance.
+    usual = (x.double().square() @ matrix.T.square() + bias.double().square()).sum().sqrt()
+    return float(error.norm() / usual)
 
 
 def compiled_error(batch: int, backend: str, device: str, /, **options: str) -> float:
