@@ -1,7 +1,7 @@
 """Results, as a few lines for people."""
 
 import math
-from pathlib import PurePath
+from pathlib import Path
 from typing import Any
 
 from quant.console import printable, size
@@ -125,12 +125,13 @@ def describe_plan(results: dict[str, Any], with_modules: bool = False) -> str:
 
 
 def describe_calibration(results: dict[str, Any]) -> str:
-    """Its name and size. A file goes by its name alone, since model cards are published."""
-    calibration, path = results["calibration"], results["config"]["dataset"]["path"]
-    name = (
-        PurePath(path).name if calibration["dataset"] in ("file", "hub") else calibration["dataset"]
-    )
-    return f"{name}, {calibration['tokens']:,} tokens"
+    """Its name and size. A file or a folder goes without its path, since cards are published."""
+    name, path = results["calibration"]["dataset"], results["config"]["dataset"]["path"]
+    if name == "file" or (name == "hub" and Path(path).expanduser().exists()):
+        name = Path(path).name
+    elif name == "hub":
+        name = path
+    return f"{name}, {results['calibration']['tokens']:,} tokens"
 
 
 def _calibration_line(results: dict[str, Any]) -> str:

@@ -61,7 +61,7 @@ def test_min_pivot_is_the_greedy_elimination():
         rest = rest - rest[:, j, None] * rest[j] / rest[j, j]
         left.remove(j)
         expected.insert(0, j)
-    assert solver.MinPivot().permutation(h).tolist() == expected
+    assert solver.MinPivot().permutation(h, "auto").tolist() == expected
 
 
 @pytest.mark.parametrize(("backend", "device"), [p for p in PLACES if "triton" in str(p)])

@@ -36,7 +36,7 @@ def products():
     """Every shipped configuration at every width. A quick run takes sm_80's, at one each."""
     count = 0
     for capability in CAPABILITIES:
-        for path in tiles.PATHS:
+        for path in ("vector", "split", "prefill"):
             for kinds in [("fp16", "bf16"), ("fp32",)] if capability > 75 else [("fp16", "fp32")]:
                 units = tiles.units_of(capability // 10, kinds == ("fp32",))
                 for config in tiles.configurations(path, units):

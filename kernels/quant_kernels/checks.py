@@ -1,10 +1,12 @@
-"""Checks of the packed product against plain float64 arithmetic, which need no test framework."""
+"""Checks of the kernels against plain arithmetic, which need no test framework."""
 
 import torch
 from torch import Tensor
 
 from quant_kernels.layer import PackedLinear
 from quant_kernels.packing import PackedWeight
+from quant_kernels.pivots import least_pivots
+from quant_kernels.sweep import sweep_block, trial_costs
 
 # Batch, outputs, inputs, group size, and whether groups are scattered as by act-order.
 SHAPES = [
@@ -17,6 +19,7 @@ SHAPES = [
     (70, 33, 50, 50, False),  # whole rows; more rows than one chunk or tile
 ]
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+MISMATCHES = 0.05  # a near tie may fall either way, and changes the rest of its row
 
 
 def random_weight(
@@ -59,3 +62,26 @@ def compiled_error(batch: int, backend: str, device: str, /, **options: str) -> 
     inputs = torch.randn(3, batch, 512).half()
     with torch.no_grad():
         return max(distance(compiled(x.to(device)), x.double() @ matrix.T) for x in inputs)
+
+
+def solver_mismatches(backend: str, device: str) -> dict[str, float]:
+    """For each of the solver's kernels, the share of its results that plain torch does not give."""
+    columns, rows, trials, top = 40, 70, 3, 7
+    target, carry = torch.randn(2, columns, rows)
+    scales, zeros = torch.rand(trials, rows) + 0.3, torch.full((trials, rows), 4.0)
+    feedback, pivots = torch.randn(columns, columns).triu(1) / 8, torch.rand(columns)
+    given, hessian = (target, carry, scales, zeros, feedback, pivots), target @ target.T
+
+    def results(backend: str, device: str) -> dict[str, Tensor]:
+        target, carry, scales, zeros, feedback, pivots = (each.to(device) for each in given)
+        return {
+            "sweep": sweep_block(target, carry, scales[:1], zeros[:1], feedback, top, backend)[1],
+            "trials": trial_costs(target, carry, scales, zeros, feedback, pivots, top, backend),
+            "pivots": least_pivots(hessian.to(device), 12, backend)[1],
+        }
+
+    found, expected = results(backend, device), results("reference", "cpu")
+    return {
+        name: 1 - float(own.cpu().isclose(expected[name], rtol=1e-3, atol=1e-3).float().mean())
+        for name, own in found.items()
+    }

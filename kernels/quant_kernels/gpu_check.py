@@ -1,4 +1,4 @@
-"""Test the Triton product on this machine's GPU, and then time it. Needs only torch and Triton.
+"""Test the Triton kernels on this GPU, and then time the product. Needs only torch and Triton.
 
 PYTHONPATH=kernels python -m quant_kernels.gpu_check
 """
@@ -21,6 +21,8 @@ def errors(
     for shape, bits, (dtype, limit) in product(shapes, WIDTHS, checks.TOLERANCES.items()):
         error = checks.product_error(shape, bits, "triton", device, dtype)
         yield f"{shape}, {bits} bits, {dtype}", error / limit
+    for name, share in checks.solver_mismatches("triton", device).items():
+        yield name, share / checks.MISMATCHES
     for batch in (1, 16, 100) if device == "cuda" else ():
         error = checks.compiled_error(batch, "triton", device, mode="reduce-overhead")
         yield f"torch.compile and CUDA graphs, batch {batch}", error / checks.TOLERANCES[torch.half]

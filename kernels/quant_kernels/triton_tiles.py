@@ -8,7 +8,6 @@ import triton
 
 from quant_kernels.triton_matmul import tile_kernel, vector_kernel
 
-PATHS = ("vector", "split", "prefill")
 WIDEST = 128  # of any tile: outputs are padded to a multiple of it
 
 # The first of each list suits every matrix. BLOCK_N, BLOCK_K and warps:

@@ -159,13 +159,13 @@ def _measure_block(
     check_gradients(source, index, (sums.hessian().diagonal() for sums in judged_on.values()))
 
     block: Any = source.block(index)
-    prefix = source.block_names[index]
+    prefix, backend = source.block_names[index], source.runtime.backend.name
     costs: dict[str, list[float]] = defaultdict(list)
     for stage in stages:
         total = sum(float(squares[name].sum()) for name in stage) or 1.0
         options = list(product(stage, _menu(plan.choice, source, f"{prefix}.{stage[0]}")))
         matrices = [(block.get_submodule(name).weight, scheme) for name, scheme in options]
-        solutions = solver.solve(matrices, solved_on.pop(stage), QUICK)
+        solutions = solver.solve(matrices, solved_on.pop(stage), QUICK, backend=backend)
         for (name, _), solution in zip(options, solutions, strict=True):
             error = block.get_submodule(name).weight - solution.weight()
             losses = row_losses(error, judged_on[stage].hessian())

@@ -75,6 +75,7 @@ def factor(
     groups: Tensor | None = None,
     shrinkage: float = 0.0,
     overwrite: bool = False,
+    backend: str = "auto",
 ) -> Curvature:
     """Factor an undamped H [n, n], with the least damping of `damp`, 10·`damp`, ... that works.
 
@@ -89,7 +90,7 @@ def factor(
     damping = damp
     for attempt in range(1, ATTEMPTS + 1):
         added = ((diagonal == 0) * LEAST_PIVOT + damping + shrinkage).to(diagonal) * mean
-        columns = _columns(hessian, added, order, groups)
+        columns = _columns(hessian, added, order, groups, backend)
         work = hessian if overwrite else hessian.clone()
         work.diagonal().copy_(diagonal + added)
         permute(work, columns)
@@ -103,12 +104,14 @@ def factor(
     raise SingularHessian(f"singular after {ATTEMPTS} attempts, with damping up to {tried:g}")
 
 
-def _columns(hessian: Tensor, added: Tensor, order: Order | None, groups: Tensor | None) -> Tensor:
+def _columns(
+    hessian: Tensor, added: Tensor, order: Order | None, groups: Tensor | None, backend: str
+) -> Tensor:
     """The order of rounding [n]. `order` sees H with `added` on its diagonal, and not a copy."""
     diagonal = hessian.diagonal().clone()
     hessian.diagonal().add_(added)
     try:
-        columns = order.permutation(hessian) if order else torch.arange(len(added))
+        columns = order.permutation(hessian, backend) if order else torch.arange(len(added))
     finally:
         hessian.diagonal().copy_(diagonal)
     columns = columns.to(hessian.device)

@@ -12,15 +12,15 @@ from quant_kernels.pivots import PANEL, least_pivots
 
 
 class Order(Protocol):
-    def permutation(self, hessian: Tensor) -> Tensor:
-        """The columns [n], first to last, for a damped H [n, n]."""
+    def permutation(self, hessian: Tensor, backend: str) -> Tensor:
+        """The columns [n], first to last, for a damped H [n, n]. `backend` is for any kernels."""
 
 
 @dataclass(frozen=True)
 class ActOrder:
     """The most active inputs first, while the most columns remain to absorb their errors."""
 
-    def permutation(self, hessian: Tensor) -> Tensor:
+    def permutation(self, hessian: Tensor, backend: str) -> Tensor:
         return hessian.diagonal().argsort(descending=True, stable=True)
 
 
@@ -30,11 +30,11 @@ class MinPivot:
 
     copies = True  # H, which the memory plan must know
 
-    def permutation(self, hessian: Tensor) -> Tensor:
+    def permutation(self, hessian: Tensor, backend: str) -> Tensor:
         rest, columns = hessian.clone(), torch.arange(len(hessian), device=hessian.device)
         chosen = []
         while len(columns):
-            taken, panel = least_pivots(rest, min(PANEL, len(rest)))
+            taken, panel = least_pivots(rest, min(PANEL, len(rest)), backend)
             chosen.append(columns[taken])
             left = torch.ones_like(columns).index_fill_(0, taken, 0).nonzero()[:, 0]
             rest = _remainder(rest, left, panel[:, left].T.contiguous())

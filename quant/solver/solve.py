@@ -61,7 +61,7 @@ def solve(
         if length not in curvatures:
             groups = scheme.groups(inputs, hessian.device) if length else None
             curvatures[length] = factor(
-                hessian, method.damp, method.order, groups, shrinkage, overwrite
+                hessian, method.damp, method.order, groups, shrinkage, overwrite, backend
             )
         curvature = curvatures[length]
         matrix = _Matrix(weight, factors, shift, scheme, curvature, method, backend, workers)
