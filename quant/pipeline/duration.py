@@ -21,7 +21,7 @@ EFFICIENCY = 0.6  # the share of a plain matrix product's speed that a whole blo
 SOLVER_EFFICIENCY = 0.35  # the same for the solver, in float32
 RESTARTS = 3.3  # forward passes through a block for a batch that is not kept paused
 ELEMENTWISE = 2000  # what the work on one weight by itself costs, in operations of a product
-COLUMN_SECONDS, PIVOT_SECONDS = 5e-6, 150e-6  # taken for a GPU's steps, which wait on one another
+COLUMN_SECONDS, PIVOT_SECONDS = 5e-6, 30e-6  # assumed for a GPU's sequential steps
 DISK_SPEED = 2e9  # bytes a second
 
 
