@@ -3,6 +3,7 @@
 import importlib
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,8 @@ def documented():
 @pytest.mark.parametrize(("name", "arguments"), documented())
 def test_a_documented_command(name, arguments, run, command, text_file, tmp_path, monkeypatch):
     monkeypatch.setattr("quant_kernels.benchmark.CYCLED_BYTES", 2**16)
+    shutil.copytree(ROOT / "docs" / "examples", tmp_path, dirs_exist_ok=True)
+    monkeypatch.syspath_prepend(tmp_path)  # as `python -m` does with the current folder
     model = tiny.save("llama", tmp_path / "source", initializer_range=0.02)
     words, small = shlex.split(arguments), dict(SMALL.get(name, {}))
     if name != "run":
