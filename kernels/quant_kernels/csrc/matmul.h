@@ -90,10 +90,19 @@ TARGET INLINE void multiply_many(const Weight *w, const uint32_t *lines, int lan
     multiply_many(w, w->lines + (tile) * (w->groups + steps * bits) * TILE, lane,              \
                   x + (row) * steps, y + ((row) * w->tiles + (tile)) * TILE, bits, __VA_ARGS__)
 
-/* One row reads several runs of tiles at once: a core fetches many streams faster than one. */
+/* Whether one row reads several runs of tiles at once. An Intel core fetches many streams faster
+   than one, and an AMD core slower. Scalar code is too slow to wait for memory either way. */
+INLINE int reads_many_streams(void) {
+#ifdef HAVE_X86
+    if (LANES > 1) return !__builtin_cpu_is("amd");
+#endif
+    return 1;
+}
+
 TARGET INLINE void multiply_width(const Weight *w, int64_t tile, int64_t end, const Step *x,
                                   int64_t batch, float *y, int bits) {
-    const int64_t steps = w->groups * w->steps, run = batch == 1 ? (end - tile) / ROWS : 0;
+    const int64_t steps = w->groups * w->steps;
+    const int64_t run = batch == 1 && reads_many_streams() ? (end - tile) / ROWS : 0;
     for (int64_t i = 0; i < run; i++) MULTIPLY(tile + i, 0, ROWS, 1, run);
     for (tile += run * ROWS; tile < end; tile++) {
         int64_t row = 0;
