@@ -30,9 +30,11 @@ from quant.pipeline.tracking import Tracker
 from quant.pipeline.walk import walk
 from quant.pipeline.widths import allocated
 from quant.summary import describe_plan
+from quant_kernels.precision import float32_products
 
 
 @torch.no_grad()
+@float32_products()
 def execute(config: RunConfig, out_is_parent: bool = False) -> Results:
     """Quantize, save, load again and score. Returns what results.json holds."""
     reset_peak()

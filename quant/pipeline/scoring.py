@@ -26,10 +26,12 @@ from quant.pipeline.tasks import prepare_tasks, task_scores
 from quant.source.model import Source
 from quant.tensor_files import cached, tensor_digest
 from quant_eval.perplexity import Scorer
+from quant_kernels.precision import float32_products
 
 MAX_CACHED_BYTES = 2**27  # of a float baseline: the last block's outputs, from which logits follow
 
 
+@float32_products()
 def evaluate_checkpoint(config: EvaluateConfig) -> dict[str, Any]:
     """The `evaluate` command."""
     fallbacks, runtime = Fallbacks(), (config.device, config.dtype, config.backend)
