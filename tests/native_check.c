@@ -31,7 +31,7 @@ static double product(const Kernels *kernels, int bits, int batch) {
     }
     const Weight weight = {words, NULL, INPUTS, TILES, GROUPS, STEPS, bits};
     float *x = randoms(batch * INPUTS, -1, 1), *y = randoms(outputs, 0, 1), *z = randoms(outputs, 0, 1);
-    quant_matmul(kernels, &weight, x, y, batch, 1);
+    quant_matmul(kernels, &weight, x, y, batch, 3);
     quant_matmul(quant_kernels("portable"), &weight, x, z, batch, 1);
     return distance(y, z, outputs);
 }
@@ -42,7 +42,7 @@ static double sweep(const Kernels *kernels, int trials) {
     Sweep s = {randoms(SIZE, -1, 1), randoms(SIZE, -.1f, .1f), randoms(SIZE, .2f, .3f), zeros,
                randoms(COLUMNS * COLUMNS, -.2f, .2f), y, malloc(SIZE), randoms(COLUMNS, 1, 2),
                COLUMNS, ROWS, 7, trials};
-    quant_sweep(kernels, &s, 1);
+    quant_sweep(kernels, &s, 3);
     s.errors = z;
     quant_sweep(quant_kernels("portable"), &s, 1);
     return distance(y, z, SIZE);

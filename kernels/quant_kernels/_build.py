@@ -9,7 +9,7 @@ from setuptools.errors import CompileError, LinkError
 
 
 class BuildNative(build_ext):
-    """Builds with OpenMP where the compiler has it, and for one thread where it does not."""
+    """Builds with OpenMP where the compiler has it. Without it, the kernels bring a thread pool."""
 
     def build_extension(self, ext: Extension) -> None:
         ext.depends = [str(header) for header in Path(ext.sources[0]).parent.glob("*.h")]
@@ -17,14 +17,15 @@ class BuildNative(build_ext):
             flags = ["/O2"]
         else:
             flags = ["-O3", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"]
-            ext.libraries = ["m"]
+            flags.append("-fopenmp-simd")  # vectorizes sums, and needs no runtime
+            ext.libraries = ["m", "pthread"]
         # Only on Linux does the extension share torch's OpenMP runtime; two runtimes abort.
         if sys.platform == "linux":
             ext.extra_compile_args, ext.extra_link_args = [*flags, "-fopenmp"], ["-fopenmp"]
             try:
                 super().build_extension(ext)
             except (CompileError, LinkError):
-                self.warn("no OpenMP: the CPU kernels will use one thread")
+                self.warn("no OpenMP: the CPU kernels will use threads of their own")
             else:
                 return
         ext.extra_compile_args, ext.extra_link_args = flags, []

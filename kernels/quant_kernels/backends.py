@@ -58,8 +58,7 @@ def choose_backend(name: str, device: torch.device) -> Backend:
     if device.type != "cpu":
         raise BackendUnavailable(f"The cpu back end cannot run on {device}.")
     try:
-        library, _ = native.kernels()
+        native.kernels()
     except LookupError as reason:
         raise BackendUnavailable(str(reason)) from None
-    threads = "" if library.quant_is_threaded() else ", on one thread (built without OpenMP)"
-    return Backend(name, f"{native.instruction_set()}, activations in int8{threads}")
+    return Backend(name, f"{native.instruction_set()}, activations in int8")

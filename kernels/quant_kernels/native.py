@@ -22,6 +22,7 @@ def library() -> ctypes.CDLL | None:
     loaded.quant_matmul.argtypes = [c_void_p] * 4 + [c_int64, c_int]
     loaded.quant_decode.argtypes = [c_void_p] * 4 + [c_int64, c_int64, c_int]
     loaded.quant_read.argtypes = [c_void_p, c_int64, c_int]
+    loaded.quant_read.restype = None
     loaded.quant_sweep.argtypes = [c_void_p, c_void_p, c_int]
     if loaded.quant_has_gram():
         loaded.quant_gram.argtypes = [c_void_p] * 3 + [c_int64] * 3 + [c_int] * 2

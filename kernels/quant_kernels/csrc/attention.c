@@ -67,37 +67,57 @@ TARGET static void attend(const uint32_t *queries, const uint32_t *keys, const u
     }
 }
 
+/* The arguments of either pass, and `each` words of scratch memory for each thread. */
+typedef struct {
+    const uint32_t *q, *k, *v, *slope;
+    const float *deltas;
+    void *out;
+    float *log_totals;
+    int64_t batch, heads, shared, length, width;
+    float scale;
+    int64_t each;
+    uint32_t *scratch;
+} Call;
+
+/* Run `body` on two jobs a head, which evens out odd heads. Returns 0 if memory ran out. */
+static int run(Call *call, void (*body)(void *, Thread), int threads) {
+    call->scratch = aligned_alloc(64, threads * call->each * sizeof(uint32_t));
+    if (!call->scratch) return 0;
+    parallel_region(threads, body, call);
+    free(call->scratch);
+    return 1;
+}
+
+TARGET static void forward(void *context, Thread thread) {
+    const Call *c = context;
+    const int64_t heads = c->heads, length = c->length, width = c->width;
+    const int64_t pairs = width / 2, size = length * pairs;
+    uint32_t *keys = c->scratch + thread.index * c->each, *values = keys + size;
+    int64_t packed = -1;
+    FOR_SHARE(job, thread, 2 * c->batch * heads) {
+        const int64_t head = job / 2, source = head / (heads / c->shared);
+        if (source != packed) {
+            pack_across(keys, c->k + source * size, length, pairs);
+            pack_down(values, c->v + source * size, length, width);
+            packed = source;
+        }
+        for (int64_t first = job % 2 * ROWS; first < length; first += 2 * ROWS)
+            attend(c->q + head * size + first * pairs, keys, values,
+                   (uint16_t *)c->out + ((head / heads * length + first) * heads + head % heads) * width,
+                   heads * width, (float *)(values + size), first, length, width, c->scale,
+                   c->log_totals + head * length + first);
+    }
+}
+
 /* q [batch, heads, length, width]; k and v the same with `shared` heads; out [batch, length, heads,
-   width]; log_totals [batch, heads, length], to base 2. `length` and `width` are multiples of PANEL. Returns 0 if memory ran out. */
-EXPORT int quant_attention(const uint32_t *q, const uint32_t *k, const uint16_t *v, uint16_t *out,
+   width]; log_totals [batch, heads, length], to base 2. `length` and `width` are multiples of PANEL.
+   Returns 0 if memory ran out. */
+EXPORT int quant_attention(const uint32_t *q, const uint32_t *k, const uint32_t *v, uint16_t *out,
                            float *log_totals, int64_t batch, int64_t heads, int64_t shared, int64_t length,
                            int64_t width, float scale, int threads) {
-    const int64_t pairs = width / 2, size = length * pairs, scratch = ROWS * length * 3 / 2;
-    int failed = 0;
-#pragma omp parallel num_threads(threads) reduction(| : failed)
-    {
-        uint32_t *keys = aligned_alloc(64, (2 * size + scratch) * sizeof(uint32_t));
-        int64_t packed = -1;
-        failed = !keys;
-#pragma omp for schedule(static)
-        for (int64_t job = 0; job < 2 * batch * heads; job++) { /* two halves even out odd heads */
-            if (failed) continue;
-            const int64_t head = job / 2, source = head / (heads / shared);
-            uint32_t *values = keys + size;
-            if (source != packed) {
-                pack_across(keys, k + source * size, length, pairs);
-                pack_down(values, v + 2 * source * size, length, width);
-                packed = source;
-            }
-            for (int64_t first = job % 2 * ROWS; first < length; first += 2 * ROWS)
-                attend(q + head * size + first * pairs, keys, values,
-                       out + ((head / heads * length + first) * heads + head % heads) * width,
-                       heads * width, (float *)(values + size), first, length, width, scale,
-                       log_totals + head * length + first);
-        }
-        free(keys);
-    }
-    return !failed;
+    Call call = {q, k, v, NULL, NULL, out, log_totals, batch, heads, shared, length, width, scale,
+                 length * width + ROWS * length * 3 / 2};
+    return run(&call, forward, threads);
 }
 
 /* One side of a head: queries and the output's gradient, or keys and values. */
@@ -149,24 +169,16 @@ TARGET static void score_gradients(const Side *own, const Side *other, int by_qu
     }
 }
 
-/* The backward pass. `slope` is the output's gradient, laid out like q, and `deltas` its product with
-   the output. `gradients` [3, batch, heads, length, width] receives each head's for q, k and v. */
-EXPORT int quant_attention_backward(const uint32_t *q, const uint32_t *k, const uint32_t *v,
-                                    const uint32_t *slope, const float *log_totals,
-                                    const float *deltas, float *gradients, int64_t batch,
-                                    int64_t heads, int64_t shared, int64_t length, int64_t width,
-                                    float scale, int threads) {
-    const int64_t pairs = width / 2, size = length * pairs, all = 2 * size * batch * heads;
-    int failed = 0;
-#pragma omp parallel for schedule(static) num_threads(threads) reduction(| : failed)
-    for (int64_t job = 0; job < 2 * batch * heads; job++) {
-        const int64_t head = job / 2, source = head / (heads / shared);
+TARGET static void backward(void *context, Thread thread) {
+    const Call *c = context;
+    const int64_t length = c->length, width = c->width, heads = c->batch * c->heads;
+    const int64_t pairs = width / 2, size = length * pairs, all = 2 * size * heads;
+    uint32_t *memory = c->scratch + thread.index * c->each;
+    FOR_SHARE(job, thread, 2 * heads) {
+        const int64_t head = job / 2, source = head / (c->heads / c->shared);
         const int by_query = job % 2;
-        uint32_t *memory = aligned_alloc(64, (4 * size + ROWS * length) * sizeof(uint32_t));
-        failed |= !memory;
-        if (!memory) continue;
-        Side queries = {.rows = {q + head * size, slope + head * size}};
-        Side keys = {.rows = {k + source * size, v + source * size}};
+        Side queries = {.rows = {c->q + head * size, c->slope + head * size}};
+        Side keys = {.rows = {c->k + source * size, c->v + source * size}};
         Side *own = by_query ? &queries : &keys, *other = by_query ? &keys : &queries;
         for (int i = 0; i < 2; i++) {
             pack_across(other->across[i] = memory + i * size, other->rows[i], length, pairs);
@@ -176,14 +188,23 @@ EXPORT int quant_attention_backward(const uint32_t *q, const uint32_t *k, const 
         for (int64_t first = 0; first < length; first += ROWS) {
             const int64_t edge = first / PANEL * PANEL;
             const int64_t low = by_query ? 0 : edge, high = by_query ? edge + PANEL : length;
-            float *out = gradients + (head * length + first) * width;
+            float *out = (float *)c->out + (head * length + first) * width;
             score_gradients(own, other, by_query, first, low, high, length, pairs,
-                            log_totals + head * length, deltas + head * length, scale, p, ds);
-            weigh_rows(by_query ? out : out + all, ds, other->down[0], low, high, length, width, scale);
+                            c->log_totals + head * length, c->deltas + head * length, c->scale, p, ds);
+            weigh_rows(by_query ? out : out + all, ds, other->down[0], low, high, length, width, c->scale);
             if (!by_query) weigh_rows(out + 2 * all, p, other->down[1], low, high, length, width, 1.0f);
         }
-        free(memory);
     }
-    return !failed;
+}
+
+/* The backward pass. `slope` is the output's gradient, laid out like q, and `deltas` its product with
+   the output. `gradients` [3, batch, heads, length, width] receives each head's for q, k and v. */
+EXPORT int quant_attention_backward(const uint32_t *q, const uint32_t *k, const uint32_t *v,
+                                    const uint32_t *slope, float *log_totals, const float *deltas,
+                                    float *gradients, int64_t batch, int64_t heads, int64_t shared,
+                                    int64_t length, int64_t width, float scale, int threads) {
+    Call call = {q, k, v, slope, deltas, gradients, log_totals, batch, heads, shared, length, width, scale,
+                 2 * length * width + ROWS * length};
+    return run(&call, backward, threads);
 }
 #endif

@@ -29,7 +29,7 @@ typedef struct {
     int64_t position, tokens;
     float *normed, *outputs[FUSED];
     Step *rounded[FUSED];
-    int threads;
+    Thread thread;
 } Pass;
 
 static float *output_row(const Pass *p, const Block *b, int slot, int matrix, int64_t row) {
@@ -44,31 +44,30 @@ static void feed(const Pass *p, const Block *b, int first, int count, int64_t ro
     }
 }
 
-/* Those matrices' products, as one loop over all their tiles. */
+/* Those matrices' products, as one loop over all their tiles. The steps before and after it need
+   no barriers between them as long as they go by rows, since a thread always gets the same ones. */
 static void multiply(const Pass *p, const Block *b, int first, int count) {
     int64_t tiles = 0;
     for (int i = 0; i < count; i++) tiles += b->weights[first + i].tiles;
-#pragma omp for schedule(static)
-    for (int share = 0; share < p->threads; share++) {
-        int64_t start = tiles * share / p->threads, stop = tiles * (share + 1) / p->threads;
-        for (int i = 0; i < count; i++) {
-            const Weight *w = b->weights + first + i;
-            const int64_t low = MAX(start, 0), high = MAX(MIN(stop, w->tiles), low);
-            const float *bias = b->biases[first + i];
-            p->kernels->multiply_tiles(w, low, high, p->rounded[i], p->tokens, p->outputs[i]);
-            for (int64_t row = 0; bias && row < p->tokens; row++)
-                for (int64_t n = low * TILE; n < high * TILE; n++)
-                    output_row(p, b, i, first + i, row)[n] += bias[n];
-            start -= w->tiles, stop -= w->tiles;
-        }
+    int64_t start = share_start(p->thread, tiles), stop = share_end(p->thread, tiles);
+    barrier(p->thread);
+    for (int i = 0; i < count; i++) {
+        const Weight *w = b->weights + first + i;
+        const int64_t low = MAX(start, 0), high = MAX(MIN(stop, w->tiles), low);
+        const float *bias = b->biases[first + i];
+        p->kernels->multiply_tiles(w, low, high, p->rounded[i], p->tokens, p->outputs[i]);
+        for (int64_t row = 0; bias && row < p->tokens; row++)
+            for (int64_t n = low * TILE; n < high * TILE; n++)
+                output_row(p, b, i, first + i, row)[n] += bias[n];
+        start -= w->tiles, stop -= w->tiles;
     }
+    barrier(p->thread);
 }
 
 static void normalize_and_multiply(const Pass *p, const Block *b, const float *gains, int first,
                                    int count) {
     const Decoder *d = p->model;
-#pragma omp for schedule(static)
-    for (int64_t row = 0; row < p->tokens; row++) {
+    FOR_SHARE(row, p->thread, p->tokens) {
         float *normed = p->normed + row * d->width;
         p->kernels->normalize(p->hidden + row * d->width, gains, d->epsilon, d->width, normed);
         feed(p, b, first, count, row, normed);
@@ -78,8 +77,7 @@ static void normalize_and_multiply(const Pass *p, const Block *b, const float *g
 
 static void multiply_and_add(const Pass *p, const Block *b, int matrix) {
     multiply(p, b, matrix, 1);
-#pragma omp for schedule(static)
-    for (int64_t row = 0; row < p->tokens; row++) {
+    FOR_SHARE(row, p->thread, p->tokens) {
         const float *y = output_row(p, b, 0, matrix, row);
         float *hidden = p->hidden + row * p->model->width;
         for (int64_t i = 0; i < p->model->width; i++) hidden[i] += y[i];
@@ -108,8 +106,7 @@ static void attention(const Pass *p, int64_t index) {
     const Block *b = d->blocks + index;
     const int64_t width = d->head_width, each = d->heads / d->shared, queries = p->tokens * each;
     normalize_and_multiply(p, b, b->attention_gains, QUERY, 3);
-#pragma omp for schedule(static)
-    for (int64_t job = 0; job < p->tokens * d->shared; job++) {
+    FOR_SHARE(job, p->thread, p->tokens * d->shared) {
         const int64_t row = job % p->tokens, head = job / p->tokens;
         const Memory m = memory(d, index, head);
         float *key = output_row(p, b, 1, KEY, row) + head * width;
@@ -117,8 +114,8 @@ static void attention(const Pass *p, int64_t index) {
         p->kernels->remember(&m, p->position + row, key, output_row(p, b, 2, VALUE, row) + head * width);
     }
     const int64_t sets = (queries + QUERIES - 1) / QUERIES;
-#pragma omp for schedule(static, 1)
-    for (int64_t job = 0; job < d->shared * sets; job++) {
+    barrier(p->thread);
+    for (int64_t job = p->thread.index; job < d->shared * sets; job += p->thread.count) {
         const int64_t head = job / sets, first = job % sets * QUERIES;
         const int count = (int)MIN(QUERIES, queries - first);
         const Memory m = memory(d, index, head);
@@ -131,20 +128,39 @@ static void attention(const Pass *p, int64_t index) {
         }
         p->kernels->attend(&m, set, count);
     }
-#pragma omp for schedule(static)
-    for (int64_t row = 0; row < p->tokens; row++) feed(p, b, OUTPUT, 1, row, output_row(p, b, 0, QUERY, row));
+    barrier(p->thread);
+    FOR_SHARE(row, p->thread, p->tokens) feed(p, b, OUTPUT, 1, row, output_row(p, b, 0, QUERY, row));
     multiply_and_add(p, b, OUTPUT);
 }
 
 static void mlp(const Pass *p, const Block *b) {
     normalize_and_multiply(p, b, b->mlp_gains, GATE, 2);
-#pragma omp for schedule(static)
-    for (int64_t row = 0; row < p->tokens; row++) {
+    FOR_SHARE(row, p->thread, p->tokens) {
         float *gates = output_row(p, b, 0, GATE, row);
         p->kernels->gate(gates, output_row(p, b, 1, UP, row), b->weights[DOWN].inputs);
         feed(p, b, DOWN, 1, row, gates);
     }
     multiply_and_add(p, b, DOWN);
+}
+
+/* `context` is a Pass of all the tokens. */
+static void decode_chunks(void *context, Thread thread) {
+    const Pass *all = context;
+    const Decoder *d = all->model;
+    for (int64_t first = 0; first < all->tokens; first += CHUNK) {
+        Pass p = *all;
+        p.hidden += first * d->width, p.turns += first * 2 * d->head_width, p.position += first;
+        p.tokens = MIN(CHUNK, all->tokens - first), p.thread = thread;
+        if (first) barrier(thread); /* a shorter chunk shares its rows out differently */
+        for (int64_t index = 0; index < d->count; index++) {
+            attention(&p, index);
+            mlp(&p, d->blocks + index);
+        }
+        FOR_SHARE(row, thread, p.tokens) {
+            float *x = p.hidden + row * d->width;
+            p.kernels->normalize(x, d->final_gains, d->epsilon, d->width, x);
+        }
+    }
 }
 
 /* Turn the embeddings [tokens, width] of the tokens from `position` on into the head's inputs.
@@ -155,22 +171,10 @@ EXPORT int quant_decode(const Kernels *kernels, const Decoder *d, float *hidden,
     float *scratch = malloc((1 + FUSED) * floats * sizeof(float) + FUSED * steps * sizeof(Step));
     if (!scratch) return 0;
     Step *rounded = (Step *)(scratch + (1 + FUSED) * floats);
-#pragma omp parallel num_threads(threads)
-    for (int64_t first = 0; first < tokens; first += CHUNK) {
-        const Pass p = {kernels, d, hidden + first * d->width, turns + first * 2 * d->head_width,
-                        position + first, MIN(CHUNK, tokens - first), scratch,
-                        {scratch + floats, scratch + 2 * floats, scratch + 3 * floats},
-                        {rounded, rounded + steps, rounded + 2 * steps}, threads};
-        for (int64_t index = 0; index < d->count; index++) {
-            attention(&p, index);
-            mlp(&p, d->blocks + index);
-        }
-#pragma omp for schedule(static)
-        for (int64_t row = 0; row < p.tokens; row++) {
-            float *x = p.hidden + row * d->width;
-            kernels->normalize(x, d->final_gains, d->epsilon, d->width, x);
-        }
-    }
+    Pass all = {kernels, d, hidden, turns, position, tokens, scratch,
+                {scratch + floats, scratch + 2 * floats, scratch + 3 * floats},
+                {rounded, rounded + steps, rounded + 2 * steps}};
+    parallel_region(threads, decode_chunks, &all);
     free(scratch);
     return 1;
 }

@@ -17,53 +17,74 @@ EXPORT const Kernels *quant_kernels(const char *name) {
     return strcmp(name, "portable") ? NULL : &kernels_portable;
 }
 
-EXPORT int quant_is_threaded(void) {
-#ifdef _OPENMP
-    return 1;
-#else
-    return 0;
-#endif
+typedef struct {
+    const Kernels *kernels;
+    const Weight *w;
+    const float *x;
+    float *y;
+    int64_t batch;
+    Step *rounded; /* [CHUNK, steps] */
+} Product;
+
+static void multiply_chunks(void *context, Thread thread) {
+    const Product *p = context;
+    const Weight *w = p->w;
+    for (int64_t first = 0; first < p->batch; first += CHUNK) {
+        const int64_t count = MIN(CHUNK, p->batch - first);
+        if (first) barrier(thread);
+        FOR_SHARE(row, thread, count)
+            p->kernels->round_row(w, p->x + (first + row) * w->inputs, p->rounded + row * w->groups * w->steps);
+        barrier(thread);
+        p->kernels->multiply_tiles(w, share_start(thread, w->tiles), share_end(thread, w->tiles),
+                                   p->rounded, count, p->y + first * w->tiles * TILE);
+    }
 }
 
 /* y [batch, tiles * TILE] = x [batch, inputs] times the weight. Returns 0 if memory ran out. */
 EXPORT int quant_matmul(const Kernels *kernels, const Weight *w, const float *x, float *y,
                         int64_t batch, int threads) {
-    const int64_t steps = w->groups * w->steps;
-    Step *rounded = malloc(CHUNK * steps * sizeof(Step));
-    if (!rounded) return 0;
-#pragma omp parallel num_threads(threads)
-    for (int64_t first = 0; first < batch; first += CHUNK) {
-        const int64_t count = MIN(CHUNK, batch - first);
-#pragma omp for schedule(static)
-        for (int64_t row = 0; row < count; row++)
-            kernels->round_row(w, x + (first + row) * w->inputs, rounded + row * steps);
-#pragma omp for schedule(static)
-        for (int share = 0; share < threads; share++)
-            kernels->multiply_tiles(w, w->tiles * share / threads, w->tiles * (share + 1) / threads,
-                                    rounded, count, y + first * w->tiles * TILE);
-    }
-    free(rounded);
+    Product product = {kernels, w, x, y, batch, malloc(CHUNK * w->groups * w->steps * sizeof(Step))};
+    if (!product.rounded) return 0;
+    parallel_region(threads, multiply_chunks, &product);
+    free(product.rounded);
     return 1;
 }
 
-/* Fetch every cache line and do nothing else, which measures the memory's bandwidth. */
-EXPORT int quant_read(const uint8_t *bytes, int64_t count, int threads) {
-    enum { STREAMS = 8 };
-    const int64_t length = (count / STREAMS - 1024) / 64 * 64; /* the gap spreads them over cache sets */
-    int seen = 0;
-#pragma omp parallel for schedule(static) num_threads(threads) reduction(| : seen)
-    for (int64_t i = 0; i < length; i += 64)
+enum { STREAMS = 8, LINE = 64 };
+
+typedef struct {
+    const volatile uint8_t *bytes;
+    int64_t lines; /* of each stream */
+} Streams;
+
+static void read_lines(void *context, Thread thread) {
+    const Streams s = *(Streams *)context;
+    FOR_SHARE(line, thread, s.lines)
         UNROLL for (int stream = 0; stream < STREAMS; stream++) {
-            PREFETCH(bytes + stream * length + i + 1024);
-            seen |= bytes[stream * length + i];
+            const volatile uint8_t *at = s.bytes + (stream * s.lines + line) * LINE;
+            PREFETCH((const uint8_t *)at + 1024);
+            (void)*at;
         }
-    return seen;
+}
+
+/* Fetch every cache line and do nothing else, which measures the memory's bandwidth. */
+EXPORT void quant_read(const uint8_t *bytes, int64_t count, int threads) {
+    Streams streams = {bytes, (count / STREAMS - 1024) / LINE}; /* the gap spreads them over cache sets */
+    parallel_region(threads, read_lines, &streams);
+}
+
+typedef struct {
+    const Kernels *kernels;
+    const Sweep *sweep;
+} Strips;
+
+static void sweep_one(void *context, int64_t job, int thread) {
+    const Strips *s = context;
+    const int64_t trials = s->sweep->trials;
+    s->kernels->sweep_strip(s->sweep, job / MAX(trials, 1) * SWEEP_STRIP, trials ? job % trials : -1);
 }
 
 EXPORT void quant_sweep(const Kernels *kernels, const Sweep *s, int threads) {
     const int64_t strips = (s->rows + SWEEP_STRIP - 1) / SWEEP_STRIP;
-    const int64_t each = s->trials ? s->trials : 1;
-#pragma omp parallel for schedule(static) num_threads(threads)
-    for (int64_t job = 0; job < strips * each; job++)
-        kernels->sweep_strip(s, job / each * SWEEP_STRIP, s->trials ? job % each : -1);
+    parallel_for(threads, strips * MAX(s->trials, 1), sweep_one, &(Strips){kernels, s});
 }

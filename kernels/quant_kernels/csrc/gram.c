@@ -46,33 +46,47 @@ TARGET static void multiply_panels(Panel a, Panel b, float *out, int64_t rows, i
 EXPORT int quant_has_bfloat16(void) { return __builtin_cpu_supports("avx512bf16") != 0; }
 EXPORT int quant_has_gram(void) { return __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw"); }
 
+typedef struct {
+    const void *a, *b;
+    float *out;
+    int64_t tokens, m, n, a_count, b_count;
+    int is_float32;
+    Panel *panels; /* a's, and then b's unless they are the same */
+} Gram;
+
+static void sum_products(void *context, Thread thread) {
+    const Gram g = *(Gram *)context;
+    const int same = !g.b_count;
+    Panel *b_panels = same ? g.panels : g.panels + g.a_count;
+    for (int64_t first = 0; first < g.tokens; first += g.is_float32 ? PAIRS : 2 * PAIRS) {
+        FOR_SHARE(i, thread, g.a_count + g.b_count) {
+            const int64_t width = i < g.a_count ? g.m : g.n, column = (i < g.a_count ? i : i - g.a_count) * PANEL;
+            const int64_t at = first * width + column, rows = g.tokens - first;
+            const void *x = i < g.a_count ? g.a : g.b;
+            if (g.is_float32) copy_rows(g.panels[i], (const float *)x + at, width, rows, width - column);
+            else pair_rows(g.panels[i], PAIRS, (const uint16_t *)x + at, width, rows, width - column);
+        }
+        barrier(thread);
+        for (int64_t start = 0; start < (same ? g.a_count : g.b_count); start += CACHED)
+            for (int64_t i = (same ? start : 0) + thread.index; i < g.a_count; i += thread.count)
+                for (int64_t j = start; j < MIN(start + CACHED, same ? i + 1 : g.b_count); j++)
+                    multiply_panels(g.panels[i], b_panels[j], g.out + (i * g.n + j) * PANEL,
+                                    g.m - i * PANEL, g.n - j * PANEL, g.n, g.is_float32);
+        barrier(thread);
+    }
+}
+
 /* a [tokens, m], b [tokens, n], out [m, n]. If a is b, only the lower triangle is complete.
    Each sum runs in token order whatever the threads. Returns 0 if memory ran out. */
 EXPORT int quant_gram(const void *a, const void *b, float *out, int64_t tokens, int64_t m,
                       int64_t n, int is_float32, int threads) {
+    if (!m || !n) return 1;
     const int same = a == b && m == n;
     const int64_t a_count = (m + PANEL - 1) / PANEL, b_count = same ? 0 : (n + PANEL - 1) / PANEL;
-    Panel *a_panels = aligned_alloc(64, (a_count + b_count) * sizeof(Panel));
-    if (!a_panels) return 0;
-    Panel *b_panels = same ? a_panels : a_panels + a_count;
-#pragma omp parallel num_threads(threads)
-    for (int64_t first = 0; first < tokens; first += is_float32 ? PAIRS : 2 * PAIRS) {
-#pragma omp for schedule(static)
-        for (int64_t i = 0; i < a_count + b_count; i++) {
-            const int64_t width = i < a_count ? m : n, column = (i < a_count ? i : i - a_count) * PANEL;
-            const int64_t at = first * width + column, rows = tokens - first;
-            const void *x = i < a_count ? a : b;
-            if (is_float32) copy_rows(a_panels[i], (const float *)x + at, width, rows, width - column);
-            else pair_rows(a_panels[i], PAIRS, (const uint16_t *)x + at, width, rows, width - column);
-        }
-        for (int64_t start = 0; start < (same ? a_count : b_count); start += CACHED)
-#pragma omp for schedule(static, 1)
-            for (int64_t i = same ? start : 0; i < a_count; i++)
-                for (int64_t j = start; j < MIN(start + CACHED, same ? i + 1 : b_count); j++)
-                    multiply_panels(a_panels[i], b_panels[j], out + (i * n + j) * PANEL,
-                                    m - i * PANEL, n - j * PANEL, n, is_float32);
-    }
-    free(a_panels);
+    Panel *panels = aligned_alloc(64, (a_count + b_count) * sizeof(Panel));
+    if (!panels) return 0;
+    parallel_region(threads, sum_products, &(Gram){a, b, out, tokens, m, n, a_count, b_count, is_float32, panels});
+    free(panels);
     return 1;
 }
 #else

@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "threads.h"
+
 #if defined(__GNUC__)
 #define EXPORT __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline))
