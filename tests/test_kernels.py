@@ -1,6 +1,7 @@
 """Every back end of the packed product, against a float64 product of the plain codes."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -157,6 +158,10 @@ def test_torch_compile_takes_a_layer_as_one_graph(backend, device):
 
 @pytest.mark.slow
 @needs_triton
-def test_the_gpu_command_passes_under_the_interpreter_and_needs_a_gpu():
-    assert all(share <= 1 for _, share in gpu_check.errors("cpu", checks.SHAPES[:1]))
+def test_the_gpu_command_passes_under_the_interpreter_and_needs_a_gpu(monkeypatch):
+    monkeypatch.setattr(gpu_check, "_LARGE", [])
+    monkeypatch.setattr(gpu_check, "SECONDS", 0)
+    found = json.loads(json.dumps(gpu_check.run("cpu")))
+    assert found["checks"] > 20 and not found["failed"]
+    assert len(found["not_timed"]) == len(gpu_check.TIMINGS)
     assert torch.cuda.is_available() or gpu_check.main() == 1

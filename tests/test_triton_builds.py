@@ -1,35 +1,15 @@
 """The Triton kernels, compiled for three generations of GPU that need not be present."""
 
 import re
-import subprocess
-from pathlib import Path
 
 import pytest
 
 from quant_kernels import WIDTHS
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
 
-from triton.backends.compiler import GPUTarget  # noqa: E402
-
-from quant_kernels import pivots, triton_pivots  # noqa: E402
-from quant_kernels import triton_tiles as tiles  # noqa: E402
-from quant_kernels.triton_sweep import BLOCK_ROWS, WARPS, sweep_kernel  # noqa: E402
-
-CAPABILITIES, FUSED = (75, 80, 90), {"enable_fp_fusion": True}
-
-
-def compile_without_spills(capability, kernel, pointers, constants, **options):
-    """The PTX. Pointers are aligned, as the launcher finds them to be."""
-    kinds = dict.fromkeys(kernel.arg_names, "i32") | dict.fromkeys(constants, "constexpr")
-    aligned = {(kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in pointers}
-    source = triton.compiler.ASTSource(kernel, kinds | pointers, constants, aligned)
-    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options | FUSED)
-    Path("kernel.cubin").write_bytes(compiled.asm["cubin"])
-    tool = triton.knobs.nvidia.cuobjdump.path
-    assert b"STACK:0 " in subprocess.check_output([tool, "-res-usage", "kernel.cubin"])
-    assert compiled.metadata.shared <= {75: 64, 80: 99, 90: 227}[capability] * 1024
-    return compiled.asm["ptx"]
+from quant_kernels import triton_tiles as tiles
+from triton_compile import CAPABILITIES, compile_without_spills
 
 
 def products():
@@ -71,24 +51,3 @@ def test_pruning_drops_tiles_of_mostly_padding():
     assert tiles.prune(configs, {"bucket": 64}, K=4096) == configs
     assert len(tiles.prune(tiles.configurations("vector", "sm_80"), {}, K=576)) == 1
     assert tiles.tuned("split", "sm_80", "any").cache_results
-
-
-@pytest.mark.parametrize("capability", CAPABILITIES)
-@pytest.mark.parametrize("absent", ["codes_ptr", "pivots_ptr"])
-def test_the_sweep_has_no_spills(capability, absent):
-    pointers = {name: "*fp32" for name in sweep_kernel.arg_names if name.endswith("_ptr")}
-    pointers["codes_ptr"] = "*u8"
-    del pointers[absent]
-    constants = {"BLOCK_COLUMNS": 128, "BLOCK_ROWS": BLOCK_ROWS, absent: None}
-    ptx = compile_without_spills(capability, sweep_kernel, pointers, constants, num_warps=WARPS)
-    assert f"sm_{capability}" in ptx
-
-
-@pytest.mark.parametrize("capability", CAPABILITIES)
-def test_the_pivot_step_has_no_spills(capability):
-    kernel = triton_pivots.pivot_kernel
-    pointers = {name: "*fp32" for name in kernel.arg_names if name.endswith("_ptr")}
-    pointers["chosen_ptr"] = "*i64"
-    sizes = {"SCAN": triton_pivots.SCAN, "PANEL": pivots.PANEL, "BLOCK": triton_pivots.BLOCK}
-    ptx = compile_without_spills(capability, kernel, pointers, sizes | {"SCANS": 4}, num_warps=8)
-    assert f"sm_{capability}" in ptx

@@ -4,45 +4,91 @@ PYTHONPATH=kernels python -m quant_kernels.gpu_check
 """
 
 import sys
-from collections.abc import Iterator
-from itertools import product
+import time
+from collections.abc import Callable, Iterator
+from itertools import cycle, product
+from typing import Any
 
 import torch
 
 from quant_kernels import WIDTHS, benchmark, checks, choose_backend
 
+SECONDS = 130  # after which no further timing starts: most of the time goes to compiling
+# Outputs and inputs: Llama-3-8B's gate and up, down, q with k and v, and o; then a 70B's gate.
+SHAPES = (28672, 4096), (4096, 14336), (6144, 4096), (4096, 4096), (28672, 8192)
+# A shape, its batches and its bit-widths, with the most telling first.
+TIMINGS = [
+    *((shape, (1,), (4,)) for shape in SHAPES),
+    (SHAPES[0], (1,), (2, 3)),
+    (SHAPES[0], (16, 512), (4,)),
+]
 _LARGE = [(batch, 1024, 2048, 128, False) for batch in (1, 48, 300)]  # every tile suits these
+Case = tuple[tuple[int, int, int, int, bool], int, torch.dtype]
 
 
-def errors(
-    device: str, shapes: list[tuple[int, int, int, int, bool]]
-) -> Iterator[tuple[str, float]]:
+def cases() -> list[Case]:
+    """Each path at each bit-width, and each awkward shape, with the types taking turns.
+
+    Every case is a compilation of its own, and the test suite has the full product of them.
+    """
+    small = [(batch, 128, 256, 128, False) for batch in (1, 3, 70)]
+    pairs = [*product(small, WIDTHS), *zip(checks.SHAPES, cycle(WIDTHS))]
+    mixed = [(*pair, dtype) for pair, dtype in zip(pairs, cycle(checks.TOLERANCES))]
+    return mixed + [(shape, 4, torch.float16) for shape in _LARGE]
+
+
+def errors(device: str, cases: list[Case]) -> Iterator[tuple[str, float]]:
     """Each check's name, and its error as a share of what is allowed."""
-    for shape, bits, (dtype, limit) in product(shapes, WIDTHS, checks.TOLERANCES.items()):
+    for shape, bits, dtype in cases:
         error = checks.product_error(shape, bits, "triton", device, dtype)
-        yield f"{shape}, {bits} bits, {dtype}", error / limit
+        yield f"{shape}, {bits} bits, {dtype}", error / checks.TOLERANCES[dtype]
     for name, share in checks.solver_mismatches("triton", device).items():
         yield name, share / checks.MISMATCHES
-    for batch in (1, 16, 100) if device == "cuda" else ():
-        error = checks.compiled_error(batch, "triton", device, mode="reduce-overhead")
-        yield f"torch.compile and CUDA graphs, batch {batch}", error / checks.TOLERANCES[torch.half]
+    if device != "cpu":
+        error = checks.compiled_error(1, "triton", device, backend="cudagraphs")
+        yield "torch.compile and CUDA graphs", error / checks.TOLERANCES[torch.half]
+
+
+def run(device: torch.device | str, say: Callable[[str], object] = print) -> dict[str, Any]:
+    """Check and time the kernels, and `say` each result as it comes. The record suits JSON.
+
+    `failed` names the checks that failed, `timings` holds the rows of `benchmark.measure` with
+    their speed-ups, and `not_timed` lists what there was no time for.
+    """
+    device, start = torch.device(device), time.perf_counter()
+    torch.manual_seed(0)
+    passed = {}
+    for name, share in errors(str(device), cases()):
+        passed[name] = share <= 1
+        say(f"{'ok' if passed[name] else 'FAILED':6} {name}")
+    checked = time.perf_counter()
+    backend = choose_backend("triton", device)
+    rows, not_timed = [], []
+    for shape, batches, widths in TIMINGS:
+        if time.perf_counter() - start > SECONDS:
+            not_timed.append({"shape": shape, "batches": batches, "bits": widths})
+            say(f"No time is left for {shape} at batches {batches} and {widths} bits.")
+            continue
+        found = list(benchmark.measure(shape, batches, widths, backend, device))
+        say(benchmark.table(found))
+        rows += found
+    return {
+        "hardware": benchmark.hardware(device),
+        "checks": len(passed),
+        "failed": [name for name, is_ok in passed.items() if not is_ok],
+        "timings": rows,
+        "not_timed": not_timed,
+        "seconds": {"checks": checked - start, "timings": time.perf_counter() - checked},
+    }
 
 
 def main() -> int:
     if not torch.cuda.is_available():
         print("torch sees no GPU. On a CPU, run the tests and `python -m quant.bench`.")
         return 1
-    torch.manual_seed(0)
-    device, failed = torch.device("cuda"), 0
-    for name, share in errors("cuda", [*checks.SHAPES, *_LARGE]):
-        failed += not share <= 1
-        print("ok    " if share <= 1 else "FAILED", name, flush=True)
-    print(f"{failed} checks failed on {benchmark.hardware(device)}")
-    backend = choose_backend("triton", device)
-    for shape in (*benchmark.SHAPES_7B, (28672, 8192)):
-        rows = benchmark.measure(shape, (1, 16, 512), (2, 3, 4), backend, device)
-        print(benchmark.table(list(rows)), flush=True)
-    return int(failed > 0)
+    found = run("cuda")
+    print(f"{len(found['failed'])} of {found['checks']} checks failed on {found['hardware']}")
+    return int(bool(found["failed"]))
 
 
 if __name__ == "__main__":
