@@ -7,7 +7,7 @@ meets one scale and one zero point at a time, whatever order the quantizer chose
 import torch
 from torch import Tensor
 
-from quant_kernels.packing import PackedWeight
+from quant_kernels.packing import WIDTHS, PackedWeight
 
 STEP = 32
 
@@ -25,3 +25,16 @@ def sorted_columns(weight: PackedWeight) -> Tensor:
 def is_in_order(columns: Tensor, inputs: int) -> bool:
     """Whether a kernel can read its inputs as they come."""
     return torch.equal(columns.flatten(), torch.arange(inputs).to(columns))
+
+
+def unsorted(codes: Tensor, columns: Tensor | None, inputs: int) -> Tensor:
+    """Codes [positions, N] in the order of `sorted_columns`, back in their own: [inputs, N]."""
+    if columns is None:
+        return codes
+    return codes[columns.flatten().argsort()[-inputs:]]  # padding sorts first
+
+
+def laid_out_bytes(outputs: int, inputs: int, bits: int, group_size: int) -> int:
+    """What a matrix takes in a kernel's layout, where a group has 4 bytes for its grid."""
+    steps = -(-min(group_size, inputs) // STEP)
+    return outputs * -(-inputs // group_size) * 4 * (1 + steps * (bits if bits in WIDTHS else 8))

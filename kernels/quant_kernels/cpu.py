@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from quant_kernels import native
-from quant_kernels.columns import STEP, is_in_order, sorted_columns
-from quant_kernels.packing import PackedWeight
+from quant_kernels.columns import STEP, is_in_order, sorted_columns, unsorted
+from quant_kernels.packing import PackedWeight, pack
 
 TILE, _LINE = 16, 64
 _CODES_AT_ONCE = 2**23  # bounds the scratch memory of laying a matrix out
@@ -65,6 +65,16 @@ def _fields(quads: Tensor, bits: int) -> Tensor:
         words[:, :2] |= quads[:, 6:] << 6
         words[:, 2] |= (quads[:, 6] >> 2 << 6) | (quads[:, 7] >> 2 << 7)
     return words
+
+
+def _quads(words: Tensor, bits: int) -> Tensor:
+    """The inverse of `_fields`."""
+    fields = [words >> shift & (2**bits - 1) for shift in range(0, 9 - bits, bits)]
+    quads = torch.stack(fields, dim=2).flatten(1, 2)
+    if bits != 3:
+        return quads
+    tops = torch.stack([words[:, 2] >> 6 & 1, words[:, 2] >> 7], dim=1)
+    return torch.cat([quads, words[:, :2] >> 6 | tops << 2], dim=1)
 
 
 def _lay_out(weight: PackedWeight, columns: Tensor, arena: Arena) -> Tensor:
@@ -119,6 +129,23 @@ class CpuProduct:
         twin = copy(self)
         twin.lines = Arena().take(self.lines.numel()).view_as(self.lines).copy_(self.lines)
         return twin
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {"lines": self.lines}
+
+    def stored_words(self) -> Tensor:
+        """The `qweight` that this was made from."""
+        parts = []
+        for lines in self.lines.split(max(1, _CODES_AT_ONCE // (TILE * self.inputs))):
+            words = lines[..., _LINE:].reshape(len(lines), -1, self.bits, TILE, 4)
+            codes = _quads(words.permute(1, 2, 4, 0, 3), self.bits).reshape(-1, len(lines) * TILE)
+            parts.append(pack(unsorted(codes, self.columns, self.inputs), self.bits))
+        return torch.cat(parts, dim=1)[:, : self.outputs].contiguous()
+
+    def stored_grids(self) -> Tensor:
+        """Scales and zeros, in float16 [2, G, N]."""
+        grids = self.lines[..., :_LINE].contiguous().view(torch.half).unflatten(2, (2, TILE))
+        return grids.permute(2, 1, 0, 3).flatten(2)[..., : self.outputs]
 
     def description(self) -> Weight:
         """For native code. It holds addresses, so this object must outlive it."""

@@ -1,23 +1,61 @@
 """The packed layers, which stand in for a model's `Linear`, `Conv1D` or `Embedding`."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from copy import copy
+from typing import Any, Protocol, Self, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
 from quant_kernels.backends import Product, choose_backend
-from quant_kernels.packing import PackedWeight
+from quant_kernels.packing import PackedWeight, pack
+
+_STORED = ("qweight", "qzeros", "scales", "g_idx")
+
+
+@runtime_checkable
+class LaidOut(Protocol):
+    """A product that holds the matrix in a layout of its own, and can give it back."""
+
+    def tensors(self) -> dict[str, Tensor]: ...
+
+    def stored_words(self) -> Tensor: ...
+
+    def stored_grids(self) -> Tensor: ...
+
+
+class _Stored:
+    """A tensor of the checkpoint: a buffer, or else rebuilt from the kernel's layout."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, layer: Any, owner: type | None = None) -> Tensor:
+        if layer is None:
+            return self  # type: ignore[return-value]
+        if self._name in layer._buffers:
+            return layer._buffers[self._name]
+        if self._name == "qweight":
+            return layer._product.stored_words()
+        scales, zeros = layer._product.stored_grids()
+        return (scales if self._name == "scales" else pack(zeros.T, layer.bits).T).contiguous()
+
+    def __set__(self, layer: Any, value: Tensor) -> None:
+        layer._restore()
+        layer._buffers[self._name] = value
 
 
 class PackedLinear(nn.Module):
-    """y = x·Wᵀ + bias for a packed W, for inference. Follows `.to(device)` and `.to(dtype)`."""
+    """y = x·Wᵀ + bias for a packed W, for inference. Follows `.to(device)` and `.to(dtype)`.
 
-    qweight: Tensor
-    qzeros: Tensor
-    scales: Tensor
+    The weights are held once: as they are stored until the first use, and then as the kernel reads
+    them. From then on, reading `qweight`, `qzeros`, `scales` or the state dict makes a copy.
+    """
+
+    qweight, qzeros, scales = _Stored(), _Stored(), _Stored()
     g_idx: Tensor
     bias: Tensor | None
+    is_table = False  # a table's rows are looked up in the stored layout, so it keeps that
 
     def __init__(
         self, weight: PackedWeight, bias: Tensor | None = None, backend: str = "auto"
@@ -26,9 +64,7 @@ class PackedLinear(nn.Module):
         weight = weight.for_kernels()
         self.in_features, self.out_features = weight.inputs, weight.outputs
         self.bits, self.backend = weight.bits, backend
-        for name in ("qweight", "qzeros", "scales", "g_idx"):
-            self.register_buffer(name, getattr(weight, name))
-        self.register_buffer("bias", bias)
+        self._buffers.update({name: getattr(weight, name) for name in _STORED}, bias=bias)
         self._product: Product | None = None  # for the device of the time
 
     @property
@@ -38,14 +74,30 @@ class PackedLinear(nn.Module):
     def prepare(self) -> Product:
         """Lay the weights out for the kernel, once. `torch.compile` needs that done before."""
         if self._product is None:
-            self._product = choose_backend(self.backend, self.qweight.device).prepare(self.packed)
+            self._product = choose_backend(self.backend, self.g_idx.device).prepare(self.packed)
+            if isinstance(self._product, LaidOut) and not self.is_table:
+                self._hand_over(self._product)
         return self._product
+
+    def _hand_over(self, product: LaidOut) -> None:
+        """Drop what `product` holds exactly. Its tensors become buffers, to be counted as such."""
+        del self._buffers["qweight"]
+        if self.scales.dtype == torch.half:
+            del self._buffers["scales"]
+        if not self.qzeros.is_floating_point():
+            del self._buffers["qzeros"]
+        for name, tensor in product.tensors().items():
+            self.register_buffer(name, tensor, persistent=False)
+
+    def _restore(self) -> None:
+        """The inverse of `prepare`."""
+        self.__dict__.update(self.__getstate__())
 
     def forward(self, x: Tensor) -> Tensor:
         """x [..., K] to [..., N], in x's type."""
-        if x.shape[-1] != self.in_features or x.device != self.qweight.device:
+        if x.shape[-1] != self.in_features or x.device != self.g_idx.device:
             raise ValueError(
-                f"This layer takes [..., {self.in_features}] on {self.qweight.device}, "
+                f"This layer takes [..., {self.in_features}] on {self.g_idx.device}, "
                 f"not {list(x.shape)} on {x.device}."
             )
         y = self.prepare()(x.reshape(-1, self.in_features))
@@ -57,21 +109,28 @@ class PackedLinear(nn.Module):
         return f"{self.in_features}, {self.out_features}, bits={self.bits}, {self.backend=}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if fn(self.g_idx) is not self.g_idx:  # a move, and not only a cast of floats
+            self._restore()
         # Grids pass as integers, which a cast leaves alone: bfloat16 would change the weights.
-        kinds = self.scales.dtype, self.qzeros.dtype
-        self.scales = self.scales.view(torch.int16 if kinds[0] == torch.half else torch.int32)
-        self.qzeros = self.qzeros.view(torch.int32)
+        held = self._buffers
+        kinds = {name: getattr(self, name).dtype for name in held.keys() & {"scales", "qzeros"}}
+        for name, kind in kinds.items():
+            held[name] = getattr(self, name).view(torch.short if kind == torch.half else torch.int)
         super()._apply(fn, recurse)
-        self.scales, self.qzeros = self.scales.view(kinds[0]), self.qzeros.view(kinds[1])
-        self._product = None
+        for name, kind in kinds.items():
+            held[name] = getattr(self, name).view(kind)
         return self
 
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        nn.Module._save_to_state_dict(copy(self), *args, **kwargs)  # a copy is in the stored layout
+
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._restore()
         super()._load_from_state_dict(*args, **kwargs)
-        self._product = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_product": None}  # it is made again when needed
+        buffers = {name: getattr(self, name) for name in (*_STORED, "bias")}
+        return {**self.__dict__, "_buffers": buffers, "_product": None}
 
 
 class PackedEmbedding(nn.Module):
@@ -83,7 +142,9 @@ class PackedEmbedding(nn.Module):
     def __init__(self, table: PackedLinear, embedding: nn.Embedding) -> None:
         super().__init__()
         self.table, self.lookup = table, embedding
-        like = torch.empty(0, dtype=embedding.weight.dtype, device=table.qweight.device)
+        table.is_table = True
+        table._restore()
+        like = torch.empty(0, dtype=embedding.weight.dtype, device=table.g_idx.device)
         del embedding.weight
         embedding.register_buffer("weight", like, persistent=False)
         embedding.padding_idx = None
@@ -95,5 +156,5 @@ class PackedEmbedding(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         rows, positions = tokens.unique(return_inverse=True)
-        weight = self.table.packed.dequantize(rows).to(self.weight.dtype)
+        weight = self.table.packed.look_up(rows).to(self.weight.dtype)
         return torch.func.functional_call(self.lookup, {"weight": weight}, (positions,))

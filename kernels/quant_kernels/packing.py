@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,6 +45,17 @@ def unpack(words: Tensor, bits: int, count: int) -> Tensor:
             code |= (runs[:, word + 1] << here) & (2**bits - 1)
         codes[:, position] = code
     return codes.flatten(0, 1)[:count]
+
+
+def _pick(words: Tensor, bits: int, positions: Tensor) -> Tensor:
+    """`unpack(words, ...)[positions]` in int32, without unpacking the rest."""
+    first = positions.int() * bits
+    word, shift = first >> 5, (first & 31)[:, None]
+    codes = words[word] >> shift
+    if 32 % bits:  # a code may end in the next word
+        here = (32 - shift).clamp(max=bits)
+        codes = codes & ((1 << here) - 1) | words[(word + 1).clamp(max=len(words) - 1)] << here
+    return codes & (2**bits - 1)
 
 
 @dataclass(frozen=True)
@@ -123,6 +135,10 @@ class PackedWeight:
     def tensors(self) -> dict[str, Tensor]:
         return {name: each for name, each in vars(self).items() if isinstance(each, Tensor)}
 
+    def to(self, device: torch.device) -> "PackedWeight":
+        moved: dict[str, Any] = {name: each.to(device) for name, each in self.tensors().items()}
+        return replace(self, **moved)
+
     @property
     def inputs(self) -> int:
         return len(self.g_idx)
@@ -145,3 +161,13 @@ class PackedWeight:
         """The matrix itself, or some of its rows, in float32 [N, K]."""
         group, codes = self.g_idx.long(), self.codes(rows)
         return ((codes.float() - self.zeros()[:, rows][group]) * self.scales[:, rows][group]).T
+
+    def look_up(self, rows: Tensor) -> Tensor:
+        """`dequantize(rows)` for an embedding: in few operations, whose cost ignores its size."""
+        inputs = torch.arange(self.inputs, device=rows.device)
+        codes = _pick(self.qweight[:, rows], self.bits, inputs)
+        if self.qzeros.is_floating_point():
+            zeros = self.qzeros[:, rows]
+        else:
+            zeros = _pick(self.qzeros.T, self.bits, rows).T
+        return ((codes.float() - zeros[self.g_idx]) * self.scales[:, rows][self.g_idx]).T

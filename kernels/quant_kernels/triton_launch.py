@@ -13,6 +13,12 @@ def _interpreted(kernel: Any) -> Any:
     return InterpretedFunction(kernel.fn)
 
 
+def processors(device: torch.device) -> int:
+    """A GPU's multiprocessors. The interpreter counts as one."""
+    is_gpu = device.type == "cuda"
+    return torch.cuda.get_device_properties(device).multi_processor_count if is_gpu else 1
+
+
 def launch(kernel: Any, grid: Any, device: torch.device, *args: Any, **options: Any) -> None:
     """Run `kernel`. Choosing here spares users `TRITON_INTERPRET`, which must precede imports."""
     if device.type == "cuda":

@@ -5,25 +5,38 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from quant_kernels import triton_tiles as tiles
-from quant_kernels.columns import STEP, is_in_order, sorted_columns
-from quant_kernels.packing import PackedWeight, pack
-from quant_kernels.triton_launch import launch
+from quant_kernels.columns import STEP, is_in_order, sorted_columns, unsorted
+from quant_kernels.packing import PackedWeight, pack, unpack
+from quant_kernels.triton_launch import launch, processors
 from quant_kernels.triton_matmul import sum_kernel
 
+_CODES_AT_ONCE = 2**26  # bounds the scratch memory of laying a matrix out
 _MOST_SPLITS = 8
 _SUMMED = 512  # outputs that one program adds up
 
 
-def _words(weight: PackedWeight, columns: Tensor, in_order: bool) -> Tensor:
-    """The layout that triton_matmul.py describes. Mostly it is the file's own."""
-    if in_order and weight.bits != 3:
-        return weight.qweight
-    codes = weight.codes()[columns.flatten()]  # padding meets x = 0
-    if weight.bits != 3:
-        return pack(codes, weight.bits)
+def _runs(outputs: int, inputs: int) -> list[slice]:
+    length = max(1, _CODES_AT_ONCE // inputs)
+    return [slice(first, min(first + length, outputs)) for first in range(0, outputs, length)]
+
+
+def _words(codes: Tensor, bits: int) -> Tensor:
+    """uint8 [whole steps, N] in the layout that triton_matmul.py describes."""
+    if bits != 3:
+        return pack(codes, bits)
     tops = (codes >> 2).unflatten(0, (-1, 2, 16)).transpose(1, 2).flatten(0, 2)
     planes = pack(codes & 3, 2).unflatten(0, (-1, 2)), pack(tops, 1)[:, None]
     return torch.cat(planes, dim=1).flatten(0, 1)
+
+
+def _codes(words: Tensor, bits: int) -> Tensor:
+    """The inverse of `_words`."""
+    count = len(words) // bits * STEP
+    if bits != 3:
+        return unpack(words, bits, count)
+    planes = words.unflatten(0, (-1, 3))
+    tops = unpack(planes[:, 2], 1, count).unflatten(0, (-1, 16, 2)).transpose(1, 2).flatten(0, 2)
+    return unpack(planes[:, :2].flatten(0, 1), 2, count) | tops << 2
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -34,9 +47,9 @@ def _widened(tensor: Tensor) -> Tensor:
 
 def _splits(device: torch.device, outputs: int, inputs: int) -> int:
     """Shares of the inputs: enough for four programs on each multiprocessor, of 256 inputs each."""
-    is_gpu = device.type == "cuda"
-    processors = torch.cuda.get_device_properties(device).multi_processor_count if is_gpu else 1
-    return max(1, min(4 * processors * tiles.WIDEST // outputs, inputs // 256, _MOST_SPLITS))
+    return max(
+        1, min(4 * processors(device) * tiles.WIDEST // outputs, inputs // 256, _MOST_SPLITS)
+    )
 
 
 def _paired(x: Tensor, depth: int, bits: int) -> Tensor:
@@ -102,16 +115,37 @@ class TritonProduct:
     """x [M, K] to x·Wᵀ [M, N], with float32 sums."""
 
     def __init__(self, weight: PackedWeight) -> None:
-        self.outputs, self.bits = weight.outputs, weight.bits
+        self.inputs, self.outputs, self.bits = weight.inputs, weight.outputs, weight.bits
         columns = sorted_columns(weight)
-        in_order = is_in_order(columns, weight.inputs)
-        self.columns = None if in_order else columns.flatten()
+        self.columns = None if is_in_order(columns, weight.inputs) else columns.flatten().long()
+        self._is_padded = columns.numel() > weight.inputs
+        self._is_as_stored = self.columns is None and weight.bits != 3
         grids = torch.stack([weight.scales.half(), weight.zeros().half()], dim=2)
         self.grids = _widened(grids.contiguous().view(torch.int32)[..., 0])
-        self.words = _widened(_words(weight, columns, in_order))
+        words = weight.qweight
+        if not self._is_as_stored:  # padding meets x = 0
+            runs = (weight.codes(run) for run in _runs(self.outputs, self.inputs))
+            words = torch.cat([_words(run[columns.flatten()], self.bits) for run in runs], dim=1)
+        self.words = _widened(words)
         assert len(self.words) == columns.numel() // STEP * weight.bits
 
+    def tensors(self) -> dict[str, Tensor]:
+        return {"words": self.words, "grids": self.grids}
+
+    def stored_words(self) -> Tensor:
+        """The `qweight` that this was made from."""
+        if self._is_as_stored:
+            return self.words[:, : self.outputs].contiguous()
+        runs = (_codes(self.words[:, run], self.bits) for run in _runs(self.outputs, self.inputs))
+        parts = [pack(unsorted(run, self.columns, self.inputs), self.bits) for run in runs]
+        return torch.cat(parts, dim=1)
+
+    def stored_grids(self) -> Tensor:
+        """Scales and zeros, in float16 [2, G, N]."""
+        return self.grids.view(torch.half).unflatten(1, (-1, 2))[:, : self.outputs].permute(2, 0, 1)
+
     def __call__(self, x: Tensor) -> Tensor:
-        x = x if self.columns is None else F.pad(x, (0, 1))[:, self.columns]  # −1 finds the 0
+        if self.columns is not None:
+            x = (F.pad(x, (0, 1)) if self._is_padded else x)[:, self.columns]  # −1 finds the 0
         multiply = _operator if torch.compiler.is_compiling() else _multiply  # spares a dispatch
         return multiply(x, self.words, self.grids, self.outputs, self.bits)
