@@ -9,5 +9,5 @@ chat: false           # send the prompt as a user's message, through the model's
 temperature: 0.0      # 0 always takes the likeliest token
 top_p: 1.0
 seed: 0
-lean: true            # the native decoder, for packed Llama-family models on a CPU
+lean: true            # our own decoder, for packed Llama-family models
 head_bits: 8          # it rounds a float head to this width; null leaves it

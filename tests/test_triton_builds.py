@@ -8,6 +8,7 @@ from quant_kernels import WIDTHS
 
 pytest.importorskip("triton")
 
+from quant_kernels import triton_decoder, triton_step
 from quant_kernels import triton_tiles as tiles
 from triton_compile import CAPABILITIES, compile_without_spills
 
@@ -51,3 +52,31 @@ def test_pruning_drops_tiles_of_mostly_padding():
     assert tiles.prune(configs, {"bucket": 64}, K=4096) == configs
     assert len(tiles.prune(tiles.configurations("vector", "sm_80"), {}, K=576)) == 1
     assert tiles.tuned("split", "sm_80", "any").cache_results
+
+
+@pytest.mark.parametrize(
+    ("capability", "kind", "width", "has_options"),
+    [
+        (90, "bf16", 128, True),
+        pytest.param(90, "fp16", 64, False, marks=pytest.mark.slow),
+        pytest.param(80, "fp32", 256, False, marks=pytest.mark.slow),
+        pytest.param(75, "fp16", 80, True, marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.parametrize("name", ["norm", "rotary", "attention", "merge", "gate"])
+def test_the_decoder_has_no_spills(name, capability, kind, width, has_options):
+    kernel = getattr(triton_step, f"{name}_kernel")
+    width *= 64 if name in ("norm", "gate") else 1
+    padded = 1 << (width - 1).bit_length()
+    known = {"EPSILON": 1e-5, "HEADS": 64, "SHARED": 8, "WIDTH": width, "PADDED": padded}
+    known |= {"WINDOW": 4096 * has_options, "SPLITS": triton_decoder.MOST_SPLITS}
+    known["BLOCK"] = triton_decoder.GATED if name == "gate" else triton_decoder.TILE // padded
+    if not has_options:
+        known["update_ptr" if name == "norm" else "gains_ptr"] = None
+    constants = {key: known[key] for key in kernel.arg_names if key in known}
+    kinds = {f"{key}_ptr": "*fp32" for key in ("stream", "gains", "turns", "sums", "weights")}
+    kinds["position_ptr"] = "*i32"
+    pointers = {key: kinds.get(key, f"*{kind}") for key in kernel.arg_names if key not in known}
+    warps = {"norm": triton_decoder.norm_warps(padded), "rotary": 1}.get(name, 4)
+    ptx = compile_without_spills(capability, kernel, pointers, constants, num_warps=warps)
+    assert name != "attention" or re.search(r"ld\.global\S*\.v4\.b32", ptx)

@@ -2,7 +2,9 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
+from quant_kernels.decoder import BlockWeights
 from quant_kernels.layer import PackedLinear
 from quant_kernels.packing import PackedWeight
 from quant_kernels.pivots import least_pivots
@@ -62,6 +64,41 @@ def compiled_error(batch: int, backend: str, device: str, /, **options: str) -> 
     inputs = torch.randn(3, batch, 512).half()
     with torch.no_grad():
         return max(distance(compiled(x.to(device)), x.double() @ matrix.T) for x in inputs)
+
+
+def decoder_error(device: str, dtype: torch.dtype, prompt: int, steps: int) -> float:
+    """The relative error of the Triton decoder, on one block with every option and a window."""
+    from quant_kernels.triton_decoder import TritonDecoder
+
+    width, head_width, length, window = 256, 128, prompt + steps, prompt
+    pairs = [random_weight(m, width, 128, 4) for m in (256, 128, 128, 256, 256, 256, 256)]
+    biases = [torch.randn(len(matrix)) for _, matrix in pairs]
+    gains = [torch.rand(size) + 0.5 for size in (width, width, head_width, head_width, width)]
+    table, angles = torch.randn(length, width), torch.randn(length, head_width // 2).repeat(1, 2)
+
+    def product(index: int, x: Tensor) -> Tensor:
+        return x @ pairs[index][1].T + biases[index]
+
+    def norm(index: int, x: Tensor) -> Tensor:
+        return F.rms_norm(x, x.shape[-1:], gains[index].double(), 1e-5)
+
+    def turned(x: Tensor) -> Tensor:
+        first, second = x.chunk(2, -1)
+        return x * angles.cos() + torch.cat([-second, first], -1) * angles.sin()
+
+    x = norm(0, table.double())
+    q, k, v = (product(n, x).view(length, -1, head_width).transpose(0, 1) for n in range(3))
+    scores = turned(norm(2, q)) @ turned(norm(3, k)).mT / head_width**0.5
+    sees = torch.ones(length, length).tril().triu(1 - window)
+    stream = table + product(3, ((scores + sees.log()).softmax(-1) @ v).transpose(0, 1).flatten(1))
+    x = norm(1, stream)
+    expected = norm(4, stream + product(6, F.silu(product(4, x)) * product(5, x)))
+
+    block = BlockWeights([weight for weight, _ in pairs], biases, gains[:4], window)
+    decoder = TritonDecoder([block], gains[4], head_width, 1e-5, torch.device(device), dtype)
+    step = decoder.start(angles.cos(), angles.sin(), table.to(device).__getitem__, torch.clone)
+    found = torch.cat([step(part) for part in torch.arange(length).split([prompt] + [1] * steps)])
+    return distance(found, expected[prompt - 1 :])
 
 
 def solver_mismatches(backend: str, device: str) -> dict[str, float]:

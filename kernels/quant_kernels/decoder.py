@@ -18,6 +18,7 @@ from quant_kernels.packing import PackedWeight
 
 HEAD_WIDTHS = range(TILE, 256 + 1, TILE)
 _MATRICES, _SLAB = 7, 2**26
+Step = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -79,10 +80,11 @@ class Decoder:
             block.window or 0,
         )
 
-    def start(self, cosines: Tensor, sines: Tensor) -> Callable[[Tensor], Tensor]:
+    def start(self, cosines: Tensor, sines: Tensor, embed: Step, head: Step) -> Step:
         """A new text, with room for as many tokens as the rotary tables [positions, head width].
 
-        The function takes the next tokens' embeddings [tokens, width], and gives the head's inputs.
+        The function takes the next tokens [count], and gives the logits [1, vocabulary] after them.
+        `embed` takes tokens to [count, width], and `head` takes [1, width] to logits.
         """
         library, kernels = native.kernels()
         turns, position = torch.stack([cosines, sines], dim=1).float(), 0
@@ -95,9 +97,9 @@ class Decoder:
         widest = max(weight.tiles * TILE for weight in weights)
         steps = max(weight.groups * weight.steps for weight in weights)
 
-        def step(embeddings: Tensor) -> Tensor:
+        def step(tokens: Tensor) -> Tensor:
             nonlocal position
-            hidden, end = embeddings.to(torch.float32, copy=True), position + embeddings.shape[0]
+            hidden, end = embed(tokens).to(torch.float32, copy=True), position + tokens.shape[0]
             if hidden.shape[1:] != (self._width,) or end > turns.shape[0]:
                 raise ValueError(f"There is room for [{len(turns) - position}, {self._width}].")
             hidden = hidden.contiguous()
@@ -108,6 +110,6 @@ class Decoder:
             if not library.quant_decode(*pointers, position, end - position, threads):
                 raise MemoryError("no memory for a step's activations")
             position = end
-            return hidden
+            return head(hidden[-1:])
 
         return step

@@ -44,6 +44,10 @@ def errors(device: str, cases: list[Case]) -> Iterator[tuple[str, float]]:
         yield f"{shape}, {bits} bits, {dtype}", error / checks.TOLERANCES[dtype]
     for name, share in checks.solver_mismatches("triton", device).items():
         yield name, share / checks.MISMATCHES
+    # On a GPU the text is long enough for each split of the cache to take several turns.
+    dtype, prompt = (torch.float16, 40) if device == "cpu" else (torch.bfloat16, 2500)
+    error = checks.decoder_error(device, dtype, prompt, 4)
+    yield f"the decoder, {dtype}", error / (3 * checks.TOLERANCES[dtype])
     if device != "cpu":
         error = checks.compiled_error(1, "triton", device, backend="cudagraphs")
         yield "torch.compile and CUDA graphs", error / checks.TOLERANCES[torch.half]

@@ -11,7 +11,7 @@ from quant.formats.base import Format, Shape, Unsound
 from quant.solver import Scheme
 from quant.source.model import Source
 from quant.source.shards import Shards
-from quant_kernels import WIDTHS, PackedWeight
+from quant_kernels import PackedWeight
 
 
 class Reader:
@@ -47,12 +47,6 @@ class Reader:
     def rename(self, module_name: Callable[[str], str]) -> None:
         """Go by the model's names from now on, which the names on disk need not be."""
         self.on_disk = {module_name(name): name for name in self.on_disk.values()}
-
-    def nbytes(self) -> int:
-        """About what the matrices take in memory, where widths that no kernel has are widened."""
-        stored = sum(self.shards.stored[key].nbytes for key in self.keys)
-        is_widened = any(scheme.bits not in WIDTHS for scheme in self.schemes.values())
-        return 2 * stored if is_widened else stored
 
     def check(self, matrices: dict[str, Shape], unused: list[str]) -> None:
         """Compare the headers with the model's `matrices`, and refuse any tensor left over."""

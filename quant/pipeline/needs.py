@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from quant.pipeline.replay import LOGITS_AT_ONCE
-from quant.solver import Method
+from quant.solver import Method, Storage
 from quant.solver.strips import WIDTH, elements_at_once
 from quant.source.model import Source
 from quant.source.outline import Outline
+from quant_kernels.columns import laid_out_bytes
 
 HOST = torch.device("cpu")
 
@@ -32,13 +33,19 @@ def shell(model: Outline, end: str = "both") -> int:
     return sum(sizes) + (max(sizes, default=0) // 2 if model.runtime.converts_on_device else 0)
 
 
-def whole(source: Source, copies: int = 2) -> int:
-    """The entire model. A packed layer holds two `copies`: as stored, and for its kernel."""
+def whole(source: Source) -> int:
+    """The entire model, each packed matrix in its kernel's layout, and room to lay one out."""
     weights = source.weights
-    floats = sum(
-        weights.expected[name].nbytes for name in weights.expected.keys() - weights.aliases
-    )
-    return floats + (copies * source.packed.nbytes() + block(source) if source.packed else 0)
+    total = sum(weights.expected[name].nbytes for name in weights.expected.keys() - weights.aliases)
+    if not source.packed:
+        return total
+    for name, scheme in source.packed.schemes.items():
+        m, n = source.shapes[name]
+        copies = 2 if name == source.embedding_name and source.shares_table else 1
+        total += copies * laid_out_bytes(m, n, scheme.bits, scheme.group_length(n))
+        if scheme.storage.offsets or type(scheme.storage) is not Storage:
+            total += 8 * m * scheme.group_count(n)  # grids that float16 cannot hold are kept too
+    return total + block(source)
 
 
 def hidden(model: Outline, windows: Tensor) -> int:

@@ -44,15 +44,21 @@ def _runnable(
     source: Source,
     config: CommonConfig,
     fallbacks: Fallbacks,
+    length: int,
     native: bool = True,
     head_bits: int | None = None,
 ) -> tuple[Any, bool]:
-    """The model, and whether it fits in memory. If not, it loads each block for each token."""
+    """The model for texts of `length` tokens, and whether it fits in memory.
+
+    If not, it loads each block for each token.
+    """
     release()
     budget = Budget.measure(config, source.runtime)
-    if native and not lean.obstacle(source) and budget.hold(needs.whole(source, 1), 1):
+    weights = needs.whole(source)
+    is_lean = native and not lean.obstacle(source)
+    if is_lean and budget.hold(weights + lean.cache_bytes(source, length), 1):
         return lean.LeanModel(source, head_bits), True
-    if budget.hold(needs.whole(source), 1):
+    if budget.hold(weights, 1):  # transformers' cache grows only as far as the text does
         return source.whole(), True
     fallbacks.add(
         "memory", "The model does not fit in memory, so it generates slowly, from the disk."
@@ -96,8 +102,9 @@ def samples(
 def _samples(
     source: Source, settings: EvalConfig, config: CommonConfig, fallbacks: Fallbacks
 ) -> list[dict[str, Any]]:
-    model, resident = _runnable(source, config, fallbacks)
     prompts, count = settings.prompts, settings.max_new_tokens
+    longest = max(len(encode_prompt(source, prompt, settings.chat)) for prompt in prompts)
+    model, resident = _runnable(source, config, fallbacks, longest + count)
     if not resident:
         prompts, count = prompts[:1], min(count, STREAMED_SAMPLE)
         fallbacks.add("samples", f"There is one sample only, of {count} tokens.")
@@ -145,7 +152,7 @@ def generate_from_checkpoint(
     source = open_model(config.checkpoint, config.device, config.dtype, config.backend)
     ids = encode_prompt(source, config.prompt, config.chat)
     count = _room(source, ids, config.max_new_tokens, fallbacks)
-    model, _ = _runnable(source, config, fallbacks, config.lean, config.head_bits)
+    model, _ = _runnable(source, config, fallbacks, len(ids) + count, config.lean, config.head_bits)
     sampling = config.model_dump(include={"temperature", "top_p", "seed"})
     result = continue_prompt(model, source.tokenizer, ids, count, on_text, **sampling)
     is_lean = isinstance(model, lean.LeanModel)

@@ -1,6 +1,6 @@
-"""A packed model of the Llama family on a CPU, run by the native decoder."""
+"""A packed model of the Llama family, run by our own decoders: native, or Triton's."""
 
-from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +10,7 @@ from quant.solver.grid import round_to_nearest
 from quant.solver.strips import row_spans
 from quant.source.model import Source
 from quant_kernels import PackedWeight, dense
-from quant_kernels.cpu import CpuProduct
-from quant_kernels.decoder import HEAD_WIDTHS, BlockWeights, Decoder
+from quant_kernels.decoder import HEAD_WIDTHS, BlockWeights, Decoder, Step
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _MATRICES = (
@@ -28,10 +27,10 @@ _HEAD_GROUPS = (128, 96, 64)  # a rounded head takes the first that divides its 
 
 
 def obstacle(source: Source) -> str | None:
-    """Why the native decoder cannot run this model, if it cannot."""
+    """Why the lean decoder cannot run this model, if it cannot."""
     config = source.skeleton.config
-    if not source.packed or source.runtime.backend.name != "cpu":
-        return "it takes a packed model on the cpu back end"
+    if not source.packed or source.runtime.backend.name == "reference":
+        return "it takes a packed model on the cpu or triton back end"
     if config.model_type not in FAMILIES or config.hidden_act != "silu":
         return f"it takes {', '.join(FAMILIES)} models with SiLU"
     if not source.block_shapes.keys() <= set(source.packed.names):
@@ -43,6 +42,14 @@ def obstacle(source: Source) -> str | None:
     if width not in HEAD_WIDTHS:
         return f"it cannot take heads of width {width}"
     return None
+
+
+def cache_bytes(source: Source, length: int) -> int:
+    """A GPU's static cache for a text of `length` tokens. A CPU's takes its pages as it fills."""
+    if source.runtime.device.type == "cpu":
+        return 0
+    keys = sum(m for name, (m, _) in source.block_shapes.items() if name.endswith("k_proj"))
+    return 2 * keys * length * source.runtime.dtype.itemsize
 
 
 def _head_width(source: Source) -> int:
@@ -62,10 +69,17 @@ class LeanModel:
         self._rotary = source.skeleton.model.rotary_emb
         gains = source.weights.read(["model.norm.weight"])["model.norm.weight"]
         blocks = map(self._block, range(len(source.block_names)))
-        self._decoder = Decoder(blocks, gains, _head_width(source), self.config.rms_norm_eps)
+        runtime, sizes = source.runtime, (_head_width(source), self.config.rms_norm_eps)
+        self._decoder: Any
+        if runtime.backend.name == "cpu":
+            self._decoder = Decoder(blocks, gains, *sizes)
+        else:
+            from quant_kernels.triton_decoder import TritonDecoder
+
+            self._decoder = TritonDecoder(blocks, gains, *sizes, runtime.device, runtime.dtype)
         table = self._table(source.embedding_name)
         head = table if source.shares_table else self._table(source.head_name)
-        self._embedding = table if isinstance(table, Tensor) else Quantized.unpack(table)
+        self._embed = table.__getitem__ if isinstance(table, Tensor) else table.look_up
         self.rounded_head = head_bits if isinstance(head, Tensor) else None
         self._head = self._product(head, head_bits)
 
@@ -87,18 +101,20 @@ class LeanModel:
         )
 
     def _table(self, name: str) -> Tensor | PackedWeight:
-        """[vocabulary, width], as it is stored."""
-        packed = self._source.packed
+        """[vocabulary, width], on the device. A GPU holds floats in the model's type."""
+        packed, runtime = self._source.packed, self._source.runtime
         if packed and name in packed.names:
-            return packed.read([name])[name]
+            return packed.read([name])[name].to(runtime.device)
         weights = self._source.weights
         stored = weights.aliases.get(f"{name}.weight", f"{name}.weight")
-        return weights.read([stored])[stored]
+        table = weights.read([stored])[stored]
+        return table if runtime.device.type == "cpu" else table.to(runtime.device, runtime.dtype)
 
-    def _product(self, head: Tensor | PackedWeight, bits: int | None) -> Callable[[Tensor], Tensor]:
+    def _product(self, head: Tensor | PackedWeight, bits: int | None) -> Step:
         """The function from hidden states [tokens, width] to logits [tokens, vocabulary]."""
+        prepare = self._source.runtime.backend.prepare
         if isinstance(head, PackedWeight):
-            return CpuProduct(head)
+            return prepare(head.for_kernels())
         if bits is None:
             weight = head.to(self._source.runtime.dtype)
             return lambda hidden: dense.linear(hidden.to(weight.dtype), weight).float()
@@ -106,20 +122,18 @@ class LeanModel:
         scheme = Scheme(bits, group_size, symmetric=False)
         strips = (head[rows].float() for rows in row_spans(head))
         parts = [round_to_nearest(strip, MinMaxGrid(), scheme) for strip in strips]
-        return CpuProduct(Quantized.join(parts).pack(bits))
+        return prepare(Quantized.join(parts).pack(bits).for_kernels())
 
-    def stepper(self, length: int) -> Callable[[Tensor], Tensor]:
+    def stepper(self, length: int) -> Step:
         """Start a text of up to `length` tokens.
 
         The function takes its next tokens [1, count], and gives the next logits [1, vocabulary].
         """
         cosines, sines = self._rotary(torch.empty(0), torch.arange(length)[None])
-        run_blocks = self._decoder.start(cosines[0], sines[0])
+        run = self._decoder.start(cosines[0], sines[0], self._embed, self._head)
 
         def step(tokens: Tensor) -> Tensor:
             [text] = tokens
-            rows = self._embedding[text]
-            hidden = rows if isinstance(rows, Tensor) else rows.dequantize()
-            return self._head(run_blocks(hidden)[-1:])
+            return run(text)
 
         return step

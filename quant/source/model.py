@@ -41,8 +41,6 @@ class PackedReader(Protocol):
 
     def read(self, names: Iterable[str]) -> dict[str, PackedWeight]: ...
 
-    def nbytes(self) -> int: ...
-
 
 class Source(Outline):
     """A float model or a packed checkpoint. Nothing but its structure stays in memory."""
