@@ -51,6 +51,7 @@ class Command(Generic[S]):
     def _launch(self, arguments: list[str]) -> bool:
         """Have Hydra run the one job, or each job of a sweep. Returns whether all have passed."""
         import hydra
+        from hydra.core.hydra_config import HydraConfig
         from hydra.errors import HydraException
 
         from quant.overrides import CONFIGS, explain, split_arguments, to_settings
@@ -61,7 +62,7 @@ class Command(Generic[S]):
 
         def task(config: Any) -> None:
             try:
-                settings: Any = to_settings(self.schema, config)
+                settings: Any = to_settings(self.schema, config, HydraConfig.get())
                 if isinstance(settings, RunConfig):
                     settings = sweeps.apart_by_eval(settings, overrides)
                 passed.append(self._job(settings))

@@ -145,6 +145,19 @@ class RunConfig(CommonConfig):
     target: TargetConfig
     eval: EvalConfig
     wandb: WandbConfig
+    _released_method: dict[str, Any] | None = None  # see released.py
+
+    def with_released_method(self, method: dict[str, Any]) -> Self:
+        copy = self.model_copy()
+        copy._released_method = method
+        return copy
+
+    def as_released(self) -> Self | None:
+        """What the same command meant in the first release, if anything. Later slots are off."""
+        if self._released_method is None:
+            return None
+        parts = dict.fromkeys(MethodConfig.model_fields) | self._released_method
+        return self.model_copy(update={"method": validate(MethodConfig, parts)})
 
     @field_validator("groupsize")
     @classmethod

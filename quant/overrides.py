@@ -17,6 +17,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from quant.config import RunConfig, S, Settings, validate
 from quant.errors import Refusal, did_you_mean, first_line
 from quant.files import cache_folder
+from quant.released import reconciled, released_method
 
 CONFIGS = "pkg://quant_conf"
 # Keys whose values are free text or paths, most of which Hydra's grammar rejects unquoted.
@@ -83,11 +84,11 @@ def compose(command: str, schema: type[S], settings: Mapping[str, Any]) -> S:
     except HydraException as error:
         raise explain(schema, error) from None
     own_keys = [str(key) for key in config if key != "hydra"]
-    return to_settings(schema, OmegaConf.masked_copy(config, own_keys))
+    return to_settings(schema, OmegaConf.masked_copy(config, own_keys), config.hydra)
 
 
-def to_settings(schema: type[S], config: DictConfig) -> S:
-    """A composed config, resolved and checked."""
+def to_settings(schema: type[S], config: DictConfig, hydra: Any) -> S:
+    """A composed config, resolved and checked. `hydra` is the section that says how it was made."""
     try:
         values = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
@@ -102,6 +103,10 @@ def to_settings(schema: type[S], config: DictConfig) -> S:
             raise _no_such_key(schema, key)
         if inner := [each for each in keys if each.startswith(f"{key}.")]:
             raise Refusal(f"{key}={value} will not do: set one of {', '.join(inner)}.")
+    if schema is RunConfig and (released := released_method(config, hydra, CONFIGS)):
+        values["method"] = reconciled(values["method"], released, CONFIGS)
+        settings: Any = validate(schema, values)
+        return settings.with_released_method(released)
     return validate(schema, values)
 
 
@@ -207,8 +212,8 @@ def _unquoted(text: str) -> str:
 
 
 def _settable(key: str) -> str:
-    """A part's arguments are in its class and not in YAML, so Hydra must let them be added."""
-    return f"++{key}" if re.fullmatch(r"method\.\w+\.[\w.]+", key) else key
+    """A part's arguments are in its class and seldom in YAML, so Hydra must let them be added."""
+    return f"++{key.lstrip('+')}" if re.fullmatch(r"\+?method\.\w+\.[\w.]+", key) else key
 
 
 def _literal(value: Any) -> str:

@@ -16,7 +16,6 @@ from quant.files import written_aside
 from quant.formats.base import Contents, Part
 from quant.formats.folder import side_contents
 from quant.pipeline.entries import FACTORS, packed_weight, read_entry
-from quant.pipeline.methods import describe
 from quant.pipeline.plan import Plan
 from quant.solver import Quantized, Scheme
 from quant_kernels import PackedWeight
@@ -49,7 +48,7 @@ def save_checkpoint(plan: Plan) -> None:
         plan.schemes,
         parts,
         reordered=bool(method.order and not method.static_groups and grouped),
-        details={"method": describe(method), "calibration": plan.calibration.record},
+        details={"method": plan.journal.identity["method"], "calibration": plan.calibration.record},
         max_shard_size=plan.config.max_shard_size,
     )
     plan.choice.target.write(plan.journal.checkpoint, contents)

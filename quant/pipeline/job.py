@@ -54,7 +54,7 @@ def execute(config: RunConfig, out_is_parent: bool = False) -> Results:
         with (
             no_waste(plan.forecast["memory_is_tight"]),
             plan.journal.claimed(waits=out_is_parent),
-            closing(Tracker(config, plan.journal, fallbacks)) as tracker,
+            closing(Tracker(plan.config, plan.journal, fallbacks)) as tracker,
         ):
             done = _Done(first_note=len(fallbacks.records))
             results = with_retreats(

@@ -2,7 +2,7 @@
 
 Of several processes the leader reads and writes it, and tells the others.
 
-journal/run.json              the version of this layout, and the run's identity
+journal/run.json              the version of this layout and of the defaults, and the run's identity
 journal/block-N.safetensors   a finished block's tensors, with its records
 journal/guide-N.safetensors   the end loss's gradients at a block, for `method=tuned`
 journal/text-0000.safetensors the calibration windows that the model wrote
@@ -31,6 +31,7 @@ from quant.overrides import flatten
 from quant.tensor_files import load_tensors, save_tensors
 
 VERSION = 1
+DEFAULTS = 2  # the edition of the methods' defaults; the first release wrote none
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,16 @@ class Journal:
 
     def _has_work(self) -> bool:
         return self._records.exists() or any(self._folder.glob("*.safetensors"))
+
+    def is_from_first_release(self) -> bool:
+        """Whether this machine's folder holds work of this identity that the first release began.
+
+        A later run that asked for the same parts one by one does not count.
+        """
+        if not (self._header.exists() and self._has_work()):
+            return False
+        header = read_json(self._header)
+        return "defaults" not in header and header.get("identity") == self.identity
 
     def check(self) -> None:
         """Refuse a folder that holds the work of anything but this very run."""
@@ -106,7 +117,9 @@ class Journal:
                 remove(leftover)
         if not self._has_work():
             self._folder.joinpath("widths.json").unlink(missing_ok=True)
-        write_json(self._header, {"version": VERSION, "identity": self.identity})
+        if not (self._header.exists() and self._has_work()):
+            header = {"version": VERSION, "defaults": DEFAULTS, "identity": self.identity}
+            write_json(self._header, header)
 
     def _entry_path(self, index: int, kind: str) -> Path:
         return self._folder / f"{kind}-{index:04}.safetensors"

@@ -1,7 +1,6 @@
 """From a method's config to the solver's parts."""
 
 import re
-from dataclasses import fields
 from inspect import signature
 from typing import Any
 
@@ -70,21 +69,3 @@ def distillation(method: Method, choice: Choice) -> Distillation | None:
     """The method's distillation, if these widths call for it."""
     part, least = method.distillation, min(scheme.bits for scheme in choice.schemes.values())
     return part if part and least <= getattr(part, "up_to_bits", least) else None
-
-
-def describe(method: Method) -> dict[str, Any]:
-    """All that the method does, defaults included. What is switched off is left out."""
-    described = {}
-    for field in fields(method):
-        if (value := getattr(method, field.name)) is not None:
-            described[field.name] = _describe_part(value) if field.name in _DUTIES else value
-    return described
-
-
-def _describe_part(part: Any) -> dict[str, Any]:
-    """Its class and plain attributes. Ours go by their public names, whichever file they are in."""
-    kind = type(part)
-    module = "quant.solver" if kind.__module__.startswith("quant.solver.") else kind.__module__
-    plain = bool | int | float | str | list | tuple
-    arguments = {k: v for k, v in getattr(part, "__dict__", {}).items() if isinstance(v, plain)}
-    return {"_target_": f"{module}.{kind.__qualname__}", **arguments}

@@ -1,0 +1,21 @@
+# GPTQ with every part mended, and no backpropagation.
+defaults: [gptq, _self_]
+name: plus
+weighting:
+  _target_: quant.solver.TokenWeighting
+scaling:
+  _target_: quant.solver.BalancedScaling
+shrinkage:
+  _target_: quant.solver.SamplingNoise
+order:
+  _target_: quant.solver.MinPivot
+target:
+  _target_: quant.solver.CorrectedTarget
+grid:
+  _target_: quant.solver.SearchGrid
+rounding:
+  _target_: quant.solver.TrialSweep
+refinement:
+  _target_: quant.solver.Descent
+gain:
+  _target_: quant.solver.Unbiased

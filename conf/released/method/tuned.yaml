@@ -1,0 +1,13 @@
+# `plus` on more text, and then what gradients can add.
+defaults: [plus, _self_]
+name: tuned
+augmentation:
+  _target_: quant.solver.OwnText
+target:
+  alpha: 0.7    # more text bears a fuller correction
+guidance:
+  _target_: quant.solver.EndLoss
+tuning:
+  _target_: quant.solver.BlockTuning
+distillation:
+  _target_: quant.solver.Distillation

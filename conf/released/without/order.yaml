@@ -1,0 +1,3 @@
+# @package method
+order:
+  _target_: quant.solver.ActOrder

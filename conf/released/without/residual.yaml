@@ -1,0 +1,3 @@
+# @package method
+target:
+  residual: false

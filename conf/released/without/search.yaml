@@ -1,0 +1,3 @@
+# @package method
+grid:
+  _target_: quant.solver.MinMaxGrid

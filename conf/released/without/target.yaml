@@ -1,0 +1,2 @@
+# @package method
+target: null

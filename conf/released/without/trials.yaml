@@ -1,0 +1,3 @@
+# @package method
+rounding:
+  _target_: quant.solver.Sweep
