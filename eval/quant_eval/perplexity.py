@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from quant_eval.uncertainty import MAX_EXPONENT, standard_error
@@ -27,30 +28,51 @@ class Scorer:
         self, targets: Tensor, logits: Iterable[Tensor], reference: Iterable[Tensor | None]
     ) -> None:
         """`add` for one window, whose logits come in chunks."""
-        loss_before = self.loss
-        divergence_before = self.divergence
-        done = 0
-        for chunk, reference_chunk in zip(logits, reference, strict=False):
-            self.add(targets[done : done + len(chunk)], chunk, reference_chunk)
-            done += len(chunk)
-        self.window_losses.append((self.loss - loss_before) / len(targets))
-        self.window_kl.append((self.divergence - divergence_before) / len(targets))
+        self.add_windows([(targets, logits, reference)])
+
+    def add_windows(
+        self, windows: Iterable[tuple[Tensor, Iterable[Tensor], Iterable[Tensor | None]]]
+    ) -> None:
+        """`add_window` for each. The sums stay on the device until the last one is done."""
+        sums, lengths = [], []
+        for targets, logits, reference in windows:
+            done, parts = 0, []
+            for chunk, reference_chunk in zip(logits, reference, strict=False):
+                parts.append(self._sums(targets[done : done + len(chunk)], chunk, reference_chunk))
+                done += len(chunk)
+            sums.append(torch.stack(parts).sum(0))
+            lengths.append(len(targets))
+        for found, length in zip(torch.stack(sums).tolist() if sums else [], lengths, strict=True):
+            self._count(*found)
+            self.window_losses.append(found[0] / length)
+            self.window_kl.append(found[2] / length)
 
     def add(self, targets: Tensor, logits: Tensor, reference: Tensor | None = None) -> None:
         """Count the next tokens `targets` [t], under both models' logits [t, vocabulary]."""
+        self._count(*self._sums(targets, logits, reference).tolist())
+
+    def _count(self, loss: float, reference_loss: float, divergence: float, agreed: float) -> None:
+        self.loss += loss
+        self.reference_loss += reference_loss
+        self.divergence += divergence
+        self.agreements += round(agreed)
+
+    def _sums(self, targets: Tensor, logits: Tensor, reference: Tensor | None) -> Tensor:
+        """The arguments of `_count` [4], in float64 so that the chunks' size does not matter."""
         targets = targets.to(logits.device)[:, None]
-        log_q = logits.float().log_softmax(-1)
         self.predictions += len(targets)
-        self.loss -= float(log_q.gather(1, targets).sum())
-        if reference is None:
-            return
-        log_p = reference.float().log_softmax(-1)
-        self.has_reference = True
-        self.reference_loss -= float(log_p.gather(1, targets).sum())
-        self.agreements += int((log_p.argmax(-1) == log_q.argmax(-1)).sum())
-        p = log_p.exp()
-        terms = log_p.sub_(log_q).mul_(p)  # p log(p / q), in place to spare memory
-        self.divergence += float(terms.masked_fill_(p == 0, 0).sum())
+        log_q = logits.log_softmax(-1, dtype=torch.float32)
+        each = log_q.new_zeros(4, len(targets))
+        each[0] = -log_q.gather(1, targets)[:, 0]
+        if reference is not None:
+            self.has_reference = True
+            log_p = reference.log_softmax(-1, dtype=torch.float32)
+            each[1] = -log_p.gather(1, targets)[:, 0]
+            each[3] = log_p.argmax(-1) == log_q.argmax(-1)
+            p = log_p.exp()
+            terms = log_p.sub_(log_q).mul_(p)  # p log(p / q), in place to spare memory
+            each[2] = terms.masked_fill_(p == 0, 0).sum(-1)
+        return each.sum(1, dtype=torch.float64)
 
     def result(self) -> dict[str, Any]:
         """`kl` is KL(reference ‖ model), in nats a token. Without a reference it is None."""

@@ -14,6 +14,7 @@ from quant.pipeline import needs
 from quant.pipeline.memory import GPU_SLACK, HEADROOM, LIBRARIES, Budget, resident_bytes
 from quant.pipeline.schemes import Choice
 from quant.solver import Method
+from quant.source.experts import mixtures
 from quant.source.outline import Outline
 
 WASTE, MOST_WASTE = 0.42, 2**30  # what the allocator holds beyond what is in use
@@ -27,6 +28,8 @@ class Layout:
     keep: int  # the batches of each stream that stay paused between stages
     room: float  # for the solver on a GPU
     left: Budget
+    reads_ahead: bool = False  # whether the next block waits on the GPU
+    expert_places: tuple[torch.device | None, ...] = (None, None)  # of each stream's MoE inputs
 
 
 def lay_out(
@@ -40,15 +43,36 @@ def lay_out(
     budget.reserve(peaks["cuda"], "Quantizing", "cuda")
     budget.reserve(peaks["cpu"], "Quantizing", "cpu")
     if not windows.numel():
-        return Layout([], 0, room, budget)
+        return Layout([], 0, room, budget, hold_next_block(model, budget))
     places = [budget.place(needs.hidden(model, windows)) for _ in range(streams)]
+    experts = tuple(_expert_place(model, windows, budget) for _ in range(streams))
     length = windows.shape[1]
     batches = -(-len(windows) // runtime.batch_size(length)) + 1  # and the openings
     if budget.allowance < math.inf and runtime.device.type == "cpu":
         batches = min(batches, LEAST_TOKENS // runtime.batch_size(length) // length + 2)
     wanted = batches if method.true_sequential else 0
     keep = budget.hold(streams * needs.paused_pass(model, windows), wanted)
-    return Layout(places, keep, room, budget)
+    return Layout(places, keep, room, budget, hold_next_block(model, budget), experts)
+
+
+def _expert_place(model: Outline, windows: Tensor, budget: Budget) -> torch.device | None:
+    """Experts read scattered rows, which is slow from a file, so any free memory may hold them."""
+    if not mixtures(model.skeleton):
+        return None
+    allowance, budget.allowance = budget.allowance, math.inf
+    place = budget.place(needs.hidden(model, windows))
+    budget.allowance = allowance
+    return place
+
+
+def hold_next_block(model: Outline, budget: Budget) -> bool:
+    """Set aside room, if there is any, to read a block while a GPU works on the one before."""
+    count = needs.block(model)
+    fits = model.runtime.device.type == "cuda" and 2 * count <= budget.host
+    if not (fits and budget.hold(count, 1)):
+        return False
+    budget.reserve(2 * count, "Reading ahead", "cpu")  # as it is read, and pinned
+    return True
 
 
 def memory(

@@ -1,6 +1,7 @@
 """Summing the statistics of a stage over the calibration batches."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from quant.pipeline.guides import Guide
 from quant.pipeline.passes import Passes
 from quant.pipeline.probes import Stage
-from quant.pipeline.store import Store
+from quant.pipeline.store import Rows
 from quant.solver import Statistics
 from quant_kernels.dense import linear
 
@@ -22,6 +23,13 @@ class Gatherer:
     original: Passes | None
     guide: Guide
     first_weight: float  # the factor on the errors of a window's first token
+
+    def __post_init__(self) -> None:
+        method = self.guide.method
+        if method.weighting or method.follows_residual:
+            self.own.follow_residual()
+        if self.original and method.follows_residual:
+            self.original.follow_residual()
 
     def stages(self, places: dict[Stage, torch.device]) -> dict[Stage, Statistics]:
         """The statistics of each stage that a token reaches, summed in the order of the batches."""
@@ -56,7 +64,7 @@ class Gatherer:
             if original and x is not None and method.follows_residual:
                 x, gap = None, original.residual(batch).sub_(after)
             if method.weighting:  # by the larger: some layers make or cancel huge activations
-                weights = method.weighting.weights(torch.maximum(before.abs_(), after.abs_()))
+                weights = method.weighting.weights(before.abs_().clamp_(min=after.abs_()))
         if x is not None:
             x, gap = _cheaper(own.block, stage, x, y)
         if weights is not None:
@@ -71,18 +79,30 @@ class Gatherer:
 
     def routing(self, mixture: str) -> "Routing":
         """What reaches the experts of that name. Each one is then summed with no further pass."""
-        stream = self.own.stream.hidden
-        routing = Routing(self, mixture, stream.like(), stream.like(), [])
-        for batch in range(len(stream)):
+        y, x = _rows(self.own), _rows(self.original) if self.original else None
+        choices, shares = [], []
+        for batch in range(len(self.own.stream)):
             if arguments := self.own.arguments(batch, f"{mixture}.tap"):
-                y, index, weights = arguments
-                routing.y.append(y.clone())
-                routing.choices.append((index, weights.float()))
-                x = self.original.inputs(batch, f"{mixture}.tap") if self.original else None
-                if x is not None:
-                    routing.x.append(x.clone())
+                y.extend(arguments[0])
+                choices.append(arguments[1])
+                shares.append(arguments[2])
+                theirs = self.original.inputs(batch, f"{mixture}.tap") if self.original else None
+                if x is not None and theirs is not None:
+                    x.extend(theirs)
             self._release(batch)
-        return routing
+        if not choices:
+            return Routing(self, mixture, y, None, torch.empty(0), torch.empty(0), {})
+        experts: Any = self.own.block.get_submodule(mixture)
+        tokens, weights, spans = experts.sort(torch.cat(choices), torch.cat(shares))
+        x = x if x is not None and len(x) == len(y) else None
+        return Routing(self, mixture, y, x, tokens, weights, spans)
+
+
+def _rows(passes: Passes) -> Rows:
+    """Room for a row for each of the stream's tokens."""
+    stream, store = passes.stream, passes.stream.hidden
+    count = sum(span.stop - span.start for span in stream.token_spans())
+    return Rows(count, stream.expert_place, store.device, store.folder)
 
 
 @dataclass(frozen=True)
@@ -91,29 +111,46 @@ class Routing:
 
     gatherer: Gatherer
     mixture: str
-    y: Store
-    x: Store  # empty if the method does not compare
-    choices: list[tuple[Tensor, Tensor]]  # each batch's experts and their weights [tokens, top k]
+    y: Rows
+    x: Rows | None  # if the method compares
+    tokens: Tensor  # these three are from `Experts.sort`, for all batches together
+    shares: Tensor
+    spans: dict[int, slice]
 
     def stage(self, stage: Stage, place: torch.device) -> dict[Stage, Statistics]:
         """The statistics of one expert's stage, on the tokens that were sent to it, if any were."""
         own, original = self.gatherer.own, self.gatherer.original
+        span = self.spans.get(int(stage[0].split(".")[-2]))
+        if span is None:
+            return {}
         found = None
-        number = int(stage[0].split(".")[-2])
-        for batch, (index, shares) in enumerate(self.choices):
-            tokens, slots = (index == number).nonzero(as_tuple=True)
-            if not len(tokens):
-                continue
+        for start in range(span.start, span.stop, self._at_once):
+            part = slice(start, min(start + self._at_once, span.stop))
             x = gap = None
-            y = self._inputs(own, stage, self.y.rows(batch, tokens))
-            if original and len(self.x):
-                x = self._inputs(original, stage, self.x.rows(batch, tokens))
+            y = self._inputs(own, stage, self._take(self.y, part))
+            if original and self.x is not None:
+                x = self._inputs(original, stage, self._take(self.x, part))
                 x, gap = _cheaper(own.block, stage, x, y)
             # An expert's errors count as much as its outputs do.
-            weights = shares[tokens, slots] if self.gatherer.guide.method.weighting else None
+            weights = self.shares[part] if self.gatherer.guide.method.weighting else None
             found = found or Statistics(y.shape[1], place)
             found.add(y, x, gap, weights)
         return {stage: found} if found else {}
+
+    @cached_property
+    def _at_once(self) -> int:
+        """Tokens that take about the memory of a batch in the block: more, for narrow experts."""
+        own = self.gatherer.own
+        experts: Any = own.block.get_submodule(self.mixture)
+        batch = own.stream.token_spans()[0].stop
+        return batch * max(1, min(4, 2 * experts.width // experts.inner_width))
+
+    @cached_property
+    def _tokens_on_host(self) -> Tensor:
+        return self.tokens.cpu()
+
+    def _take(self, rows: Rows, part: slice) -> Tensor:
+        return rows.take((self.tokens if rows.place == rows.device else self._tokens_on_host)[part])
 
     def _inputs(self, passes: Passes, stage: Stage, rows: Tensor) -> Tensor:
         """What the stage is given, when its expert is given `rows`."""

@@ -9,6 +9,7 @@ with the same result.
 from functools import partial
 from typing import Any
 
+import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
@@ -18,6 +19,7 @@ from quant.pipeline.replay import Stream
 
 class _Pass(greenlet):
     stop_at: str | None = None
+    entered: Tensor | None = None  # the block's input, if fetching it again would be slow
     written: tuple[Tensor, ...] = ()  # what the block has added to the residual stream so far
 
 
@@ -51,18 +53,27 @@ class Passes:
         self.block, self.index, self.layout = block, index, layout
         self.stream, self.keep = stream, keep
         self._paused: dict[int, _Pass] = {}
-        for name in layout.writers:
-            block.get_submodule(name).register_forward_hook(_note_addition)
+        self._follows_residual = False
         taps = (f"{m}.tap" if (m := layout.mixtures.get(s)) else s[0] for s in layout.stages)
         for name in dict.fromkeys(taps):
             layer = block.get_submodule(name)
             register = layer.register_forward_hook if past else layer.register_forward_pre_hook
             register(partial(_pause_if_wanted, name))
 
+    def follow_residual(self) -> None:
+        """Note what the block adds to the residual stream from now on, which `residual` needs."""
+        if not self._follows_residual:
+            self._follows_residual = True
+            for name in self.layout.writers:
+                layer = self.block.get_submodule(name)
+                layer.register_forward_hook(_note_addition, prepend=True)  # ahead of a pause
+
     def residual(self, batch: int) -> Tensor:
         """The residual stream where the batch is paused, in float32 [tokens, width]."""
-        total = self.stream.hidden[batch].flatten(0, -2).float()
-        for addition in self._paused[batch].written:
+        current = self._paused[batch]
+        entered = self.stream.hidden.peek(batch) if current.entered is None else current.entered
+        total = entered.flatten(0, -2).to(torch.float32, copy=True)
+        for addition in current.written:
             total += addition.view_as(total)
         return total
 
@@ -96,8 +107,14 @@ class Passes:
 
     def _run(self, batch: int, stop_at: str | None) -> Any:
         current = self._paused.pop(batch, None)
-        arguments = () if current else (self.block, self.stream.hidden[batch])
-        current = current or _Pass(self.stream.call(batch, self.index).run)
+        arguments: tuple[Any, ...] = ()
+        if current is None:
+            store = self.stream.hidden
+            current, hidden = _Pass(self.stream.call(batch, self.index).run), store[batch]
+            arguments = self.block, hidden
+            is_brief = batch >= self.keep and stop_at is not None
+            if self._follows_residual and is_brief and store.place != store.device:
+                current.entered = hidden.clone()
         current.stop_at = stop_at
         value = current.switch(*arguments)
         if not current.dead:

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from quant.pipeline.store import Store
 from quant.source.model import Source
 from quant.source.skeleton import Dense
+from quant.transfers import upload
 
 LOGITS_AT_ONCE = 6 * 2**20
 _EXTRAS: WeakKeyDictionary[nn.Module, int | None] = WeakKeyDictionary()  # found once for a model
@@ -53,6 +54,7 @@ class Stream:
 
     hidden: Store
     calls: dict[torch.Size, list[Call]]  # each block's arguments, by the shape of the batch
+    expert_place: torch.device | None = None  # where a MoE's inputs wait; None is a file
 
     def __len__(self) -> int:
         return len(self.hidden)
@@ -83,6 +85,7 @@ class Shell:
     def __init__(self, source: Source, end: str = "both") -> None:
         self.source = source
         self._stub: list[Any] = [None]  # a cell: a bound method would keep the weights in a cycle
+        self._head_is_last: bool | None = None  # not known yet
         cell = self._stub
         self.model = source.shell(lambda *args, **kwargs: cell[0](*args, **kwargs), end)
         head = self.model.get_output_embeddings()
@@ -93,7 +96,7 @@ class Shell:
         """Logits [windows, length, vocabulary], with `stub(index, ...)` as the blocks."""
         self._stub[0] = stub
         try:
-            return self.model(tokens.to(self.source.runtime.device), use_cache=False).logits
+            return self.model(upload(tokens, self.source.runtime.device), use_cache=False).logits
         finally:
             self._stub[0] = None
 
@@ -143,9 +146,32 @@ class Shell:
             stream.calls.setdefault(tokens.shape, calls)
         return stream
 
-    def logits(self, hidden: Tensor) -> Iterator[Tensor]:
-        """The logits [tokens, vocabulary] of the last block's output [tokens, width], in chunks."""
-        return (self.leave(chunk[None])[0] for chunk in hidden.split(self.chunk_length))
+    def logits(self, hidden: Tensor, length: int | None = None) -> Iterator[Tensor]:
+        """The logits [tokens, vocabulary] of the last block's output [tokens, width], in chunks
+        of `length` tokens."""
+        length = length or self.chunk_length
+        if len(hidden) > length and self._head_is_last is None:
+            self._head_is_last = self._ends_with_head(hidden[None, :1])
+        if len(hidden) > length and self._head_is_last:
+            head = self.model.get_output_embeddings()
+            return map(head, self.head_inputs(hidden[None]).split(length))
+        return (self.leave(chunk[None])[0] for chunk in hidden.split(length))
+
+    def _ends_with_head(self, hidden: Tensor) -> bool:
+        """Whether the head's outputs are the logits, with no scale or cap behind it.
+
+        Chunks then need no forward pass each, in which transformers would wait for the GPU.
+        """
+        given = []
+
+        def replace(_: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+            values = torch.linspace(-1000, 1000, output.shape[-1], device=output.device)
+            given.append(values.to(output.dtype).expand_as(output))
+            return given[-1].clone()
+
+        with self.model.get_output_embeddings().register_forward_hook(replace):
+            logits = self.leave(hidden)
+        return len(given) == 1 and torch.equal(logits.float(), given[0].float())
 
     @property
     def chunk_length(self) -> int:

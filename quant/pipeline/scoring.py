@@ -1,7 +1,7 @@
 """Scoring a folder beside its float model, one block and one chunk of logits at a time."""
 
 from dataclasses import replace
-from itertools import repeat
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +17,24 @@ from quant.errors import Refusal
 from quant.files import cache_folder
 from quant.formats import open_model
 from quant.pipeline import needs
+from quant.pipeline.forecast import hold_next_block
 from quant.pipeline.memory import Budget, no_waste, release
-from quant.pipeline.replay import Shell
+from quant.pipeline.replay import LOGITS_AT_ONCE, Shell
 from quant.pipeline.retreat import with_retreats
 from quant.pipeline.sampling import encode_prompt, samples
 from quant.pipeline.store import Store
 from quant.pipeline.tasks import prepare_tasks, task_scores
 from quant.source.model import Source
 from quant.tensor_files import cached, tensor_digest
+from quant.transfers import upload
 from quant_eval.perplexity import Scorer
 from quant_kernels.precision import float32_products
 
 MAX_CACHED_BYTES = 2**27  # of a float baseline: the last block's outputs, from which logits follow
+_CHUNK_TOKENS = {
+    "cpu": 256,
+    "cuda": 1024,
+}  # enough to keep the head's product from waiting for memory
 
 
 @float32_products()
@@ -105,11 +111,24 @@ def _score(
     size = needs.hidden(model, windows)
     own = Store(budget.place(size), device, scratch)
     theirs = Store(budget.place(size), device, scratch)
-    _run_blocks(model, windows, own, name)
+    reads_ahead = hold_next_block(reference or model, replace(budget))
+    with model.reading_ahead(reads_ahead):
+        _run_blocks(model, windows, own, name)
     if reference:
-        _baseline(reference, windows, theirs, f"{name}, reference", fallbacks)
+        with reference.reading_ahead(reads_ahead):
+            _baseline(reference, windows, theirs, f"{name}, reference", fallbacks)
     release()
-    return _compare(windows, (model, own), (reference, theirs) if reference else None, name)
+    length = _chunk_length(model, windows, budget)
+    return _compare(windows, (model, own), (reference, theirs) if reference else None, length, name)
+
+
+def _chunk_length(model: Source, windows: Tensor, budget: Budget) -> int:
+    """Tokens whose logits are formed at once: those that `needs.scoring` counts, or more if
+    there is room. A GPU scores such a chunk whole, and a CPU in pieces."""
+    kind, least = model.runtime.device.type, max(16, LOGITS_AT_ONCE // model.vocabulary)
+    each = model.vocabulary * (6 * 4 if kind == "cuda" else 4 * model.runtime.dtype.itemsize)
+    wanted = min(_CHUNK_TOKENS[kind], windows.shape[1])
+    return least * (1 + budget.hold(least * each, max(0, -(-wanted // least) - 1)))
 
 
 def _run_blocks(model: Source, windows: Tensor, store: Store, label: str) -> None:
@@ -144,15 +163,22 @@ def _baseline(
 
 
 def _compare(
-    windows: Tensor, model: tuple[Source, Store], reference: tuple[Source, Store] | None, label: str
+    windows: Tensor,
+    model: tuple[Source, Store],
+    reference: tuple[Source, Store] | None,
+    length: int,
+    label: str,
 ) -> dict[str, Any]:
     def logits(source: Source, store: Store) -> Any:
         shell = Shell(source, "back")
-        return (shell.logits(hidden[:-1]) for batch in store for hidden in batch)
+        for hidden in chain.from_iterable(store):
+            chunks = shell.logits(hidden[:-1], length)
+            if hidden.is_cpu:  # larger temporaries would each take fresh pages from the system
+                chunks = (piece for chunk in chunks for piece in chunk.split(shell.chunk_length))
+            yield chunks
 
     scorer = Scorer()
+    targets = progress(upload(windows[:, 1:], model[0].runtime.device), f"{label}, logits")
     theirs = logits(*reference) if reference else repeat(repeat(None))
-    rows = zip(progress(windows, f"{label}, logits"), logits(*model), theirs, strict=False)
-    for window, own_chunks, their_chunks in rows:
-        scorer.add_window(window[1:], own_chunks, their_chunks)
+    scorer.add_windows(zip(targets, logits(*model), theirs, strict=False))
     return scorer.result()

@@ -2,6 +2,9 @@
 
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import closing
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -11,15 +14,16 @@ from quant import team
 from quant.console import Fallbacks, progress
 from quant.pipeline import entries, methods
 from quant.pipeline.block import Streams, quantize_block
-from quant.pipeline.forecast import lay_out
+from quant.pipeline.forecast import Layout, lay_out
 from quant.pipeline.guides import measure_guides
-from quant.pipeline.journal import Entry
+from quant.pipeline.journal import Entry, Journal
 from quant.pipeline.memory import Budget
 from quant.pipeline.outer import quantize_outer
 from quant.pipeline.plan import Plan
 from quant.pipeline.replay import Shell, Stream
 from quant.pipeline.store import Store
 from quant.pipeline.tune import distill
+from quant.transfers import Background
 
 
 def walk(
@@ -31,7 +35,59 @@ def walk(
     `first_note` on goes into the next record, and so does the time since `start`.
     """
     measure_guides(plan)
-    streams = _start(plan, fallbacks)
+    source = plan.source
+    budget, with_tables = (
+        Budget.measure(plan.config, source.runtime),
+        plan.choice.packs_tables(source),
+    )
+    layout = lay_out(source, plan.own_windows, plan.method, budget, with_tables)
+    streams = _start(plan, layout, fallbacks)
+    with (
+        source.reading_ahead(layout.reads_ahead),
+        closing(_Writer(plan.journal, source.runtime.device)) as writer,
+    ):
+        yield from _entries(plan, streams, writer, fallbacks, first_note, start)
+
+
+class _Writer:
+    """Writes the journal's entries in order; from a GPU, while it works on the next block.
+
+    An entry appears whole or not at all, so a kill costs at most one block more. Several processes
+    must agree on each entry, and wait for it.
+    """
+
+    def __init__(self, journal: Journal, device: torch.device) -> None:
+        self._journal = journal
+        self._background = (
+            Background(device) if device.type == "cuda" and team.size() == 1 else None
+        )
+        self._writing: Future[None] | None = None
+
+    def write(self, index: int, entry: Entry) -> None:
+        self.wait()
+        if self._background:
+            self._writing = self._background.submit(partial(self._journal.write, index, entry))
+        else:
+            self._journal.write(index, entry)
+
+    def wait(self) -> None:
+        """Until the last entry is on the disk. Raises what kept it from getting there."""
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def close(self) -> None:
+        self.wait()
+
+
+def _entries(
+    plan: Plan,
+    streams: Streams | None,
+    writer: _Writer,
+    fallbacks: Fallbacks,
+    first_note: int,
+    start: float,
+) -> Iterator[tuple[dict[str, Any], bool]]:
     count = len(plan.blocks)
     is_resuming = True  # an entry holds only if all those before it do
     journaled = []  # the fallbacks that are in a record already
@@ -44,12 +100,13 @@ def walk(
             if index < count:
                 entry = _block_entry(plan, index, streams, fallbacks)
             else:
+                writer.wait()  # distillation reads the blocks' entries
                 entry = _last_entry(plan, streams, fallbacks)
             for note in chain.from_iterable(team.gather(fallbacks.records[first_note:])):
                 fallbacks.add(**note)
             notes = [note for note in fallbacks.records[first_note:] if note not in journaled]
             entry.record.update(fallbacks=notes, seconds=time.perf_counter() - start)
-            plan.journal.write(index, entry)
+            writer.write(index, entry)
         elif streams and index < count:
             streams.quantized.advance(entries.restored_block(plan, index), index)
             if streams.original:
@@ -59,27 +116,27 @@ def walk(
         start = time.perf_counter()
 
 
-def _start(plan: Plan, fallbacks: Fallbacks) -> Streams | None:
+def _start(plan: Plan, layout: Layout, fallbacks: Fallbacks) -> Streams | None:
     """This process's windows at the first block, wherever the memory budget lets them be."""
     if not plan.calibration.windows.numel():
         return None
     source, method, device = plan.source, plan.method, plan.source.runtime.device
-    budget = Budget.measure(plan.config, source.runtime)
-    layout = lay_out(source, plan.own_windows, method, budget, plan.choice.packs_tables(source))
     openings, first_weight = None, 1.0
     if method.weighting:
         openings, first_weight = method.weighting.openings(plan.calibration.windows)
         openings = openings[team.share(len(openings))]
     shell = Shell(source, "front")
 
-    def stream_at(place: torch.device | None) -> Stream:
+    def stream(number: int) -> Stream:
+        place = layout.places[number]
         if place != device:
             where = place or "a file"
             fallbacks.add("memory", f"Calibration activations wait in {where}, to save memory.")
-        return shell.embed(plan.own_windows, Store(place, device, plan.journal.scratch), openings)
+        made = shell.embed(plan.own_windows, Store(place, device, plan.journal.scratch), openings)
+        made.expert_place = layout.expert_places[number]
+        return made
 
-    quantized = stream_at(layout.places[0])
-    original = stream_at(layout.places[1]) if method.follows_float_model else None
+    quantized, original = stream(0), stream(1) if method.follows_float_model else None
     return Streams(quantized, original, layout.keep, first_weight, layout.room)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -101,6 +102,8 @@ class Experts(nn.Module):
         parts = [self.get_submodule(f"{expert}.{name}")(x) for name in self.readers]
         if not fused.has_gate:
             return fused.act_fn(parts[0])
+        if self.has_plain_gate and fused.is_concatenated:  # which spares joining them
+            return fused.act_fn(parts[0]) * parts[1]
         joined = torch.stack(parts, dim=-2 if fused.is_concatenated else -1)
         return fused._apply_gate(joined.flatten(-2))
 
@@ -108,13 +111,21 @@ class Experts(nn.Module):
         """The output [tokens, width], for each token's experts and their weights [tokens, k]."""
         self.tap(hidden_states, top_k_index, top_k_weights)
         total = torch.zeros_like(hidden_states, dtype=torch.float32)
-        for expert in top_k_index.unique().tolist():
-            if expert < self.num_experts:
-                tokens, choices = (top_k_index == expert).nonzero(as_tuple=True)
-                inner = self.inner(expert, hidden_states[tokens])
-                output = self.get_submodule(f"{expert}.{self.writer}")(inner)
-                total.index_add_(0, tokens, output.float() * top_k_weights[tokens, choices, None])
+        tokens, weights, spans = self.sort(top_k_index, top_k_weights)
+        for expert, span in spans.items():
+            inner = self.inner(expert, hidden_states.index_select(0, tokens[span]))
+            output = self.get_submodule(f"{expert}.{self.writer}")(inner)
+            total.index_add_(0, tokens[span], output * weights[span, None])
         return total.to(hidden_states.dtype)
+
+    def sort(self, index: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, dict[int, slice]]:
+        """The choices [tokens, k] in order of expert: each one's token and float32 weight, and the
+        span of each expert that was chosen. The host waits for the device once."""
+        experts, order = index.flatten().sort(stable=True)
+        numbers = torch.arange(self.num_experts + 1, dtype=experts.dtype, device=experts.device)
+        ends = pairwise(torch.searchsorted(experts, numbers).tolist())
+        spans = {expert: slice(a, b) for expert, (a, b) in enumerate(ends) if a < b}
+        return order // index.shape[-1], weights.flatten().float()[order], spans
 
     def as_fused(self) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         """transformers' own forward pass, as if every expert were the first."""

@@ -1,8 +1,11 @@
 """A model folder, from which one part at a time is brought into memory."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import closing, contextmanager
 from copy import copy, deepcopy
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -19,6 +22,7 @@ from quant.source.names import Names
 from quant.source.outline import Outline
 from quant.source.shards import Shards
 from quant.source.weights import Weights
+from quant.transfers import Background, upload
 from quant_kernels import PackedEmbedding, PackedLinear, PackedWeight
 
 
@@ -55,6 +59,7 @@ class Source(Outline):
     ) -> None:
         super().__init__(folder, config, runtime, shards.stored)
         self.packed = packed
+        self._ahead: _ReadAhead | None = None
         names = Names(self.skeleton, self.renamed)
         not_float: set[str] = set()
         if packed:
@@ -79,7 +84,7 @@ class Source(Outline):
     def on(self, runtime: Runtime) -> "Source":
         """The same model on another device, back end or batch size. The dtype must stay."""
         twin = copy(self)
-        twin.runtime = runtime
+        twin.runtime, twin._ahead = runtime, None
         return twin
 
     @cached_property
@@ -101,9 +106,27 @@ class Source(Outline):
 
     def own_block(self, index: int) -> nn.Module:
         """A fresh copy of a block, made of the model's own modules and of packed layers."""
+        early = self._ahead.take(index) if self._ahead else None
+        return self._read_block(index) if early is None else early
+
+    def _read_block(self, index: int, pinned: bool = False) -> nn.Module:
         block = _copy(self.skeleton.get_submodule(self.block_names[index]))
-        self._fill(block, index, self.tensor_names(index))
+        self._fill(block, index, self.tensor_names(index), pinned)
         return block
+
+    @contextmanager
+    def reading_ahead(self, wanted: bool) -> Iterator[None]:
+        """Within this, asking for a block sends the next one on its way to the GPU."""
+        if not wanted:
+            yield
+            return
+        with closing(Background(self.runtime.device)) as background:
+            read = partial(self._read_block, pinned=True)
+            self._ahead = _ReadAhead(read, len(self.block_names), background)
+            try:
+                yield
+            finally:
+                self._ahead = None
 
     def block(self, index: int) -> nn.Module:
         """`own_block`, with each float matrix as a `Dense`, which can be tapped and replaced."""
@@ -147,22 +170,28 @@ class Source(Outline):
             model.set_submodule(name, self.block(index) if fast else self.own_block(index))
         return model
 
-    def _fill(self, module: nn.Module, index: int | None, names: list[str]) -> None:
+    def _fill(
+        self, module: nn.Module, index: int | None, names: list[str], pinned: bool = False
+    ) -> None:
         """Give a copy of block `index`, or for None of the model, its weights on the device.
 
-        It gets the float tensors in `names`, and all of its packed matrices.
+        It gets the float tensors in `names`, and all of its packed matrices. Memory that was
+        `pinned` for the way stays with torch, which pays only for what is read again and again.
         """
         prefix = "" if index is None else f"{self.block_names[index]}."
-        self._fill_floats(module, prefix, names)
+        device = self.runtime.device
+        send = partial(upload if pinned else torch.Tensor.to, device=device)
+        self._fill_floats(module, prefix, names, send)
         for name, weight in self._packed_weights(index).items():
             local = name.removeprefix(prefix)
             module.set_submodule(local, self._packed_layer(module.get_submodule(local), weight))
-        device = self.runtime.device
         for name, buffer in module.named_buffers(remove_duplicate=False):
             if buffer.device != device and not buffer.is_meta:
-                set_module_tensor_to_device(module, name, device, clear_cache=False)
+                set_module_tensor_to_device(module, name, device, send(buffer), clear_cache=False)
 
-    def _fill_floats(self, module: nn.Module, prefix: str, names: list[str]) -> None:
+    def _fill_floats(
+        self, module: nn.Module, prefix: str, names: list[str], send: Callable[[Tensor], Tensor]
+    ) -> None:
         """Tied tensors are read once, and become one parameter."""
         device = self.runtime.device
         originals = {name: self.weights.aliases.get(name, name) for name in names}
@@ -174,7 +203,8 @@ class Source(Outline):
             if original in placed:
                 setattr(holder, attribute, placed[original])
                 continue
-            value = unplaced.pop(original)  # so that it is freed once it has been cast
+            # Popped, so that it is freed once it has been cast.
+            value = send(unplaced.pop(original).to(getattr(holder, attribute).dtype))
             set_module_tensor_to_device(holder, attribute, device, value, clear_cache=False)
             placed[original] = getattr(holder, attribute)
 
@@ -193,6 +223,31 @@ class Source(Outline):
         bias = getattr(module, "bias", None)
         layer = PackedLinear(weight, None if bias is None else bias.data, self.runtime.backend.name)
         return PackedEmbedding(layer, module) if isinstance(module, nn.Embedding) else layer
+
+
+class _ReadAhead:
+    """Reads the block behind the furthest that was asked for, in the background."""
+
+    def __init__(
+        self, read: Callable[[int], nn.Module], count: int, background: Background
+    ) -> None:
+        self._read, self._count, self._background = read, count, background
+        self._coming: dict[int, Future[nn.Module]] = {}
+        self._furthest = -1
+
+    def take(self, index: int) -> nn.Module | None:
+        """The block, if it was the one being read."""
+        coming = self._coming.pop(index, None)
+        if self._furthest < index < self._count - 1:
+            self._furthest, read = index, partial(self._read, index + 1)
+            self._coming = {index + 1: self._background.submit(read, waits=False)}
+        if coming is None:
+            return None
+        block, stream = coming.result(), torch.cuda.current_stream(self._background.device)
+        for tensor in chain(block.parameters(), block.buffers()):
+            if tensor.is_cuda:  # once freed, it must not be refilled while queued work reads it
+                tensor.record_stream(stream)
+        return block
 
 
 def _copy(module: nn.Module, shared: Iterable[Tensor] = ()) -> Any:

@@ -28,7 +28,7 @@ from fake_cuda.device import Counts, Gpu
 from fake_cuda.interface import cuda_functions, triton_patches
 from fake_cuda.operators import Operators
 from fake_cuda.streams import Race
-from fake_cuda.tensors import Generator, Tensors
+from fake_cuda.tensors import Generator, Tensors, record_stream
 
 __all__ = ["Counts", "Race", "fake_cuda"]
 
@@ -51,6 +51,7 @@ def fake_cuda(capacity=80 * 2**30, capability=(9, 0), count=1, arithmetic=True):
         for each in (
             patch.multiple(torch.cuda, **cuda_functions(gpu, capability, count)),
             patch.object(torch, "Generator", Generator),
+            patch.object(torch.Tensor, "record_stream", record_stream),
             patch.object(threading.Thread, "run", in_thread),
             patch.object(torch.autograd, "_engine_run_backward", in_backward),
             *triton_patches(gpu),

@@ -147,7 +147,8 @@ class Tensors(TorchFunctionMode):
         self.gpu.allocate(pinned, HOST)
         return pinned
 
-    def on_record_stream(self, _, tensor, stream):
-        if place_of(tensor).type != "cuda":
-            raise NotImplementedError("Could not run 'aten::record_stream' on the CPU")
-        allocation_of(tensor).recorded.add(stream)
+
+def record_stream(tensor, stream):
+    if place_of(tensor).type != "cuda":
+        raise NotImplementedError("Could not run 'aten::record_stream' on the CPU")
+    allocation_of(tensor).recorded.add(stream)
