@@ -7,6 +7,8 @@ they arrive on the host. Only the leader touches the run's folder, so no disk ne
 import atexit
 import io
 import os
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -18,6 +20,7 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
+from quant.console import say
 from quant.errors import Refusal, first_line
 
 T = TypeVar("T")
@@ -69,18 +72,39 @@ def _group(kind: str) -> Any:
 @contextmanager
 def joined() -> Iterator[None]:
     """The scope of a run. Outside it, each process works for itself."""
-    token, in_step = _together.set(_meet()), False
+    token = _together.set(_meet())
     try:
         yield
-        in_step = True
     except SharedRefusal:
-        in_step = True
+        raise
+    except BaseException as error:
+        if _link.groups:
+            _report(error)
+            _break_off()
         raise
     finally:
         _together.reset(token)
-        while _link.groups and not in_step:  # the others are waiting; this makes them fail too
-            _link.is_broken = True
-            dist.destroy_process_group(_link.groups.popitem()[1])
+
+
+def _report(error: BaseException) -> None:
+    """Say it at once: when the others fail in turn, the launcher kills this process too."""
+    if isinstance(error, Exception):
+        is_expected = isinstance(error, Refusal | OSError)
+        text = str(error) if is_expected else "".join(traceback.format_exception(error)).rstrip()
+        say(f"Rank {rank()} of {size()} has failed: {text}", always=True)
+        sys.stderr.flush()
+
+
+def _break_off() -> None:
+    """Close our groups, which makes the processes that wait for this one fail too.
+
+    NCCL's group is aborted: destroying it would wait for peers that are waiting in a collective.
+    """
+    _link.is_broken = True
+    dist.destroy_process_group(_link.groups.pop("cpu"))
+    if "cuda" in _link.groups:
+        # Unlike the group's own `abort`, this also keeps it from being destroyed at exit.
+        dist.distributed_c10d._abort_process_group(_link.groups.pop("cuda"))
 
 
 def size() -> int:

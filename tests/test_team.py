@@ -1,6 +1,7 @@
 """Two real processes on gloo. Each launch pays for imports, so one launch makes several runs."""
 
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -87,7 +88,7 @@ def inputs():
 
 @pytest.mark.slow
 def test_under_torchrun(inputs):
-    launch(
+    done = launch(
         "torch.distributed.run",
         "--nproc-per-node=2",
         "--master-addr=127.0.0.1",
@@ -111,6 +112,8 @@ def test_under_torchrun(inputs):
     assert first["rows"][:7] == second["rows"][:7] == [32, 16, 16, 32, 48, 48, 32]
     assert (first["again"], first["planned"], first["rtn"]) == (2, 2, 14)
     assert "lost touch" in first["last"][0] and "ran out of memory" in second["last"][0]
+    reports = re.findall(r"Rank (\d) of 2 has failed: (.*)", done.stderr)
+    assert reports == [("1", second["last"][0]), ("0", first["last"][0])]
     assert all("earlier run failed" in seen["last"][1] for seen in (first, second))
     assert first["refusals"] == second["refusals"]
     assert "see different" in first["refusals"][1] and "cannot share" in first["refusals"][2]
@@ -125,6 +128,51 @@ def test_under_accelerate(inputs):
     done = launch(*launcher, *address, "-m", "quant.run", *settings)
     assert json.loads(done.stdout)["environment"]["world_size"] == 2
     assert done.stderr.count("Estimates") == 1
+
+
+@pytest.fixture
+def with_nccl(monkeypatch):
+    """Real groups of one process, with gloo standing in for NCCL. Gives the two, by device."""
+    dist = torch.distributed
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    groups = {kind: dist.new_group(backend="gloo") for kind in ("cpu", "cuda")}
+    monkeypatch.setattr(team, "_link", team._Link(dict(groups)))
+    yield groups
+    dist.distributed_c10d.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("error", "printed"),
+    [(Refusal("no memory"), "failed: no memory\n"), (KeyError("bug"), "KeyError: 'bug'\n")],
+)
+def test_a_failing_rank_speaks_and_then_aborts_nccl(with_nccl, monkeypatch, capsys, error, printed):
+    steps, c10d = [], torch.distributed.distributed_c10d
+
+    def watch(module, name):
+        original = getattr(module, name)
+
+        def watched(group):
+            steps.append((name, group, capsys.readouterr().err))
+            original(group)
+
+        monkeypatch.setattr(module, name, watched)
+
+    watch(torch.distributed, "destroy_process_group")
+    watch(c10d, "_abort_process_group")
+    with pytest.raises(type(error)), team.joined():
+        raise error
+    assert [step[:2] for step in steps] == [
+        ("destroy_process_group", with_nccl["cpu"]),
+        ("_abort_process_group", with_nccl["cuda"]),
+    ]
+    assert steps[0][2].startswith("Rank 0 of 1 has failed") and steps[0][2].endswith(printed)
+    assert with_nccl["cuda"] not in c10d._world.pg_map  # or the exit would destroy it
+
+
+def test_a_refusal_that_all_share_leaves_the_groups_open(with_nccl, capsys):
+    with pytest.raises(team.SharedRefusal), team.joined():
+        raise team.SharedRefusal("no such file")
+    assert team._link.groups == with_nccl and not capsys.readouterr().err
 
 
 if __name__ == "__main__":
