@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from quant.console import say
+from quant.cuda_driver import unusable_gpu
 from quant.errors import Refusal
 from quant_kernels import Backend, BackendUnavailable, choose_backend
 from quant_kernels.dense import has_fast_bfloat16, linear
@@ -48,12 +49,21 @@ def choose_runtime(device: str, dtype: str, backend: str, stored: torch.dtype) -
     try:
         kernels = choose_backend(backend, place)
     except BackendUnavailable as error:
-        raise Refusal(f"backend={backend} cannot run: {error} Use backend=auto.") from None
+        raise Refusal(f"backend={backend} cannot run: {error} Or use backend=auto.") from None
+    if note := idle_gpu_note(device):
+        _say_once(f"note: {note}")
     if backend == "auto" and kernels.name == "reference":
         _say_once(f"note: The back end is {kernels.detail}")
     _keep_to_the_quota()
     kind = DTYPES.get(dtype) or _fast_dtype(stored, place)
     return Runtime(place, kind, kernels, place.type == "cpu" and kind != stored)
+
+
+def idle_gpu_note(device: str) -> str | None:
+    """What to tell a user whose `device=auto` gives the CPU although there is a GPU."""
+    if device == "auto" and not torch.cuda.is_available() and (reason := unusable_gpu()):
+        return f"{reason} Until then, this runs on the CPU."
+    return None
 
 
 def _keep_to_the_quota(cgroups: Path = Path("/sys/fs/cgroup")) -> None:
@@ -78,8 +88,11 @@ def _device(name: str) -> torch.device:
         return torch.device("cpu")
     if device.type != "cuda":
         raise Refusal(f"device={name} is not supported. Use cpu, cuda or cuda:N.")
-    if (device.index or 0) >= torch.cuda.device_count():
-        count = torch.cuda.device_count()
+    # torch counts GPUs by NVML, which also lists those that its CUDA is too new for.
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not count and (reason := unusable_gpu()):
+        raise Refusal(f"device={name} cannot be used. {reason} Or use device=cpu.")
+    if (device.index or 0) >= count:
         raise Refusal(f"device={name}, but torch sees {count} GPUs. Use device=cpu.")
     return torch.device(
         "cuda", torch.cuda.current_device() if device.index is None else device.index

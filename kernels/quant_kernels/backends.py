@@ -1,8 +1,14 @@
 """The back ends of the packed product, and the choice among them."""
 
 import importlib.util
+import os
+import shutil
+import sys
+import sysconfig
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -38,6 +44,37 @@ def has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
+@cache
+def triton_build_problem() -> str | None:
+    """What Triton lacks to build its launcher, which it does in C at the first call on a GPU.
+
+    This looks where `triton.runtime.build` does. Triton for Windows brings a compiler along.
+    """
+    from triton import knobs
+
+    if knobs.build.impl or sys.platform == "win32":
+        return None
+    named = os.environ.get("CC")
+    if named is not None and not shutil.which(named):
+        return f"Triton needs a C compiler, and CC={named} is not a program. Correct or unset CC."
+    if named is None and not (shutil.which("gcc") or shutil.which("clang")):
+        return (
+            "Triton needs a C compiler at run time. Install gcc or clang "
+            "(`apt install build-essential`), or name one in CC."
+        )
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")  # for Debian
+    include = sysconfig.get_paths(scheme)["include"]
+    folders = [include, *knobs.build.backend_dirs, "/usr/include", "/usr/local/include"]
+    for variable in ("CPATH", "C_INCLUDE_PATH"):  # which the compiler reads by itself
+        folders += os.environ.get(variable, "").split(os.pathsep)
+    if not any(Path(folder, "Python.h").is_file() for folder in folders):
+        return (
+            f"Triton needs Python's headers at run time, and {include} has no Python.h. Install "
+            f"them (`apt install python{sysconfig.get_python_version()}-dev`)."
+        )
+    return None
+
+
 def choose_backend(name: str, device: torch.device) -> Backend:
     """The named back end, or for "auto" the fastest that runs on `device`."""
     if name == "reference":
@@ -51,6 +88,8 @@ def choose_backend(name: str, device: torch.device) -> Backend:
         if not has_triton():
             raise BackendUnavailable("Triton is not installed (`pip install triton`, on Linux).")
         if device.type == "cuda":
+            if lack := triton_build_problem():
+                raise BackendUnavailable(lack)
             return Backend(name, torch.cuda.get_device_name(device))
         return Backend(name, "Triton's interpreter, which checks the kernel and is very slow")
     if name != "cpu":

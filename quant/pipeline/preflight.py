@@ -12,6 +12,7 @@ from quant.console import Fallbacks, say, size
 from quant.data import readers
 from quant.data.calibration import Calibration, load_calibration
 from quant.data.evaluation import TestSet, load_test_sets
+from quant.devices import idle_gpu_note
 from quant.errors import Problems, Refusal, some
 from quant.files import digest
 from quant.formats import open_float, open_outline
@@ -89,6 +90,8 @@ def _read(config: RunConfig, problems: Problems, fallbacks: Fallbacks) -> _Input
     method = attempt(methods.build_method, config)
     runtime = config.device, config.dtype, config.backend
     source = attempt(open_float, config.model, *runtime, config.dequantize)
+    if source and (note := idle_gpu_note(config.device)):
+        fallbacks.records.append({"kind": "device", "message": note})  # `open_float` has said it
     model = source or attempt(open_outline, config.model)
     if config.dataset.path and config.dataset.name in ("auto", "file"):
         attempt(readers.existing_file, config.dataset.path)
