@@ -1,5 +1,6 @@
-"""Causal attention on a CPU with bfloat16 instructions."""
+"""Causal attention on an x86 CPU: in float32, and in bfloat16 where it has the instructions."""
 
+import ctypes
 from typing import Any
 
 import torch
@@ -8,26 +9,58 @@ from torch.nn import functional as F
 
 from quant_kernels import native
 
-_PANEL = 32
+_MULTIPLES = {torch.bfloat16: 32, torch.float32: 8}  # of the kernels' lengths and widths
+_WIDEST_HEAD = 256
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor | None:
-    """[batch, length, heads, width] from inputs [batch, heads, length, width], or None if the
-    kernel does not cover them. Keys and values may have fewer heads, which queries share."""
+    """[batch, length, heads, width] from inputs [batch, heads, length, width], or None if no
+    kernel covers them. Keys and values may have fewer heads, which queries share."""
     tensors = query, key, value
     batch, heads, length, width = query.shape
     if (
-        native.bfloat16_library() is None
-        or not all(x.is_cpu and x.dtype == torch.bfloat16 for x in tensors)
+        not all(x.is_cpu and x.dtype == query.dtype for x in tensors)
+        or not _has_kernel(tensors)
         or not key.shape == value.shape == (batch, key.shape[1], length, width)
-        or width % _PANEL
+        or width % _MULTIPLES[query.dtype]
         or heads % key.shape[1]
         or not scale > 0
     ):
         return None
-    padding = -length % _PANEL  # positions at the end, which no real one attends to
-    padded = [(F.pad(x, (0, 0, 0, padding)) if padding else x).contiguous() for x in tensors]
-    return _Attention.apply(*padded, scale)[:, :length].contiguous()
+    padding = -length % _MULTIPLES[query.dtype]  # at the end, where no real position attends
+    query, key, value = (F.pad(x, (0, 0, 0, padding)) if padding else x for x in tensors)
+    key, value = key.contiguous(), value.contiguous()
+    if query.dtype == torch.float32:
+        out = _in_float32(query, key, value, scale)
+    else:
+        out = _Attention.apply(query.contiguous(), key, value, scale)
+    return out[:, :length].contiguous()
+
+
+def _has_kernel(tensors: tuple[Tensor, ...]) -> bool:
+    query = tensors[0]
+    if query.dtype == torch.bfloat16:
+        return native.bfloat16_library() is not None
+    return (
+        query.dtype == torch.float32
+        and query.shape[2] > 1  # a lone query would fill one lane of a vector
+        and query.shape[3] <= _WIDEST_HEAD
+        and native.beats_torch(*tensors)
+    )
+
+
+def _in_float32(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    batch, heads, length, width = query.shape
+    query = query if query.stride(3) == 1 else query.contiguous()
+    out = query.new_empty(batch, length, heads, width)
+    library, kernels = native.kernels()
+    library.quant_attention_float32(
+        kernels,
+        *(x.data_ptr() for x in (query, key, value, out)),
+        (ctypes.c_int64 * 4)(*query.stride()),
+        *(batch, heads, key.shape[1], length, width, scale, torch.get_num_threads()),
+    )
+    return out
 
 
 class _Attention(torch.autograd.Function):

@@ -7,7 +7,10 @@ from ctypes import c_char_p, c_float, c_int, c_int64, c_void_p
 from functools import cache
 from typing import Any
 
-INSTRUCTION_SETS = ("avx512_vnni", "avx2", "neon", "portable")  # fastest first
+import torch
+from torch import Tensor
+
+INSTRUCTION_SETS = ("avx512_vnni", "avx512", "avx2", "neon", "portable")  # fastest first
 
 
 @cache
@@ -24,6 +27,7 @@ def library() -> ctypes.CDLL | None:
     loaded.quant_read.argtypes = [c_void_p, c_int64, c_int]
     loaded.quant_read.restype = None
     loaded.quant_sweep.argtypes = [c_void_p, c_void_p, c_int]
+    loaded.quant_attention_float32.argtypes = [c_void_p] * 6 + [c_int64] * 5 + [c_float, c_int]
     if loaded.quant_has_gram():
         loaded.quant_gram.argtypes = [c_void_p] * 3 + [c_int64] * 3 + [c_int] * 2
         sizes: list[Any] = [c_int64] * 5 + [c_float, c_int]
@@ -51,6 +55,17 @@ def instruction_set() -> str:
     if name not in available:
         raise LookupError(f"QUANT_CPU_ISA={name} cannot run here; choose from {available}.")
     return name
+
+
+def beats_torch(*tensors: Tensor) -> bool:
+    """Whether these suit our float32 kernels, which are tuned for x86 and give no gradient."""
+    return (
+        all(x.is_cpu and x.dtype == torch.float32 for x in tensors)
+        and not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
+        and not torch.compiler.is_compiling()
+        and library() is not None
+        and instruction_set().startswith("avx")
+    )
 
 
 def kernels() -> tuple[ctypes.CDLL, int]:

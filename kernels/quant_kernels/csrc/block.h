@@ -1,10 +1,9 @@
 /* What a decoder block does between its matrices, over the operations of each isa_*.c. */
 
-/* e^x to about 2e-7, in a form that the compiler vectorizes. A NaN stays one. */
-TARGET INLINE float exponential(float x) {
-    x *= 1.44269504f;
-    x = x < -126.0f ? -126.0f : x;
-    x = x > 126.0f ? 126.0f : x;
+#define LOG2_E 1.44269504f
+
+/* 2^x to about 2e-7 for |x| ≤ 126, in a form that the compiler vectorizes. A NaN stays one. */
+TARGET INLINE float power_of_two(float x) {
     const float shifted = x + 12582912.0f; /* 1.5 * 2^23: its low bits are now x, rounded */
     const float f = x - (shifted - 12582912.0f);
     uint32_t bits;
@@ -15,6 +14,15 @@ TARGET INLINE float exponential(float x) {
     const float high = (0.0013333558f + f * 0.00015403530f) * f + 0.0096181291f;
     return power * ((((high * f + 0.055504109f) * f + 0.24022651f) * f + 0.69314718f) * f + 1.0f);
 }
+
+TARGET INLINE float exponential(float x) {
+    x *= LOG2_E;
+    x = x < -126.0f ? -126.0f : x;
+    return power_of_two(x > 126.0f ? 126.0f : x);
+}
+
+/* 2^x for x ≤ 0, or 0 where that cannot matter beside 1: a subnormal product takes a hundred cycles. */
+TARGET INLINE float weight_of(float x) { return x < -64.0f ? 0.0f : power_of_two(x); }
 
 /* The nearest finite float16. Scaled by 2^-112, a float32 has the same fields; subnormals too. */
 TARGET INLINE uint16_t to_half(float x) {

@@ -4,10 +4,11 @@
 /* The kernels of the named instruction set, or NULL if this build or this processor lacks it. */
 EXPORT const Kernels *quant_kernels(const char *name) {
 #ifdef HAVE_X86
-    if (!strcmp(name, "avx512_vnni") && __builtin_cpu_supports("avx512vnni") &&
-        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl"))
-        return &kernels_avx512;
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl")) {
+        if (!strcmp(name, "avx512")) return &kernels_avx512;
+        if (!strcmp(name, "avx512_vnni") && __builtin_cpu_supports("avx512vnni")) return &kernels_avx512_vnni;
+    }
     if (!strcmp(name, "avx2") && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
         return &kernels_avx2;
 #endif
@@ -87,4 +88,32 @@ static void sweep_one(void *context, int64_t job, int thread) {
 EXPORT void quant_sweep(const Kernels *kernels, const Sweep *s, int threads) {
     const int64_t strips = (s->rows + SWEEP_STRIP - 1) / SWEEP_STRIP;
     parallel_for(threads, strips * MAX(s->trials, 1), sweep_one, &(Strips){kernels, s});
+}
+
+typedef struct {
+    const Kernels *kernels;
+    Head first;
+    const int64_t *strides;
+    int64_t heads, shared, bands;
+} Heads;
+
+static void attend_band(void *context, int64_t job, int thread) {
+    const Heads *all = context;
+    const int64_t index = job / all->bands, text = index / all->heads, within = index % all->heads;
+    Head head = all->first;
+    const int64_t size = head.length * head.width, source = index / (all->heads / all->shared);
+    head.queries += text * all->strides[0] + within * all->strides[1];
+    head.keys += source * size, head.values += source * size;
+    head.out += text * all->heads * size + within * head.width;
+    all->kernels->attend_causally(&head, (all->bands - 1 - job % all->bands) * BAND); /* long ones first */
+}
+
+/* q [batch, heads, length, width], with the `strides` of its first three dimensions; k and v
+   contiguous, with `shared` heads; out [batch, length, heads, width]. */
+EXPORT void quant_attention_float32(const Kernels *kernels, const float *q, const float *k, const float *v,
+                                    float *out, const int64_t *strides, int64_t batch, int64_t heads,
+                                    int64_t shared, int64_t length, int64_t width, float scale, int threads) {
+    Heads all = {kernels, {q, k, v, out, strides[2], heads * width, length, width, scale},
+                 strides, heads, shared, (length + BAND - 1) / BAND};
+    parallel_for(threads, batch * heads * all.bands, attend_band, &all);
 }

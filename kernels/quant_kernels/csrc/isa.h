@@ -2,9 +2,20 @@
 
    LANES outputs fill a vector of Ints or Floats, and ROWS rows of x fit in the registers.
    field(v, shift, mask) is (v >> shift) & mask in each word; a negative shift goes left.
-   dot(sum, codes, quad, bits) adds each word's four unsigned bytes times quad's signed bytes. */
+   dot(sum, codes, quad, bits) adds each word's four unsigned bytes times quad's signed bytes.
+   A step's eight dots may be summed in narrower lanes, which widen(sum, bits) turns into words. */
+TARGET INLINE void store_floats(float *p, Floats v) { memcpy(p, &v, sizeof v); }
+
+TARGET INLINE Floats load_floats(const float *p) {
+    Floats v;
+    memcpy(&v, p, sizeof v);
+    return v;
+}
+
 #include "block.h"
+#include "causal.h"
 #include "matmul.h"
 #include "sweep.h"
 
-const Kernels KERNELS = {round_row, multiply_tiles, sweep_strip, normalize, gate, remember, attend};
+const Kernels KERNELS = {round_row, multiply_tiles, sweep_strip, normalize, gate, remember, attend,
+                         attend_causally};

@@ -23,17 +23,7 @@ TARGET INLINE Ints field(Ints v, int shift, int mask) {
     return _mm256_and_si256(v, _mm256_set1_epi32(mask));
 }
 
-TARGET INLINE Ints small_dot(Ints sum, Ints codes, int32_t quad, short factor) {
-    Ints pairs = _mm256_maddubs_epi16(codes, _mm256_set1_epi32(quad));
-    return _mm256_add_epi32(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(factor)));
-}
-
-/* Pairs of 8-bit products would saturate 16 bits, so such codes go a nibble at a time. */
-TARGET INLINE Ints dot(Ints sum, Ints codes, int32_t quad, int bits) {
-    if (bits < 8) return small_dot(sum, codes, quad, 1);
-    sum = small_dot(sum, field(codes, 0, 0x0f0f0f0f), quad, 1);
-    return small_dot(sum, field(codes, 4, 0x0f0f0f0f), quad, 16);
-}
-
+#define WIDE(operation) _mm256_##operation
+#include "without_vnni.h"
 #include "isa.h"
 #endif

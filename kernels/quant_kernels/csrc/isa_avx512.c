@@ -2,8 +2,13 @@
 #ifdef HAVE_X86
 #include <immintrin.h>
 
-#define KERNELS kernels_avx512
+#ifdef WITH_VNNI
+#define KERNELS kernels_avx512_vnni
 #define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma")))
+#else
+#define KERNELS kernels_avx512
+#define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma")))
+#endif
 enum { LANES = 16, ROWS = 8 };
 typedef __m512i Ints;
 typedef __m512 Floats;
@@ -23,9 +28,16 @@ TARGET INLINE Ints field(Ints v, int shift, int mask) {
     return _mm512_and_si512(v, _mm512_set1_epi32(mask));
 }
 
+#ifdef WITH_VNNI
 TARGET INLINE Ints dot(Ints sum, Ints codes, int32_t quad, int bits) {
     return _mm512_dpbusd_epi32(sum, codes, _mm512_set1_epi32(quad));
 }
+
+TARGET INLINE Ints widen(Ints sum, int bits) { return sum; }
+#else
+#define WIDE(operation) _mm512_##operation
+#include "without_vnni.h"
+#endif
 
 #include "isa.h"
 #endif

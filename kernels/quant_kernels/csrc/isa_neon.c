@@ -37,5 +37,7 @@ INLINE Ints dot(Ints sum, Ints codes, int32_t quad, int bits) {
     return vmlaq_n_s32(sum, small_dot(no_ints(), field(codes, 4, 0x0f0f0f0f), quad), 16);
 }
 
+INLINE Ints widen(Ints sum, int bits) { return sum; }
+
 #include "isa.h"
 #endif

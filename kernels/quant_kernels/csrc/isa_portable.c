@@ -30,4 +30,6 @@ INLINE Ints dot(Ints sum, Ints codes, int32_t quad, int bits) {
     return sum;
 }
 
+INLINE Ints widen(Ints sum, int bits) { return sum; }
+
 #include "isa.h"

@@ -11,11 +11,13 @@
 #define EXPORT __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 8")
+#define ALIGNED __attribute__((aligned(64)))
 #define PREFETCH(address) __builtin_prefetch(address)
 #else
 #define EXPORT __declspec(dllexport)
 #define INLINE static __forceinline
 #define UNROLL
+#define ALIGNED
 #define PREFETCH(address)
 #endif
 
@@ -33,12 +35,14 @@ enum {
     STEP = 32,         /* inputs that share one activation scale */
     CHUNK = 64,        /* rows of x that stay in cache while every tile passes over them */
     QUERIES = 4,       /* that attend to one head's keys together */
+    BAND = 48,         /* queries of a whole text that attend together */
     WIDEST_HEAD = 256,
     SWEEP_STRIP = 64,  /* rows of a weight matrix that one thread rounds together */
     SWEEP_BLOCK = 128, /* the most columns in one sweep */
 };
 
-/* STEP activations, rounded to int8. `sum` is the sum of the rounded values, scale included. */
+/* STEP activations, rounded to int8. `sum` is the sum of the rounded values, scale included, in
+   this step and the earlier ones of its group. */
 typedef struct {
     int8_t codes[STEP];
     float scale, sum;
@@ -74,6 +78,16 @@ typedef struct {
     int64_t first, last;
 } Query;
 
+/* One head of causal attention in float32. Rows of `queries` and of `out` lie a stride apart. */
+typedef struct {
+    const float *queries;
+    const float *keys, *values; /* [length, width] */
+    float *out;
+    int64_t query_stride, out_stride;
+    int64_t length, width;      /* multiples of 8 */
+    float scale;
+} Head;
+
 typedef struct {
     void (*round_row)(const Weight *, const float *x, Step *out);
     void (*multiply_tiles)(const Weight *, int64_t first, int64_t end, const Step *x, int64_t batch,
@@ -83,6 +97,7 @@ typedef struct {
     void (*gate)(float *gates, const float *values, int64_t n);
     void (*remember)(const Memory *, int64_t position, const float *key, const float *value);
     void (*attend)(const Memory *, const Query *queries, int count);
+    void (*attend_causally)(const Head *, int64_t first);
 } Kernels;
 
-extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_neon;
+extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_avx512_vnni, kernels_neon;

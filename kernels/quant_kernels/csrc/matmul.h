@@ -30,7 +30,7 @@ TARGET static void round_row(const Weight *w, const float *x, Step *out) {
             memset(out[step].codes, 0, STEP);
         }
         out[step].scale = peak / 127.0f;
-        out[step].sum = out[step].scale * (float)sum;
+        out[step].sum = out[step].scale * (float)sum + (step % w->steps ? out[step - 1].sum : 0.0f);
     }
 }
 
@@ -57,8 +57,7 @@ TARGET INLINE void multiply_many(const Weight *w, const uint32_t *lines, int lan
     for (int64_t group = 0; group < w->groups; group++) {
         const uint32_t *grids = lines;
         Floats sum[ROWS];
-        float inputs[ROWS];
-        UNROLL for (int r = 0; r < count; r++) sum[r] = splat(0.0f), inputs[r] = 0.0f;
+        UNROLL for (int r = 0; r < count; r++) sum[r] = splat(0.0f);
         UNROLL for (int r = 0; r < streams; r++) PREFETCH(grids + r * stride + ahead);
         lines += TILE;
         for (int64_t step = 0; step < w->steps; step++, lines += bits * TILE, x++) {
@@ -71,14 +70,12 @@ TARGET INLINE void multiply_many(const Weight *w, const uint32_t *lines, int lan
                     memcpy(&quad, x[r * x_stride].codes + 4 * q, sizeof quad);
                     dots[r] = dot(dots[r], unpack_quad(lines + r * stride + lane, q, bits), quad, bits);
                 }
-            UNROLL for (int r = 0; r < count; r++) {
-                sum[r] = to_floats(dots[r]) * splat(x[r * x_stride].scale) + sum[r];
-                inputs[r] += x[r * x_stride].sum;
-            }
+            UNROLL for (int r = 0; r < count; r++)
+                sum[r] = to_floats(widen(dots[r], bits)) * splat(x[r * x_stride].scale) + sum[r];
         }
         UNROLL for (int r = 0; r < count; r++) {
             const uint16_t *grid = (const uint16_t *)(grids + r * stride) + lane;
-            total[r] += (sum[r] - load_halves(grid + TILE) * splat(inputs[r])) * load_halves(grid);
+            total[r] += (sum[r] - load_halves(grid + TILE) * splat(x[r * x_stride - 1].sum)) * load_halves(grid);
         }
     }
     UNROLL for (int r = 0; r < count; r++)
