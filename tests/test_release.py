@@ -170,7 +170,13 @@ def fixed(keys):
     return {key for key in keys if not key.startswith(varying)}
 
 
-@pytest.mark.parametrize("name", EXPECTED["commands"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.slow if name in ("bench", "report") else [])
+        for name in EXPECTED["commands"]
+    ],
+)
 def test_a_command_prints_the_same_keys(released, command, name):
     recorded = EXPECTED["commands"][name]
     fresh = ["out=fresh"] if name == "run" else []

@@ -73,6 +73,7 @@ def test_an_argument_goes_to_the_class_that_it_was_meant_for(changed, settings, 
     assert getattr(overrides.compose("run", RunConfig, settings).method, slot) == expected
 
 
+@pytest.mark.slow
 def test_a_sweep_and_a_method_of_the_users_own(changed, released, command):
     Path("mine/method").mkdir(parents=True)
     Path("mine/method/mine.yaml").write_text(
