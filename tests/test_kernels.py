@@ -44,6 +44,14 @@ def test_half_types_strided_input_and_no_input(backend, device, dtype):
     assert torch.equal(layer.scales.cpu(), weight.scales)
 
 
+@pytest.mark.parametrize(("backend", "device"), PLACES[2:])
+def test_one_row_may_start_at_any_address(backend, device):
+    weight, matrix = random_weight(40, 96, 32, 4)
+    x = torch.randn(97).half().to(device)[1:]
+    y = PackedLinear(weight, backend=backend).to(device)(x)
+    assert distance(y, x.cpu().double() @ matrix.T) < 2e-3
+
+
 @needs_native
 @pytest.mark.parametrize("isa", native.supported())
 @given(

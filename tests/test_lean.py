@@ -82,7 +82,7 @@ def test_interpreted_logits_are_those_of_transformers(checkpoint, monkeypatch):
 
 @needs_triton
 def test_the_interpreted_decoder_in_float16_with_every_option():
-    assert checks.decoder_error("cpu", torch.float16, 3, 1) < 0.005
+    assert checks.decoder_error("cpu", torch.float16, 3, 1) < checks.DECODER_TOLERANCE / 3
 
 
 @needs_triton

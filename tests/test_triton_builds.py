@@ -40,6 +40,7 @@ def test_the_product_has_wide_loads_and_no_spills(capability, path, config, bits
         constants |= {"SPLITS": 4 if path == "split" else 1, "IS_PAIRED": path == "prefill"}
         constants |= {"HAS_PTX": True, "BLOCK_K": tiles.tile_depth(128, units)}
     options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
+    options["maxnreg"] = config.maxnreg
     ptx = compile_without_spills(capability, tiles.kernel_of(path), pointers, constants, **options)
     assert re.search(r"ld\.global\S*\.v[24]\.b32|cp\.async\.cg", ptx)
     assert ("mma" in ptx) == (path != "vector" and capability > 75 and kind != "fp32")

@@ -21,6 +21,7 @@ SHAPES = [
     (70, 33, 50, 50, False),  # whole rows; more rows than one chunk or tile
 ]
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+DECODER_TOLERANCE = 0.01  # in float16
 MISMATCHES = 0.05  # a near tie may fall either way, and changes the rest of its row
 
 
@@ -74,6 +75,7 @@ def decoder_error(device: str, dtype: torch.dtype, prompt: int, steps: int) -> f
     pairs = [random_weight(m, width, 128, 4) for m in (256, 128, 128, 256, 256, 256, 256)]
     biases = [torch.randn(len(matrix)) for _, matrix in pairs]
     gains = [torch.rand(size) + 0.5 for size in (width, width, head_width, head_width, width)]
+    gains[2] *= 3  # attention to a few positions shows a fault that an average would hide
     table, angles = torch.randn(length, width), torch.randn(length, head_width // 2).repeat(1, 2)
 
     def product(index: int, x: Tensor) -> Tensor:

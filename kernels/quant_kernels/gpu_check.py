@@ -22,7 +22,7 @@ TIMINGS = [
     (SHAPES[0], (1,), (2, 3)),
     (SHAPES[0], (16, 512), (4,)),
 ]
-_LARGE = [(batch, 1024, 2048, 128, False) for batch in (1, 48, 300)]  # every tile suits these
+_LARGE = [(batch, 1024, 4224, 128, False) for batch in (1, 48, 300)]  # every tile suits these
 Case = tuple[tuple[int, int, int, int, bool], int, torch.dtype]
 
 
@@ -45,11 +45,10 @@ def errors(device: str, cases: list[Case]) -> Iterator[tuple[str, float]]:
     for name, share in checks.solver_mismatches("triton", device).items():
         yield name, share / checks.MISMATCHES
     # On a GPU the text is long enough for each split of the cache to take several turns.
-    dtype, prompt = (torch.float16, 40) if device == "cpu" else (torch.bfloat16, 2500)
-    error = checks.decoder_error(device, dtype, prompt, 4)
-    yield f"the decoder, {dtype}", error / (3 * checks.TOLERANCES[dtype])
+    error = checks.decoder_error(device, torch.half, 8 if device == "cpu" else 2500, 3)
+    yield "the decoder", error / checks.DECODER_TOLERANCE
     if device != "cpu":
-        error = checks.compiled_error(1, "triton", device, backend="cudagraphs")
+        error = checks.compiled_error(1, "triton", device, mode="reduce-overhead")
         yield "torch.compile and CUDA graphs", error / checks.TOLERANCES[torch.half]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from triton import cdiv, next_power_of_2
 
 from quant_kernels import triton_step as kernels
@@ -180,5 +181,6 @@ def _attend_at_once(q: Tensor, cache: Tensor, window: int) -> Tensor:
     # Shared heads stand as the batch: with a mask, `enable_gqa` would hold every score in memory.
     queries = q.unflatten(1, (cache.shape[2], -1)).permute(1, 2, 0, 3)
     keys, values = cache.permute(1, 2, 0, 3)[:, :, None].expand(-1, -1, queries.shape[1], -1, -1)
-    seen = F.scaled_dot_product_attention(queries, keys, values, sees)
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):  # cuDNN plans each length
+        seen = F.scaled_dot_product_attention(queries, keys, values, sees)
     return seen.permute(2, 0, 1, 3).reshape(q.shape)

@@ -12,8 +12,27 @@ import triton.language as tl
 
 
 @triton.jit
+def _prefetch(
+    tile_ptr: tl.tensor,
+    first: tl.tensor,
+    ROWS: tl.constexpr,
+    END: tl.constexpr,
+    WIDE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """Ask the L2 cache for ROWS rows of a tile, short of row END: one request for 32 bytes."""
+    at = tl.arange(0, ROWS * BLOCK_N // 8)
+    row = first + at // (BLOCK_N // 8)
+    addresses = (tile_ptr + row * WIDE + at % (BLOCK_N // 8) * 8).to(tl.int64)
+    text: tl.constexpr = (
+        "{ .reg .pred p; setp.lt.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }"
+    )
+    tl.inline_asm_elementwise(text, "=r,l,r", [addresses, row - END], tl.int32, False, 1)
+
+
+@triton.jit
 def vector_kernel(
-    x_ptr: tl.tensor,
+    x_ptr: tl.tensor,  # aligned to 8 bytes, which are read at once
     words_ptr: tl.tensor,
     grids_ptr: tl.tensor,
     y_ptr: tl.tensor,  # [M, N]
@@ -24,23 +43,38 @@ def vector_kernel(
     BITS: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    AHEAD: tl.constexpr,  # turns by which weights are fetched into the L2 cache; it needs PTX
 ) -> None:
     """One row of x, without tensor cores: y = Σ_steps scale · (Σ x·code − zero · Σ x).
 
     A field masked out of a word, read as a float32, is the subnormal code · 2^(shift − 149). So a
-    weight costs one mask and one multiply-add, with no shift and no conversion.
+    weight costs one mask and one multiply-add, with no conversion. A word's upper half is shifted
+    down once, by 12: at bit 0 the compiler would spend two instructions on a field.
     """
     LOW: tl.constexpr = 2 if BITS == 3 else BITS
+    STEPS: tl.constexpr = BLOCK_K // 32  # in a turn, as are, to a power of two:
+    ROWS: tl.constexpr = STEPS * (4 if BITS == 3 else BITS)
+    GROUPS: tl.constexpr = 1 if GROUP >= BLOCK_K else BLOCK_K // (GROUP & -GROUP)
+    KIND: tl.constexpr = x_ptr.dtype.element_ty
+    X_BITS: tl.constexpr = KIND.primitive_bitwidth
     row = tl.program_id(1)
+    runs_ptr = (x_ptr + row * K).to(tl.pointer_type(tl.int64))
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    total = tl.full((BLOCK_K // 32, BLOCK_N), 0.0, tl.float32)
-    for first in range(0, K // 32, BLOCK_K // 32):
-        step = first + tl.arange(0, BLOCK_K // 32)[:, None]
+    total = tl.full((STEPS, BLOCK_N), 0.0, tl.float32)
+    for first in range(0, K // 32, STEPS):
+        step = first + tl.arange(0, STEPS)[:, None]
         if K % BLOCK_K:  # steps past the end read the last one again, and count for nothing
             counts = step < K // 32
             step = tl.minimum(step, K // 32 - 1)
-        products = tl.full((BLOCK_K // 32, BLOCK_N), 0.0, tl.float32)
-        inputs = tl.full((BLOCK_K // 32, 1), 0.0, tl.float32)
+        if AHEAD:
+            later, tile = first + AHEAD * STEPS, tl.program_id(0) * BLOCK_N
+            _prefetch(words_ptr + tile, later * BITS, ROWS, K // 32 * BITS, WIDE, BLOCK_N)
+            _prefetch(grids_ptr + tile, later // (GROUP // 32), GROUPS, K // GROUP, WIDE, BLOCK_N)
+        grid = tl.load(grids_ptr + step // (GROUP // 32) * WIDE + n)
+        scales = grid.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+        zeros = (grid >> 16).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+        products = zeros * 0.0  # so that the grid is asked for with the words, not after them
+        inputs = tl.full((STEPS, 1), 0.0, tl.float32)
         rows = words_ptr + step * (BITS * WIDE) + n
         if BITS == 3:
             tops = tl.load(rows + 2 * WIDE, eviction_policy="evict_first")
@@ -48,17 +82,18 @@ def vector_kernel(
             words = tl.load(rows + r * WIDE, eviction_policy="evict_first")
             for half in tl.static_range(2):
                 for j in tl.static_range(16 // LOW):
-                    at = row * K + step * 32 + ((2 * r + half) * (16 // LOW) + j)
-                    x = tl.load(x_ptr + at, eviction_policy="evict_last").to(tl.float32)
-                    field = (words >> (16 * half)) & (((1 << LOW) - 1) << (j * LOW))
-                    if BITS == 3:
-                        field |= (tops >> (16 * half + r) << 2) & (4 << (j * LOW))
+                    bit = ((2 * r + half) * (16 // LOW) + j) * X_BITS
+                    run = tl.load(runs_ptr + step * (X_BITS // 2) + bit // 64)  # repeats are merged
+                    x = (run >> (bit % 64)).to(tl.int32 if X_BITS == 32 else tl.int16)
+                    x = x.to(KIND, bitcast=True).to(tl.float32)
+                    codes = words >> (12 * half)
+                    if BITS == 3:  # all even fields get their top bits at once, as do all odd ones
+                        low = 0x333333 << (j % 2 * 2)
+                        codes = codes & low | (tops >> (12 * half + r) << 2) & ~low
+                    field = codes & (((1 << BITS) - 1) << (4 * half + j * LOW))
                     tiny = field.to(tl.float32, bitcast=True)
-                    products = tl.fma(tiny, x * 2.0 ** (80 - j * LOW), products)
+                    products = tl.fma(tiny, x * 2.0 ** (80 - 4 * half - j * LOW), products)
                     inputs += x
-        grid = tl.load(grids_ptr + step // (GROUP // 32) * WIDE + n)
-        scales = grid.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-        zeros = (grid >> 16).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
         part = scales * (products * 2.0**69 - zeros * inputs)
         total += tl.where(counts, part, 0.0) if K % BLOCK_K else part
     # This is tl.sum, which the interpreter can call only under TRITON_INTERPRET.

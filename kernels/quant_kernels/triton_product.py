@@ -80,7 +80,8 @@ def _multiply(x: Tensor, words: Tensor, grids: Tensor, outputs: int, bits: int) 
         return -(-outputs // sizes["BLOCK_N"])
 
     if path == "vector":
-        tensors = x.contiguous(), words, grids, y
+        x = x.contiguous()
+        tensors = x.clone() if x.storage_offset() % 4 else x, words, grids, y
         launch(kernel, lambda sizes: (across(sizes), batch), device, *tensors, **constants)
         return y
 

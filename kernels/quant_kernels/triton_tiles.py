@@ -4,14 +4,16 @@ import math
 from functools import cache
 from typing import Any
 
+import torch
 import triton
 
 from quant_kernels.triton_matmul import tile_kernel, vector_kernel
 
 WIDEST = 128  # of any tile: outputs are padded to a multiple of it
 
-# The first of each list suits every matrix. BLOCK_N, BLOCK_K and warps:
-_VECTOR = [(32, 512, 4), (32, 1024, 4), (16, 2048, 8), (32, 4096, 16)]
+# The first of each list suits every matrix. BLOCK_N, BLOCK_K, AHEAD, warps and registers. Given no
+# count, the assembler saves registers by asking for each word only when it needs it, and waiting.
+_VECTOR = [(32, 512, 0, 4, 72), (32, 512, 1, 4, 72), (16, 2048, 1, 8, 80), (32, 4096, 0, 32, 64)]
 # BLOCK_M, BLOCK_N, warps and stages:
 _TENSOR_CORES = {
     "split": [(16, 128, 4, 4), (32, 128, 4, 3), (64, 64, 4, 3)],
@@ -49,9 +51,15 @@ def kernel_of(path: str) -> Any:
 
 def configurations(path: str, units: str) -> list[triton.Config]:
     if path == "vector":
+        has_ptx = not torch.version.hip
         return [
-            triton.Config({"BLOCK_N": n, "BLOCK_K": k}, num_warps=warps, num_stages=1)
-            for n, k, warps in _VECTOR
+            triton.Config(
+                {"BLOCK_N": n, "BLOCK_K": k, "AHEAD": ahead if has_ptx else 0},
+                num_warps=warps,
+                num_stages=1,
+                maxnreg=registers if has_ptx else None,
+            )
+            for n, k, ahead, warps, registers in _VECTOR
         ]
     return [
         triton.Config({"BLOCK_M": m, "BLOCK_N": n}, num_warps=warps, num_stages=stages)
@@ -65,7 +73,7 @@ def prune(configs: list[triton.Config], arguments: dict[str, Any], **constants: 
     def suits(sizes: dict[str, int]) -> bool:
         if "BLOCK_M" in sizes:
             return sizes["BLOCK_M"] <= arguments["bucket"]
-        return sizes["BLOCK_K"] <= constants["K"]
+        return (1 + sizes["AHEAD"]) * sizes["BLOCK_K"] <= constants["K"]
 
     return [configs[0], *(config for config in configs[1:] if suits(config.kwargs))]
 
