@@ -18,44 +18,15 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 from quant import solver
 from quant.config import RunConfig
+from quant.generated import generate
 from quant.overrides import compose
 from quant.pipeline import memory
 from quant.pipeline.methods import build_method
 
 GIB, LENGTH = 2**30, 1024
-
-
-def generate(
-    folder: Path, width: int, blocks: int, vocabulary: int, inner: int = 0, head_width: int = 64
-) -> Path:
-    """A random bfloat16 Llama with one shard for each block, made without holding it whole."""
-    sizes = {
-        "hidden_size": width,
-        "intermediate_size": inner or width * 11 // 4,
-        "vocab_size": vocabulary,
-    }
-    config = LlamaConfig(**sizes, num_attention_heads=width // head_width, num_hidden_layers=1)
-    torch.manual_seed(0)
-    state = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).state_dict()
-    config.num_hidden_layers = blocks
-    config.save_pretrained(folder)
-    shards = {"outer": {k: v for k, v in state.items() if ".layers." not in k}}
-    for index in range(blocks):
-        shards[str(index)] = {k.replace(".0.", f".{index}."): state[k] for k in state if ".0." in k}
-    for name, tensors in shards.items():
-        save_file(tensors, folder / f"{name}.safetensors")
-    files = {key: f"{name}.safetensors" for name, tensors in shards.items() for key in tensors}
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    words = Tokenizer(models.WordLevel({str(n): n for n in range(vocabulary)}, "0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
-    return folder
 
 
 def run(label: str, model: Path, windows: int, *settings: str) -> None:

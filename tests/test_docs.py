@@ -26,6 +26,7 @@ def documented():
     texts = [page.read_text(encoding="utf-8") for page in PAGES if page.name != "benchmarks.md"]
     texts += [importlib.import_module(f"quant.{name}").__doc__ for name in COMMANDS]
     lines = re.findall(r"^ *python -m quant\.(\w+)( .*)?$", "\n".join(texts), re.MULTILINE)
+    lines = [line for line in lines if line[0] in COMMANDS]  # the GPU check has its own tests
     return [
         line for line in dict.fromkeys(lines) if ".pt" not in line[1] and "baseline" not in line[1]
     ]

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import warnings
 import weakref
 from collections import Counter
 from contextlib import contextmanager
@@ -85,9 +86,10 @@ class Gpu:
         self.counts = Counts()
         self._open = [self.counts]
         self.thread, self.host = _Thread(), Timeline()
+        self.streams = []
         self.default_stream = Stream(self)
-        self.streams = [self.default_stream]
         self.graph = None  # the one that is being captured
+        self.warns_of_syncs = False
         self.late_races = []  # found where nothing can be raised
 
     @contextmanager
@@ -152,6 +154,8 @@ class Gpu:
         if self.graph is not None:
             raise RuntimeError(f"CUDA error: {cause} is not permitted when a stream is capturing")
         self.count("syncs", f"{self.line()} {cause}")
+        if self.warns_of_syncs:
+            warnings.warn("called a synchronizing CUDA operation", stacklevel=2)
         self.host.follow(self.stream.seen if seen is None else seen)
 
     def allocate(self, tensor, place):

@@ -2,7 +2,7 @@
 
 import importlib.util
 from contextlib import contextmanager, nullcontext
-from functools import cache, partial
+from functools import cache, partial, partialmethod
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -59,16 +59,16 @@ class Graph:
         return 0, 0
 
     def reset(self):
-        self.__init__(self.gpu)
+        Graph.__init__(self, self.gpu)
 
 
 def cuda_functions(gpu, capability, count):
     """What replaces the functions and classes of `torch.cuda`."""
     name = "Pretend GPU"
 
-    def new_stream(*args, **kwargs):
-        gpu.streams.append(Stream(gpu, *args, **kwargs))
-        return gpu.streams[-1]
+    def bound(kind):
+        """A class, and not a function, since libraries use these names in annotations."""
+        return type(kind.__name__, (kind,), {"__init__": partialmethod(kind.__init__, gpu)})
 
     def synchronize(device=None):
         for stream in gpu.streams:
@@ -90,7 +90,7 @@ def cuda_functions(gpu, capability, count):
     @contextmanager
     def capturing(graph, pool=None, stream=None, capture_error_mode="global"):
         synchronize()
-        with stream or new_stream():
+        with stream or Stream(gpu):
             graph.capture_begin()
             try:
                 yield
@@ -129,12 +129,13 @@ def cuda_functions(gpu, capability, count):
         "device": on_device,
         "device_of": lambda tensor: on_device(place_of(tensor)),
         "synchronize": synchronize,
-        "Stream": new_stream,
+        "set_sync_debug_mode": lambda mode: setattr(gpu, "warns_of_syncs", mode == "warn"),
+        "Stream": bound(Stream),
         "stream": lambda stream: stream or nullcontext(),
         "current_stream": lambda *_: gpu.stream,
         "default_stream": constant(gpu.default_stream),
-        "Event": partial(Event, gpu),
-        "CUDAGraph": partial(Graph, gpu),
+        "Event": bound(Event),
+        "CUDAGraph": bound(Graph),
         "graph": capturing,
         "graph_pool_handle": constant((0, 0)),
         "is_current_stream_capturing": lambda: gpu.graph is not None,

@@ -28,6 +28,7 @@ class Stream(Timeline):
     def __init__(self, gpu, device=None, priority=0):
         super().__init__()
         self.gpu, self.device, self.cuda_stream = gpu, gpu.resolve(device or "cuda"), id(self)
+        gpu.streams.append(self)
 
     def wait_stream(self, other):
         self.follow(other.seen)

@@ -1,0 +1,1 @@
+"""`python -m quant.gpu_check`: test and time the GPU path, on generated models."""
