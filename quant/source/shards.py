@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
+from typing import IO, Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -87,15 +88,20 @@ def _inspect(file: Path) -> dict[str, Stored] | str:
         return f"is damaged or cut short ({reason})"
 
 
+def _header(handle: IO[bytes]) -> dict[str, Any]:
+    """Read a safetensors file up to its data. The header is JSON, after 8 bytes of its length."""
+    header_bytes = int.from_bytes(handle.read(8), "little")
+    return json.loads(handle.read(min(header_bytes, _MAX_HEADER_BYTES)))
+
+
 def _cut_off(file: Path) -> list[str]:
     """The tensors that a truncated safetensors file has lost, in order, if its header is whole.
 
-    safetensors itself opens no such file. The header is JSON, after eight bytes of its length.
+    safetensors itself opens no such file.
     """
     try:
         with file.open("rb") as handle:
-            header_bytes = int.from_bytes(handle.read(8), "little")
-            header = json.loads(handle.read(min(header_bytes, _MAX_HEADER_BYTES)))
+            header = _header(handle)
             data_bytes = file.stat().st_size - handle.tell()
         header.pop("__metadata__", None)
         ends = {name: entry["data_offsets"][1] for name, entry in header.items()}
@@ -149,7 +155,7 @@ class Shards:
         tensors: dict[str, Tensor] = {}
         for file, wanted in groupby(sorted(names, key=file_of), key=file_of):
             try:
-                tensors |= _copies(file, list(wanted))
+                tensors |= _copies(file, {name: self.stored[name] for name in wanted})
             finally:
                 if file_stamp(file) != self._stamps[file]:
                     raise Refusal(
@@ -158,9 +164,17 @@ class Shards:
         return tensors
 
 
-def _copies(file: Path, names: list[str]) -> dict[str, Tensor]:
-    if file.suffix == ".safetensors":
-        with safe_open(file, "pt", backend="pread") as opened:
-            return {name: opened.get_tensor(name) for name in names}
-    mapped = _mapped(file)
-    return {name: mapped[name].detach().clone() for name in names}
+def _copies(file: Path, wanted: dict[str, Stored]) -> dict[str, Tensor]:
+    """safetensors' own reading holds the GIL, and so would stop the thread that feeds a GPU."""
+    if file.suffix != ".safetensors":
+        mapped = _mapped(file)
+        return {name: mapped[name].detach().clone() for name in wanted}
+    tensors = {}
+    with file.open("rb") as handle:
+        header = _header(handle)
+        start = handle.tell()
+        for name, stored in wanted.items():
+            tensors[name] = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
+            handle.seek(start + header[name]["data_offsets"][0])
+            handle.readinto(tensors[name].view(-1).view(torch.uint8).numpy().data)
+    return tensors
