@@ -111,9 +111,10 @@ def test_the_parts_that_quantize(check, monkeypatch, no_interpreter, part):
 @pytest.mark.slow
 def test_the_decoding_part(check, monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setattr(runs, "LLAMA", TINY | {"width": 128, "inner": 128, "head_width": 64})
+    monkeypatch.setattr(runs, "LLAMA", TINY)
     monkeypatch.setattr(runs, "LLAMA_BLOCKS", 2)
-    monkeypatch.setattr(runs, "NEW_TOKENS", dict.fromkeys(runs.NEW_TOKENS, 3))
+    monkeypatch.setattr(runs, "PROMPT", "1")
+    monkeypatch.setattr(runs, "NEW_TOKENS", dict.fromkeys(runs.NEW_TOKENS, 2))
     code, report = check("decoding")
     assert code == 0, report
     assert all(each["tokens_per_second"] > 0 for each in report["parts"]["decoding"].values())

@@ -39,6 +39,7 @@ MOE: dict[str, Any] = {  # Qwen3-30B-A3B's, with a quarter of its experts and a 
 }
 SMALL: dict[str, Any] = {"width": 256, "inner": 768, "vocabulary": 1024}
 WINDOWS = {"blocks": (128, 2048), "moe": (32, 2048), "small": (32, 256)}  # of the calibration
+PROMPT = "1 2 3 4"
 NEW_TOKENS = {"lean": 256, "transformers": 32}
 METHODS = "gptq", "plus"
 STORED_SIDE = 4096  # of the matrices that travel, so that copies and products both take a while
@@ -160,11 +161,12 @@ def decoding(device: torch.device, scratch: Path) -> Cases:
         return folder
 
     def decode(decoder: str) -> Record:
-        settings = {"checkpoint": checkpoint(), "device": str(device), "prompt": "1 2 3 4"}
+        settings: Record = {"checkpoint": checkpoint(), "device": str(device), "prompt": PROMPT}
         settings |= {"lean": decoder == "lean", "max_new_tokens": NEW_TOKENS[decoder]}
+        config = compose("generate", GenerateConfig, settings)
         for _ in range(2):  # the first time compiles the kernels
             with measured(device) as cost:
-                found = generate_from_checkpoint(compose("generate", GenerateConfig, settings), len)
+                found = generate_from_checkpoint(config, on_text=lambda _: None)
         return {
             "tokens_per_second": found["tokens_per_second"],
             "first_tokens": found["token_ids"][:16],
