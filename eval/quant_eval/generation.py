@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from transformers import TopPLogitsWarper
 
+from quant_kernels.logits import draw
+
 _BROKEN = "\ufffd"  # what a part of a character is decoded as: one may span several tokens
 
 
@@ -83,24 +85,23 @@ def decode(
     for _ in range(count):
         logits = step(tokens)
         generator = generator or torch.Generator(logits.device).manual_seed(seed)
-        largest, chosen = logits.max(-1)  # a NaN is the largest
-        if largest.isnan().any():
+        if logits.amax().isnan():  # a NaN is the largest
             raise FloatingPointError("the model's logits are NaN")
-        if temperature:
-            chosen = _sample(logits, temperature, top_p, generator)
+        chosen = (
+            _sample(logits, temperature, top_p, generator) if temperature else logits.argmax(-1)
+        )
         yield chosen
         tokens = chosen[:, None]
 
 
 def _sample(logits: Tensor, temperature: float, top_p: float, generator: torch.Generator) -> Tensor:
     """A token [batch] for each row of logits [batch, vocabulary]."""
-    logits = (logits - logits.amax(-1, keepdim=True)) / max(temperature, 1e-6)
+    temperature = max(temperature, 1e-6)
     if top_p < 1:
+        logits, temperature = (logits - logits.amax(-1, keepdim=True)) / temperature, 1.0
         logits = TopPLogitsWarper(top_p)(None, logits)
-    # One draw against the cumulative sum: torch.multinomial draws once for every vocabulary entry.
-    cumulative = logits.softmax(-1).cumsum(-1)
-    draws = torch.rand(len(logits), 1, generator=generator, device=logits.device)
-    return torch.searchsorted(cumulative, (1 - draws) * cumulative[:, -1:])[:, 0]
+    shares = 1 - torch.rand(len(logits), generator=generator, device=logits.device)
+    return draw(logits, shares, temperature)
 
 
 def continue_prompt(

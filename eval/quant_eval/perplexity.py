@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from quant_eval.uncertainty import MAX_EXPONENT, standard_error
+from quant_kernels.logits import scores
 
 
 @dataclass
@@ -59,20 +60,9 @@ class Scorer:
 
     def _sums(self, targets: Tensor, logits: Tensor, reference: Tensor | None) -> Tensor:
         """The arguments of `_count` [4], in float64 so that the chunks' size does not matter."""
-        targets = targets.to(logits.device)[:, None]
         self.predictions += len(targets)
-        log_q = logits.log_softmax(-1, dtype=torch.float32)
-        each = log_q.new_zeros(4, len(targets))
-        each[0] = -log_q.gather(1, targets)[:, 0]
-        if reference is not None:
-            self.has_reference = True
-            log_p = reference.log_softmax(-1, dtype=torch.float32)
-            each[1] = -log_p.gather(1, targets)[:, 0]
-            each[3] = log_p.argmax(-1) == log_q.argmax(-1)
-            p = log_p.exp()
-            terms = log_p.sub_(log_q).mul_(p)  # p log(p / q), in place to spare memory
-            each[2] = terms.masked_fill_(p == 0, 0).sum(-1)
-        return each.sum(1, dtype=torch.float64)
+        self.has_reference |= reference is not None
+        return scores(targets.to(logits.device), logits, reference).sum(0, dtype=torch.float64)
 
     def result(self) -> dict[str, Any]:
         """`kl` is KL(reference ‖ model), in nats a token. Without a reference it is None."""

@@ -27,6 +27,8 @@ def library() -> ctypes.CDLL | None:
     loaded.quant_read.argtypes = [c_void_p, c_int64, c_int]
     loaded.quant_read.restype = None
     loaded.quant_sweep.argtypes = [c_void_p, c_void_p, c_int]
+    loaded.quant_draw.argtypes = [c_void_p] * 4 + [c_int64, c_int64, c_float, c_int]
+    loaded.quant_score.argtypes = [c_void_p] * 5 + [c_int64, c_int64, c_int]
     loaded.quant_attention_float32.argtypes = [c_void_p] * 6 + [c_int64] * 5 + [c_float, c_int]
     if loaded.quant_has_gram():
         loaded.quant_gram.argtypes = [c_void_p] * 3 + [c_int64] * 3 + [c_int] * 2

@@ -10,6 +10,7 @@ from quant.console import progress, size
 from quant.data.windows import pack
 from quant.devices import product_speed
 from quant.errors import Refusal
+from quant.source.cache import grow_caches_in_place
 from quant.source.model import Source
 from quant.source.outline import Outline
 from quant.source.tokenizer import leading_tokens, separator
@@ -74,6 +75,7 @@ def self_sampled_windows(source: Source, given: Tensor, count: int, seed: int) -
     opening_length = min(PROMPT, document_length // 2, given.numel())
     openings = given.flatten().unfold(0, opening_length, 1)  # every run of that many tokens
     steps = document_length - opening_length
+    grow_caches_in_place(model, len(lead) + document_length)
     batch = min(BATCH, math.ceil(count * length / document_length))
     generator = torch.Generator().manual_seed(seed)
 

@@ -15,7 +15,8 @@ TARGET INLINE Floats load_floats(const float *p) {
 #include "block.h"
 #include "causal.h"
 #include "matmul.h"
+#include "softmax.h"
 #include "sweep.h"
 
 const Kernels KERNELS = {round_row, multiply_tiles, sweep_strip, normalize, gate, remember, attend,
-                         attend_causally};
+                         attend_causally, draw, score_logits};

@@ -88,6 +88,11 @@ typedef struct {
     float scale;
 } Head;
 
+/* Of one prediction. See logits.py. */
+typedef struct {
+    double loss, reference_loss, divergence, agreement;
+} Scores;
+
 typedef struct {
     void (*round_row)(const Weight *, const float *x, Step *out);
     void (*multiply_tiles)(const Weight *, int64_t first, int64_t end, const Step *x, int64_t batch,
@@ -98,6 +103,8 @@ typedef struct {
     void (*remember)(const Memory *, int64_t position, const float *key, const float *value);
     void (*attend)(const Memory *, const Query *queries, int count);
     void (*attend_causally)(const Head *, int64_t first);
+    int64_t (*draw)(const float *logits, int64_t n, float temperature, float share);
+    Scores (*score_logits)(const float *logits, const float *reference, int64_t n, int64_t target);
 } Kernels;
 
 extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_avx512_vnni, kernels_neon;

@@ -1,0 +1,62 @@
+"""Sampling from logits and scoring them. Torch passes over them a dozen times for that, and so on
+a CPU takes half as long as the head's own product; the native kernels pass twice."""
+
+import torch
+from torch import Tensor
+
+from quant_kernels import native
+
+
+def draw(logits: Tensor, shares: Tensor, temperature: float) -> Tensor:
+    """For each row of float32 logits [rows, vocabulary], the first token [rows] at which the
+    cumulative probability reaches its share [rows], which is in (0, 1].
+
+    That takes one random number a row, where `torch.multinomial` takes one for every token.
+    """
+    if not native.beats_torch(logits, shares):
+        cumulative = ((logits - logits.amax(-1, keepdim=True)) / temperature).softmax(-1).cumsum(-1)
+        return torch.searchsorted(cumulative, shares[:, None] * cumulative[:, -1:])[:, 0]
+    tokens = torch.empty(len(logits), dtype=torch.int64)
+    logits, shares = logits.contiguous(), shares.expand(len(logits)).contiguous()
+    library, kernels = native.kernels()
+    pointers = (x.data_ptr() for x in (logits, shares, tokens))
+    library.quant_draw(kernels, *pointers, *logits.shape, temperature, torch.get_num_threads())
+    if (tokens < 0).any():
+        raise FloatingPointError("the model's logits are not finite")
+    return tokens
+
+
+def scores(targets: Tensor, logits: Tensor, reference: Tensor | None) -> Tensor:
+    """Four figures [tokens, 4] on each prediction of `targets` [tokens] by the logits
+    [tokens, vocabulary]: its loss, the reference's loss, KL(reference ‖ model), and whether both
+    find the same token likeliest. Without a reference the last three are 0."""
+    both = [logits] if reference is None else [logits, reference]
+    if logits.is_cpu:
+        both = [x.float().contiguous() for x in both]
+    if not native.beats_torch(*both):
+        return _scores_by_torch(targets[:, None], *both)
+    rows, vocabulary = logits.shape
+    if both[-1].shape != logits.shape or targets.shape != (rows,):
+        raise ValueError("The targets and both models' logits must have the same sizes.")
+    if ((targets < 0) | (targets >= vocabulary)).any():
+        raise IndexError(f"A target lies outside the vocabulary of {vocabulary}.")
+    targets, found = targets.long().contiguous(), torch.empty(rows, 4, dtype=torch.float64)
+    library, kernels = native.kernels()
+    theirs = None if reference is None else both[1].data_ptr()
+    pointers = both[0].data_ptr(), theirs, targets.data_ptr(), found.data_ptr()
+    library.quant_score(kernels, *pointers, rows, vocabulary, torch.get_num_threads())
+    return found
+
+
+def _scores_by_torch(targets: Tensor, logits: Tensor, reference: Tensor | None = None) -> Tensor:
+    log_q = logits.log_softmax(-1, dtype=torch.float32)
+    each = log_q.new_zeros(4, len(targets))
+    each[0] = -log_q.gather(1, targets)[:, 0]
+    if reference is not None:
+        log_p = reference.log_softmax(-1, dtype=torch.float32)
+        each[1] = -log_p.gather(1, targets)[:, 0]
+        each[3] = log_p.argmax(-1) == log_q.argmax(-1)
+        p = log_p.exp()
+        terms = log_p.sub_(log_q).mul_(p)  # p log(p / q), in place to spare memory
+        each[2] = terms.masked_fill_(p == 0, 0).sum(-1)
+    return each.T
