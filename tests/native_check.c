@@ -6,7 +6,8 @@
 
 const Kernels *quant_kernels(const char *name);
 int quant_matmul(const Kernels *, const Weight *, const float *, float *, int64_t, int);
-void quant_sweep(const Kernels *, const Sweep *, int);
+int quant_sweep(const Kernels *, Sweep *, int), quant_descend(const Kernels *, Descent *, int);
+int quant_gemm(const Kernels *, Gemm *, int);
 
 static float *randoms(int count, float low, float high) {
     float *values = malloc(count * sizeof(float));
@@ -36,16 +37,40 @@ static double product(const Kernels *kernels, int bits, int batch) {
     return distance(y, z, outputs);
 }
 
-static double sweep(const Kernels *kernels, int trials) {
-    enum { COLUMNS = 9, ROWS = 70, SIZE = COLUMNS * ROWS };
-    float *zeros = randoms(SIZE, 4, 4), *y = randoms(SIZE, 0, 0), *z = randoms(SIZE, 0, 0);
-    Sweep s = {randoms(SIZE, -1, 1), randoms(SIZE, -.1f, .1f), randoms(SIZE, .2f, .3f), zeros,
-               randoms(COLUMNS * COLUMNS, -.2f, .2f), y, malloc(SIZE), randoms(COLUMNS, 1, 2),
-               COLUMNS, ROWS, 7, trials};
+static float *sweep(const Kernels *kernels, int trials) {
+    enum { COLUMNS = 18, ROWS = 70, SIZE = COLUMNS * ROWS };
+    srand(1);
+    Sweep s = {.columns = COLUMNS, .rows = ROWS, .feedback_stride = COLUMNS, .top = 7, .trials = trials};
+    s.target = randoms(SIZE, -1, 1), s.carry = randoms(SIZE, -.1f, .1f), s.codes = malloc(SIZE);
+    s.errors = randoms(SIZE, 0, 0), s.residuals = randoms(SIZE, 0, 0);
+    s.feedback = randoms(COLUMNS * COLUMNS, -.2f, .2f), s.pivots = randoms(COLUMNS, 1, 2);
+    s.scales = randoms(2 * ROWS, .2f, .3f), s.zeros = randoms(2 * ROWS, 4, 4);
+    s.trial_scales = randoms(6 * ROWS, .2f, .3f), s.trial_zeros = randoms(6 * ROWS, 4, 4);
+    s.groups = trials ? NULL : calloc(COLUMNS, sizeof(int64_t)), s.length = trials ? 9 : COLUMNS;
     quant_sweep(kernels, &s, 3);
-    s.errors = z;
-    quant_sweep(quant_kernels("portable"), &s, 1);
-    return distance(y, z, SIZE);
+    return s.residuals;
+}
+
+static float *gemm(const Kernels *kernels, int is_lower) {
+    enum { SIDE = 45, DEPTH = 300 };
+    srand(1);
+    const float *x = randoms(SIDE * DEPTH, -1, 1);
+    const Matrix across = {x, DEPTH, 1}, down = {x, 1, DEPTH}, first = {x, 1, SIDE}, second = {x, SIDE, 1};
+    Gemm g = {is_lower ? first : across, is_lower ? second : down, randoms(SIDE * SIDE, -1, 1),
+              SIDE, SIDE, SIDE, DEPTH, is_lower, -1};
+    quant_gemm(kernels, &g, 3);
+    return g.out;
+}
+
+static float *descent(const Kernels *kernels) {
+    enum { COLUMNS = 530, ROWS = 5 };
+    srand(1);
+    uint16_t *coupling = malloc(2 * COLUMNS * COLUMNS); /* 1, and elsewhere about ±2^-7 */
+    for (int i = 0; i < COLUMNS * COLUMNS; i++) coupling[i] = i % (COLUMNS + 1) ? 0x3c00 | (rand() & 0x807f) : 0x3f80;
+    Descent d = {randoms(ROWS * COLUMNS, -.6f, .6f), calloc(ROWS, COLUMNS), randoms(ROWS, 1, 1),
+                 coupling, calloc(COLUMNS, sizeof(int64_t)), ROWS, COLUMNS, 1, 7};
+    quant_descend(kernels, &d, 3);
+    return d.pull;
 }
 
 static float *block(const Kernels *kernels, int64_t first) {
@@ -69,7 +94,12 @@ int main(int count, char **names) {
         if (!kernels) return 2;
         for (const char *bits = "2348"; *bits; bits++)
             printf("%g %g\n", product(kernels, *bits - '0', 1), product(kernels, *bits - '0', 79));
-        printf("%g %g\n", sweep(kernels, 0), sweep(kernels, 3));
+        const Kernels *portable = quant_kernels("portable");
+        for (int variant = 0; variant < 2; variant++) {
+            printf("%g\n", distance(sweep(kernels, 3 * variant), sweep(portable, 3 * variant), 18 * 70));
+            printf("%g\n", distance(gemm(kernels, variant), gemm(portable, variant), 45 * 45));
+        }
+        printf("%g\n", distance(descent(kernels), descent(portable), 5 * 530));
         for (int first = 0; first < 300; first += 270)
             printf("%g\n", distance(block(kernels, first), block(quant_kernels("portable"), first), 144));
     }

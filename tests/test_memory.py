@@ -23,7 +23,7 @@ from quant.overrides import compose
 from quant.pipeline import forecast, memory, methods, needs, retreat, scoring
 from quant.pipeline.replay import Call
 from quant.pipeline.schemes import choose_schemes
-from quant.solver import refinement, strips
+from quant.solver import strips
 from quant.source.outline import Outline
 from quant_eval.perplexity import Scorer
 from quant_kernels import Backend
@@ -124,9 +124,9 @@ def test_a_wide_layer_is_factored_in_place(monkeypatch, method, hessians):
     monkeypatch.setattr(strips, "WIDTH", strips.WIDTH // 16)
     monkeypatch.setitem(strips._ELEMENTS, "cpu", strips.elements_at_once("cpu") // 256)
     monkeypatch.setattr("quant.solver.order.PANEL", 8)
-    monkeypatch.setattr("quant.solver.rounding.BLOCK", 8)
-    monkeypatch.setattr("quant.solver.refinement.BLOCK", 8)
-    monkeypatch.setattr(refinement, "_SYSTEM_ELEMENTS", refinement._SYSTEM_ELEMENTS // 256)
+    monkeypatch.setattr("quant.solver.curvature.WINDOW", 128)
+    monkeypatch.setattr("quant.solver.solution.SKETCH_ROWS", 16)
+    monkeypatch.setattr("quant.solver.order._COPIED", {"cpu": 2**14})
     parts = methods.build_method(compose("run", RunConfig, {"method": method}))
     weight, statistics = (
         torch.randn(256, 1024).bfloat16(),

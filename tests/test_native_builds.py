@@ -92,9 +92,9 @@ def test_kernels_agree_with_the_portable_ones(compiler, flags, runner, names, mo
     need(compiler, *runner)
     monkeypatch.setenv("ASAN_OPTIONS", "detect_leaks=0")  # the driver frees nothing
     files = [HERE / "native_check.c", SOURCES / "dispatch.c", SOURCES / "threads.c"]
-    files += SOURCES.glob("isa_*.c")
+    files += [SOURCES / "solver.c", *SOURCES.glob("isa_*.c")]
     build = [compiler, *flags.split(), "-pthread", "-I", SOURCES, *files, "-lm", "-o", "check"]
     subprocess.run(build, check=True)
     distances = subprocess.check_output([*runner, "./check", *names]).split()
-    assert len(distances) == 12 * len(names)
+    assert len(distances) == 15 * len(names)
     assert all(float(distance) < 1e-5 for distance in distances)

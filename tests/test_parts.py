@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 
 from quant import solver
 from quant.solver import Problem, Scheme, SearchGrid
+from quant.solver.curvature import estimate_importance
 from quant.solver.order import by_whole_groups
 from quant.solver.refinement import descend, refit_scales
 from quant.solver.tuning import Knobs, TunableMatrix
 from quant_kernels.pivots import least_pivots
-from quant_kernels.sweep import sweep_block, trial_costs
+from quant_kernels.sweep import sweep_block
 from test_kernels import PLACES
 from test_solver import hessian, layer, statistics_of
 
@@ -33,10 +34,11 @@ def problem_of(outputs, inputs, scheme, seed=0, **changes):
     return Problem(weight, curvature, solver.MinMaxGrid(), scheme, **changes)
 
 
-@pytest.mark.parametrize("residual", [True, False])
-def test_the_corrected_target_is_the_least_squares_solution(residual):
-    weight, x = layer(6, 20)
-    y, gap, weights = x + 0.2 * torch.randn_like(x), torch.randn(len(x), 6), torch.rand(len(x))
+@pytest.mark.parametrize(("rows", "residual"), [(6, True), (6, False), (30, False)])
+def test_the_corrected_target_is_the_least_squares_solution(rows, residual, monkeypatch):
+    monkeypatch.setattr("quant.solver.strips.WIDTH", 8)
+    weight, x = layer(rows, 20)
+    y, gap, weights = x + 0.2 * torch.randn_like(x), torch.randn(len(x), rows), torch.rand(len(x))
     statistics = solver.Statistics(20, x.device)
     given = (None, (x - y) @ weight.T + gap) if residual else (x, None)
     statistics.add(y, *given, weights)
@@ -103,19 +105,68 @@ def test_grid_search_takes_its_best_candidate(sym):
 
 
 @pytest.mark.parametrize(("backend", "device"), PLACES)
-def test_a_trials_cost_is_the_loss_of_its_sweep(backend, device):
-    problem = problem_of(70, 24, Scheme(3, -1, False))
+def test_trials_give_each_row_the_candidate_of_least_loss(backend, device):
+    problem = replace(problem_of(70, 24, Scheme(3, -1, False)), grid=SearchGrid(2))
     curvature, target = problem.curvature, problem.target[:, problem.curvature.order].T
-    scales, zeros = SearchGrid(2).candidates(problem.target, problem.scheme)
-    given = target, torch.zeros_like(target), scales, zeros, curvature.feedback, curvature.pivots
-    costs = trial_costs(*(tensor.to(device) for tensor in given), 7, backend).cpu()
-    ordered = curvature.hessian()[curvature.order][:, curvature.order]
-    for cost, scale, zero in zip(costs, scales, zeros, strict=True):
-        _, errors = sweep_block(*given[:2], scale, zero, curvature.feedback, 7, "reference")
-        assert (
-            torch.isclose(cost, (errors * (ordered @ errors)).sum(0), rtol=1e-3).float().mean()
-            > 0.95
-        )
+    ordered, costs = curvature.hessian()[curvature.order][:, curvature.order], []
+    for grid in zip(*problem.grid.candidates(problem.target, problem.scheme), strict=True):
+        given = target, torch.zeros_like(target), *grid, curvature.feedback
+        _, errors = sweep_block(*given, 7, "reference")
+        costs.append((errors * (ordered @ errors)).sum(0))
+    moved = solver.factor(curvature.undamped.to(device), 0.01, solver.ActOrder())
+    there = replace(problem, target=problem.target.to(device), curvature=moved, backend=backend)
+    found = losses(solver.TrialSweep().round(there).to("cpu"), problem).float()
+    assert torch.isclose(found, torch.stack(costs).amin(0), rtol=1e-3).float().mean() > 0.95
+
+
+@given(
+    inputs=st.integers(2, 300),
+    size=st.sampled_from([-1, 8, 48, 128, 144]),
+    static=st.booleans(),
+    trials=st.booleans(),
+)
+def test_the_gradient_that_parts_hand_on_is_the_true_one(inputs, size, static, trials):
+    """So a sweep's residuals are right too, wherever a short group falls in the order."""
+    weight, x = layer(12, inputs, seed=inputs)
+    scheme, rounding = Scheme(3, size, False), solver.TrialSweep() if trials else solver.Sweep()
+    is_whole = static and rounding.takes_whole_groups(SearchGrid(), scheme.group_length(inputs))
+    groups = scheme.groups(inputs) if is_whole else None
+    curvature = solver.factor(hessian(x), 0.01, solver.ActOrder(), groups)
+    problem = Problem(weight, curvature, SearchGrid(2), scheme, static)
+    for steps in ([], [refit_scales], [descend, refit_scales, descend]):
+        result = rounding.round(problem)
+        for step in steps:
+            result = step(result, problem)
+        expected = (weight - result.dequantize()) @ curvature.hessian()
+        assert (problem.take_gradient(result) - expected).norm() < 0.01 * expected.norm()
+
+
+def test_a_result_that_was_changed_in_place_gets_a_new_gradient():
+    problem = problem_of(6, 40, Scheme(3, 16, False))
+    result = solver.Sweep().round(problem)
+    result.scales.mul_(2)
+    expected = (problem.target - result.dequantize()) @ problem.curvature.hessian()
+    torch.testing.assert_close(problem.take_gradient(result), expected, rtol=1e-3, atol=1e-2)
+
+
+def test_the_gain_makes_a_row_as_strong_as_its_target():
+    problem = problem_of(20, 96, Scheme(2, 32, False))
+    result = solver.Descent().refine(solver.Sweep().round(problem), problem)
+    pull = problem.target @ problem.curvature.hessian()
+    restored = solver.Unbiased().restore(result, problem).dequantize()
+    wanted = (pull * problem.target).sum(1)
+    torch.testing.assert_close((pull * restored).sum(1), wanted, rtol=1e-3, atol=0)
+
+
+def test_importance_is_the_pivots_given_the_next_inputs(monkeypatch):
+    h = hessian(layer(1, 100)[1])
+    exact = solver.factor(h, 0.01, solver.ActOrder(), shrinkage=0.1)
+    torch.testing.assert_close(estimate_importance(h, 0.01, 0.1), exact.importance())
+    monkeypatch.setattr("quant.solver.curvature.WINDOW", 40)
+    found, damped = estimate_importance(h, 0.01, 0.1), exact.hessian().double()
+    for place, j in enumerate(exact.order):
+        given = exact.order[place : place // 20 * 20 + 40]
+        assert abs(found[j] * damped[given][:, given].inverse()[0, 0] - 1) < 1e-3
 
 
 @given(
@@ -134,16 +185,16 @@ def test_refinement_never_raises_a_rows_loss(inputs, bits, size, flags):
         assert torch.equal(result.scales, result.scales.half().float())
 
 
-def test_the_refit_finds_the_best_scales():
+def test_refits_approach_the_best_scales():
     problem = problem_of(3, 40, Scheme(2, 16, False))
     result = solver.Sweep().round(problem)
     root = torch.linalg.cholesky(problem.curvature.hessian().double())
-    for steps, row, found in zip(
-        result.steps(), problem.target, refit_scales(result, problem).scales, strict=True
-    ):
+    for _ in range(6):
+        result = refit_scales(result, problem)
+    for steps, row, found in zip(result.steps(), problem.target, result.scales, strict=True):
         basis = steps.double() * (result.groups == torch.arange(3)[:, None])
         best = torch.linalg.lstsq((basis @ root).T, row.double() @ root).solution
-        torch.testing.assert_close(found.double(), best, rtol=1e-3, atol=0)
+        torch.testing.assert_close(found.double(), best, rtol=2e-3, atol=0)
 
 
 def test_descent_takes_the_best_level_of_each_column_in_turn():

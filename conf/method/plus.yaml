@@ -17,5 +17,7 @@ rounding:
   _target_: quant.solver.TrialSweep
 refinement:
   _target_: quant.solver.Descent
+  rounds: 4
+  refit: false
 gain:
   _target_: quant.solver.Unbiased

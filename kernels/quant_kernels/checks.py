@@ -1,14 +1,17 @@
 """Checks of the kernels against plain arithmetic, which need no test framework."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from quant_kernels.decoder import BlockWeights
+from quant_kernels.descent import descend_codes
 from quant_kernels.layer import PackedLinear
 from quant_kernels.packing import PackedWeight
 from quant_kernels.pivots import least_pivots
-from quant_kernels.sweep import sweep_block, trial_costs
+from quant_kernels.sweep import Block, Grids, Trials, sweep_on_grids, sweep_with_trials
 
 # Batch, outputs, inputs, group size, and whether groups are scattered as by act-order.
 SHAPES = [
@@ -103,24 +106,51 @@ def decoder_error(device: str, dtype: torch.dtype, prompt: int, steps: int) -> f
     return distance(found, expected[prompt - 1 :])
 
 
-def solver_mismatches(backend: str, device: str) -> dict[str, float]:
-    """For each of the solver's kernels, the share of its results that plain torch does not give."""
-    columns, rows, trials, top = 40, 70, 3, 7
-    target, carry = torch.randn(2, columns, rows)
-    scales, zeros = torch.rand(trials, rows) + 0.3, torch.full((trials, rows), 4.0)
-    feedback, pivots = torch.randn(columns, columns).triu(1) / 8, torch.rand(columns)
-    given, hessian = (target, carry, scales, zeros, feedback, pivots), target @ target.T
+def solver_mismatches(
+    backend: str, device: str, shapes: Iterable[tuple[int, int]] = ((2, 12),), rows: int = 70
+) -> dict[str, float]:
+    """For each of the solver's kernels, the share of its results that plain torch does not give.
 
-    def results(backend: str, device: str) -> dict[str, Tensor]:
-        target, carry, scales, zeros, feedback, pivots = (each.to(device) for each in given)
-        return {
-            "sweep": sweep_block(target, carry, scales[:1], zeros[:1], feedback, top, backend)[1],
-            "trials": trial_costs(target, carry, scales, zeros, feedback, pivots, top, backend),
-            "pivots": least_pivots(hessian.to(device), 12, backend)[1],
-        }
+    Each of `shapes` is a block's number of groups, and their length. Two matrices are a batch.
+    """
+    shares = {}
+    for groups, length in shapes:
+        seed = int(torch.randint(2**31, ()))
+        found = _solver_results(backend, device, groups, length, rows, seed)
+        for name, right in _solver_results("reference", "cpu", groups, length, rows, seed).items():
+            is_close = found[name].cpu().isclose(right, rtol=1e-2, atol=1e-2)
+            shares[f"{name}, {groups} groups of {length}"] = 1 - float(is_close.float().mean())
+    return shares
 
-    found, expected = results(backend, device), results("reference", "cpu")
-    return {
-        name: 1 - float(own.cpu().isclose(expected[name], rtol=1e-3, atol=1e-3).float().mean())
-        for name, own in found.items()
-    }
+
+def _solver_results(
+    backend: str, device: str, groups: int, length: int, rows: int, seed: int
+) -> dict[str, Tensor]:
+    generator = torch.Generator().manual_seed(seed)
+    columns, trials, top = groups * length, 70, 7
+
+    def random(*shape: int) -> Tensor:
+        return torch.rand(2, *shape, generator=generator).to(device)
+
+    target, carry = (4 * random(columns, rows) - 2 for _ in range(2))
+    feedback = (random(columns, columns) - 0.5) / columns**0.5
+    scales, zeros = random(trials, groups, rows) + 0.3, random(trials, groups, rows).round() + 3
+    own_groups = (random(columns) * groups).long()
+    errors, residuals = torch.empty_like(target), torch.empty_like(target)
+    block = Block(target, carry, errors, residuals, target.byte(), feedback)
+
+    def swept() -> Tensor:
+        return torch.stack([block.codes.float(), errors, residuals])
+
+    sweep_on_grids(block, Grids(scales[:, 0], zeros[:, 0], own_groups), top, backend)
+    results = {"sweep": swept()}
+    chosen = sweep_with_trials(block, Trials(scales, zeros, random(columns)), top, backend)
+    results |= {"trials": swept(), "trials' grids": torch.stack(chosen[:2])}
+
+    codes, pull = (random(rows, columns) * top).byte(), random(rows, columns) - 0.5
+    coupling = (feedback + feedback.mT).bfloat16()
+    coupling.diagonal(dim1=1, dim2=2).fill_(1)
+    descend_codes(codes, pull, scales[:, 0].mT, own_groups[0], coupling, top, 2, backend)
+    results["descent"] = torch.stack([codes.float(), pull])
+    hessian = target[0] @ target[0].T + torch.eye(columns, device=device)
+    return results | {"pivots": least_pivots(hessian, 12, backend)[1]}

@@ -5,9 +5,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from quant_kernels import native
+from quant_kernels.gemm import STRIPS, add_product
 
 _WEIGHTS_AT_ONCE = 2**22  # oneDNN makes its own copy of the weights that it is given
-_STRIPS = {"cpu": 256, "cuda": 1024}  # rows of a sum that are computed at once, to bound scratch
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -36,36 +36,41 @@ def _through_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight.contiguous(), bias, "none", [], "")
 
 
-def add_outer_products(total: Tensor, a: Tensor, b: Tensor) -> None:
+def add_outer_products(total: Tensor, a: Tensor, b: Tensor, scale: Tensor | None = None) -> None:
     """total [M, N] += aᵀb for a [tokens, M] and b [tokens, N], with exact float32 products.
 
-    If `a is b`, only the lower triangle of `total` is sure to be complete.
+    If `a is b`, only the lower triangle of `total` is sure to be complete. `scale` is a scalar on
+    the product, for values that were divided to fit float16's range.
     """
     symmetric = a is b
-    library = native.library()
-    if a.is_cpu and library and library.quant_has_gram():
-        is_float32 = not (a.dtype == b.dtype == torch.bfloat16 and library.quant_has_bfloat16())
-        a = (a.float() if is_float32 else a).contiguous()
-        b = a if symmetric else b.to(a.dtype).contiguous()
-        arguments = a.data_ptr(), b.data_ptr(), total.data_ptr(), len(a), *total.shape, is_float32
+    if a.dtype == b.dtype and has_tensor_cores(a):
+        strip = STRIPS["cuda"]
+        for start in range(0, len(total), strip):
+            rows = slice(start, start + strip)
+            columns = slice(rows.stop if symmetric else None)
+            product = torch.mm(a[:, rows].T, b[:, columns], out_dtype=torch.float32)
+            if scale is None:
+                total[rows, columns].add_(product)
+            else:
+                total[rows, columns].addcmul_(product, scale)
+        return
+    library = native.bfloat16_library()
+    if library and a.is_cpu and a.dtype == b.dtype == torch.bfloat16 and scale is None:
+        a = a.contiguous()
+        b = a if symmetric else b.contiguous()
+        arguments = a.data_ptr(), b.data_ptr(), total.data_ptr(), len(a), *total.shape
         if not library.quant_gram(*arguments, torch.get_num_threads()):
             raise MemoryError("no memory for the packed activations")
         return
-    on_tensor_cores = (
-        a.is_cuda and a.dtype == b.dtype == torch.bfloat16 and has_fast_bfloat16(a.device)
-    )
-    left, right = a.T, b.T
-    if not on_tensor_cores:
-        left = left.float().contiguous()
-        right = left if symmetric else right.float().contiguous()
-    strip = _STRIPS[a.device.type]
-    for start in range(0, len(left), strip):
-        rows = slice(start, start + strip)
-        columns = slice(rows.stop if symmetric else None)
-        if on_tensor_cores:
-            total[rows, columns] += torch.mm(left[rows], right[columns].T, out_dtype=torch.float32)
-        else:
-            total[rows, columns] += linear(left[rows], right[columns])
+    a = a.float()
+    b = a if symmetric else b.float()
+    add_product(total, a.T if scale is None else a.T * scale, b, lower=symmetric)
+
+
+def has_tensor_cores(x: Tensor) -> bool:
+    """Whether x is on a GPU that multiplies its 16-bit type in hardware, with float32 sums."""
+    least = {torch.float16: (7, 0), torch.bfloat16: (8, 0)}.get(x.dtype)
+    return x.is_cuda and least is not None and torch.cuda.get_device_capability(x.device) >= least
 
 
 def is_finite(tensor: Tensor) -> bool:

@@ -42,7 +42,8 @@ def errors(device: str, cases: list[Case]) -> Iterator[tuple[str, float]]:
     for shape, bits, dtype in cases:
         error = checks.product_error(shape, bits, "triton", device, dtype)
         yield f"{shape}, {bits} bits, {dtype}", error / checks.TOLERANCES[dtype]
-    for name, share in checks.solver_mismatches("triton", device).items():
+    blocks = [(1, 128), (4, 32), (8, 16), (3, 12)] if device == "cuda" else [(2, 12)]
+    for name, share in checks.solver_mismatches("triton", device, blocks).items():
         yield name, share / checks.MISMATCHES
     # On a GPU the text is long enough for each split of the cache to take several turns.
     error = checks.decoder_error(device, torch.half, 8 if device == "cpu" else 2500, 3)

@@ -26,12 +26,13 @@ def library() -> ctypes.CDLL | None:
     loaded.quant_decode.argtypes = [c_void_p] * 4 + [c_int64, c_int64, c_int]
     loaded.quant_read.argtypes = [c_void_p, c_int64, c_int]
     loaded.quant_read.restype = None
-    loaded.quant_sweep.argtypes = [c_void_p, c_void_p, c_int]
     loaded.quant_draw.argtypes = [c_void_p] * 4 + [c_int64, c_int64, c_float, c_int]
     loaded.quant_score.argtypes = [c_void_p] * 5 + [c_int64, c_int64, c_int]
     loaded.quant_attention_float32.argtypes = [c_void_p] * 6 + [c_int64] * 5 + [c_float, c_int]
-    if loaded.quant_has_gram():
-        loaded.quant_gram.argtypes = [c_void_p] * 3 + [c_int64] * 3 + [c_int] * 2
+    for kernel in (loaded.quant_gemm, loaded.quant_sweep, loaded.quant_descend):
+        kernel.argtypes = [c_void_p, c_void_p, c_int]
+    if loaded.quant_has_bfloat16():
+        loaded.quant_gram.argtypes = [c_void_p] * 3 + [c_int64] * 3 + [c_int]
         sizes: list[Any] = [c_int64] * 5 + [c_float, c_int]
         loaded.quant_attention.argtypes = [c_void_p] * 5 + sizes
         loaded.quant_attention_backward.argtypes = [c_void_p] * 7 + sizes
@@ -76,3 +77,10 @@ def kernels() -> tuple[ctypes.CDLL, int]:
     if loaded is None:
         raise LookupError("The native extension was not built; reinstall with a C compiler.")
     return loaded, loaded.quant_kernels(instruction_set().encode())
+
+
+def run(kernel: str, arguments: ctypes.Structure) -> None:
+    """Run one of the kernels of csrc/solver.c, on as many threads as torch has."""
+    loaded, table = kernels()
+    if not getattr(loaded, kernel)(table, ctypes.byref(arguments), torch.get_num_threads()):
+        raise MemoryError(f"no memory for the scratch of {kernel}")

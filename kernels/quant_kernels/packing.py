@@ -22,13 +22,17 @@ def pack(codes: Tensor, bits: int) -> Tensor:
     count, width = codes.shape
     codes = F.pad(codes, (0, 0, 0, -count % 32)) if count % 32 else codes
     runs = codes.reshape(-1, 32, width)  # 32 codes fill `bits` words
-    words = torch.zeros(len(runs), bits, width, dtype=torch.int32, device=codes.device)
-    for position in range(32):
-        word, shift = divmod(position * bits, 32)
-        code = runs[:, position].int()
-        words[:, word] |= code << shift
-        if shift + bits > 32:
-            words[:, word + 1] |= code >> (32 - shift)
+    words = torch.empty(len(runs), bits, width, dtype=torch.int32, device=codes.device)
+    shifts = torch.arange(0, 32 * bits, bits, dtype=torch.int32, device=codes.device)[:, None] % 32
+    for word in range(bits):
+        first, end = (
+            -(-32 * word // bits),
+            -(-32 * (word + 1) // bits),
+        )  # the codes that start in it
+        fields = runs[:, first:end].int() << shifts[first:end]
+        words[:, word] = fields.sum(1, dtype=torch.int32)  # no two fields overlap
+        if spilled := first * bits - 32 * word:
+            words[:, word] |= runs[:, first - 1].int() >> (bits - spilled)
     return words.flatten(0, 1)[: word_count(count, bits)]
 
 

@@ -31,14 +31,10 @@ def least_pivots(matrix: Tensor, count: int, backend: str = "auto") -> tuple[Ten
 
 def _in_triton(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
     from quant_kernels.triton_launch import launch
-    from quant_kernels.triton_pivots import BLOCK, SCAN, pivot_kernel
+    from quant_kernels.triton_pivots import TILES, pivot_kernel
 
-    n = len(matrix)
-    panel = matrix.new_empty(count, n)
+    panel = matrix.new_empty(count, len(matrix))
     chosen = matrix.new_empty(count, dtype=torch.int64)
-    tensors = matrix, panel, chosen, matrix.diagonal().nan_to_num().repeat(2, 1)
-    scans = 1 << ((n - 1) // SCAN).bit_length()  # few distinct counts, so few compilations
-    sizes = {"SCANS": scans, "SCAN": SCAN, "PANEL": PANEL, "BLOCK": BLOCK, "num_warps": 8}
-    for k in range(count):
-        launch(pivot_kernel, (-(-n // BLOCK),), matrix.device, *tensors, n, k, **sizes)
+    tensors = matrix, panel, chosen, matrix.diagonal().nan_to_num().contiguous()
+    launch(pivot_kernel, (1,), matrix.device, *tensors, len(matrix), count, **TILES)
     return chosen, panel

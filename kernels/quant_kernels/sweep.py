@@ -1,14 +1,17 @@
 """GPTQ's column loop over one block of columns: the only step of the solver that is sequential.
 
-`feedback` is [columns, columns] and strictly upper triangular. `target` and `carry` are
-[columns, rows], the transpose of a weight matrix, so that a column is contiguous; `carry` is the
-feedback from earlier blocks. Column j is rounded at
+Matrices are [columns, rows], the transpose of a weight matrix, so that a column is contiguous.
+`carry` is the feedback from earlier blocks, and `feedback` is [columns, columns], of which only
+what lies above the diagonal is read. Column j is rounded at
 
-    u_j = target_j + carry_j + Σ_{k<j} error_k · feedback_kj,   error_k = target_k − rounded_k.
+    u_j = target_j + carry_j + Σ_{k<j} error_k · feedback_kj,   error_k = target_k − rounded_k,
+
+and its residual is u_j − rounded_j. Every tensor may have one batch dimension in front.
 """
 
 import ctypes
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,44 +20,47 @@ from quant_kernels import native
 from quant_kernels.backends import choose_backend
 
 BLOCK = 128  # the most columns in one call
-_TRIAL_ELEMENTS = 2**24  # swept at once, where trials are run as extra rows
-_INTERPRETED_TRIALS = 8  # Triton's interpreter would take hours over a whole search's
-_TENSORS = ("target", "carry", "scales", "zeros", "feedback", "errors", "codes", "pivots")
 
 
-class _Sweep(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in _TENSORS),
-        *((name, ctypes.c_int64) for name in ("columns", "rows", "top", "trials")),
-    )
+class Block(NamedTuple):
+    """Views of a block's columns. The first five have the same strides, and no gaps."""
+
+    target: Tensor
+    carry: Tensor
+    errors: Tensor  # these three are written
+    residuals: Tensor  # it may be `carry` itself
+    codes: Tensor  # uint8
+    feedback: Tensor
 
 
-def _checked(
-    target: Tensor, carry: Tensor, scales: Tensor, zeros: Tensor, feedback: Tensor
-) -> list[Tensor]:
-    columns, rows = target.shape
-    fits = carry.shape == target.shape and scales.shape == zeros.shape == (len(scales), rows)
-    if columns > BLOCK or feedback.shape != (columns, columns) or not fits:
-        raise ValueError(f"The shapes do not make one block of at most {BLOCK} columns.")
-    return [tensor.float().contiguous() for tensor in (target, carry, scales, zeros, feedback)]
+class Grids(NamedTuple):
+    scales: Tensor  # [groups, rows]
+    zeros: Tensor
+    groups: Tensor | None  # int64 [columns]: the group of each; None where trials choose the grids
 
 
-def _run(backend: str, tensors: list[Any], top: int, trials: int) -> None:
-    """Run the `cpu` or the `triton` kernel on the `_TENSORS`. With no trials, it sweeps."""
-    columns, rows = tensors[0].shape
-    if backend == "cpu":
-        library, kernels = native.kernels()
-        pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-        block = _Sweep(*pointers, columns, rows, top, trials)
-        library.quant_sweep(kernels, ctypes.byref(block), torch.get_num_threads())
-        return
-    from quant_kernels.triton_launch import launch
-    from quant_kernels.triton_sweep import BLOCK_ROWS, WARPS, sweep_kernel
+class Trials(NamedTuple):
+    """Candidate grids for a block of whole groups, one after another and of one length."""
 
-    programs = -(-rows // BLOCK_ROWS), max(trials, 1)
-    padded = max(32, 1 << (columns - 1).bit_length())
-    sizes = {"BLOCK_COLUMNS": padded, "BLOCK_ROWS": BLOCK_ROWS, "num_warps": WARPS}
-    launch(sweep_kernel, programs, tensors[0].device, *tensors, rows, columns, float(top), **sizes)
+    scales: Tensor  # [trials, groups, rows]
+    zeros: Tensor
+    pivots: Tensor  # [columns]: what a unit of squared residual costs
+
+
+def sweep_on_grids(block: Block, grids: Grids, top: int, backend: str = "auto") -> None:
+    """Round each column to a code from 0 to `top`, on its group's grid."""
+    _run(block, grids, None, top, backend)
+
+
+def sweep_with_trials(block: Block, trials: Trials, top: int, backend: str = "auto") -> Grids:
+    """Sweep each group on all candidates, and then each row on its one of least Σ pivot·residual².
+
+    Returns the grids that were chosen.
+    """
+    *batch, _, groups, rows = trials.scales.shape
+    scales, zeros = block.target.new_empty(2, *batch, groups, rows)
+    _run(block, chosen := Grids(scales, zeros, None), trials, top, backend)
+    return chosen
 
 
 def sweep_block(
@@ -67,45 +73,101 @@ def sweep_block(
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """uint8 codes in [0, top] and float32 errors, on `scales` and `zeros`: all [columns, rows]."""
-    tensors = _checked(target, carry, scales.expand_as(target), zeros.expand_as(target), feedback)
-    target, carry, scales, zeros, feedback = tensors
-    errors, codes = torch.empty_like(target), torch.empty_like(target, dtype=torch.uint8)
-    backend = choose_backend(backend, target.device).name
-    if backend != "reference":
-        _run(backend, [*tensors, errors, codes, None], top, trials=0)
-        return codes, errors
-    for j in range(len(target)):
-        wanted = target[j] + carry[j] + feedback[:j, j] @ errors[:j]
-        codes[j] = (wanted / scales[j] + zeros[j]).round().clamp(0, top)
-        errors[j] = target[j] - scales[j] * (codes[j] - zeros[j])
+    given = target, carry, scales.expand_as(target), zeros.expand_as(target)
+    target, carry, scales, zeros = (tensor.float().contiguous() for tensor in given)
+    errors, residuals = torch.empty_like(target), torch.empty_like(target)
+    codes = torch.empty_like(target, dtype=torch.uint8)
+    grids = Grids(scales, zeros, torch.arange(len(target), device=target.device))
+    block = Block(target, carry, errors, residuals, codes, feedback.float())
+    sweep_on_grids(block, grids, top, backend)
     return codes, errors
 
 
-def trial_costs(
-    target: Tensor,
-    carry: Tensor,
-    scales: Tensor,
-    zeros: Tensor,
-    feedback: Tensor,
-    pivots: Tensor,
-    top: int,
-    backend: str = "auto",
-) -> Tensor:
-    """Σ_j pivots_j · (u_j − rounded_j)² of a sweep on each of the grids [trials, rows]."""
-    tensors = _checked(target, carry, scales, zeros, feedback)
-    pivots = pivots.float().expand(len(target)).contiguous()
-    backend = choose_backend(backend, target.device).name
-    if backend == "triton" and target.is_cpu and len(scales) > _INTERPRETED_TRIALS:
-        backend = "reference"
-    if backend != "reference":
-        result = torch.empty_like(tensors[2])
-        _run(backend, [*tensors, result, None, pivots], top, len(scales))
-        return result
-    costs = []
-    count = max(1, _TRIAL_ELEMENTS // target.numel())
-    for some_scales, some_zeros in zip(scales.split(count), zeros.split(count), strict=True):
-        targets, carries = target.repeat(1, len(some_scales)), carry.repeat(1, len(some_scales))
-        grids = some_scales.flatten(), some_zeros.flatten()
-        _, errors = sweep_block(targets, carries, *grids, feedback, top, backend)
-        costs.append(pivots @ (errors + carries + feedback.T @ errors).square())
-    return torch.cat(costs).view_as(scales)
+def _run(block: Block, grids: Grids, trials: Trials | None, top: int, backend: str) -> None:
+    _check(block, grids)
+    if not block.target.numel():
+        return
+    backend = choose_backend(backend, block.target.device).name
+    if backend == "triton":
+        from quant_kernels.triton_sweep import sweep
+
+        sweep(block, grids, trials, top)
+        return
+    for each in _unbatched(block, grids, trials):
+        (_in_c if backend == "cpu" else _in_torch)(*each, top)
+
+
+def _check(block: Block, grids: Grids) -> None:
+    """The kernels take addresses, so they cannot check for themselves."""
+    *batch, columns, rows = block.target.shape
+    fits = block.feedback.shape == (*batch, columns, columns) and grids.scales.shape[-1] == rows
+    if columns > BLOCK or not fits or any(x.shape != block.target.shape for x in block[:5]):
+        raise ValueError(f"The shapes do not make one block of at most {BLOCK} columns.")
+
+
+def _unbatched(
+    block: Block, grids: Grids, trials: Trials | None
+) -> Iterator[tuple[Block, Grids, Trials | None]]:
+    if block.target.dim() == 2:
+        yield block, grids, trials
+        return
+    for index in range(len(block.target)):
+        groups = None if grids.groups is None else grids.groups[index]
+        yield (
+            Block(*(x[index] for x in block)),
+            Grids(grids.scales[index], grids.zeros[index], groups),
+            Trials(*(x[index] for x in trials)) if trials else None,
+        )
+
+
+def _in_torch(block: Block, grids: Grids, trials: Trials | None, top: int) -> None:
+    """The plain statement of what the kernels do."""
+    target, carry, errors, residuals, codes, feedback = block
+
+    def rounded(j: int, wanted: Tensor, scale: Tensor, zero: Tensor) -> tuple[Tensor, ...]:
+        code = (wanted / scale + zero).round().clamp(0, top)
+        value = scale * (code - zero)
+        return code, target[j] - value, wanted - value
+
+    def choose_grid(group: int, columns: range, trials: Trials) -> None:
+        scales, zeros = trials.scales[:, group], trials.zeros[:, group]
+        before, costs = slice(columns.start), torch.zeros_like(scales)
+        tried = scales.new_empty(*scales.shape, len(columns))  # each trial's errors
+        for k, j in enumerate(columns):
+            wanted = target[j] + carry[j] + feedback[before, j] @ errors[before]
+            wanted = wanted + tried[..., :k] @ feedback[columns.start : j, j]
+            _, tried[..., k], residual = rounded(j, wanted, scales, zeros)
+            costs += trials.pivots[j] * residual.square()
+        best = costs.argmin(0, keepdim=True)
+        grids.scales[group], grids.zeros[group] = scales.gather(0, best), zeros.gather(0, best)
+
+    if grids.groups is None:
+        length = len(target) // len(grids.scales)
+        groups = [j // length for j in range(len(target))]
+    else:
+        groups = grids.groups.tolist()
+    for j, group in enumerate(groups):
+        if trials and j % length == 0:
+            choose_grid(group, range(j, j + length), trials)
+        wanted = target[j] + carry[j] + feedback[:j, j] @ errors[:j]
+        results = rounded(j, wanted, grids.scales[group], grids.zeros[group])
+        codes[j], errors[j], residuals[j] = results
+
+
+class _Sweep(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in (*Block._fields, *Grids._fields)),
+        *((name, ctypes.c_void_p) for name in ("trial_scales", "trial_zeros", "pivots")),
+        *((name, ctypes.c_int64) for name in ("columns", "rows", "feedback_stride", "top")),
+        *((name, ctypes.c_int64) for name in ("trials", "length")),
+    )
+
+
+def _in_c(block: Block, grids: Grids, trials: Trials | None, top: int) -> None:
+    columns, rows = block.target.shape
+    feedback = block.feedback if block.feedback.stride(1) == 1 else block.feedback.contiguous()
+    rest = [x if x is None else x.contiguous() for x in (*grids, *(trials or [None] * 3))]
+    pointers = [x if x is None else x.data_ptr() for x in (*block[:5], feedback, *rest)]
+    count, length = (len(trials.scales), columns // len(grids.scales)) if trials else (0, columns)
+    sizes = columns, rows, feedback.stride(0), top, count, length
+    native.run("quant_sweep", _Sweep(*pointers, *sizes))

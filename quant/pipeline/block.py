@@ -1,25 +1,26 @@
 """Quantizing one block: for each stage, gather statistics, solve, and put the result in place."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain, groupby
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from quant import solver, team
+from quant import solver
 from quant.console import Fallbacks
-from quant.errors import Refusal, some
+from quant.errors import some
 from quant.pipeline import needs
 from quant.pipeline.gathering import Gatherer
 from quant.pipeline.guides import read_guide
-from quant.pipeline.memory import solving_sparingly
 from quant.pipeline.passes import Passes
 from quant.pipeline.plan import Plan
 from quant.pipeline.pooling import pooled
 from quant.pipeline.probes import Stage
 from quant.pipeline.replay import Stream
+from quant.pipeline.solving import Task, solve_stage, solve_stages
 from quant.pipeline.tune import tune_block
 
 
@@ -44,15 +45,14 @@ def quantize_block(
     stages = [s for s in layout.stages if any(f"{prefix}.{name}" in plan.schemes for name in s)]
     solutions: dict[str, solver.Solution] = {}
 
-    def solve(stage: Stage, statistics: solver.Statistics | None) -> None:
+    def task(stage: Stage, statistics: solver.Statistics | None) -> Task:
         names = [name for name in stage if f"{prefix}.{name}" in plan.schemes]
         weights = {f"{prefix}.{name}": _layer(block, name).weight for name in names}
         if streams and not statistics:
             fallbacks.add("rtn", f"No token reached {some(weights)}: rounded to nearest.")
         fold = plan.fold(index, stage)
-        ties = fold.channels if fold else None
         fishers = [guide.fisher(name) for name in names]
-        solutions.update(solve_stage(plan, weights, statistics, fallbacks, ties, fishers))
+        return Task(weights, statistics, fold.channels if fold else None, fishers)
 
     def replace_weights(*solved: Stage) -> None:
         for name in chain(*solved):
@@ -61,7 +61,7 @@ def quantize_block(
 
     if streams is None:
         for stage in stages:
-            solve(stage, None)
+            solutions.update(solve_stage(plan, task(stage, None), fallbacks))
         return solutions
 
     with ExitStack() as paused:
@@ -73,10 +73,12 @@ def quantize_block(
         own = Passes(block, index, layout, streams.quantized, streams.keep)
         paused.callback(own.restart)
         gatherer = Gatherer(own, original if method.target else None, guide, streams.first_weight)
-        for stage, found in _statistics(plan, index, stages, gatherer, streams.room, fallbacks):
-            solve(stage, found.pop(stage, None))
+        for batch, found in _statistics(plan, index, stages, gatherer, streams.room, fallbacks):
+            tasks = [task(stage, found.pop(stage, None)) for stage in batch]
+            solutions.update(solve_stages(plan, tasks, fallbacks))
+            del tasks  # and their Hessians
             if method.true_sequential:
-                replace_weights(stage)
+                replace_weights(*batch)
         if not method.true_sequential:
             replace_weights(*stages)
 
@@ -89,7 +91,8 @@ def quantize_block(
             solutions.update(tuned)
             replace_weights(*stages)
         own.finish()
-    return solutions
+    names = (f"{prefix}.{name}" for name in chain(*stages))
+    return {name: solutions[name] for name in names if name in solutions}
 
 
 def _layer(block: nn.Module, name: str) -> Any:
@@ -103,8 +106,8 @@ def _statistics(
     gatherer: Gatherer,
     room: float,
     fallbacks: Fallbacks,
-) -> Iterator[tuple[Stage, dict[Stage, solver.Statistics]]]:
-    """Each stage in turn, with a dict that holds its statistics if a token reached it.
+) -> Iterator[tuple[list[Stage], dict[Stage, solver.Statistics]]]:
+    """Each stage, or batch of experts' stages, with the statistics of those that a token reached.
 
     A stage is summed only when it is asked for, and so after earlier ones have their new weights.
     """
@@ -117,53 +120,36 @@ def _statistics(
             fallbacks.add("memory", f"Matrices with {shape[1]:,} inputs are solved on the host.")
 
     for mixture, run in groupby(stages, plan.blocks[index].mixtures.get):
-        routing = gatherer.routing(mixture) if mixture else None
-        one_by_one = routing or plan.method.true_sequential
-        members = list(run)
-        turns = [[stage] for stage in members] if one_by_one else [members]
+        routing, members = gatherer.routing(mixture) if mixture else None, list(run)
+        if routing:
+            turns = _expert_batches(plan, index, members, room)
+        else:
+            turns = [[stage] for stage in members] if plan.method.true_sequential else [members]
         for together in turns:
+            places = {stage: where[stage].summing for stage in together}
             if routing:
-                found = routing.stage(together[0], where[together[0]].summing)
+                found = {k: v for each in places.items() for k, v in routing.stage(*each).items()}
             else:
-                found = gatherer.stages({stage: where[stage].summing for stage in together})
-            found = pooled(found, device, where[together[0]].summing)
-            for stage in together:
-                if stage in found:
+                found = gatherer.stages(places)
+            found = pooled(found, device, places[together[0]])
+            for batch in [together] if routing else [[stage] for stage in together]:
+                for stage in filter(found.__contains__, batch):
                     found[stage].move(where[stage].solving)
-                yield stage, found
+                yield batch, found
 
 
-def solve_stage(
-    plan: Plan,
-    weights: dict[str, Tensor],
-    statistics: solver.Statistics | None,
-    fallbacks: Fallbacks,
-    ties: Tensor | None = None,
-    fishers: Sequence[Tensor | None] = (),
-) -> dict[str, solver.Solution]:
-    """`solver.solve` on the named matrices, with every retry and fallback put on record."""
-    method, runtime, names = plan.method, plan.source.runtime, some(weights)
-    matrices = [(weight, plan.schemes[name]) for name, weight in weights.items()]
-    solutions = None
-    if statistics:
-        if not statistics.hessian().diagonal().isfinite().all():
-            raise Refusal(
-                f"The inputs of {names} hold a NaN or an infinity, which no damping can mend. "
-                "If the model runs in float16, use dtype=float32."
-            )
-        if method.rounding and (dead := int((statistics.hessian().diagonal() == 0).sum())):
-            fallbacks.add("dead", f"{dead} inputs of {names} were always 0: rounded to nearest.")
-        backend = runtime.backend.name if statistics.device == runtime.device else "auto"
-        try:
-            with solving_sparingly(len(statistics.hessian())):
-                solutions = solver.solve(
-                    matrices, statistics, method, ties, fishers, backend, team.Workers()
-                )
-        except solver.SingularHessian as error:
-            fallbacks.add("rtn", f"The Hessian of {names} is {error}: rounded to nearest.")
-    solutions = solutions or [solver.nearest(*matrix, method.grid) for matrix in matrices]
-    if solutions[0].attempts > 1:
-        fallbacks.add("damping", f"The Hessian of {names} needed damping {solutions[0].damping:g}.")
-    if not all(solution.quantized.scales.isfinite().all() for solution in solutions):
-        raise Refusal(f"The weights of {names} are too large for float16 scales. Skip them.")
-    return {k: each.to(runtime.device) for k, each in zip(weights, solutions, strict=True)}
+def _expert_batches(plan: Plan, index: int, stages: list[Stage], room: float) -> list[list[Stage]]:
+    """A MoE's stages, in batches of the same matrices of several experts. Each expert's first stage
+    comes before its second."""
+    source, prefix = plan.source, plan.source.block_names[index]
+    shapes, alike, seen = source.matrices(index), defaultdict(list), Counter[str]()
+    for stage in stages:
+        expert = stage[0].rpartition(".")[0]
+        kind = [(name.removeprefix(expert), plan.schemes.get(f"{prefix}.{name}")) for name in stage]
+        alike[seen[expert], plan.fold(index, stage) is None, *kind].append(stage)
+        seen[expert] += 1
+    batches = []
+    for _, own in sorted(alike.items(), key=lambda item: item[0][0]):
+        size = needs.experts_at_once(source, shapes[own[0][0]], plan.method, room)
+        batches += [own[start : start + size] for start in range(0, len(own), size)]
+    return batches

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from quant.pipeline.replay import LOGITS_AT_ONCE
 from quant.solver import Method, Storage
-from quant.solver.strips import WIDTH, elements_at_once
+from quant.solver.batch import batch_size
+from quant.solver.strips import GPU_WIDTH, WIDTH, elements_at_once
+from quant.source.experts import mixtures
 from quant.source.model import Source
 from quant.source.outline import Outline
 from quant_kernels.columns import laid_out_bytes
@@ -82,13 +84,28 @@ def sums(shape: tuple[int, int], method: Method) -> int:
 def solving(shape: tuple[int, int], method: Method, device: torch.device) -> int:
     """The most that the solver holds for a matrix (outputs, inputs), its statistics included."""
     m, n = shape
-    scratch = 4 * (9 * min(m * n, elements_at_once(device.type)) + 4 * min(n, WIDTH) * n)
-    has_shift = bool(method.target) and m >= n  # a wide matrix's shift takes the place of its sums
-    in_place = method.factors_in_place and not method.scaling and not method.order_copies_hessian
-    squares = 0 if in_place or method.rounding is None else 1 + has_shift
-    targets = has_shift + (3 if method.guidance else 0)
+    strip = min(n, GPU_WIDTH if device.type == "cuda" else WIDTH)
+    scratch = 4 * (7 * min(m * n, elements_at_once(device.type)) + 4 * strip * n)
+    squares = 0.0  # besides H: its factor, or else the order's copy or the descent's in bfloat16
+    if method.rounding:
+        squares = (not method.factors_in_place) + 0.5 * bool(method.refinement)
+        squares = max(squares, method.order_copies_hessian)
+    # A wide matrix's shift takes the place of its sums. A tall one shares its stage with another.
+    targets = 2 * (bool(method.target) and m >= n) + (3 if method.guidance else 0)
     codes = 2 * m * n
-    return sums(shape, method) + 4 * (squares * n * n + targets * m * n) + codes + scratch
+    return sums(shape, method) + int(4 * (squares * n * n + targets * m * n)) + codes + scratch
+
+
+def experts_at_once(model: Outline, shape: tuple[int, int], method: Method, room: float) -> int:
+    """How many experts with matrices of (outputs, inputs) are solved as a batch, within `room`."""
+    if model.runtime.device.type != "cuda" or model.runtime.solves_on_host:
+        return 1
+    return max(1, min(batch_size(shape, method), int(room / 2 // _in_batch(shape, method))))
+
+
+def _in_batch(shape: tuple[int, int], method: Method) -> int:
+    """One expert of a batch, whose statistics are held twice."""
+    return sums(shape, method) + solving(shape, method, torch.device("cuda"))
 
 
 @dataclass(frozen=True)
@@ -147,6 +164,8 @@ def quantizing(
     if with_tables:  # packing takes two bytes a weight
         packing = 2 * model.vocabulary * model.width
         steps.append((shell(model, "back") + packing, *table(model, method)))
+    expert_shapes = {v for k, v in model.block_shapes.items() if ".experts." in k}
+    expert_count = max((each.num_experts for each in mixtures(model.skeleton).values()), default=1)
 
     for held, shape, parts in steps:
         where = placement(model, shape, parts, room - held - batch)
@@ -154,6 +173,9 @@ def quantizing(
         solved = solving(shape, parts, where.solving)
         if not windows.numel():
             summed, solved = 0, solved - summed
+        if shape in expert_shapes:
+            count = min(expert_count, experts_at_once(model, shape, parts, room - held - batch))
+            solved = count * _in_batch(shape, parts) if count > 1 else solved
         # Sums are made while a batch passes, and solved when none does.
         while_summing = Counter({kind: held + others + batch})
         while_summing[where.summing.type] += summed

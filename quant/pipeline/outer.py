@@ -3,11 +3,11 @@
 from quant import solver
 from quant.console import Fallbacks
 from quant.pipeline import needs
-from quant.pipeline.block import solve_stage
 from quant.pipeline.memory import Budget
 from quant.pipeline.plan import Plan
 from quant.pipeline.pooling import pooled
 from quant.pipeline.replay import Shell, Stream
+from quant.pipeline.solving import Task, solve_stage
 
 
 def quantize_outer(
@@ -31,6 +31,7 @@ def quantize_outer(
             found[name] = solver.Statistics(weight.shape[1], where.solving)
             for hidden in stream.hidden:
                 found[name].add(shell.head_inputs(hidden))
-        solutions |= solve_stage(plan, {name: weight}, pooled(found, device).get(name), fallbacks)
-        del shell, weight
+        task = Task({name: weight}, pooled(found, device).get(name))
+        solutions |= solve_stage(plan, task, fallbacks)
+        del shell, weight, task
     return solutions

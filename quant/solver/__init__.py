@@ -9,6 +9,7 @@ them in turn, and each of the other parts that a method may add has a file of it
 
 from quant.solver.allocation import allocate
 from quant.solver.augmentation import OwnText
+from quant.solver.batch import solve_batch
 from quant.solver.curvature import Curvature, NotFinite, SingularHessian, factor
 from quant.solver.gain import Gain, Unbiased
 from quant.solver.grid import Grid, MinMaxGrid, Quantized, Scheme, round_to_nearest
@@ -16,8 +17,9 @@ from quant.solver.guidance import EndLoss
 from quant.solver.method import Method
 from quant.solver.nearest import nearest
 from quant.solver.order import ActOrder, MinPivot, Order
+from quant.solver.problem import Problem
 from quant.solver.refinement import Descent, Refinement
-from quant.solver.rounding import Problem, Rounding, Sweep, TrialSweep
+from quant.solver.rounding import Rounding, Sweep, TrialSweep
 from quant.solver.scaling import BalancedScaling, Scaling
 from quant.solver.search import SearchGrid
 from quant.solver.shrinkage import SamplingNoise, Shrinkage
@@ -70,5 +72,6 @@ __all__ = [
     "nearest",
     "round_to_nearest",
     "solve",
+    "solve_batch",
     "storable",
 ]

@@ -1,19 +1,24 @@
-"""Damping the Hessian and factoring it as H = (I + A) D (I + A)ᵀ, with no second copy of it."""
+"""Damping the Hessian and factoring it as H = (I + A) D (I + A)ᵀ, with no second copy of it.
 
+A Hessian [experts, n, n] gives every tensor here that dimension in front; see batch.py.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
+from quant.solver import cholesky
+from quant.solver.cholesky import LEAST_PIVOT, diagonal_of
 from quant.solver.order import Order, by_whole_groups
-from quant.solver.strips import mirror_upper, permute, strips
-from quant_kernels.dense import is_finite, linear
+from quant.solver.strips import permute, runs, strips, take_rows
+from quant_kernels.dense import is_finite
 
 ATTEMPTS = 8
 GROWTH = 10.0  # of the damping, from one attempt to the next
 LEAST_RETRY = 1e-6  # the second attempt's damping, if the first had less than a tenth of this
-LEAST_PIVOT = 1e-6  # as a share of its diagonal entry: a smaller one is float32 rounding noise
+WINDOW = 2048  # the inputs that `estimate_importance` factors together
 
 
 class SingularHessian(ArithmeticError):
@@ -22,6 +27,23 @@ class SingularHessian(ArithmeticError):
 
 class NotFinite(ArithmeticError):
     """The Hessian holds a NaN or an infinity, which no damping can mend."""
+
+
+@dataclass(frozen=True)
+class Coupling:
+    """The damped H in half the memory, and in the matrix's own order, for coordinate descent."""
+
+    diagonal: Tensor  # H_jj [n]
+    ratios: Tensor  # H_kj / H_jj, in bfloat16 [n, n]
+
+    @classmethod
+    def of(cls, undamped: Tensor, added: Tensor) -> "Coupling":
+        diagonal = diagonal_of(undamped) + added
+        ratios = torch.empty(undamped.shape, dtype=torch.bfloat16, device=undamped.device)
+        for span in strips(undamped):
+            ratios[..., span, :] = undamped[..., span, :] / diagonal[..., None, :]
+        diagonal_of(ratios).fill_(1)
+        return cls(diagonal, ratios)
 
 
 @dataclass(frozen=True)
@@ -35,10 +57,11 @@ class Curvature:
     pivots: Tensor  # D [n]: what a unit of squared rounding error costs in each column
     damping: float  # the share of the mean diagonal that was added
     attempts: int
+    coupling: Coupling | None = None
 
     def importance(self) -> Tensor:
         """D [n], in the matrix's own order."""
-        return self.pivots[self.order.argsort()]
+        return self.pivots.gather(-1, self.order.argsort())
 
     def hessian(self, columns: Tensor | slice = slice(None)) -> Tensor:
         """A copy of some rows [k, n] of the damped H, in the matrix's own order."""
@@ -47,25 +70,42 @@ class Curvature:
         rows = self.undamped.index_select(0, columns)
         return rows.scatter_add_(1, columns[:, None], self.added[columns, None])
 
+    def as_columns(self, rows: Tensor) -> Tensor:
+        """A copy of `rows` [m, n] as [n, m], in the order of rounding, as the sweep holds them."""
+        return take_rows(rows.mT.contiguous(), self.order)
+
+    def as_rows(self, columns: Tensor) -> Tensor:
+        """The inverse of `as_columns`."""
+        return take_rows(columns, self.order.argsort()).mT.contiguous()
+
+    def residuals(self, rows: Tensor) -> Tensor:
+        """R = E (I + A) as columns [n, m], for E [m, n]. For E = T − Q, column j is u_j − Q_j."""
+        return cholesky.multiply(self.feedback.mT, self.as_columns(rows), transposed=True)
+
+    def gradient(self, residuals: Tensor) -> Tensor:
+        """E H [m, n] = R D (I + A)ᵀ, from the `residuals` of E, which are used up."""
+        weighted = residuals.mul_(self.pivots[..., None])
+        return self.as_rows(cholesky.multiply(self.feedback.mT, weighted, transposed=False))
+
     def times(self, rows: Tensor) -> Tensor:
         """`rows` [m, n] times H."""
-        assert self.undamped is not None
-        return linear(rows, self.undamped).addcmul_(rows, self.added)
+        return self.gradient(self.residuals(rows))
 
     def divide(self, rows: Tensor) -> Tensor:
         """`rows` [m, n] times H⁻¹."""
-        divided = partial(torch.linalg.solve_triangular, left=False, unitriangular=True)
-        rows = divided(self.feedback.T, rows[:, self.order], upper=False) / self.pivots
-        return divided(self.feedback, rows, upper=True)[:, self.order.argsort()]
+        return self.as_rows(cholesky.divide(self.feedback.mT, self.pivots, self.as_columns(rows)))
+
+    def losses(self, rows: Tensor) -> Tensor:
+        """e H eᵀ = Σ_j D_j R_j² [m], for each row e of `rows` [m, n]."""
+        return self.residuals(rows).square_().mul_(self.pivots[..., None]).sum(-2)
+
+    def undamped_losses(self, rows: Tensor) -> Tensor:
+        """‖e Y‖² [m]: the same, less the damping's part."""
+        return self.losses(rows) - (rows.square() * self.added[..., None, :]).sum(-1)
 
     def energy(self, rows: Tensor) -> float:
-        """‖E Y‖² for E [m, n]: Σ_j D_j ‖(E + E A)_j‖², less the damping's part."""
-        total = -(rows.square().sum(0) @ self.added)
-        rows = rows[:, self.order]
-        for span in strips(len(self.order)):
-            fed = rows[:, span] + linear(rows[:, : span.stop], self.feedback[: span.stop, span].T)
-            total += fed.square_().sum(0) @ self.pivots[span]
-        return max(float(total), 0.0)
+        """‖E Y‖² for E [m, n]."""
+        return max(float(self.undamped_losses(rows).sum()), 0.0)
 
 
 def factor(
@@ -73,9 +113,10 @@ def factor(
     damp: float,
     order: Order | None,
     groups: Tensor | None = None,
-    shrinkage: float = 0.0,
+    shrinkage: float | Tensor = 0.0,
     overwrite: bool = False,
     backend: str = "auto",
+    with_coupling: bool = False,
 ) -> Curvature:
     """Factor an undamped H [n, n], with the least damping of `damp`, 10·`damp`, ... that works.
 
@@ -83,65 +124,87 @@ def factor(
     With `groups` [n], the order keeps the inputs of each group together. `shrinkage` is a further
     share of the mean diagonal, which retries leave as it is. `overwrite` uses up `hessian`.
     """
+    diagonal = diagonal_of(hessian).clone()
+    for attempt, damping, added in _dampings(hessian, damp, shrinkage):
+        columns = _columns(hessian, added, order, groups, backend)
+        coupling = Coupling.of(hessian, added) if with_coupling else None
+        work = hessian if overwrite else hessian.clone(memory_format=torch.contiguous_format)
+        diagonal_of(work).add_(added)
+        permute(work, columns)
+        if (pivots := cholesky.eliminate(work)) is not None:
+            undamped, feedback = None if overwrite else hessian, work.tril_(-1).mT
+            return Curvature(undamped, added, columns, feedback, pivots, damping, attempt, coupling)
+        if overwrite:
+            cholesky.restore(work, diagonal.gather(-1, columns))
+            permute(work, columns.argsort())
+        del work, coupling
+    raise AssertionError("`_dampings` ends by raising")
+
+
+def divide_in_place(rows: Tensor, hessian: Tensor, damp: float, shrinkage: float | Tensor) -> None:
+    """Multiply `rows` [m, n] by the damped H⁻¹. The factor borrows the memory of `hessian`."""
+    diagonal = diagonal_of(hessian).clone()
+    for *_, added in _dampings(hessian, damp, shrinkage):
+        diagonal_of(hessian).add_(added)
+        try:
+            if (pivots := cholesky.eliminate(hessian)) is not None:
+                cholesky.divide(hessian, pivots, rows.mT)
+                return
+        finally:
+            cholesky.restore(hessian, diagonal)
+
+
+def estimate_importance(hessian: Tensor, damp: float, shrinkage: float | Tensor) -> Tensor:
+    """D [n] under act-order, in the matrix's own order; exact up to `WINDOW` inputs.
+
+    D_j is the variance of input j that the less active inputs do not explain. The most active of
+    those explain most, so it is taken given at least the next `WINDOW` / 2, at a cost linear in n.
+    """
+    inputs, diagonal = hessian.shape[-1], diagonal_of(hessian)
+    order = diagonal.argsort(descending=True, stable=True)
+    importance = torch.empty_like(diagonal)
+    for *_, added in _dampings(hessian, damp, shrinkage):
+        for span in runs(0, max(inputs - WINDOW // 2, 1), WINDOW // 2):
+            own = order[..., span.start : span.start + WINDOW]
+            window = take_rows(hessian, own)
+            window = window.gather(-1, own[..., None, :].expand(*own.shape, own.shape[-1]))
+            diagonal_of(window).add_(added.gather(-1, own))
+            if (pivots := cholesky.eliminate(window)) is None:
+                break
+            importance.scatter_(-1, own, pivots)  # the next window replaces the second half
+        else:
+            break
+    return importance
+
+
+def _dampings(
+    hessian: Tensor, damp: float, shrinkage: float | Tensor
+) -> Iterator[tuple[int, float, Tensor]]:
+    """Each attempt's number, its damping, and what it adds to the diagonal [n]. Raises when none is
+    left. A batch has one attempt, so that no matrix is damped for another's sake."""
     if not is_finite(hessian):
         raise NotFinite
-    diagonal = hessian.diagonal().clone()
-    mean = float(diagonal.double().mean()) or 1.0
-    damping = damp
-    for attempt in range(1, ATTEMPTS + 1):
-        added = ((diagonal == 0) * LEAST_PIVOT + damping + shrinkage).to(diagonal) * mean
-        columns = _columns(hessian, added, order, groups, backend)
-        work = hessian if overwrite else hessian.clone()
-        work.diagonal().copy_(diagonal + added)
-        permute(work, columns)
-        if (pivots := _eliminate(work)) is not None:
-            undamped = None if overwrite else hessian
-            return Curvature(undamped, added, columns, work.T, pivots, damping, attempt)
-        permute(work, columns.argsort())
-        work.diagonal().copy_(diagonal)
-        del work
+    diagonal = diagonal_of(hessian)
+    mean = diagonal.double().mean(-1, keepdim=True).to(diagonal.dtype)
+    mean, is_dead = mean + (mean == 0), diagonal == 0
+    attempts, damping = ATTEMPTS if hessian.dim() == 2 else 1, damp
+    for attempt in range(1, attempts + 1):
+        yield attempt, damping, (is_dead * LEAST_PIVOT + damping + shrinkage) * mean
         tried, damping = damping, max(damping * GROWTH, LEAST_RETRY)
-    raise SingularHessian(f"singular after {ATTEMPTS} attempts, with damping up to {tried:g}")
+    raise SingularHessian(f"singular after {attempts} attempts, with damping up to {tried:g}")
 
 
 def _columns(
     hessian: Tensor, added: Tensor, order: Order | None, groups: Tensor | None, backend: str
 ) -> Tensor:
     """The order of rounding [n]. `order` sees H with `added` on its diagonal, and not a copy."""
-    diagonal = hessian.diagonal().clone()
-    hessian.diagonal().add_(added)
+    inputs, diagonal = hessian.shape[-1], diagonal_of(hessian).clone()
+    if order is None:
+        return torch.arange(inputs, device=hessian.device).expand(diagonal.shape).contiguous()
+    diagonal_of(hessian).add_(added)
     try:
-        columns = order.permutation(hessian, backend) if order else torch.arange(len(added))
+        each = [order.permutation(one, backend) for one in hessian.view(-1, inputs, inputs)]
     finally:
-        hessian.diagonal().copy_(diagonal)
-    columns = columns.to(hessian.device)
+        diagonal_of(hessian).copy_(diagonal)
+    columns = torch.stack(each).to(hessian.device).view(diagonal.shape)
     return columns if groups is None else by_whole_groups(columns, groups)
-
-
-def _eliminate(matrix: Tensor) -> Tensor | None:
-    """Turn H into Aᵀ and return D. If H is singular, leave it as it was and return None.
-
-    This is Cholesky's method from the last column to the first, a strip at a time. It writes only
-    on and below the diagonal, so what lies above can restore H.
-    """
-    spans = strips(len(matrix))
-    corners = [matrix[span, span].clone() for span in spans]
-    least = LEAST_PIVOT * matrix.diagonal()
-    pivots = torch.empty_like(least)
-    for span in reversed(spans):
-        flipped, failed = torch.linalg.cholesky_ex(matrix[span, span].flip(0, 1))
-        upper = flipped.flip(0, 1)  # (I + A)·√D within the strip
-        roots = upper.diagonal()
-        pivots[span] = roots.square()
-        if failed or not (pivots[span] > least[span]).all():
-            mirror_upper(matrix)
-            for each, corner in zip(spans, corners, strict=True):
-                matrix[each, each] = corner
-            return None
-        panel = torch.linalg.solve_triangular(upper, matrix[span, : span.start], upper=True)
-        panel = panel.T.contiguous()
-        for rows in strips(span.start):
-            matrix[rows, : rows.stop] -= linear(panel[rows], panel[: rows.stop])
-        matrix[span, : span.stop] = (torch.cat([panel, upper]) / roots).T
-    matrix.tril_(-1)
-    return pivots

@@ -1,10 +1,11 @@
-"""Giving a rounded row its full strength back."""
+"""Rescaling each row, to undo the shrinkage that rounding causes."""
 
 from dataclasses import dataclass
 from typing import Protocol
 
 from quant.solver.grid import Quantized
-from quant.solver.rounding import Problem
+from quant.solver.problem import Problem
+from quant_kernels.precision import float32_products
 
 LIMIT = 1.25  # on a row's factor and its inverse
 
@@ -28,10 +29,12 @@ class Unbiased:
         if not isinstance(self.power, int | float) or not 0 <= self.power <= 4:
             raise ValueError("power must be a number from 0 to 4")
 
+    @float32_products(tf32=True)
     def restore(self, result: Quantized, problem: Problem) -> Quantized:
         if problem.scheme.storage.shares_rows:
             return result
-        pull = problem.curvature.times(problem.target)
-        ratios = (pull * problem.target).sum(1) / (pull * result.dequantize()).sum(1)
+        lost = problem.take_gradient(result).mul_(problem.target).sum(-1)  # (t − q) H tᵀ
+        whole = problem.curvature.losses(problem.target)
+        ratios = whole / (whole - lost)
         factors = ratios.nan_to_num(1.0).clamp(1 / LIMIT, LIMIT) ** self.power
-        return result.rescaled(factors[:, None], problem.scheme)
+        return result.rescaled(factors[..., None], problem.scheme)

@@ -62,24 +62,32 @@ class Quantized:
         units = None if self.units is None else self.units[rows]
         return Quantized(self.codes[rows], self.scales[rows], self.zeros[rows], self.groups, units)
 
+    def rows(self, span: slice) -> "Quantized":
+        """Some rows; of each expert, if this is a stack."""
+        units = None if self.units is None else self.units[..., span, :, :]
+        parts = (each[..., span, :] for each in (self.codes, self.scales, self.zeros))
+        return Quantized(*parts, self.groups, units)  # type: ignore[call-arg, arg-type]
+
     @classmethod
     def join(cls, parts: "list[Quantized]") -> "Quantized":
         """The rows of each part in turn."""
+        if len(parts) == 1:
+            return parts[0]
         fields = zip(*((part.codes, part.scales, part.zeros) for part in parts), strict=True)
-        codes, scales, zeros = map(torch.cat, fields)
+        codes, scales, zeros = (torch.cat(each, dim=-2) for each in fields)
         units = [part.units for part in parts if part.units is not None]
-        return cls(codes, scales, zeros, parts[0].groups, torch.cat(units) if units else None)
+        return cls(codes, scales, zeros, parts[0].groups, torch.cat(units, -3) if units else None)
 
     def to(self, device: torch.device) -> "Quantized":
         return Quantized(*(each.to(device) for each in vars(self).values() if each is not None))
 
     def steps(self) -> Tensor:
         """code − zero, in float32 [m, n]."""
-        return self.codes - self.zeros.index_select(1, self.groups)
+        return self.codes - self.zeros.index_select(-1, self.groups)
 
     def dequantize(self) -> Tensor:
         """Q, in float32 [m, n]."""
-        return self.steps() * self.scales.index_select(1, self.groups)
+        return self.steps() * self.scales.index_select(-1, self.groups)
 
     def rescaled(self, factors: Tensor, scheme: Scheme) -> "Quantized":
         """The same codes, with each grid times its factor [m, groups or 1].
@@ -181,7 +189,8 @@ def fit_grid(
     grid: Grid, weights: Tensor, importance: Tensor, scheme: Scheme, units: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Scales and zeros [m, groups] for `weights` [m, n] and `importance` [n]."""
-    proposed = grid.fit(scheme.grouped(weights.clone()), scheme.grouped(importance), scheme)
+    importance = scheme.grouped(importance if weights.dim() == 2 else importance[:, None])
+    proposed = grid.fit(scheme.grouped(weights.clone()), importance, scheme)
     return fit_for_file(*proposed, scheme, units)
 
 

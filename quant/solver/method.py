@@ -16,6 +16,11 @@ from quant.solver.tuning import BlockTuning, Distillation
 from quant.solver.weighting import Weighting
 
 
+def is_built_in(part: object) -> bool:
+    """Whether a part is absent, or of one of this package's own classes and no subclass."""
+    return part is None or type(part).__module__.startswith("quant.solver.")
+
+
 @dataclass(frozen=True)
 class Method:
     """The solver's parts and knobs. A part that is None is switched off."""
@@ -44,8 +49,13 @@ class Method:
 
     @property
     def factors_in_place(self) -> bool:
-        """Whether nothing needs H once it is factored."""
-        return not (self.target or self.refinement or self.gain)
+        """Whether nothing needs H once it is factored. Our parts do not; others may."""
+        return all(map(is_built_in, (self.target, self.rounding, self.refinement, self.gain)))
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether all the parts that solve a matrix are ours."""
+        return self.factors_in_place and all(map(is_built_in, (self.grid, self.shrinkage)))
 
     @property
     def follows_residual(self) -> bool:

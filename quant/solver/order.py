@@ -6,9 +6,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from quant.solver.strips import strips
-from quant_kernels.dense import linear
+from quant.solver.strips import runs
+from quant_kernels.gemm import add_product
 from quant_kernels.pivots import PANEL, least_pivots
+
+_COPIED = {"cpu": 2**22, "cuda": 2**26}  # elements of H that `MinPivot` moves at a time
 
 
 class Order(Protocol):
@@ -31,33 +33,38 @@ class MinPivot:
     copies = True  # H, which the memory plan must know
 
     def permutation(self, hessian: Tensor, backend: str) -> Tensor:
-        rest, columns = hessian.clone(), torch.arange(len(hessian), device=hessian.device)
+        rest, columns = (
+            hessian.clone(memory_format=torch.contiguous_format),
+            torch.arange(len(hessian), device=hessian.device),
+        )
         chosen = []
         while len(columns):
             taken, panel = least_pivots(rest, min(PANEL, len(rest)), backend)
             chosen.append(columns[taken])
-            left = torch.ones_like(columns).index_fill_(0, taken, 0).nonzero()[:, 0]
-            rest = _remainder(rest, left, panel[:, left].T.contiguous())
+            is_taken = torch.zeros_like(columns).index_fill_(0, taken, 1)
+            left = is_taken.argsort(stable=True)[: -len(taken)]
+            rest = _remainder(rest, left, panel[:, left])
             columns = columns[left]
         return torch.cat(chosen).flip(0)
 
 
 def _remainder(matrix: Tensor, left: Tensor, kept: Tensor) -> Tensor:
-    """matrix[left, left] − kept·keptᵀ, written over `matrix`. No row lands on an unread one."""
+    """matrix[left, left] − keptᵀ·kept, written over `matrix`. No row lands on an unread one."""
     rest = matrix.view(-1)[: len(left) ** 2].view(len(left), len(left))
-    for span in strips(len(left)):
+    for span in runs(0, len(left), max(1, _COPIED[matrix.device.type] // len(matrix))):
         rows = matrix.index_select(0, left[span])
-        rest[span] = rows.gather(1, left.expand(len(rows), -1)).sub_(linear(kept[span], kept))
+        torch.gather(rows, 1, left.expand(len(rows), -1), out=rest[span])
+    add_product(rest, kept.T, kept, -1)
     return rest
 
 
 def by_whole_groups(columns: Tensor, groups: Tensor) -> Tensor:
-    """The order `columns` [n], changed only so that each group's columns follow one another.
+    """The order `columns` [..., n], changed only so that each group's columns follow one another.
 
     Groups go by the mean position of their columns. `groups` [n] is the group of each input.
     """
     positions = columns.argsort().double()
-    count = int(groups.max()) + 1
-    means = positions.new_zeros(count).index_add_(0, groups, positions) / groups.bincount()
-    ranks = means.argsort(stable=True).argsort()
-    return columns[ranks[groups[columns]].argsort(stable=True)]
+    totals = torch.zeros_like(positions).index_add_(-1, groups, positions)
+    sizes = torch.zeros_like(positions).index_add_(-1, groups, torch.ones_like(positions))
+    ranks = (totals / sizes).argsort(stable=True).argsort()  # numbers of no group are NaN, and last
+    return columns.gather(-1, ranks.gather(-1, groups[columns]).argsort(stable=True))

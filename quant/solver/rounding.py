@@ -3,32 +3,19 @@
 Column j is rounded at u_j = T_j + Σ_{k<j} (T_k − Q_k) A_kj, and then L = Σ_j D_j ‖u_j − Q_j‖².
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from quant.solver.curvature import Curvature
-from quant.solver.grid import Grid, Quantized, Scheme, fit_for_file, fit_grid
-from quant.solver.strips import runs
-from quant_kernels.dense import linear
-from quant_kernels.sweep import BLOCK, sweep_block, trial_costs
+from quant.solver.grid import Grid, Quantized, fit_for_file, fit_grid
+from quant.solver.problem import Problem
+from quant.solver.strips import runs, take_rows
+from quant_kernels.gemm import add_product
+from quant_kernels.sweep import BLOCK, Block, Grids, Trials, sweep_on_grids, sweep_with_trials
 
-
-@dataclass(frozen=True)
-class Problem:
-    """One matrix to round."""
-
-    target: Tensor  # T [m, n]
-    curvature: Curvature
-    grid: Grid
-    scheme: Scheme
-    static_groups: bool = True  # False: groups follow the order, and are fitted when reached
-    backend: str = "auto"
-    units: Tensor | None = None  # [m, groups, 2]; see storage.py
+_PANEL = 512  # columns that get the feedback of all earlier panels in one product
 
 
 class Rounding(Protocol):
@@ -45,12 +32,12 @@ class Sweep:
         return False
 
     def round(self, problem: Problem) -> Quantized:
-        inputs = problem.target.shape[1]
+        inputs = problem.target.shape[-1]
         length = problem.scheme.group_length(inputs)
         if self.takes_whole_groups(problem.grid, length):
-            return _sweep_by_groups(problem, _best_trial)
+            return _sweep_with_trials(problem)
         if not problem.static_groups and length < inputs:
-            return _sweep_by_groups(problem, _plain_fit)
+            return _sweep_fitting_groups(problem)
         return _sweep_on_fixed_grids(problem)
 
 
@@ -67,30 +54,54 @@ class TrialSweep(Sweep):
 
 
 class _Columns:
-    """A sweep under way. All its matrices [m, n] have their columns in the order of rounding."""
+    """A sweep under way. Its matrices are [n, m], with the columns in the order of rounding."""
 
     def __init__(self, problem: Problem) -> None:
-        self.problem = problem
-        self.target = problem.target[:, problem.curvature.order]
+        self.problem, self.feedback = problem, problem.curvature.feedback
+        self.target = problem.curvature.as_columns(problem.target)
         self.errors = torch.empty_like(self.target)  # T − Q
+        self.carry = torch.empty_like(self.target)  # u − T, and once a column is rounded, u − Q
         self.codes = torch.empty_like(self.target, dtype=torch.uint8)
+        self._panel = slice(0, 0)
 
-    def carry(self, span: slice) -> Tensor:
-        """Σ_k (T_k − Q_k) A_kj over all k before `span`: one product for all its j."""
-        done = slice(span.start)
-        return linear(self.errors[:, done], self.problem.curvature.feedback[done, span].T)
+    def start_panel(self, panel: slice) -> None:
+        """Give these columns Σ_k (T_k − Q_k) A_kj over all k before them."""
+        self.carry[..., panel, :].zero_()
+        self._feed(slice(panel.start), panel)
+        self._panel = panel
 
-    def round(self, block: slice, carry: Tensor, scales: Tensor, zeros: Tensor) -> None:
-        """The loop over a block's columns, on grids [columns or 1, m]. It is a kernel."""
-        feedback = self.problem.curvature.feedback[block, block]
-        top, backend = self.problem.scheme.top, self.problem.backend
-        target = self.target[:, block]
-        codes, errors = sweep_block(target.T, carry.T, scales, zeros, feedback, top, backend)
-        self.codes[:, block], self.errors[:, block] = codes.T, errors.T
+    def block(self, span: slice) -> Block:
+        """The next columns to be rounded, with the feedback of all before them."""
+        if span.stop > self._panel.stop:
+            self.start_panel(slice(span.start, span.start + max(_PANEL, span.stop - span.start)))
+        self._feed(slice(self._panel.start, span.start), span)
+        target, carry, errors, codes = (
+            each[..., span, :] for each in (self.target, self.carry, self.errors, self.codes)
+        )
+        return Block(target, carry, errors, carry, codes, self.feedback[..., span, span])
 
-    def result(self, scales: Tensor, zeros: Tensor, groups: Tensor) -> Quantized:
-        undo = self.problem.curvature.order.argsort()
-        return Quantized(self.codes[:, undo], scales, zeros, groups[undo], self.problem.units)
+    def _feed(self, done: slice, span: slice) -> None:
+        shares = self.feedback[..., done, span].mT
+        add_product(self.carry[..., span, :], shares, self.errors[..., done, :])
+
+    def updated(self, span: slice) -> Tensor:
+        """The weights [k, m] as GPTQ has updated them by now: T + carry · (I + A)⁻¹."""
+        feedback, carry = self.feedback[..., span, span], self.carry[..., span, :]
+        moved = torch.linalg.solve_triangular(
+            feedback, carry.mT, upper=True, left=False, unitriangular=True
+        )
+        return self.target[..., span, :] + moved.mT
+
+    def result(self, scales: Tensor, zeros: Tensor) -> Quantized:
+        """For grids [m, groups]. Static groups are runs of inputs, and others runs of the order."""
+        problem, order = self.problem, self.problem.curvature.order
+        groups = problem.scheme.groups(order.shape[-1], order.device)
+        if not problem.static_groups:
+            groups = groups[order.argsort()]
+        codes = problem.curvature.as_rows(self.codes)
+        result = Quantized(codes, scales.contiguous(), zeros.contiguous(), groups, problem.units)
+        problem.remember(result, residuals=self.carry)
+        return result
 
 
 def _sweep_on_fixed_grids(problem: Problem) -> Quantized:
@@ -98,77 +109,81 @@ def _sweep_on_fixed_grids(problem: Problem) -> Quantized:
     scheme, order = problem.scheme, problem.curvature.order
     importance = problem.curvature.importance()
     scales, zeros = fit_grid(problem.grid, problem.target, importance, scheme, problem.units)
-    groups = scheme.groups(len(order), order.device)[order]
+    by_group = scales.mT.contiguous(), zeros.mT.contiguous()
+    groups = scheme.groups(order.shape[-1], order.device)[order]
     columns = _Columns(problem)
-    for block in runs(0, len(order), BLOCK):
-        own = groups[block]
-        columns.round(block, columns.carry(block), scales.T[own], zeros.T[own])
-    return columns.result(scales, zeros, groups)
+    for span in runs(0, order.shape[-1], BLOCK):
+        grids = Grids(*by_group, groups[..., span])
+        sweep_on_grids(columns.block(span), grids, scheme.top, problem.backend)
+    return columns.result(scales, zeros)
 
 
-@dataclass(frozen=True)
-class _Group:
-    """A group of k inputs, as the sweep finds it on arrival."""
-
-    target: Tensor  # [m, k]
-    carry: Tensor  # [m, k]
-    feedback: Tensor  # A [k, k]
-    pivots: Tensor  # D [k]
-    units: Tensor | None  # [m, 2]
-
-    def updated(self) -> Tensor:
-        """The weights [m, k] as GPTQ has updated them by now: T + carry · (I + A)⁻¹."""
-        return self.target + torch.linalg.solve_triangular(
-            self.feedback, self.carry, upper=True, left=False, unitriangular=True
-        )
-
-
-def _sweep_by_groups(
-    problem: Problem, choose_grid: Callable[[Problem, _Group], tuple[Tensor, Tensor]]
-) -> Quantized:
-    """Choose each group's scales and zeros [m] only when the sweep reaches it."""
-    scheme, order = problem.scheme, problem.curvature.order
-    feedback, pivots = problem.curvature.feedback, problem.curvature.pivots
-    groups = scheme.groups(len(order), order.device)
-    if problem.static_groups:  # the order has kept each together
-        groups = groups[order]
-    columns = _Columns(problem)
-    scales, zeros = columns.target.new_empty(2, len(columns.target), scheme.group_count(len(order)))
-
-    numbers, sizes = groups.unique_consecutive(return_counts=True)
-    spans = [slice(*ends) for ends in pairwise([0, *sizes.cumsum(0).tolist()])]
-    for number, span in zip(numbers.tolist(), spans, strict=True):
-        carry = columns.carry(span)
-        units = None if problem.units is None else problem.units[:, number]
-        group = _Group(columns.target[:, span], carry, feedback[span, span], pivots[span], units)
-        scale, zero = choose_grid(problem, group)
-        scales[:, number], zeros[:, number] = scale, zero
-        for block in runs(span.start, span.stop, BLOCK):
-            own = carry if block.start == span.start else columns.carry(block)
-            columns.round(block, own[:, :BLOCK], scale[None], zero[None])
-    return columns.result(scales, zeros, groups)
+def _sweep_fitting_groups(problem: Problem) -> Quantized:
+    """Groups follow the order, and each is fitted to its updated weights when it is reached."""
+    scheme, pivots = problem.scheme, problem.curvature.pivots
+    columns, fitted = _Columns(problem), []
+    first_group = torch.zeros_like(problem.curvature.order[:BLOCK])
+    for group in runs(0, len(pivots), scheme.group_length(len(pivots))):
+        columns.start_panel(group)
+        scale, zero = fit_grid(problem.grid, columns.updated(group).T, pivots[group], scheme)
+        fitted.append((scale, zero))
+        for span in runs(group.start, group.stop, BLOCK):
+            grids = Grids(scale.T, zero.T, first_group[: span.stop - span.start])
+            sweep_on_grids(columns.block(span), grids, scheme.top, problem.backend)
+    scales, zeros = (torch.cat(each, dim=1) for each in zip(*fitted, strict=True))
+    return columns.result(scales, zeros)
 
 
-def _plain_fit(problem: Problem, group: _Group) -> tuple[Tensor, Tensor]:
-    scales, zeros = fit_grid(problem.grid, group.updated(), group.pivots, problem.scheme)
-    return scales[:, 0], zeros[:, 0]
-
-
-def _best_trial(problem: Problem, group: _Group) -> tuple[Tensor, Tensor]:
-    """Sweep the group on every candidate, and give each row the one that costs it least."""
-    scheme = problem.scheme
-    grid: Any = problem.grid
-    scales, zeros = grid.candidates(group.updated(), scheme)
-    scales, zeros = fit_for_file(scales, zeros, scheme, group.units)
-    costs = trial_costs(
-        group.target.T,
-        group.carry.T,
-        scales,
-        zeros,
-        group.feedback,
-        group.pivots,
-        scheme.top,
-        problem.backend,
+def _sweep_with_trials(problem: Problem) -> Quantized:
+    """Candidates are proposed for a panel of groups at once, from its weights as the sweep finds
+    them. One kernel then tries them on each group of a block in turn."""
+    scheme, pivots = problem.scheme, problem.curvature.pivots
+    numbers, panels = _groups_in_order(problem)
+    units = problem.units  # as [groups, m, 2], in the order of rounding
+    if units is not None:
+        units = take_rows(units.transpose(-3, -2).flatten(-2), numbers).unflatten(-1, (-1, 2))
+    columns, chosen, done = _Columns(problem), [], 0
+    for panel, length in panels:
+        columns.start_panel(panel)
+        weights = columns.updated(panel).unflatten(-2, (-1, length)).mT
+        count, each = weights.shape[-3], BLOCK // length
+        own_units = None if units is None else units[..., done : done + count, :, :]
+        candidates = [x.split(each, -2) for x in _candidates(problem, weights, own_units)]
+        spans = runs(panel.start, panel.stop, each * length)
+        for span, scales, zeros in zip(spans, *candidates, strict=True):
+            block, trials = columns.block(span), Trials(scales, zeros, pivots[..., span])
+            chosen.append(sweep_with_trials(block, trials, scheme.top, problem.backend)[:2])
+        done += count
+    scales, zeros = (
+        take_rows(torch.cat(each, dim=-2), numbers.argsort()).mT
+        for each in zip(*chosen, strict=True)
     )
-    best = costs.min(0, keepdim=True).indices
-    return scales.gather(0, best)[0], zeros.gather(0, best)[0]
+    return columns.result(scales, zeros)
+
+
+def _groups_in_order(problem: Problem) -> tuple[Tensor, list[tuple[slice, int]]]:
+    """The groups' numbers [groups] as the sweep meets them, and panels of whole groups, each with
+    its groups' length. A short group is a panel by itself."""
+    order = problem.curvature.order
+    inputs = order.shape[-1]
+    length = problem.scheme.group_length(inputs)
+    whole, short = divmod(inputs, length)
+    numbers = problem.scheme.groups(inputs, order.device)
+    numbers = numbers[order] if problem.static_groups else numbers
+    width = BLOCK // length * length * (_PANEL // BLOCK)
+    if not short:
+        return numbers[..., ::length], [(span, length) for span in runs(0, inputs, width)]
+    start = int((numbers == whole).nonzero()[0])
+    panels = [(span, length) for span in runs(0, start, width)]
+    panels.append((slice(start, start + short), short))
+    panels += [(span, length) for span in runs(start + short, inputs, width)]
+    return numbers.unique_consecutive(), panels
+
+
+def _candidates(problem: Problem, weights: Tensor, units: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Scales and zeros [trials, groups, m] that the file can hold, for `weights` [groups, m, k]."""
+    grid: Any = problem.grid
+    proposed = grid.candidates(weights.flatten(0, -2), problem.scheme)
+    held = fit_for_file(*proposed, problem.scheme, None if units is None else units.flatten(0, -2))
+    scales, zeros = (each.unflatten(1, weights.shape[:-1]).movedim(0, -3) for each in held)
+    return scales, zeros

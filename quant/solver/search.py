@@ -39,14 +39,14 @@ class SearchGrid:
         if scheme.storage.offsets:
             zeros = torch.cat([centred - 0.15, centred + 0.15])
         else:
-            zeros = torch.cat([centred.floor(), centred.floor() + 1])
-            zeros = zeros.clamp(scheme.storage.least_zero, scheme.top)
+            zeros = torch.cat([centred.floor_(), centred + 1])
+            zeros = zeros.clamp_(scheme.storage.least_zero, scheme.top)
         return torch.cat([scales, scales]), zeros
 
     def fit(self, weights: Tensor, importance: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
         """The candidate with the least Σ_j importance_j · (w_j − nearest level)²."""
         chosen = []
-        at_once = _CACHED_WEIGHTS if weights.is_cpu else weights.numel()
+        at_once = _CACHED_WEIGHTS if weights.is_cpu and weights.dim() == 3 else weights.numel()
         for rows in weights.split(max(1, at_once // weights[0].numel())):
             scales, zeros = self.candidates(rows, scheme)
             costs = torch.empty_like(scales)

@@ -3,22 +3,24 @@
 scale the inputs → move the target → order and factor H → round → refine → restore the gain
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import zip_longest
+from functools import cached_property
+from itertools import repeat, zip_longest
 
+import torch
 from torch import Tensor
 
-from quant.solver.curvature import Curvature, factor
+from quant.solver.curvature import Curvature, estimate_importance, factor
 from quant.solver.grid import Quantized, Scheme, shared_units, units_for
-from quant.solver.method import Method
+from quant.solver.method import Method, is_built_in
 from quant.solver.nearest import nearest
-from quant.solver.order import ActOrder
-from quant.solver.rounding import Problem
-from quant.solver.solution import Solution, relative_error
+from quant.solver.problem import Problem
+from quant.solver.scaling import Scaling
+from quant.solver.solution import Solution, relative_error, sketch
 from quant.solver.statistics import Statistics
 from quant.solver.strips import Alone, Workers, row_spans
+from quant_kernels.precision import float32_products
 
 
 def solve(
@@ -35,39 +37,80 @@ def solve(
     `ties` is given where the inputs can be scaled; see `Scaling`. `fishers` holds S [m, m] for
     the matrices that have one; see `EndLoss`. May raise `SingularHessian`.
     """
-    workers = workers or Alone()
-    hessian = statistics.hessian()
     if method.rounding is None:
+        hessian = statistics.hessian()
         return [nearest(weight, scheme, method.grid, hessian) for weight, scheme in matrices]
+    found = solve_stacked(matrices, statistics, method, ties, fishers, backend, workers)
+    return [solution for [solution] in found]
 
-    inputs = len(hessian)
+
+@torch.no_grad()
+@float32_products()
+def solve_stacked(
+    matrices: list[tuple[Tensor, Scheme]],
+    statistics: Statistics,
+    method: Method,
+    ties: Tensor | None,
+    fishers: Sequence[Tensor | None],
+    backend: str,
+    workers: Workers | None,
+) -> list[list[Solution]]:
+    """`solve`, where a W may be a stack [experts, m, n]. Each W gets a list of solutions."""
+    workers, hessian = workers or Alone(), statistics.hessian()
+    weights, inputs = [weight for weight, _ in matrices], hessian.shape[-1]
     shrinkage = method.shrinkage.share(inputs, statistics.tokens) if method.shrinkage else 0.0
     factors = None
     if method.scaling and ties is not None:
-        importance = factor(hessian, method.damp, ActOrder(), shrinkage=shrinkage).importance()
-        weights = [weight for weight, _ in matrices]
-        # One worker chooses for all, so that they agree to the last bit.
-        [factors] = workers.map(partial(method.scaling.factors, weights, importance), [ties])
-        factors = factors.to(hessian)
+        importance = estimate_importance(hessian, method.damp, shrinkage)
+        factors = _factors(method.scaling, weights, importance, ties, workers)
         statistics.divide_inputs(factors)
+    shifts = _shifts(weights, statistics, method)
 
     # Matrices share one factored H, unless their orders must keep different groups together.
     lengths = [_whole_group_length(method, scheme, inputs) for _, scheme in matrices]
     overwrite = method.factors_in_place and len(set(lengths)) == 1
+    settings = shrinkage, overwrite, backend, bool(method.refinement)
     curvatures: dict[int | None, Curvature] = {}
     solutions = []
     for (weight, scheme), length, fisher in zip_longest(matrices, lengths, fishers):
-        shift = method.target.shift(weight, statistics, method.damp) if method.target else None
+        shift = next(shifts)
         if length not in curvatures:
             groups = scheme.groups(inputs, hessian.device) if length else None
-            curvatures[length] = factor(
-                hessian, method.damp, method.order, groups, shrinkage, overwrite, backend
-            )
+            curvatures[length] = factor(hessian, method.damp, method.order, groups, *settings)
         curvature = curvatures[length]
         matrix = _Matrix(weight, factors, shift, scheme, curvature, method, backend, workers)
         solutions.append(matrix.solve(fisher))
         del matrix, shift  # before the next shift takes as much memory again
     return solutions
+
+
+def _factors(
+    scaling: Scaling, weights: list[Tensor], importance: Tensor, ties: Tensor, workers: Workers
+) -> Tensor:
+    """c [n]. One worker chooses for all, so that they agree to the last bit."""
+
+    def choose(ties: Tensor) -> Tensor:
+        if importance.dim() == 1:
+            return scaling.factors(weights, importance, ties)
+        each = zip(*weights, importance, strict=True)
+        return torch.stack([scaling.factors(own, costs, ties) for *own, costs in each])
+
+    [factors] = workers.map(choose, [ties])
+    return factors.to(importance)
+
+
+def _shifts(
+    weights: list[Tensor], statistics: Statistics, method: Method
+) -> Iterator[Tensor | None]:
+    """T − W·c for each W. Our target takes them as one tall matrix, so as to factor H once."""
+    target = method.target
+    if target is None:
+        return repeat(None)
+    if len(weights) == 1 or not is_built_in(target) or "drift" not in statistics.sums:
+        return (target.shift(weight, statistics, method.damp) for weight in weights)
+    shift = target.shift(torch.cat(weights, dim=-2), statistics, method.damp)
+    assert shift is not None
+    return iter(shift.split([weight.shape[-2] for weight in weights], dim=-2))
 
 
 def _whole_group_length(method: Method, scheme: Scheme, inputs: int) -> int | None:
@@ -90,7 +133,7 @@ class _Matrix:
     backend: str
     workers: Workers
 
-    def solve(self, fisher: Tensor | None) -> Solution:
+    def solve(self, fisher: Tensor | None) -> list[Solution]:
         guidance, curvature = self.method.guidance, self.curvature
         spans = row_spans(self.weight, self.workers.size(), curvature.pivots.device)
         if guidance and fisher is not None:
@@ -98,21 +141,31 @@ class _Matrix:
             result = guidance.round_rows(target, fisher.to(target), self._round_set)
         else:
             result = self._round_spans(self._target, spans)
+        errors, record = self._errors(result), (curvature.damping, curvature.attempts)
+        if self.weight.dim() == 2:
+            return [Solution(result, self.factors, errors[0], *record)]
+        factors = [None] * len(errors) if self.factors is None else self.factors
+        return [Solution(result[e], factors[e], error, *record) for e, error in enumerate(errors)]
 
-        def energies(rows: slice) -> list[float]:
+    @float32_products(tf32=True)
+    def _errors(self, result: Quantized) -> list[float]:
+        """Each expert's `Solution.error`, or the one matrix's."""
+        sketches = torch.zeros(())
+        for rows in row_spans(result.codes):
             target = self._target(rows)
-            return [curvature.energy(target - result[rows].dequantize()), curvature.energy(target)]
-
-        error = relative_error(self.workers.map(energies, spans))
-        return Solution(result, self.factors, error, curvature.damping, curvature.attempts)
+            error = target - result.rows(rows).dequantize()
+            sketches = sketches + torch.cat([sketch(x, rows.start) for x in (error, target)], -2)
+        losses = self.curvature.undamped_losses(sketches)
+        energies = losses.unflatten(-1, (2, -1)).sum(-1).view(-1, 2)
+        return [relative_error([pair]) for pair in energies.tolist()]
 
     def _target(self, rows: slice) -> Tensor:
         """Some rows of T, in float32."""
-        target = self.weight[rows].to(self.curvature.pivots, copy=True)
+        target = self.weight[..., rows, :].to(self.curvature.pivots, copy=True)
         if self.factors is not None:
-            target *= self.factors
+            target *= self.factors[..., None, :]
         if self.shift is not None:
-            target += self.shift[rows]
+            target += self.shift[..., rows, :]
         return target
 
     def _round(self, target: Tensor) -> Quantized:

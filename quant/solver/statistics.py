@@ -4,11 +4,17 @@ Y are the inputs in the partly quantized model, X those in the float model, and 
 stream that the layer's output is added to.
 """
 
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from quant.solver.strips import mirror_upper, row_spans
-from quant_kernels.dense import add_outer_products, linear
+from quant.solver.strips import mirror_upper, times
+from quant_kernels.dense import add_outer_products, has_tensor_cores
+
+_Scaled = tuple[Tensor, Tensor | None]  # values, and any scalar that they must be multiplied by
 
 
 class Statistics:
@@ -20,8 +26,18 @@ class Statistics:
 
     def __init__(self, inputs: int, device: torch.device) -> None:
         self.sums = {"inputs": torch.zeros(inputs, inputs, device=device)}
-        self.tokens = 0
+        self.tokens: Any = 0  # an int; for a stack, a tensor [experts, 1]
         self._mirrored = False
+
+    @classmethod
+    def stack(cls, each: "Sequence[Statistics]") -> "Statistics":
+        """A copy of several experts' statistics, with a dimension in front."""
+        stacked = cls(0, each[0].device)
+        stacked.sums = {
+            name: torch.stack([one.sums[name] for one in each]) for name in each[0].sums
+        }
+        stacked.tokens = torch.tensor([[one.tokens] for one in each], device=stacked.device)
+        return stacked
 
     @property
     def device(self) -> torch.device:
@@ -39,12 +55,14 @@ class Statistics:
         Give x [tokens, n], or else for a single matrix `output_gap` [tokens, m], which holds all
         that x would add and is cheaper where m < n.
         """
-        kind = torch.float32 if y.dtype == torch.float16 else y.dtype  # weights need the range
 
-        def weighted(values: Tensor) -> Tensor:
-            values = values.float() if values.dtype == torch.float16 else values
-            values = values if weights is None else values * weights[:, None].to(values.dtype)
-            return values.to(self.device, kind)
+        def weighted(values: Tensor) -> _Scaled:
+            if y.dtype != torch.float16:
+                values = values if weights is None else values * weights[:, None].to(values.dtype)
+                return values.to(self.device, y.dtype), None
+            if weights is not None:  # they need more than float16's range
+                values = values * weights[:, None].float()
+            return _within_float16(values.to(self.device), y)
 
         inputs = weighted(y)
         self._add("inputs", inputs, inputs)
@@ -55,10 +73,12 @@ class Statistics:
         elif output_gap is not None:
             self._add("output_drift", weighted(output_gap), inputs)
 
-    def _add(self, name: str, a: Tensor, b: Tensor) -> None:
+    def _add(self, name: str, left: _Scaled, right: _Scaled) -> None:
+        (a, _), (b, _) = left, right
         if name not in self.sums:
             self.sums[name] = torch.zeros(a.shape[1], b.shape[1], device=self.device)
-        add_outer_products(self.sums[name], a, b)
+        scales = [scale for _, scale in (left, right) if scale is not None]
+        add_outer_products(self.sums[name], a, b, reduce(torch.mul, scales) if scales else None)
 
     def move(self, device: torch.device) -> None:
         for name in self.sums:
@@ -67,7 +87,7 @@ class Statistics:
     def hessian(self) -> Tensor:
         """Y Yᵀ [n, n], undamped. Its scale does not affect the solution."""
         if not self._mirrored:
-            mirror_upper(self.sums["inputs"].T)
+            mirror_upper(self.sums["inputs"].mT)
             self._mirrored = True
         return self.sums["inputs"]
 
@@ -75,15 +95,21 @@ class Statistics:
         """(W (X − Y) + R_X − R_Y) Yᵀ [m, n] for W [m, n], once. The caller may write into it."""
         if "drift" not in self.sums:
             return self.sums.pop("output_drift", None)
-        pull = torch.empty(weight.shape, device=self.device)
-        for rows in row_spans(pull):
-            pull[rows] = linear(weight[rows].to(pull), self.sums["drift"])
-        return pull
+        return times(weight, self.sums["drift"].mT)
 
     def divide_inputs(self, factors: Tensor) -> None:
         """Become the statistics of Y / `factors` [n]. `take_pull` still takes W as it was."""
-        self.hessian().div_(factors).div_(factors[:, None])
+        across, down = factors[..., None, :], factors[..., None]
+        self.hessian().div_(across).div_(down)
         if "drift" in self.sums:
-            self.sums["drift"].div_(factors[:, None])
+            self.sums["drift"].div_(down)
         if "output_drift" in self.sums:
-            self.sums["output_drift"].div_(factors)
+            self.sums["output_drift"].div_(across)
+
+
+def _within_float16(values: Tensor, y: Tensor) -> _Scaled:
+    """`values` divided so that they fit float16, if that takes them to the tensor cores as y."""
+    if values.dtype == torch.float16 or not (values.is_cuda and has_tensor_cores(y) and len(y)):
+        return values, None
+    scale = torch.linalg.vector_norm(values, torch.inf).clamp(min=1e-12) / 2**15
+    return (values / scale).half(), scale

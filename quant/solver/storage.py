@@ -56,8 +56,8 @@ class Multiples(Storage):
     shared: int = 8
 
     def units(self, scales: Tensor, offsets: Tensor) -> Tensor:
-        largest = torch.stack([scales, offsets], dim=2).unflatten(1, (-1, self.shared)).amax(2)
-        return storable(largest / self.most).repeat_interleave(self.shared, dim=1)
+        largest = torch.stack([scales, offsets], dim=-1).unflatten(-2, (-1, self.shared)).amax(-2)
+        return storable(largest / self.most).repeat_interleave(self.shared, dim=-2)
 
     def tied(self, changes: Tensor) -> Tensor:
         return changes.unflatten(1, (-1, self.shared)).mean(2).repeat_interleave(self.shared, dim=1)

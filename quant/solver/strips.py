@@ -7,8 +7,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-WIDTH = 384  # of a strip of a square matrix
-_ELEMENTS = {"cpu": 2**22, "cuda": 2**24}  # of a weight matrix, that are solved at once
+from quant_kernels.gemm import add_product
+
+WIDTH, GPU_WIDTH = 384, 1024  # of a strip of a square matrix
+_ELEMENTS = {"cpu": 2**22, "cuda": 2**26}  # of a weight matrix, that are solved at once
 
 
 class Workers(Protocol):
@@ -33,8 +35,9 @@ def runs(start: int, stop: int, length: int) -> list[slice]:
     return [slice(first, min(first + length, stop)) for first in range(start, stop, length)]
 
 
-def strips(count: int) -> list[slice]:
-    return runs(0, count, WIDTH)
+def strips(matrix: Tensor) -> list[slice]:
+    """Of [..., n, n]. A GPU's are wider, as it waits for launches rather than for its caches."""
+    return runs(0, matrix.shape[-1], GPU_WIDTH if matrix.is_cuda and matrix.dim() == 2 else WIDTH)
 
 
 def elements_at_once(device_type: str) -> int:
@@ -42,28 +45,45 @@ def elements_at_once(device_type: str) -> int:
 
 
 def row_spans(matrix: Tensor, workers: int = 1, device: torch.device | None = None) -> list[slice]:
-    """Even runs of the rows of [m, n]: few enough rows in each, and as many for every worker.
+    """Even runs of the rows of [..., m, n]: few enough rows in each, and as many for every worker.
 
     `device` is where they will be worked on, if that is not where they are.
     """
-    rows, limit = len(matrix), _ELEMENTS[(device or matrix.device).type]
+    rows, limit = matrix.shape[-2], _ELEMENTS[(device or matrix.device).type]
     count = min(rows, workers * -(-matrix.numel() // (workers * limit)))
     return [slice(*ends) for ends in pairwise(rows * k // count for k in range(count + 1))]
 
 
+def times(weight: Tensor, matrix: Tensor) -> Tensor:
+    """W [..., m, n] of any type and device, times a float32 [..., n, k]."""
+    product = matrix.new_zeros(*weight.shape[:-1], matrix.shape[-1])
+    for rows in row_spans(weight, device=matrix.device):
+        add_product(product[..., rows, :], weight[..., rows, :].to(matrix), matrix)
+    return product
+
+
+def take_rows(matrix: Tensor, rows: Tensor) -> Tensor:
+    """A copy of the `rows` [..., k] of `matrix` [..., n, m], as [..., k, m]."""
+    if rows.dim() == 1:
+        return matrix.index_select(-2, rows)
+    return matrix.gather(-2, rows[..., None].expand(*rows.shape, matrix.shape[-1]))
+
+
 def mirror_upper(matrix: Tensor) -> None:
-    """Make [n, n] symmetric in place, from its upper triangle."""
-    for span in strips(len(matrix)):
-        matrix[span, : span.start] = matrix[: span.start, span].T.clone()
-        corner = matrix[span, span]
-        corner.copy_(corner.triu() + corner.triu(1).T)
+    """Make [..., n, n] symmetric in place, from its upper triangle."""
+    for span in strips(matrix):
+        # A packed copy first: the columns of a wide matrix would evict one another from the cache.
+        matrix[..., span, : span.start] = matrix[..., : span.start, span].contiguous().mT
+        corner = matrix[..., span, span]
+        corner.copy_(corner.triu() + corner.triu(1).mT)
 
 
 def permute(matrix: Tensor, order: Tensor) -> None:
-    """Put the rows and the columns of [n, n] in that order, in place."""
+    """Put the rows and the columns of [..., n, n] in that order [..., n], in place."""
     if bool((order.diff() == 1).all()):
         return
-    for span in strips(len(matrix)):
-        matrix[span] = matrix[span].gather(1, order.expand(span.stop - span.start, -1))
-    for span in strips(len(matrix)):
-        matrix[:, span] = matrix[order, span]
+    for span in strips(matrix):
+        rows = matrix[..., span, :]
+        rows.copy_(rows.gather(-1, order[..., None, :].expand_as(rows)))
+    for span in strips(matrix):
+        matrix[..., span] = take_rows(matrix[..., span], order)

@@ -5,10 +5,10 @@ from typing import Protocol
 
 from torch import Tensor
 
-from quant.solver.curvature import factor
+from quant.solver.curvature import divide_in_place
 from quant.solver.shrinkage import SamplingNoise
 from quant.solver.statistics import Statistics
-from quant.solver.strips import row_spans
+from quant.solver.strips import times
 
 
 class Target(Protocol):
@@ -36,10 +36,14 @@ class CorrectedTarget:
             raise ValueError("ridge must be a number, at least 0")
 
     def shift(self, weight: Tensor, statistics: Statistics, damp: float) -> Tensor | None:
-        if (pull := statistics.take_pull(weight)) is None:
+        outputs, inputs = weight.shape[-2:]
+        # With more rows than inputs, it is cheaper to divide before multiplying by W.
+        divides_first = "drift" in statistics.sums and outputs > inputs
+        pull = (
+            statistics.sums["drift"].clone().mT if divides_first else statistics.take_pull(weight)
+        )
+        if pull is None:
             return None
-        ridge = SamplingNoise(self.ridge).share(weight.shape[1], statistics.tokens)
-        curvature = factor(statistics.hessian(), damp, None, shrinkage=ridge)
-        for rows in row_spans(pull):
-            pull[rows] = self.alpha * curvature.divide(pull[rows])
-        return pull
+        ridge = SamplingNoise(self.ridge).share(inputs, statistics.tokens)
+        divide_in_place(pull.mul_(self.alpha), statistics.hessian(), damp, ridge)
+        return times(weight, pull) if divides_first else pull

@@ -76,22 +76,6 @@ EXPORT void quant_read(const uint8_t *bytes, int64_t count, int threads) {
 
 typedef struct {
     const Kernels *kernels;
-    const Sweep *sweep;
-} Strips;
-
-static void sweep_one(void *context, int64_t job, int thread) {
-    const Strips *s = context;
-    const int64_t trials = s->sweep->trials;
-    s->kernels->sweep_strip(s->sweep, job / MAX(trials, 1) * SWEEP_STRIP, trials ? job % trials : -1);
-}
-
-EXPORT void quant_sweep(const Kernels *kernels, const Sweep *s, int threads) {
-    const int64_t strips = (s->rows + SWEEP_STRIP - 1) / SWEEP_STRIP;
-    parallel_for(threads, strips * MAX(s->trials, 1), sweep_one, &(Strips){kernels, s});
-}
-
-typedef struct {
-    const Kernels *kernels;
     Head first;
     const int64_t *strides;
     int64_t heads, shared, bands;

@@ -1,6 +1,7 @@
 /* The end of each isa_*.c: builds KERNELS from the operations that the file has defined.
 
    LANES outputs fill a vector of Ints or Floats, and ROWS rows of x fit in the registers.
+   lesser(a, b) and greater(a, b) give b where a is a NaN.
    field(v, shift, mask) is (v >> shift) & mask in each word; a negative shift goes left.
    dot(sum, codes, quad, bits) adds each word's four unsigned bytes times quad's signed bytes.
    A step's eight dots may be summed in narrower lanes, which widen(sum, bits) turns into words. */
@@ -14,9 +15,11 @@ TARGET INLINE Floats load_floats(const float *p) {
 
 #include "block.h"
 #include "causal.h"
+#include "descent.h"
+#include "gemm.h"
 #include "matmul.h"
 #include "softmax.h"
 #include "sweep.h"
 
-const Kernels KERNELS = {round_row, multiply_tiles, sweep_strip, normalize, gate, remember, attend,
-                         attend_causally, draw, score_logits};
+const Kernels KERNELS = {round_row, multiply_tiles, gemm, sweep, descend, normalize, gate,
+                         remember, attend, attend_causally, draw, score_logits};

@@ -12,6 +12,8 @@ TARGET INLINE Ints no_ints(void) { return _mm256_setzero_si256(); }
 TARGET INLINE Ints load_words(const uint32_t *p) { return _mm256_loadu_si256((const Ints *)p); }
 TARGET INLINE Ints either(Ints a, Ints b) { return _mm256_or_si256(a, b); }
 TARGET INLINE Floats splat(float x) { return _mm256_set1_ps(x); }
+TARGET INLINE Floats lesser(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+TARGET INLINE Floats greater(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 TARGET INLINE Floats to_floats(Ints v) { return _mm256_cvtepi32_ps(v); }
 
 TARGET INLINE Floats load_halves(const uint16_t *p) {

@@ -17,6 +17,8 @@ TARGET INLINE Ints no_ints(void) { return _mm512_setzero_si512(); }
 TARGET INLINE Ints load_words(const uint32_t *p) { return _mm512_loadu_si512(p); }
 TARGET INLINE Ints either(Ints a, Ints b) { return _mm512_or_si512(a, b); }
 TARGET INLINE Floats splat(float x) { return _mm512_set1_ps(x); }
+TARGET INLINE Floats lesser(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+TARGET INLINE Floats greater(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 TARGET INLINE Floats to_floats(Ints v) { return _mm512_cvtepi32_ps(v); }
 
 TARGET INLINE Floats load_halves(const uint16_t *p) {

@@ -12,6 +12,8 @@ INLINE Ints no_ints(void) { return vdupq_n_s32(0); }
 INLINE Ints load_words(const uint32_t *p) { return vreinterpretq_s32_u32(vld1q_u32(p)); }
 INLINE Ints either(Ints a, Ints b) { return vorrq_s32(a, b); }
 INLINE Floats splat(float x) { return vdupq_n_f32(x); }
+INLINE Floats lesser(Floats a, Floats b) { return vminnmq_f32(a, b); }
+INLINE Floats greater(Floats a, Floats b) { return vmaxnmq_f32(a, b); }
 INLINE Floats to_floats(Ints v) { return vcvtq_f32_s32(v); }
 INLINE Floats load_halves(const uint16_t *p) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p))); }
 

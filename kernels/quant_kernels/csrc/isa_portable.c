@@ -10,6 +10,8 @@ INLINE Ints no_ints(void) { return 0; }
 INLINE Ints load_words(const uint32_t *p) { return *p; }
 INLINE Ints either(Ints a, Ints b) { return a | b; }
 INLINE Floats splat(float x) { return x; }
+INLINE Floats lesser(Floats a, Floats b) { return MIN(a, b); }
+INLINE Floats greater(Floats a, Floats b) { return MAX(a, b); }
 INLINE Floats to_floats(Ints v) { return (float)(int32_t)v; }
 
 INLINE Ints field(Ints v, int shift, int mask) {

@@ -5,18 +5,21 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "solver.h"
 #include "threads.h"
 
 #if defined(__GNUC__)
 #define EXPORT __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 8")
+#define UNROLL_FULLY _Pragma("GCC unroll 16")
 #define ALIGNED __attribute__((aligned(64)))
 #define PREFETCH(address) __builtin_prefetch(address)
 #else
 #define EXPORT __declspec(dllexport)
 #define INLINE static __forceinline
 #define UNROLL
+#define UNROLL_FULLY
 #define ALIGNED
 #define PREFETCH(address)
 #endif
@@ -37,8 +40,6 @@ enum {
     QUERIES = 4,       /* that attend to one head's keys together */
     BAND = 48,         /* queries of a whole text that attend together */
     WIDEST_HEAD = 256,
-    SWEEP_STRIP = 64,  /* rows of a weight matrix that one thread rounds together */
-    SWEEP_BLOCK = 128, /* the most columns in one sweep */
 };
 
 /* STEP activations, rounded to int8. `sum` is the sum of the rounded values, scale included, in
@@ -53,17 +54,6 @@ typedef struct {
     const int32_t *columns;  /* [groups * steps * STEP]: the input at each position, or -1 */
     int64_t inputs, tiles, groups, steps, bits;
 } Weight;
-
-/* One block of the column loop. All matrices are [columns, rows] but `feedback`. With `trials`,
-   `scales` and `zeros` are [trials, rows], and `errors` receives each trial's costs. */
-typedef struct {
-    const float *target, *carry, *scales, *zeros;
-    const float *feedback;   /* [columns, columns], strictly upper triangular */
-    float *errors;
-    uint8_t *codes;
-    const float *pivots;     /* [columns], for trials */
-    int64_t columns, rows, top, trials;
-} Sweep;
 
 /* One head's keys and values so far, in float16. */
 typedef struct {
@@ -97,7 +87,7 @@ typedef struct {
     void (*round_row)(const Weight *, const float *x, Step *out);
     void (*multiply_tiles)(const Weight *, int64_t first, int64_t end, const Step *x, int64_t batch,
                            float *y);
-    void (*sweep_strip)(const Sweep *, int64_t first_row, int64_t trial);
+    void (*gemm)(void *, Thread), (*sweep)(void *, Thread), (*descend)(void *, Thread);
     void (*normalize)(const float *x, const float *gains, float epsilon, int64_t n, float *out);
     void (*gate)(float *gates, const float *values, int64_t n);
     void (*remember)(const Memory *, int64_t position, const float *key, const float *value);

@@ -1,0 +1,32 @@
+/* The entry points of the solver's kernels. Each returns 0 if memory ran out. */
+#include "kernels.h"
+
+/* The first address in `memory` that starts a cache line. */
+static float *aligned(char *memory) { return (float *)(memory + -(uintptr_t)memory % 64); }
+
+EXPORT int quant_gemm(const Kernels *kernels, Gemm *g, int threads) {
+    char *memory = malloc((g->rows + g->columns + 64) * GEMM_DEPTH * sizeof(float));
+    if (!memory) return 0;
+    g->scratch = aligned(memory);
+    parallel_region(threads, kernels->gemm, g);
+    free(memory);
+    return 1;
+}
+
+EXPORT int quant_sweep(const Kernels *kernels, Sweep *s, int threads) {
+    parallel_region(threads, kernels->sweep, s);
+    return 1;
+}
+
+EXPORT int quant_descend(const Kernels *kernels, Descent *d, int threads) {
+    char *memory = calloc(threads * DESCENT_TILE + 16, sizeof(float));
+    d->moves = malloc(d->rows * sizeof(Moves));
+    const int has_memory = memory && d->moves;
+    if (has_memory) {
+        d->tiles = aligned(memory);
+        parallel_region(threads, kernels->descend, d);
+    }
+    free(memory);
+    free(d->moves);
+    return has_memory;
+}

@@ -1,0 +1,57 @@
+/* The arguments of the solver's kernels. Python fills them in, but for their scratch memory. */
+#pragma once
+#include <stdint.h>
+
+enum {
+    GEMM_DEPTH = 256,    /* terms that a product sums in registers */
+    SWEEP_BLOCK = 128,   /* the most columns in one sweep */
+    DESCENT_PANEL = 512, /* columns whose moves are applied to the others together */
+    DESCENT_TILE = DESCENT_PANEL * 128,
+};
+
+typedef struct {
+    const float *values;
+    int64_t row_stride, column_stride;
+} Matrix;
+
+/* out [rows, columns] += alpha · a [rows, depth] · b [depth, columns]. */
+typedef struct {
+    Matrix a, b;
+    float *out;
+    int64_t out_stride, rows, columns, depth;
+    int64_t is_lower; /* whether to leave out what lies above the diagonal */
+    float alpha;
+    float *scratch;
+} Gemm;
+
+/* One block of the column loop. The first five matrices are [columns, rows]. */
+typedef struct {
+    const float *target, *carry;
+    float *errors, *residuals;
+    uint8_t *codes;
+    const float *feedback;                   /* [columns, columns] */
+    float *scales, *zeros;                   /* [groups, rows]; trials write them */
+    const int64_t *groups;                   /* [columns], or NULL with trials */
+    const float *trial_scales, *trial_zeros; /* [trials, groups, rows] */
+    const float *pivots;                     /* [columns], for trials */
+    int64_t columns, rows, feedback_stride, top, trials;
+    int64_t length;                          /* of a group; without trials, `columns` */
+} Sweep;
+
+/* The changes to one row's weights in one panel. */
+typedef struct {
+    int64_t count;
+    float sizes[DESCENT_PANEL];
+    uint16_t columns[DESCENT_PANEL];
+} Moves;
+
+typedef struct {
+    float *pull;              /* [rows, columns] */
+    uint8_t *codes;           /* [rows, columns] */
+    const float *scales;      /* [rows, group_count] */
+    const uint16_t *coupling; /* [columns, columns], in bfloat16 */
+    const int64_t *groups;    /* [columns] */
+    int64_t rows, columns, group_count, top;
+    Moves *moves;             /* [rows] */
+    float *tiles;             /* [threads, DESCENT_TILE] */
+} Descent;
