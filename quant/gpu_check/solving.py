@@ -39,7 +39,7 @@ METHODS = {  # those of conf/method/, which only Hydra can read
         order=parts.MinPivot(),
         target=parts.CorrectedTarget(),
         rounding=parts.TrialSweep(),
-        refinement=parts.Descent(),
+        refinement=parts.Descent(rounds=4, refit=False),
         gain=parts.Unbiased(),
     ),
 }
