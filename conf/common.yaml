@@ -5,7 +5,7 @@ defaults:
   - override hydra/hydra_logging: none
 
 device: auto          # cpu, cuda or cuda:N
-dtype: auto           # float32, float16 or bfloat16; auto is the model's own where that is fast
+dtype: auto           # float32, float16 or bfloat16; auto is the model's own, or as precise, and fast
 backend: auto         # triton, cpu or reference
 max_memory: null      # a budget for the process, such as 2GiB; null is what is free
 max_gpu_memory: null

@@ -31,6 +31,8 @@ class Runtime:
     keeps_activations: bool = True
     batch_tokens: int | None = None
     solves_on_host: bool = False
+    # Where float32 only stands in for the model's 16-bit type, products need no more than that:
+    int16_products: bool = False
 
     def batch_size(self, length: int) -> int:
         """Windows at a time. It does not depend on the memory budget, since float sums do on it."""
@@ -56,7 +58,9 @@ def choose_runtime(device: str, dtype: str, backend: str, stored: torch.dtype) -
         _say_once(f"note: The back end is {kernels.detail}")
     _keep_to_the_quota()
     kind = DTYPES.get(dtype) or _fast_dtype(stored, place)
-    return Runtime(place, kind, kernels, place.type == "cpu" and kind != stored)
+    converts = place.type == "cpu" and kind != stored
+    is_stand_in = converts and dtype == "auto" and stored.itemsize <= 2
+    return Runtime(place, kind, kernels, converts, int16_products=is_stand_in)
 
 
 def idle_gpu_note(device: str) -> str | None:

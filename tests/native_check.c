@@ -51,13 +51,13 @@ static float *sweep(const Kernels *kernels, int trials) {
     return s.residuals;
 }
 
-static float *gemm(const Kernels *kernels, int is_lower) {
+static float *gemm(const Kernels *kernels, int is_lower, int in_int16) {
     enum { SIDE = 45, DEPTH = 300 };
     srand(1);
     const float *x = randoms(SIDE * DEPTH, -1, 1);
     const Matrix across = {x, DEPTH, 1}, down = {x, 1, DEPTH}, first = {x, 1, SIDE}, second = {x, SIDE, 1};
     Gemm g = {is_lower ? first : across, is_lower ? second : down, randoms(SIDE * SIDE, -1, 1),
-              SIDE, SIDE, SIDE, DEPTH, is_lower, -1};
+              SIDE, SIDE, SIDE, DEPTH, is_lower, in_int16, -1};
     quant_gemm(kernels, &g, 3);
     return g.out;
 }
@@ -97,7 +97,9 @@ int main(int count, char **names) {
         const Kernels *portable = quant_kernels("portable");
         for (int variant = 0; variant < 2; variant++) {
             printf("%g\n", distance(sweep(kernels, 3 * variant), sweep(portable, 3 * variant), 18 * 70));
-            printf("%g\n", distance(gemm(kernels, variant), gemm(portable, variant), 45 * 45));
+            printf("%g\n", distance(gemm(kernels, variant, 0), gemm(portable, variant, 0), 45 * 45));
+            /* Rounding to int16 is allowed a hundred times the error. */
+            printf("%g\n", distance(gemm(kernels, variant, 1), gemm(portable, variant, 0), 45 * 45) / 100);
         }
         printf("%g\n", distance(descent(kernels), descent(portable), 5 * 530));
         for (int first = 0; first < 300; first += 270)

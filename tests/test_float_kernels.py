@@ -1,13 +1,21 @@
 """The native float32 kernels that stand in for torch's, against float64 arithmetic."""
 
+import shutil
+
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.nn import functional as F
+from transformers import AutoModelForCausalLM
 
-from quant_kernels import native
+from quant import devices
+from quant_kernels import dense, native
 from quant_kernels.attention import causal_attention
 from quant_kernels.checks import distance
+from quant_kernels.gemm import add_product
 from quant_kernels.logits import draw, scores
+from quant_kernels.precision import allows_int16, int16_products
 
 
 @pytest.fixture(autouse=True, params=[name for name in native.supported() if "avx" in name])
@@ -81,3 +89,88 @@ def test_draws_invert_the_cumulative_distribution(vocabulary, route):
     p = (logits.double() / 0.7).softmax(-1)
     own, reached = p.gather(1, tokens)[:, 0], p.cumsum(-1).gather(1, tokens)[:, 0]
     assert ((own > 0) & (reached - own < shares + 1e-6) & (shares < reached + 1e-6)).all()
+
+
+@given(
+    sizes=st.tuples(st.integers(1, 120), st.integers(1, 420), st.integers(1, 1100)),
+    layouts=st.tuples(*[st.sampled_from(["rows", "columns", "neither"])] * 2),
+    lower=st.booleans(),
+)
+def test_an_int16_product_is_near_whatever_the_strides_and_the_sizes(sizes, layouts, lower):
+    def laid_out(values, layout):
+        if layout == "neither":
+            return torch.stack([values, values], 2)[..., 0]
+        return values if layout == "rows" else values.T.contiguous().T
+
+    m, n, k = sizes
+    a = torch.randn(m, k) * 10 ** torch.empty(m, 1).uniform_(-8, 8)
+    b = torch.randn(k, n) * 10 ** torch.empty(n).uniform_(-8, 8)
+    out, product = torch.zeros(m, n), -0.5 * a.double() @ b.double()
+    add_product(out, *map(laid_out, (a, b), layouts), -0.5, lower, int16=True)
+    bound = 1e-4 * a.double().norm(dim=1)[:, None] * b.double().norm(dim=0)
+    assert ((out - (product.tril() if lower else product)).abs() <= bound).all()
+
+
+@pytest.mark.parametrize("value", [1e-30, 1e-20, 1.0, 1e15])
+def test_int16_sums_do_not_overflow_where_all_terms_agree(value):
+    a, out = torch.full((50, 512), value), torch.zeros(50, 50)
+    add_product(out, a, -torch.ones(512, 50), int16=True)
+    torch.testing.assert_close(out, torch.full_like(out, -512 * value), rtol=1e-3, atol=1e-16)
+
+
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+def test_an_int16_product_shows_a_fault_in_its_own_row_and_column(fault):
+    y, total = torch.randn(600, 70), torch.zeros(70, 70)
+    y[555, 3] = fault
+    with int16_products():
+        outputs = dense.linear(y, torch.randn(40, 70))
+        dense.add_outer_products(total, y, y)
+    assert (~outputs.isfinite()).any(1).nonzero().tolist() == [[555]]
+    assert (~total.diagonal().isfinite()).nonzero().tolist() == [[3]]
+
+
+def test_int16_products_are_nearer_than_bfloat16s_even_with_outliers():
+    x, weight = torch.randn(100, 1536), torch.randn(200, 1536)
+    x[:, ::300] *= 100
+    expected = x.double() @ weight.double().T
+    coarse = x.bfloat16().double() @ weight.bfloat16().double().T
+    with int16_products():
+        found = dense.linear(x, weight)
+        assert torch.equal(on_three_threads(dense.linear, x, weight), found)
+    assert 1e-5 < distance(found, expected) < distance(coarse, expected) / 5
+    assert distance(dense.linear(x, weight), expected) < 1e-6
+
+
+def test_a_hessian_in_int16_has_no_negative_curvature():
+    y, total = torch.randn(900, 5) @ torch.randn(5, 100), torch.zeros(100, 100)
+    with int16_products():
+        dense.add_outer_products(total, y, y)
+    eigenvalues = torch.linalg.eigvalsh(total.double())
+    assert eigenvalues[0] > -1e-7 * eigenvalues[-1]
+    assert distance(total.tril(), (y.double().T @ y.double()).tril()) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("stored", "dtype", "rounds"),
+    [
+        (torch.bfloat16, "auto", True),
+        (torch.bfloat16, "float32", False),
+        (torch.float, "auto", False),
+    ],
+)
+def test_a_run_rounds_its_products_only_where_float32_stands_in(
+    stored, dtype, rounds, llama, run, tmp_path, monkeypatch
+):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    AutoModelForCausalLM.from_pretrained(llama, dtype=stored).save_pretrained(folder)
+    seen = set()
+
+    def noted(*arguments, int16, **options):
+        seen.add(int16)
+        add_product(*arguments, int16=int16, **options)
+
+    monkeypatch.setattr(devices, "has_fast_bfloat16", lambda _: False)
+    monkeypatch.setattr(dense, "add_product", noted)
+    run(folder, dtype=dtype)
+    assert (True in seen) == rounds and seen
+    assert not allows_int16()

@@ -132,7 +132,7 @@ def test_outer_products_on_a_gpu_are_summed_in_float32(dtype):
 
 
 def test_a_large_float_matrix_goes_in_strips(monkeypatch):
-    monkeypatch.setattr(dense, "_WEIGHTS_AT_ONCE", 2**14)
+    monkeypatch.setattr(dense, "_OUTPUTS", 128)
     x, weight, bias = torch.randn(2, 70, 128), torch.randn(300, 128), torch.randn(300)
     assert distance(dense.linear(x, weight, bias), x.double() @ weight.double().T + bias) < 1e-6
 

@@ -31,7 +31,7 @@ class Weight(ctypes.Structure):
 
 
 class Arena:
-    """Memory for weights, handed out in order from slabs of at least `slab` bytes.
+    """Memory for large tensors, handed out in order from slabs of at least `slab` bytes.
 
     It comes from numpy, which asks Linux for huge pages: they are read faster.
     """

@@ -1,43 +1,39 @@
 """Float products, by the fastest route that keeps float32 sums."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from quant_kernels import native
+from quant_kernels.cpu import Arena
 from quant_kernels.gemm import STRIPS, add_product
+from quant_kernels.precision import allows_int16
 
-_WEIGHTS_AT_ONCE = 2**22  # oneDNN makes its own copy of the weights that it is given
+_LEAST_ROWS = 32  # with fewer, packing the weights takes longer than our product saves
+_FRESH_BYTES = 2**25  # from which glibc maps fresh pages each time, so huge ones are far cheaper
+_OUTPUTS = 3072  # at a time, so that their packed weights stay in cache
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, through oneDNN for float32 on a CPU, where torch's default can be far slower."""
-    wants_gradient = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-    if (
-        x.is_cpu
-        and x.dtype == torch.float32
-        and x.numel() >= 2**14
-        and weight.numel() >= 2**14
-        and not wants_gradient
-        and torch.backends.mkldnn.is_available()
-    ):
-        rows = max(64, _WEIGHTS_AT_ONCE // weight.shape[1] // 64 * 64)
-        if len(weight) <= rows:
-            return _through_onednn(x, weight, bias)
-        x, y = x.contiguous(), x.new_empty(*x.shape[:-1], len(weight))
-        for start in range(0, len(weight), rows):
-            span = slice(start, start + rows)
-            y[..., span] = _through_onednn(x, weight[span], None if bias is None else bias[span])
-        return y
-    return F.linear(x, weight, bias)
-
-
-def _through_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight.contiguous(), bias, "none", [], "")
+    """`F.linear`, through our own product for float32 on x86, where torch's can be far slower."""
+    rows = math.prod(x.shape[:-1])
+    operands = (x, weight) if bias is None else (x, weight, bias)
+    if rows < _LEAST_ROWS or not native.beats_torch(*operands):
+        return F.linear(x, weight, bias)
+    size = 4 * rows * len(weight)
+    y = Arena().take(size).view(x.dtype) if size >= _FRESH_BYTES else x.new_empty(size // 4)
+    y = y.view(rows, len(weight))
+    y[:] = 0 if bias is None else bias
+    flat = x.reshape(rows, x.shape[-1])
+    for out, own in zip(y.split(_OUTPUTS, 1), weight.split(_OUTPUTS), strict=True):
+        add_product(out, flat, own.T, int16=allows_int16())
+    return y.view(*x.shape[:-1], len(weight))
 
 
 def add_outer_products(total: Tensor, a: Tensor, b: Tensor, scale: Tensor | None = None) -> None:
-    """total [M, N] += aᵀb for a [tokens, M] and b [tokens, N], with exact float32 products.
+    """total [M, N] += aᵀb for a [tokens, M] and b [tokens, N], with float32 sums.
 
     If `a is b`, only the lower triangle of `total` is sure to be complete. `scale` is a scalar on
     the product, for values that were divided to fit float16's range.
@@ -64,7 +60,9 @@ def add_outer_products(total: Tensor, a: Tensor, b: Tensor, scale: Tensor | None
         return
     a = a.float()
     b = a if symmetric else b.float()
-    add_product(total, a.T if scale is None else a.T * scale, b, lower=symmetric)
+    add_product(
+        total, a.T if scale is None else a.T * scale, b, lower=symmetric, int16=allows_int16()
+    )
 
 
 def has_tensor_cores(x: Tensor) -> bool:

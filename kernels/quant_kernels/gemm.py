@@ -3,7 +3,6 @@
 import ctypes
 from ctypes import c_float, c_int64, c_void_p
 
-import torch
 from torch import Tensor
 
 from quant_kernels import native
@@ -20,17 +19,22 @@ class _Gemm(ctypes.Structure):
         ("a", _Matrix),
         ("b", _Matrix),
         ("out", c_void_p),
-        *((name, c_int64) for name in ("out_stride", "rows", "columns", "depth", "is_lower")),
+        *((name, c_int64) for name in ("out_stride", "rows", "columns", "depth")),
+        ("is_lower", c_int64),
+        ("in_int16", c_int64),
         ("alpha", c_float),
         ("scratch", c_void_p),
     )
 
 
-def add_product(out: Tensor, a: Tensor, b: Tensor, alpha: float = 1, lower: bool = False) -> None:
+def add_product(
+    out: Tensor, a: Tensor, b: Tensor, alpha: float = 1, lower: bool = False, int16: bool = False
+) -> None:
     """out [m, n] += alpha · a [m, k] · b [k, n]. All three may have a batch dimension in front.
 
     `lower` leaves what lies above the diagonal as it is, which halves the work. `out` may be
-    another part of the same tensor as `a` or `b`.
+    another part of the same tensor as `a` or `b`. `int16` lets an x86 processor round the operands;
+    see `precision.int16_products`.
     """
     if (*a.shape[:-1], b.shape[-1]) != out.shape or a.mT.shape[:-1] != b.shape[:-1]:
         raise ValueError(f"{list(a.shape)} times {list(b.shape)} is not {list(out.shape)}.")
@@ -38,9 +42,9 @@ def add_product(out: Tensor, a: Tensor, b: Tensor, alpha: float = 1, lower: bool
         return
     if not lower and out.stride(-1) != 1:
         out, a, b = out.mT, b.mT, a.mT
-    if _is_native(out, a, b):
+    if out.stride(-1) == 1 and native.beats_torch(out, a, b):
         for each in zip(out, a, b, strict=True) if out.dim() == 3 else [(out, a, b)]:
-            _add_natively(*each, alpha, lower)
+            _add_natively(*each, alpha, lower, int16)
     elif lower:
         strip = STRIPS[out.device.type]
         for start in range(0, out.shape[-2], strip):
@@ -53,19 +57,9 @@ def add_product(out: Tensor, a: Tensor, b: Tensor, alpha: float = 1, lower: bool
         out.addmm_(a, b, alpha=alpha)
 
 
-def _is_native(out: Tensor, a: Tensor, b: Tensor) -> bool:
-    """Our kernel serves x86, where torch's BLAS reaches less than half of an AMD core's speed."""
-    tensors = out, a, b
-    return (
-        all(x.is_cpu and x.dtype == torch.float32 for x in tensors)
-        and out.stride(-1) == 1
-        and not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
-        and native.library() is not None
-        and native.instruction_set().startswith("avx")
-    )
-
-
-def _add_natively(out: Tensor, a: Tensor, b: Tensor, alpha: float, lower: bool) -> None:
+def _add_natively(
+    out: Tensor, a: Tensor, b: Tensor, alpha: float, lower: bool, int16: bool
+) -> None:
     operands = (_Matrix(x.data_ptr(), *x.stride()) for x in (a, b))
     sizes = out.stride(0), *out.shape, len(b)
-    native.run("quant_gemm", _Gemm(*operands, out.data_ptr(), *sizes, lower, alpha))
+    native.run("quant_gemm", _Gemm(*operands, out.data_ptr(), *sizes, lower, int16, alpha))

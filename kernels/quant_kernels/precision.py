@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+_int16 = [False]  # a setting of the process, as torch's are
+
 
 @contextmanager
 def float32_products(tf32: bool = False) -> Iterator[None]:
@@ -29,3 +31,21 @@ def float32_products(tf32: bool = False) -> Iterator[None]:
             library.fp32_precision = "none"  # it may have been following the general setting
             if library.fp32_precision != precision:
                 library.fp32_precision = precision
+
+
+@contextmanager
+def int16_products(allowed: bool = True) -> Iterator[None]:
+    """Let the products of `dense` round their float32 operands to int16 on an x86 processor.
+
+    That is its counterpart of TF32, for those without bfloat16 instructions. Each run of up to 512
+    values has its own scale, so a product's relative error is about 3e-4, as it is in float16.
+    """
+    _int16.append(allowed)
+    try:
+        yield
+    finally:
+        _int16.pop()
+
+
+def allows_int16() -> bool:
+    return _int16[-1]

@@ -30,7 +30,7 @@ from quant.pipeline.tracking import Tracker
 from quant.pipeline.walk import walk
 from quant.pipeline.widths import allocated
 from quant.summary import describe_plan
-from quant_kernels.precision import float32_products
+from quant_kernels.precision import float32_products, int16_products
 
 
 @torch.no_grad()
@@ -53,6 +53,7 @@ def execute(config: RunConfig, out_is_parent: bool = False) -> Results:
 
         with (
             no_waste(plan.forecast["memory_is_tight"]),
+            int16_products(plan.source.runtime.int16_products),
             plan.journal.claimed(waits=out_is_parent),
             closing(Tracker(plan.config, plan.journal, fallbacks)) as tracker,
         ):

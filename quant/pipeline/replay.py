@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from quant.pipeline.store import Store
 from quant.source.model import Source
-from quant.source.skeleton import Dense
+from quant.source.skeleton import use_fast_head
 from quant.transfers import upload
 
 LOGITS_AT_ONCE = 6 * 2**20
@@ -88,9 +88,7 @@ class Shell:
         self._head_is_last: bool | None = None  # not known yet
         cell = self._stub
         self.model = source.shell(lambda *args, **kwargs: cell[0](*args, **kwargs), end)
-        head = self.model.get_output_embeddings()
-        if type(head) is nn.Linear:
-            head.forward = Dense(head).forward  # type: ignore[method-assign, assignment]
+        use_fast_head(self.model)
 
     def run(self, tokens: Tensor, stub: Any) -> Tensor:
         """Logits [windows, length, vocabulary], with `stub(index, ...)` as the blocks."""

@@ -28,7 +28,7 @@ from quant.source.model import Source
 from quant.tensor_files import cached, tensor_digest
 from quant.transfers import upload
 from quant_eval.perplexity import Scorer
-from quant_kernels.precision import float32_products
+from quant_kernels.precision import float32_products, int16_products
 
 MAX_CACHED_BYTES = 2**27  # of a float baseline: the last block's outputs, from which logits follow
 _CHUNK_TOKENS = {
@@ -56,7 +56,7 @@ def evaluate_checkpoint(config: EvaluateConfig) -> dict[str, Any]:
     for prompt in config.eval.prompts:
         encode_prompt(model, prompt, config.eval.chat)
     prepare_tasks(config.eval)
-    with no_waste(bool(config.max_memory)):
+    with no_waste(bool(config.max_memory)), int16_products(model.runtime.int16_products):
         return {
             "eval": score_all(model, reference, test_sets, config, cache_folder(), fallbacks),
             "samples": samples(model, reference, config.eval, config, fallbacks),

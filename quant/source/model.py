@@ -168,6 +168,8 @@ class Source(Outline):
         self._fill(model, None, self.tensor_names(None))
         for index, name in enumerate(self.block_names):
             model.set_submodule(name, self.block(index) if fast else self.own_block(index))
+        if fast:
+            skeleton.use_fast_head(model)
         return model
 
     def _fill(

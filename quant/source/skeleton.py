@@ -33,6 +33,13 @@ class Dense(nn.Module):
         return dense.linear(x, self.weight, self.bias)
 
 
+def use_fast_head(model: PreTrainedModel) -> None:
+    """Multiply a float head as a `Dense` does. It stays the same module, so it stays tied."""
+    head = model.get_output_embeddings()
+    if type(head) is nn.Linear:
+        head.forward = Dense(head).forward  # type: ignore[method-assign, assignment]
+
+
 def build(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     """The model with its parameters on the meta device. Buffers (rotary tables) are real."""
     is_multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.sub_configs

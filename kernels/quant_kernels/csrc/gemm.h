@@ -26,25 +26,17 @@ TARGET INLINE void pack_left(float *packed, const Matrix *a, int64_t row, int64_
         else memset(packed + r * GEMM_DEPTH, 0, depth * sizeof(float));
 }
 
-/* Add one tile to `out`. The strides of `a` are constants after inlining. */
-TARGET INLINE void multiply_tile(const Gemm *g, const float *a, int a_row, int a_step, const float *b,
-                                 int64_t depth, int64_t row, int64_t column) {
-    float *out = g->out + row * g->out_stride + column;
-    Floats sums[GEMM_ROWS][2];
+TARGET INLINE void prefetch_tile(const Gemm *g, int64_t row, int64_t column) {
     UNROLL_FULLY for (int r = 0; r < GEMM_ROWS; r++) {
-        sums[r][0] = sums[r][1] = splat(0.0f);
-        PREFETCH(out + r * g->out_stride);
-        PREFETCH(out + r * g->out_stride + GEMM_COLUMNS - 1);
+        const float *out = g->out + (row + r) * g->out_stride + column;
+        PREFETCH(out);
+        PREFETCH(out + GEMM_COLUMNS - 1);
     }
-    for (int64_t k = 0; k < depth; k++, a += a_step, b += GEMM_COLUMNS) {
-        const Floats left = load_floats(b), right = load_floats(b + LANES);
-        PREFETCH(b + 16 * GEMM_COLUMNS);
-        if (LANES == 16) PREFETCH(b + 16 * GEMM_COLUMNS + LANES);
-        UNROLL_FULLY for (int r = 0; r < GEMM_ROWS; r++) {
-            const Floats value = splat(a[r * a_row]);
-            sums[r][0] += left * value, sums[r][1] += right * value;
-        }
-    }
+}
+
+/* Add alpha · sums to as much of a tile as `out` has. */
+TARGET INLINE void add_tile(const Gemm *g, Floats sums[GEMM_ROWS][2], int64_t row, int64_t column) {
+    float *out = g->out + row * g->out_stride + column;
     const int64_t reach = g->is_lower ? MIN(g->columns, row + 1) : g->columns;
     const Floats alpha = splat(g->alpha);
     if (row + GEMM_ROWS <= g->rows && column + GEMM_COLUMNS <= reach) {
@@ -64,12 +56,38 @@ TARGET INLINE void multiply_tile(const Gemm *g, const float *a, int a_row, int a
     }
 }
 
-/* One thread's part of a product. For each GEMM_DEPTH steps, both operands are packed; then some
-   panels of b stay in the second-level cache while every panel of a passes over them. */
+/* The strides of `a` are constants after inlining. */
+TARGET INLINE void multiply_tile(const Gemm *g, const float *a, int a_row, int a_step, const float *b,
+                                 int64_t depth, int64_t row, int64_t column) {
+    Floats sums[GEMM_ROWS][2];
+    UNROLL_FULLY for (int r = 0; r < GEMM_ROWS; r++) sums[r][0] = sums[r][1] = splat(0.0f);
+    prefetch_tile(g, row, column);
+    _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; k++, a += a_step, b += GEMM_COLUMNS) {
+        const Floats left = load_floats(b), right = load_floats(b + LANES);
+        PREFETCH(b + 16 * GEMM_COLUMNS);
+        if (LANES == 16) PREFETCH(b + 16 * GEMM_COLUMNS + LANES);
+        UNROLL_FULLY for (int r = 0; r < GEMM_ROWS; r++) {
+            const Floats value = splat(a[r * a_row]);
+            sums[r][0] += left * value, sums[r][1] += right * value;
+        }
+    }
+    add_tile(g, sums, row, column);
+}
+
+/* A thread's tiles. Some panels of b stay in the second-level cache while those of a pass over them. */
+enum { GEMM_CACHED = 12 * GEMM_COLUMNS };
+#define FOR_TILES(row, column, g, thread)                                                                  \
+    for (int64_t first = 0; first < g->columns; first += GEMM_CACHED)                                      \
+        for (int64_t row = thread.index * GEMM_ROWS; row < g->rows; row += thread.count * GEMM_ROWS)       \
+            for (int64_t column = first, end = MIN(MIN(first + GEMM_CACHED, g->columns),                   \
+                                                   g->is_lower ? row + GEMM_ROWS : g->columns);            \
+                 column < end; column += GEMM_COLUMNS)
+
+/* One thread's part of a product. Both operands are packed for each GEMM_DEPTH steps. */
 TARGET static void gemm(void *context, Thread thread) {
     const Gemm *g = context;
     const int64_t lefts = (g->rows + GEMM_ROWS - 1) / GEMM_ROWS, rights = (g->columns + GEMM_COLUMNS - 1) / GEMM_COLUMNS;
-    const int64_t left_size = GEMM_ROWS * GEMM_DEPTH, right_size = GEMM_COLUMNS * GEMM_DEPTH, cached = 12;
+    const int64_t left_size = GEMM_ROWS * GEMM_DEPTH, right_size = GEMM_COLUMNS * GEMM_DEPTH;
     float *const b = g->scratch, *const a = b + rights * right_size;
     for (int64_t k = 0; k < g->depth; k += GEMM_DEPTH) {
         const int64_t depth = MIN(GEMM_DEPTH, g->depth - k);
@@ -79,15 +97,10 @@ TARGET static void gemm(void *context, Thread thread) {
             pack_lines(b + j * right_size, g->b.values + k * g->b.row_stride + j * GEMM_COLUMNS * g->b.column_stride,
                        g->b.column_stride, g->b.row_stride, g->columns - j * GEMM_COLUMNS, depth, GEMM_COLUMNS);
         barrier(thread);
-        for (int64_t first = 0, job = 0; first < rights; first += cached)
-            for (int64_t i = 0; i < lefts; i++, job++) {
-                if (job % thread.count != thread.index) continue;
-                for (int64_t j = first; j < MIN(first + cached, rights); j++) {
-                    const int64_t row = i * GEMM_ROWS, column = j * GEMM_COLUMNS;
-                    if (g->is_lower && column >= row + GEMM_ROWS) break;
-                    if (g->a.column_stride == 1) multiply_tile(g, a + i * left_size, GEMM_DEPTH, 1, b + j * right_size, depth, row, column);
-                    else multiply_tile(g, a + i * left_size, 1, GEMM_ROWS, b + j * right_size, depth, row, column);
-                }
-            }
+        FOR_TILES(row, column, g, thread) {
+            const float *left = a + row * GEMM_DEPTH, *right = b + column * GEMM_DEPTH;
+            if (g->a.column_stride == 1) multiply_tile(g, left, GEMM_DEPTH, 1, right, depth, row, column);
+            else multiply_tile(g, left, 1, GEMM_ROWS, right, depth, row, column);
+        }
     }
 }

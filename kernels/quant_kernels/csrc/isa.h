@@ -4,7 +4,8 @@
    lesser(a, b) and greater(a, b) give b where a is a NaN.
    field(v, shift, mask) is (v >> shift) & mask in each word; a negative shift goes left.
    dot(sum, codes, quad, bits) adds each word's four unsigned bytes times quad's signed bytes.
-   A step's eight dots may be summed in narrower lanes, which widen(sum, bits) turns into words. */
+   A step's eight dots may be summed in narrower lanes, which widen(sum, bits) turns into words.
+   x86, where WIDE is defined, has dot_int16(sum, a, b) for the two int16s of each word. */
 TARGET INLINE void store_floats(float *p, Floats v) { memcpy(p, &v, sizeof v); }
 
 TARGET INLINE Floats load_floats(const float *p) {
@@ -17,9 +18,14 @@ TARGET INLINE Floats load_floats(const float *p) {
 #include "causal.h"
 #include "descent.h"
 #include "gemm.h"
+#ifdef WIDE
+#include "gemm_int16.h"
+#else
+#define gemm_int16 gemm
+#endif
 #include "matmul.h"
 #include "softmax.h"
 #include "sweep.h"
 
-const Kernels KERNELS = {round_row, multiply_tiles, gemm, sweep, descend, normalize, gate,
-                         remember, attend, attend_causally, draw, score_logits};
+const Kernels KERNELS = {round_row, multiply_tiles, gemm, gemm_int16, sweep, descend, normalize,
+                         gate, remember, attend, attend_causally, draw, score_logits};

@@ -30,14 +30,16 @@ TARGET INLINE Ints field(Ints v, int shift, int mask) {
     return _mm512_and_si512(v, _mm512_set1_epi32(mask));
 }
 
+#define WIDE(operation) _mm512_##operation
 #ifdef WITH_VNNI
+TARGET INLINE Ints dot_int16(Ints sum, Ints a, Ints b) { return _mm512_dpwssd_epi32(sum, a, b); }
+
 TARGET INLINE Ints dot(Ints sum, Ints codes, int32_t quad, int bits) {
     return _mm512_dpbusd_epi32(sum, codes, _mm512_set1_epi32(quad));
 }
 
 TARGET INLINE Ints widen(Ints sum, int bits) { return sum; }
 #else
-#define WIDE(operation) _mm512_##operation
 #include "without_vnni.h"
 #endif
 

@@ -87,7 +87,8 @@ typedef struct {
     void (*round_row)(const Weight *, const float *x, Step *out);
     void (*multiply_tiles)(const Weight *, int64_t first, int64_t end, const Step *x, int64_t batch,
                            float *y);
-    void (*gemm)(void *, Thread), (*sweep)(void *, Thread), (*descend)(void *, Thread);
+    void (*gemm)(void *, Thread), (*gemm_int16)(void *, Thread);
+    void (*sweep)(void *, Thread), (*descend)(void *, Thread);
     void (*normalize)(const float *x, const float *gains, float epsilon, int64_t n, float *out);
     void (*gate)(float *gates, const float *values, int64_t n);
     void (*remember)(const Memory *, int64_t position, const float *key, const float *value);

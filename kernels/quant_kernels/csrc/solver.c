@@ -5,10 +5,10 @@
 static float *aligned(char *memory) { return (float *)(memory + -(uintptr_t)memory % 64); }
 
 EXPORT int quant_gemm(const Kernels *kernels, Gemm *g, int threads) {
-    char *memory = malloc((g->rows + g->columns + 64) * GEMM_DEPTH * sizeof(float));
+    char *memory = malloc((g->rows + g->columns + 192) * GEMM_PANEL * sizeof(float));
     if (!memory) return 0;
     g->scratch = aligned(memory);
-    parallel_region(threads, kernels->gemm, g);
+    parallel_region(threads, g->in_int16 ? kernels->gemm_int16 : kernels->gemm, g);
     free(memory);
     return 1;
 }

@@ -4,6 +4,7 @@
 
 enum {
     GEMM_DEPTH = 256,    /* terms that a product sums in registers */
+    GEMM_PANEL = GEMM_DEPTH + 1, /* words of a packed line, with room for a scale */
     SWEEP_BLOCK = 128,   /* the most columns in one sweep */
     DESCENT_PANEL = 512, /* columns whose moves are applied to the others together */
     DESCENT_TILE = DESCENT_PANEL * 128,
@@ -20,6 +21,7 @@ typedef struct {
     float *out;
     int64_t out_stride, rows, columns, depth;
     int64_t is_lower; /* whether to leave out what lies above the diagonal */
+    int64_t in_int16; /* whether the operands may be rounded; see gemm_int16.h */
     float alpha;
     float *scratch;
 } Gemm;

@@ -1,4 +1,4 @@
-/* `dot` and `widen` (see isa.h) for x86 without VNNI. WIDE names an intrinsic of the vectors' size.
+/* `dot`, `widen` and `dot_int16` (see isa.h) for x86 without VNNI. WIDE names an intrinsic of the vectors' size.
 
    Up to 4 bits a step's sums fit in 16 bits, as 16 * 15 * 127 < 2^15, and are widened only once. */
 
@@ -17,3 +17,8 @@ TARGET INLINE Ints dot(Ints sum, Ints codes, int32_t quad, int bits) {
 }
 
 TARGET INLINE Ints widen(Ints sum, int bits) { return bits < 8 ? WIDE(madd_epi16)(sum, WIDE(set1_epi16)(1)) : sum; }
+
+TARGET INLINE Ints dot_int16(Ints sum, Ints a, Ints b) {
+    __asm__("vpaddd %1, %0, %0" : "+v"(sum) : "v"(WIDE(madd_epi16)(a, b))); /* GCC would copy `sum` */
+    return sum;
+}
