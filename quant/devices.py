@@ -15,6 +15,7 @@ from quant.cuda_driver import unusable_gpu
 from quant.errors import Refusal
 from quant_kernels import Backend, BackendUnavailable, choose_backend
 from quant_kernels.dense import has_fast_bfloat16, linear
+from quant_kernels.precision import int16_products
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
@@ -111,12 +112,13 @@ def _fast_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
 
 
 @cache
-def product_speed(device: torch.device, dtype: torch.dtype) -> float:
+def product_speed(device: torch.device, dtype: torch.dtype, int16: bool = False) -> float:
     """Floating-point operations a second in a matrix product, as measured now."""
     side = 4096 if device.type == "cuda" else 768
     square, seconds = torch.ones(side, side, dtype=dtype, device=device), [0.0]
     while len(seconds) < 7 and sum(seconds) < 0.3:
         start = time.perf_counter()
-        float(linear(square, square)[0, 0])
+        with int16_products(int16):
+            float(linear(square, square)[0, 0])
         seconds.append(time.perf_counter() - start)
     return 2 * side**3 / min(seconds[1:])

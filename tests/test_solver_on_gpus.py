@@ -12,6 +12,7 @@ from fake_cuda import fake_cuda
 from quant import solver
 from quant.config import RunConfig
 from quant.overrides import compose
+from quant.pipeline import needs
 from quant.pipeline.methods import build_method
 from quant.solver import Scheme
 from quant.solver.storage import Multiples
@@ -57,8 +58,24 @@ def block_counts(method, size, stages=LLAMA_3_8B):
 )
 def test_an_8b_block_takes_under_20000_launches(name, size, changes):
     counts = block_counts(method_of(name, **changes), size)
-    print(counts)
     assert counts.launches.total() < 20_000, counts
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("name", "size", "changes"),
+    [
+        ("gptq", 128, {}),
+        pytest.param("plus", 128, {}, marks=pytest.mark.slow),
+        pytest.param("plus", 16, {}, marks=pytest.mark.slow),
+        pytest.param("plus", 16, {"rounding": solver.Sweep()}, marks=pytest.mark.slow),
+    ],
+)
+def test_the_solvers_memory_is_forecast_at_any_group_size(name, size, changes):
+    method, (inputs, outputs) = method_of(name, **changes), LLAMA_3_8B[2]
+    peak = block_counts(method, size, [(inputs, outputs)]).peak - 2 * inputs * sum(outputs)
+    forecast = needs.solving((outputs[0], inputs), method, torch.device("cuda"))
+    assert forecast == pytest.approx(peak, rel=0.25)
 
 
 @needs_triton

@@ -36,8 +36,9 @@ def memory_needed(source: Outline) -> int:
 
 def seconds_needed(source: Outline, tokens: int) -> float:
     """An estimate: each token costs a multiplication and an addition for each weight."""
-    speed = _SHARE_OF_PEAK * product_speed(source.runtime.device, source.runtime.dtype)
-    return 2 * _weight_count(source) * tokens / speed
+    runtime = source.runtime
+    speed = product_speed(runtime.device, runtime.dtype, runtime.int16_products)
+    return 2 * _weight_count(source) * tokens / (_SHARE_OF_PEAK * speed)
 
 
 def _weight_count(source: Outline) -> int:

@@ -82,10 +82,14 @@ def sums(shape: tuple[int, int], method: Method) -> int:
 
 
 def solving(shape: tuple[int, int], method: Method, device: torch.device) -> int:
-    """The most that the solver holds for a matrix (outputs, inputs), its statistics included."""
+    """The most that the solver holds for a matrix (outputs, inputs), its statistics included.
+
+    The group size hardly matters, since the solver bounds the candidates that it holds at once.
+    """
     m, n = shape
     strip = min(n, GPU_WIDTH if device.type == "cuda" else WIDTH)
-    scratch = 4 * (7 * min(m * n, elements_at_once(device.type)) + 4 * strip * n)
+    copies = 7 if method.refinement or method.gain or method.searches_grids else 5
+    scratch = 4 * (copies * min(m * n, elements_at_once(device.type)) + 4 * strip * n)
     squares = 0.0  # besides H: its factor, or else the order's copy or the descent's in bfloat16
     if method.rounding:
         squares = (not method.factors_in_place) + 0.5 * bool(method.refinement)

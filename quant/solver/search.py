@@ -11,6 +11,7 @@ from quant.solver.storage import storable
 # By width: the least share of the range that is tried.
 NARROWEST = {2: 0.4, 3: 0.6, 4: 0.75, 5: 0.85, 6: 0.9, 8: 0.95}
 _CACHED_WEIGHTS = 2**16  # stay in a CPU's cache from one candidate to the next
+_CANDIDATES = 2**26  # that are held at once elsewhere, so that short groups need no more memory
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ class SearchGrid:
     def fit(self, weights: Tensor, importance: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
         """The candidate with the least Σ_j importance_j · (w_j − nearest level)²."""
         chosen = []
-        at_once = _CACHED_WEIGHTS if weights.is_cpu and weights.dim() == 3 else weights.numel()
+        at_once = _CANDIDATES // (2 * self.steps) * weights.shape[-1]
+        at_once = _CACHED_WEIGHTS if weights.is_cpu and weights.dim() == 3 else at_once
         for rows in weights.split(max(1, at_once // weights[0].numel())):
             scales, zeros = self.candidates(rows, scheme)
             costs = torch.empty_like(scales)
