@@ -52,7 +52,7 @@ static float *sweep(const Kernels *kernels, int trials) {
 }
 
 static float *gemm(const Kernels *kernels, int is_lower, int in_int16) {
-    enum { SIDE = 45, DEPTH = 300 };
+    enum { SIDE = 45, DEPTH = 701 };
     srand(1);
     const float *x = randoms(SIDE * DEPTH, -1, 1);
     const Matrix across = {x, DEPTH, 1}, down = {x, 1, DEPTH}, first = {x, 1, SIDE}, second = {x, SIDE, 1};

@@ -92,7 +92,7 @@ def test_draws_invert_the_cumulative_distribution(vocabulary, route):
 
 
 @given(
-    sizes=st.tuples(st.integers(1, 120), st.integers(1, 420), st.integers(1, 1100)),
+    sizes=st.tuples(st.integers(1, 120), st.integers(1, 420), st.integers(1, 1400)),
     layouts=st.tuples(*[st.sampled_from(["rows", "columns", "neither"])] * 2),
     lower=st.booleans(),
 )
@@ -113,9 +113,9 @@ def test_an_int16_product_is_near_whatever_the_strides_and_the_sizes(sizes, layo
 
 @pytest.mark.parametrize("value", [1e-30, 1e-20, 1.0, 1e15])
 def test_int16_sums_do_not_overflow_where_all_terms_agree(value):
-    a, out = torch.full((50, 512), value), torch.zeros(50, 50)
-    add_product(out, a, -torch.ones(512, 50), int16=True)
-    torch.testing.assert_close(out, torch.full_like(out, -512 * value), rtol=1e-3, atol=1e-16)
+    a, out = torch.full((50, 640), value), torch.zeros(50, 50)
+    add_product(out, a, -torch.ones(640, 50), int16=True)
+    torch.testing.assert_close(out, torch.full_like(out, -640 * value), rtol=1e-3, atol=1e-16)
 
 
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])

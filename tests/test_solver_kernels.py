@@ -12,7 +12,7 @@ from test_kernels import PLACES
 
 @pytest.mark.parametrize("isa", native.supported())
 @given(
-    sizes=st.tuples(st.integers(1, 70), st.integers(1, 420), st.integers(0, 530)),
+    sizes=st.tuples(st.integers(1, 70), st.integers(1, 420), st.integers(0, 700)),
     transposed=st.tuples(st.booleans(), st.booleans(), st.booleans()),
     batch=st.sampled_from([(), (2,)]),
     lower=st.booleans(),

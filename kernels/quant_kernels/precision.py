@@ -37,7 +37,7 @@ def float32_products(tf32: bool = False) -> Iterator[None]:
 def int16_products(allowed: bool = True) -> Iterator[None]:
     """Let the products of `dense` round their float32 operands to int16 on an x86 processor.
 
-    That is its counterpart of TF32, for those without bfloat16 instructions. Each run of up to 512
+    That is its counterpart of TF32, for those without bfloat16 instructions. Each run of up to 640
     values has its own scale, so a product's relative error is about 3e-4, as it is in float16.
     """
     _int16.append(allowed)

@@ -17,7 +17,7 @@ from quant.formats import open_model
 from quant.formats.card import write_card
 from quant.pipeline.checkpoint import follow_side_files, save_checkpoint
 from quant.pipeline.health import assess
-from quant.pipeline.memory import no_waste, peak_resident_bytes, release, reset_peak
+from quant.pipeline.memory import no_waste, peak_resident_bytes, release, reset_peak, reusing_memory
 from quant.pipeline.own_text import with_own_text
 from quant.pipeline.plan import Plan
 from quant.pipeline.preflight import preflight
@@ -53,6 +53,7 @@ def execute(config: RunConfig, out_is_parent: bool = False) -> Results:
 
         with (
             no_waste(plan.forecast["memory_is_tight"]),
+            reusing_memory(),
             int16_products(plan.source.runtime.int16_products),
             plan.journal.claimed(waits=out_is_parent),
             closing(Tracker(plan.config, plan.journal, fallbacks)) as tracker,

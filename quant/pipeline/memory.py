@@ -84,6 +84,20 @@ def no_waste(wanted: bool) -> Iterator[None]:
             _IS_SPARING.set(False)
 
 
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """Keep the heap's freed pages until the next `trim`. Each block would fault them in again."""
+    glibc = None if _IS_SPARING.get() else _glibc()
+    if glibc:
+        glibc.mallopt(_MMAP_THRESHOLD, 2**25)
+        glibc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+    try:
+        yield
+    finally:
+        if glibc:
+            glibc.mallopt(_TRIM_THRESHOLD, 2**26)
+
+
 def solving_sparingly(inputs: int) -> AbstractContextManager[None]:
     """A wide matrix's scratch grows step by step, which would leave a Hessian's worth of holes."""
     return no_waste(inputs >= 8192)

@@ -3,7 +3,7 @@
 #include <stdint.h>
 
 enum {
-    GEMM_DEPTH = 256,    /* terms that a product sums in registers */
+    GEMM_DEPTH = 320,    /* terms that a product sums in registers */
     GEMM_PANEL = GEMM_DEPTH + 1, /* words of a packed line, with room for a scale */
     SWEEP_BLOCK = 128,   /* the most columns in one sweep */
     DESCENT_PANEL = 512, /* columns whose moves are applied to the others together */
