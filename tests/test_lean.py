@@ -104,10 +104,26 @@ def test_a_step_is_one_graph_whose_position_moves(run):
     assert sum(n for name, n in warming.launches.items() if "triton" in name) == 2 * 10 + 1
 
 
+@needs_triton
+@pytest.mark.parametrize(("tokens", "shares"), [(33, False), (65, False), (64, True)])
+def test_a_lone_last_query_gets_keys_that_torch_masks_rightly(tokens, shares, monkeypatch):
+    from quant_kernels import triton_decoder
+
+    attend, strides = triton_decoder.F.scaled_dot_product_attention, []
+
+    def noted(queries, keys, values, mask):
+        strides.extend([keys.stride(1), values.stride(1)])
+        return attend(queries, keys, values, mask)
+
+    monkeypatch.setattr(triton_decoder.F, "scaled_dot_product_attention", noted)
+    triton_decoder._attend_at_once(torch.randn(tokens, 4, 8), torch.randn(tokens, 2, 2, 8), 0)
+    assert [stride == 0 for stride in strides] == [shares, shares]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("checkpoint", ["tied", "mistral", "qwen3"], indirect=True)
 def test_logits_on_a_gpu_are_those_of_transformers(checkpoint):
-    assert triton_error(checkpoint, "cuda", "float16", [60, 1, 1, 1, 50, 1, 1]) < 0.01
+    assert triton_error(checkpoint, "cuda", "float16", [65, 1, 1, 1, 33, 1, 1]) < 0.01
 
 
 @pytest.mark.gpu

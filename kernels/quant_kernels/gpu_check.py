@@ -49,6 +49,8 @@ def errors(device: str, cases: list[Case]) -> Iterator[tuple[str, float]]:
     error = checks.decoder_error(device, torch.half, 8 if device == "cpu" else 2500, 3)
     yield "the decoder", error / checks.DECODER_TOLERANCE
     if device != "cpu":
+        error = checks.decoder_error(device, torch.half, 65, 3)
+        yield "the decoder, with one token in the last tile", error / checks.DECODER_TOLERANCE
         error = checks.compiled_error(1, "triton", device, mode="reduce-overhead")
         yield "torch.compile and CUDA graphs", error / checks.TOLERANCES[torch.half]
 

@@ -181,6 +181,10 @@ def _attend_at_once(q: Tensor, cache: Tensor, window: int) -> Tensor:
     # Shared heads stand as the batch: with a mask, `enable_gqa` would hold every score in memory.
     queries = q.unflatten(1, (cache.shape[2], -1)).permute(1, 2, 0, 3)
     keys, values = cache.permute(1, 2, 0, 3)[:, :, None].expand(-1, -1, queries.shape[1], -1, -1)
+    # torch's efficient kernel gives a query that is alone in its tile of 32 or 64 the mask's first
+    # row, if the heads' keys share memory (pytorch#191937).
+    if len(q) % 32 == 1:
+        keys, values = keys.contiguous(), values.contiguous()
     with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):  # cuDNN plans each length
         seen = F.scaled_dot_product_attention(queries, keys, values, sees)
     return seen.permute(2, 0, 1, 3).reshape(q.shape)
