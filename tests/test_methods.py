@@ -301,7 +301,6 @@ def test_the_ablation_changes_one_part_at_a_time(command, llama, text_file):
         for k in (
             "gain",
             "grid",
-            "order",
             "refinement",
             "rounding",
             "scaling",

@@ -96,5 +96,5 @@ def test_kernels_agree_with_the_portable_ones(compiler, flags, runner, names, mo
     build = [compiler, *flags.split(), "-pthread", "-I", SOURCES, *files, "-lm", "-o", "check"]
     subprocess.run(build, check=True)
     distances = subprocess.check_output([*runner, "./check", *names]).split()
-    assert len(distances) == 15 * len(names)
+    assert len(distances) == 17 * len(names)
     assert all(float(distance) < 1e-5 for distance in distances)

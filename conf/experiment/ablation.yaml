@@ -12,4 +12,4 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      without: nothing,weighting,scaling,shrinkage,order,target,residual,search,trials,refinement,gain
+      without: nothing,weighting,scaling,shrinkage,target,residual,search,trials,refinement,gain

@@ -1,4 +1,4 @@
-# GPTQ with every part mended, and no backpropagation.
+# GPTQ with each part that earns its time, and no backpropagation.
 defaults: [gptq, _self_]
 name: plus
 weighting:
@@ -7,8 +7,6 @@ scaling:
   _target_: quant.solver.BalancedScaling
 shrinkage:
   _target_: quant.solver.SamplingNoise
-order:
-  _target_: quant.solver.MinPivot
 target:
   _target_: quant.solver.CorrectedTarget
 grid:

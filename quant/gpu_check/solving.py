@@ -36,7 +36,7 @@ METHODS = {  # those of conf/method/, which only Hydra can read
         weighting=parts.TokenWeighting(),
         scaling=parts.BalancedScaling(),
         shrinkage=parts.SamplingNoise(),
-        order=parts.MinPivot(),
+        order=parts.ActOrder(),
         target=parts.CorrectedTarget(),
         rounding=parts.TrialSweep(),
         refinement=parts.Descent(rounds=4, refit=False),
