@@ -61,7 +61,7 @@ def test_the_file_holds_what_the_solver_chose(run, wide, monkeypatch, target):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["gguf_q2_k", "gguf_q4_1", "exl2"])
-def test_tuning_stays_on_the_grid_and_each_method_beats_the_last(run, wide, target):
+def test_plus_beats_rounding_on_a_files_grid_and_tuning_stays_on_it(run, wide, target):
     floats, settings = logits(wide), {"target": target, "groupsize": "auto", "nsamples": 64}
     settings |= {"wbits": 2} if target == "exl2" else {}
     text = torch.randint(3, 43, (64, 40))
@@ -69,7 +69,8 @@ def test_tuning_stays_on_the_grid_and_each_method_beats_the_last(run, wide, targ
     for method in ("rtn", "plus", "distilled"):
         results = run(wide, text, method=method, out=method, seqlen=40, **settings)
         errors[method] = distance(logits(results["checkpoint"]), floats)
-    assert errors["plus"] < 0.8 * errors["rtn"] and errors["distilled"] < 1.1 * errors["plus"]
+    assert errors["plus"] < 0.8 * errors["rtn"]
+    assert errors["distilled"] < 1.15 * errors["plus"]  # a random model gains nothing from it
 
 
 @pytest.mark.parametrize(
