@@ -41,9 +41,9 @@ DESIGN = {  # by seed. Each part is on in two of a seed's runs.
     2: ("-----", "+++-+", "--++-", "++-++"),
 }
 SETTINGS: dict[str, Any] = {
-    "nsamples": 8,
-    "seqlen": 1024,
-    "eval": {"datasets": ["wikitext2:validation"], "windows": 8, "seqlen": 1024, "prompts": []},
+    "nsamples": 12,
+    "seqlen": 512,
+    "eval": {"datasets": ["wikitext2:validation"], "windows": 12, "seqlen": 512, "prompts": []},
 }
 
 
