@@ -10,7 +10,7 @@ from quant.diagnosis.chart import CONFIG, MENDED, Chart
 from quant.diagnosis.patient import Patient
 from quant.errors import Refusal
 from quant.files import read_json
-from quant.formats.gptq import version_label
+from quant.formats.gptq_reading import version_label
 from quant.source.folder import read_config
 from quant.source.model import Source
 

@@ -11,7 +11,8 @@ from quant.diagnosis.chart import AGAIN, CONFIG, MENDED, Chart
 from quant.diagnosis.overlay import Overlay
 from quant.diagnosis.patient import Patient
 from quant.formats.base import Shape, Unsound
-from quant.formats.gptq import Gptq, exact_rule, module_settings
+from quant.formats.gptq import Gptq, exact_rule
+from quant.formats.gptq_reading import module_settings
 from quant.solver import Scheme
 from quant_kernels import WIDTHS
 

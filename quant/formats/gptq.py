@@ -5,23 +5,19 @@ it is written only for symmetric grids; if it is asked for, the solver avoids th
 """
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from quant.errors import Refusal
 from quant.files import read_json
-from quant.formats.base import Contents, Format, Layout, Shape, Unsound, checked_scheme
+from quant.formats.base import Contents
 from quant.formats.folder import json_bytes
+from quant.formats.gptq_reading import GptqReading
 from quant.solver import Scheme, Storage
-from quant.source.shards import Stored
-from quant_kernels import PackedWeight, pack, unpack
-from quant_kernels.packing import word_count
+from quant_kernels import PackedWeight
 
 TRANSFORMERS_COMMAND = (
     "python -c \"from transformers import pipeline; print(pipeline('text-generation', '.')('Hi'))\""
@@ -34,52 +30,16 @@ def version_settings(number: int) -> dict[str, str]:
     return {"checkpoint_format": label, "format": label}
 
 
-def version_label(settings: Mapping[str, Any]) -> Any:
-    return settings.get("checkpoint_format", settings.get("format", "gptq"))
-
-
 def exact_rule(name: str, sign: str = "+") -> str:
     """A `dynamic` rule for one module: `+` gives it settings of its own, and `-` skips it."""
     return f"{sign}:{re.escape(name)}$"
 
 
 @dataclass(frozen=True)
-class Gptq(Format):
-    borrows: bool = False  # GPTQModel takes 1 from whole words, so a 0 borrows from its neighbour
-
-    targets = ("gptq",)
-    method = "gptq"
-    parts = ("qweight", "qzeros", "scales", "g_idx")
-    indices = optional = ("g_idx",)
-    any_float = ("scales",)
-    reorders = True
-
-    def _version_for(self, scheme: Scheme) -> int:
-        if self.version == "auto":
-            return 1 if scheme.symmetric else 2
-        return int(self.version)
-
+class Gptq(GptqReading):
     def grid(self, bits: int, group_size: int, symmetric: bool) -> Scheme:
         least_zero = 1 if self.version == 1 and not symmetric else 0
         return Scheme(bits, group_size, symmetric, Storage(least_zero=least_zero))
-
-    def layout(self, shape: Shape, scheme: Scheme) -> Layout:
-        outputs, inputs = shape
-        groups = scheme.group_count(inputs)
-        return {
-            "qweight": ((word_count(inputs, scheme.bits), outputs), torch.int32),
-            "qzeros": ((groups, word_count(outputs, scheme.bits)), torch.int32),
-            "scales": ((groups, outputs), torch.float16),
-            "g_idx": ((inputs,), torch.int32),
-        }
-
-    def shifted_zeros(self, qzeros: Tensor, bits: int, outputs: int, shift: int) -> Tensor:
-        """Packed zero points [groups, words], each plus `shift`, wrapped as their writer does."""
-        if self.borrows and bits != 3:
-            ones = sum(1 << place for place in range(0, 32, bits))
-            return qzeros + shift * ones
-        zeros = (unpack(qzeros.T, bits, outputs).int() + shift) % 2**bits
-        return pack(zeros, bits).T.contiguous()
 
     def encode(self, weight: PackedWeight, scheme: Scheme) -> dict[str, Tensor]:
         qzeros = weight.qzeros
@@ -91,16 +51,6 @@ class Gptq(Format):
             "scales": weight.scales.half(),
             "g_idx": weight.g_idx,
         }
-
-    def decode(self, parts: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> PackedWeight:
-        outputs, inputs = shape
-        qzeros, scales = parts["qzeros"], parts["scales"]
-        if self._version_for(scheme) == 1:
-            qzeros = self.shifted_zeros(qzeros, scheme.bits, outputs, 1)
-        if scales.dtype != torch.float16:
-            scales = scales.float()
-        g_idx = parts.get("g_idx", scheme.groups(inputs).int())
-        return PackedWeight(parts["qweight"], qzeros, scales, g_idx, scheme.bits)
 
     def settings(self, contents: Contents) -> dict[str, Any]:
         source, default = contents.source, contents.default
@@ -153,32 +103,3 @@ class Gptq(Format):
             script = "from gptqmodel import GPTQModel; print(GPTQModel.load('.').generate('Hi'))"
             return f'pip install gptqmodel\npython -c "{script}"'
         return f"pip install optimum gptqmodel\n{TRANSFORMERS_COMMAND}"
-
-    @classmethod
-    def of_settings(cls, settings: dict[str, Any], folder: Path) -> Self:
-        label = version_label(settings)
-        if label not in ("gptq", "gptq_v2"):
-            raise Refusal(f"Cannot load {folder}: its format is {label}, not gptq or gptq_v2.")
-        meta = settings.get("meta")
-        borrows = isinstance(meta, dict) and "gptqmodel" in str(meta.get("quantizer"))
-        return cls("gptq", version=1 if label == "gptq" else 2, borrows=borrows)
-
-    def stored_scheme(
-        self, settings: dict[str, Any], name: str, parts: Mapping[str, Stored], shape: Shape
-    ) -> Scheme:
-        own = module_settings(settings, name)
-        scheme = checked_scheme(own.get("bits"), own.get("group_size"), own.get("sym"), self.widths)
-        if own.get("desc_act") and "g_idx" not in parts and scheme.group_count(shape[1]) > 1:
-            raise Unsound(f"{name}.g_idx is missing", "g_idx")
-        return scheme
-
-
-def module_settings(settings: dict[str, Any], name: str) -> dict[str, Any]:
-    """The config's settings for one module, after the first `dynamic` rule that matches it."""
-    try:
-        for rule, overrides in (settings.get("dynamic") or {}).items():
-            if re.match(rule.removeprefix("+:").removeprefix("-:"), name):
-                return settings | overrides
-    except (re.error, AttributeError, TypeError) as error:
-        raise Unsound("the `dynamic` rules in its config are malformed") from error
-    return settings
