@@ -12,7 +12,7 @@ from typing import Any, Generic
 
 from quant import sweeps
 from quant.config import CommonConfig, RunConfig, S
-from quant.console import is_follower, say
+from quant.console import is_follower, printable, say
 from quant.errors import Refusal, first_line
 from quant.files import to_json
 
@@ -94,5 +94,5 @@ class Command(Generic[S]):
             results = self.work(settings)
         if not is_follower():
             text = to_json(results).rstrip() if settings.as_json else self.describe(results)
-            print(text, flush=True)
+            print(printable(text), flush=True)
         return self.has_passed(results)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import sys
 from collections.abc import Iterable
 from typing import TypeVar
@@ -19,18 +20,24 @@ def is_follower() -> bool:
 def say(message: str, always: bool = False) -> None:
     """Of several processes only the first speaks, unless `always`."""
     if always or not is_follower():
-        tqdm.write(message, file=sys.stderr)
+        tqdm.write(printable(message), file=sys.stderr)
 
 
 def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
     """A progress bar, which redraws rarely when it is written to a log."""
     interval = 0.2 if sys.stderr.isatty() else 15
-    return tqdm(items, desc=label, total=total, mininterval=interval, disable=is_follower())
+    return tqdm(items, printable(label), total, mininterval=interval, disable=is_follower())
 
 
 def printable(text: str) -> str:
-    """Model output without the control characters that a terminal would obey."""
+    """Text from a model or a file, without the control characters that a terminal would obey."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+
+
+def command(name: str, **settings: object) -> str:
+    """One of our commands for a message: in backticks, and quoted so that it can be pasted."""
+    words = [f"{key}={shlex.quote(str(value))}" for key, value in settings.items()]
+    return f"`quant {' '.join([name, *words])}`"
 
 
 def size(count: float) -> str:
