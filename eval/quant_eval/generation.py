@@ -6,12 +6,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from torch import Tensor
 from transformers import TopPLogitsWarper
 
 from quant_kernels.logits import draw
 
 _BROKEN = "\ufffd"  # what a part of a character is decoded as: one may span several tokens
+_REPLY = "REPLYTEXT"
+_TURNS = [
+    {"role": "user", "content": "FIRSTTEXT"},
+    {"role": "assistant", "content": _REPLY},
+    {"role": "user", "content": "SECONDTEXT"},
+]
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,27 @@ def stop_tokens(model: Any, tokenizer: Any = None) -> list[int]:
         elif ids is not None:
             found.append(ids)
     return list(dict.fromkeys(found))
+
+
+def end_of_turn_tokens(tokenizer: Any) -> list[int]:
+    """The special token with which the chat template ends the model's turn, as a list of one id.
+
+    A fine-tune often keeps its base model's EOS, so `stop_tokens` may lack it. Where a template
+    writes nothing after the last reply, as GLM's does, it is the token that opens the next turn.
+    The list is empty if there is no template, or if plain text ends a turn.
+    """
+    if not getattr(tokenizer, "chat_template", None):
+        return []
+    for chat in (_TURNS[:2], _TURNS):
+        try:
+            text = tokenizer.apply_chat_template(chat, tokenize=False)
+        except (TemplateError, TypeError, ValueError):
+            return []
+        if ending := text.partition(_REPLY)[2].strip():
+            added = tokenizer.get_added_vocab()
+            marks = [mark for mark in added if mark.strip() and ending.startswith(mark)]
+            return [added[max(marks, key=len)]] if marks else []
+    return []
 
 
 def stepper(model: Any, length: int) -> Callable[[Tensor], Tensor]:
@@ -110,10 +138,16 @@ def continue_prompt(
     prompt: list[int],
     count: int,
     on_text: Callable[[str], None] | None = None,
+    *,
+    chat: bool = False,
     **sampling: Any,
 ) -> Continuation:
-    """Add up to `count` tokens to `prompt`. `on_text` gets each new piece of text as it comes."""
+    """Add up to `count` tokens to `prompt`. `on_text` gets each new piece of text as it comes.
+
+    The text also stops at the end of a turn if the prompt is a `chat`, or holds such an end.
+    """
     stops = stop_tokens(model, tokenizer)
+    stops += [token for token in end_of_turn_tokens(tokenizer) if chat or token in prompt]
     lead = _lead(tokenizer, prompt)
     lead_length = len(_text(tokenizer, lead))
     new: list[int] = []

@@ -35,11 +35,13 @@ class Calibration:
     fingerprint: str  # of the dataset's tokens; for `self`, of how they are drawn
     given: Tensor  # int64 [windows, length], from the dataset
     own: Tensor  # the same, written by the model; zeros stand for them until the run samples them
+    recipe: str = ""  # a hash of the data, tokenizer and settings, however the data is then read
 
     @classmethod
-    def of(cls, dataset: str, given: Tensor) -> "Calibration":
-        """The `given` windows, and none of the model's own."""
-        return cls(dataset, tensor_digest(given), given, given[:0])
+    def of(cls, dataset: str, given: Tensor, recipe: str | None = None) -> "Calibration":
+        """The `given` windows, and none of the model's own. Bare token ids are their own recipe."""
+        fingerprint = tensor_digest(given)
+        return cls(dataset, fingerprint, given, given[:0], recipe or fingerprint)
 
     @classmethod
     def empty(cls) -> "Calibration":
@@ -69,9 +71,13 @@ class Calibration:
 
 
 def load_calibration(
-    config: RunConfig, source: Outline, widest: int, fallbacks: Fallbacks
+    config: RunConfig, source: Outline, widest: int, fallbacks: Fallbacks, as_released: bool = False
 ) -> Calibration:
-    """Windows for `source`, whose widest layer has `widest` inputs."""
+    """Windows for `source`, whose widest layer has `widest` inputs.
+
+    `as_released` gives the windows that the first release made of the same data, mistakes
+    included, since its journals name a run by their hash.
+    """
     name = config.dataset.name
     if name == "auto" and config.dataset.path:
         name = "file"
@@ -108,7 +114,8 @@ def _load(
     recipe = [count, length, config.seed, tokenizer_digest(source.tokenizer)]
     if name == "self":
         none = torch.empty(0, length, dtype=torch.int64)
-        return Calibration(name, digest(name, recipe), given=none, own=none).with_room(count)
+        drawn = digest(name, recipe)
+        return Calibration(name, drawn, given=none, own=none, recipe=drawn).with_room(count)
 
     corpus = _corpus(name, config.dataset, fallbacks)
     draw = packed_windows if config.dataset.sampling == "pack" else paper_windows
@@ -124,7 +131,7 @@ def _load(
         if config.nsamples != "auto" or not found:
             raise Refusal(f"Too little text: {lack}. Add text, or lower nsamples or seqlen.")
         fallbacks.add("dataset", f"{lack}; calibrating on {windows.numel():,} tokens.")
-    return Calibration.of(name, windows)
+    return Calibration.of(name, windows, digest(corpus.digest, config.dataset.sampling, recipe))
 
 
 def _as_given(path: Path, config: RunConfig, fallbacks: Fallbacks) -> Calibration:

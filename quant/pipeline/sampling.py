@@ -22,7 +22,7 @@ from quant.pipeline.store import Store
 from quant.source import lean
 from quant.source.model import Source
 from quant.source.outline import Outline
-from quant_eval.generation import continue_prompt, repetition
+from quant_eval.generation import continue_prompt, end_of_turn_tokens, repetition
 
 STREAMED_SAMPLE = 8  # tokens in a sample, when each token must read the whole model from the disk
 
@@ -111,7 +111,8 @@ def _samples(
     found = []
     for prompt in progress(prompts, "Samples"):
         ids = encode_prompt(source, prompt, settings.chat)
-        result = continue_prompt(model, source.tokenizer, ids, _room(source, ids, count, fallbacks))
+        room = _room(source, ids, count, fallbacks)
+        result = continue_prompt(model, source.tokenizer, ids, room, chat=settings.chat)
         scores = {
             "repetition": repetition(result.token_ids),
             "stops": result.ended_by == "stop token",
@@ -153,8 +154,11 @@ def generate_from_checkpoint(
     ids = encode_prompt(source, config.prompt, config.chat)
     count = _room(source, ids, config.max_new_tokens, fallbacks)
     model, _ = _runnable(source, config, fallbacks, len(ids) + count, config.lean, config.head_bits)
-    sampling = config.model_dump(include={"temperature", "top_p", "seed"})
-    result = continue_prompt(model, source.tokenizer, ids, count, on_text, **sampling)
+    options = config.model_dump(include={"chat", "temperature", "top_p", "seed"})
+    result = continue_prompt(model, source.tokenizer, ids, count, on_text, **options)
+    if config.chat and result.ended_by == "length" and not end_of_turn_tokens(source.tokenizer):
+        note = "The chat template ends a turn with no special token, so the reply may run past it."
+        fallbacks.add("chat", note)
     is_lean = isinstance(model, lean.LeanModel)
     how = {
         "decoder": "lean" if is_lean else "transformers",
