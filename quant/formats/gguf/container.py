@@ -71,7 +71,14 @@ def write(
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for _, tensor, _ in entries():
-            writer.write_tensor_data(_bytes_of(tensor))
+            writer.write_tensor_data(_bytes_of(tensor).view(_Checked))
+
+
+class _Checked(np.ndarray):
+    """numpy's own `tofile` says nothing if the disk refuses the last few kilobytes."""
+
+    def tofile(self, file: Any) -> None:  # type: ignore[override]
+        file.write(self.data)
 
 
 def _bytes_of(tensor: Tensor) -> np.ndarray:

@@ -1,5 +1,6 @@
 """A model's sizes and its encoding of positions, as llama.cpp's metadata."""
 
+import math
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from quant.errors import Refusal
 from quant.formats.gguf.architectures import architecture_of
 from quant.source.outline import Outline
 
-_PLAIN_YARN = {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"}
+_YARN_TURNS = (32, 1)  # llama.cpp's beta_fast and beta_slow, which no file of ours can change
 
 
 def describe(model: Outline) -> dict[str, Any]:
@@ -29,7 +30,7 @@ def describe(model: Outline) -> dict[str, Any]:
         keys["attention.key_length"] = head_width
         keys["attention.value_length"] = head_width
         keys["rope.dimension_count"] = head_width
-        keys |= _rotary(config.rope_parameters)
+        keys |= _rotary(model)
         keys["attention.head_count_kv"] = config.num_key_value_heads
         keys["attention.layer_norm_rms_epsilon"] = float(config.rms_norm_eps)
         return keys
@@ -51,29 +52,67 @@ def _alibi(attention: Any) -> dict[str, Any]:
     return keys
 
 
-def _rotary(rope: dict[str, Any]) -> dict[str, Any]:
+def _rotary(model: Outline) -> dict[str, Any]:
+    """Judged by the frequencies that transformers derives, whichever keys the config has."""
+    config = model.skeleton.config
+    rope, table = config.rope_parameters, model.skeleton.model.rotary_emb
     kind = rope["rope_type"]
-    # Llama 3's scaling is a tensor, and dynamic scaling starts only beyond the context.
-    needs_no_keys = kind in ("default", "llama3", "dynamic")
-    has_keys = kind == "linear" or (kind == "yarn" and rope.keys() <= _PLAIN_YARN)
-    if rope.get("partial_rotary_factor", 1) != 1 or not (needs_no_keys or has_keys):
+    keys: dict[str, Any] = {"rope.freq_base": float(rope["rope_theta"])}
+    is_whole_head = 2 * len(table.inv_freq) == model.skeleton.model.layers[0].self_attn.head_dim
+    if is_whole_head and kind in ("default", "dynamic"):  # which starts only beyond the context
+        return keys
+    if is_whole_head and (kind == "linear" or _is_usual_yarn(model)):
+        keys["rope.scaling.type"] = kind
+        keys["rope.scaling.factor"] = factor = _factor(model)
+        if original := rope.get("original_max_position_embeddings"):
+            keys["rope.scaling.original_context_length"] = int(original)
+        gain = table.attention_scaling / (1 + 0.1 * math.log(factor) if kind == "yarn" else 1)
+    elif is_whole_head and rotary_divisors(model) is not None:
+        gain = table.attention_scaling
+    else:
         raise Refusal(
             f"These rotary positions cannot be written for llama.cpp: {rope}. Use target=gptq."
         )
-    keys: dict[str, Any] = {"rope.freq_base": float(rope["rope_theta"])}
-    if has_keys:
-        keys["rope.scaling.type"] = kind
-        keys["rope.scaling.factor"] = float(rope["factor"])
-        if original := rope.get("original_max_position_embeddings"):
-            keys["rope.scaling.original_context_length"] = original
+    if not math.isclose(gain, 1, rel_tol=1e-6):
+        keys["rope.scaling.attn_factor"] = float(gain)
     return keys
 
 
-def rotary_divisors(model: Outline) -> Tensor | None:
-    """Llama 3's scaling, as what each frequency is divided by: float32 [head width / 2]."""
-    rope = getattr(model.skeleton.config, "rope_parameters", {})
-    if rope.get("rope_type") != "llama3":
-        return None
+def _factor(model: Outline) -> float:
+    config = model.skeleton.config
+    rope = config.rope_parameters
+    factor = rope["factor"]
+    return float(factor or config.max_position_embeddings / rope["original_max_position_embeddings"])
+
+
+def _divisors(model: Outline) -> Tensor:
+    """What the scaling divides each frequency by: float32 [head width / 2]."""
     scaled = model.skeleton.model.rotary_emb.inv_freq.float()
-    unscaled = rope["rope_theta"] ** -(torch.arange(len(scaled)) / len(scaled))
-    return unscaled / scaled
+    base = model.skeleton.config.rope_parameters["rope_theta"]
+    return base ** -(torch.arange(len(scaled)) / len(scaled)) / scaled
+
+
+def _is_usual_yarn(model: Outline) -> bool:
+    """Whether llama.cpp's YaRN, from the factor and the first context, has these frequencies."""
+    rope = model.skeleton.config.rope_parameters
+    if rope["rope_type"] != "yarn":
+        return False
+    divisors = _divisors(model)
+    pairs, context = len(divisors), rope["original_max_position_embeddings"]
+    fast, slow = (
+        pairs * math.log(context / (2 * math.pi * turns), rope["rope_theta"])
+        for turns in _YARN_TURNS
+    )
+    first, last = max(math.floor(fast), 0), min(math.ceil(slow), 2 * pairs - 1)
+    slowed = ((torch.arange(pairs) - first) / max(last - first, 1e-3)).clamp(0, 1)
+    return torch.allclose(1 / divisors, 1 - slowed + slowed / _factor(model), rtol=1e-4)
+
+
+def rotary_divisors(model: Outline) -> Tensor | None:
+    """A fixed scaling that no keys express, as the tensor that only llama.cpp's Llama reads."""
+    config = model.skeleton.config
+    if architecture_of(config).name != "llama":
+        return None
+    kind = config.rope_parameters["rope_type"]
+    is_needed = kind == "llama3" or (kind == "yarn" and not _is_usual_yarn(model))
+    return _divisors(model) if is_needed else None
