@@ -45,8 +45,32 @@ class _Stored:
         layer._buffers[self._name] = value
 
 
+class _KernelProduct(torch.autograd.Function):
+    """x·Wᵀ by a kernel, with the gradient for x. The graph keeps neither x nor an unpacked W."""
+
+    @staticmethod
+    def forward(x: Tensor, layer: "PackedLinear") -> Tensor:
+        return layer.prepare()(x)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, "PackedLinear"], output: Tensor) -> None:
+        _, ctx.layer = inputs
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        """gradient [M, N] to gradient·W [M, K], summed in float32 over runs of W's rows."""
+        weight = ctx.layer.packed
+        parts = gradient.float().split(weight.run_length(weight.inputs), dim=1)
+        total = gradient.new_zeros(len(gradient), weight.inputs, dtype=torch.float32)
+        for part, rows in zip(parts, weight.row_runs(), strict=True):
+            total = total + part @ rows.dequantize()
+        return total.to(gradient.dtype), None
+
+
 class PackedLinear(nn.Module):
-    """y = x·Wᵀ + bias for a packed W, for inference. Follows `.to(device)` and `.to(dtype)`.
+    """y = x·Wᵀ + bias for a packed W. Follows `.to(device)` and `.to(dtype)`.
+
+    W is frozen, and gradients pass through it to x.
 
     The weights are held once: as they are stored until the first use, and then as the kernel reads
     them. From then on, reading `qweight`, `qzeros`, `scales` or the state dict makes a copy.
@@ -100,7 +124,11 @@ class PackedLinear(nn.Module):
                 f"This layer takes [..., {self.in_features}] on {self.g_idx.device}, "
                 f"not {list(x.shape)} on {x.device}."
             )
-        y = self.prepare()(x.reshape(-1, self.in_features))
+        product, rows = self.prepare(), x.reshape(-1, self.in_features)
+        if rows.requires_grad and torch.is_grad_enabled() and isinstance(product, LaidOut):
+            y = _KernelProduct.apply(rows, self)
+        else:  # the reference is plain torch, which autograd follows by itself
+            y = product(rows)
         if self.bias is not None:
             y += self.bias
         return y.view(*x.shape[:-1], self.out_features)
@@ -148,6 +176,8 @@ class PackedEmbedding(nn.Module):
         del embedding.weight
         embedding.register_buffer("weight", like, persistent=False)
         embedding.padding_idx = None
+        self.register_state_dict_post_hook(_use_checkpoint_keys)
+        self.register_load_state_dict_pre_hook(_use_module_keys)
 
     @property
     def weight(self) -> Tensor:
@@ -158,3 +188,18 @@ class PackedEmbedding(nn.Module):
         rows, positions = tokens.unique(return_inverse=True)
         weight = self.table.packed.look_up(rows).to(self.weight.dtype)
         return torch.func.functional_call(self.lookup, {"weight": weight}, (positions,))
+
+
+def _use_checkpoint_keys(_: nn.Module, state: dict[str, Tensor], prefix: str, *__: Any) -> None:
+    """A checkpoint holds an embedding's tensors under the embedding's own name."""
+    _move_keys(state, f"{prefix}table.", prefix)
+
+
+def _use_module_keys(_: nn.Module, state: dict[str, Tensor], prefix: str, *__: Any) -> None:
+    _move_keys(state, prefix, f"{prefix}table.")
+
+
+def _move_keys(state: dict[str, Tensor], old: str, new: str) -> None:
+    for name in _STORED:
+        if old + name in state:
+            state[new + name] = state.pop(old + name)
