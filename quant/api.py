@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from quant.config import DoctorConfig, RunConfig
 from quant.console import Fallbacks
 from quant.data.named import CORPORA
-from quant.devices import dtype_name
+from quant.devices import dtype_name, within_cpu_quota
 from quant.diagnosis.examination import examine
 from quant.errors import Refusal
 from quant.formats import open_model
@@ -22,6 +22,7 @@ from quant.formats.gptq import version_settings
 from quant.formats.reader import Reader, reader_of
 from quant.overrides import compose, flatten
 from quant.pipeline.job import execute
+from quant.source.model import Source
 from quant.source.tokenizer import Tokenizer, load_tokenizer
 from quant_eval.runs import Setting
 from quant_kernels import PackedLinear
@@ -42,17 +43,19 @@ def load(
     source = open_model(os.fspath(path), str(device), dtype_name(dtype), backend)
     model = source.whole()
     if reader := reader_of(source):
-        _make_saving_safe(model, reader)
+        _make_saving_safe(model, source, reader)
     for name, module in model.named_modules():
         if isinstance(module, PackedLinear) and not name.endswith(".table"):
             module.prepare()
     return model
 
 
-def _make_saving_safe(model: PreTrainedModel, reader: Reader) -> None:
+def _make_saving_safe(model: PreTrainedModel, source: Source, reader: Reader) -> None:
     """`save_pretrained` writes packed layers as they are in memory, which is GPTQ's version 2."""
     if reader.format.method == "gptq":
         model.config.quantization_config = reader.settings | version_settings(2)
+        if source.shares_table and source.embedding_name in reader.names:  # stored once
+            model._keys_to_ignore_on_save = {f"{source.head_name}.{p}" for p in reader.format.parts}
     else:
         model.save_pretrained = _refuse_to_save
 
@@ -61,6 +64,7 @@ def _refuse_to_save(*_: Any, **__: Any) -> None:
     raise Refusal("Only a GPTQ model can be saved again. Copy its folder, or use quant.export.")
 
 
+@within_cpu_quota()
 def quantize(
     model: Location | PreTrainedModel,
     calibration: Location | Iterable[Any] | None = None,
@@ -88,6 +92,7 @@ def quantize(
         return execute(compose("run", RunConfig, given | settings))
 
 
+@within_cpu_quota()
 def diagnose(
     checkpoint: Location, reference: Location | None = None, **settings: Any
 ) -> dict[str, Any]:

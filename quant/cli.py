@@ -89,8 +89,10 @@ class Command(Generic[S]):
 
     def _job(self, settings: S) -> bool:
         """Do one job and print its results. Returns whether it has passed."""
+        from quant.devices import within_cpu_quota
+
         assert isinstance(settings, CommonConfig)
-        with redirect_stdout(sys.stderr if settings.as_json else sys.stdout):
+        with redirect_stdout(sys.stderr if settings.as_json else sys.stdout), within_cpu_quota():
             results = self.work(settings)
         if not is_follower():
             text = to_json(results).rstrip() if settings.as_json else self.describe(results)

@@ -3,7 +3,8 @@
 import math
 import os
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -57,7 +58,6 @@ def choose_runtime(device: str, dtype: str, backend: str, stored: torch.dtype) -
         _say_once(f"note: {note}")
     if backend == "auto" and kernels.name == "reference":
         _say_once(f"note: The back end is {kernels.detail}")
-    _keep_to_the_quota()
     kind = DTYPES.get(dtype) or _fast_dtype(stored, place)
     converts = place.type == "cpu" and kind != stored
     is_stand_in = converts and dtype == "auto" and stored.itemsize <= 2
@@ -71,13 +71,23 @@ def idle_gpu_note(device: str) -> str | None:
     return None
 
 
-def _keep_to_the_quota(cgroups: Path = Path("/sys/fs/cgroup")) -> None:
+@contextmanager
+def within_cpu_quota(cgroups: Path = Path("/sys/fs/cgroup")) -> Iterator[None]:
     """torch starts a thread for each of the host's cores, however few a container may use."""
+    before = threads = torch.get_num_threads()
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with suppress(OSError, ValueError):
             quota, period = map(int, " ".join((cgroups / f).read_text() for f in files).split())
-            if "OMP_NUM_THREADS" not in os.environ and 0 < quota / period < torch.get_num_threads():
-                torch.set_num_threads(math.ceil(quota / period))
+            if "OMP_NUM_THREADS" not in os.environ and quota > 0:
+                threads = min(threads, math.ceil(quota / period))
+    if threads == before:
+        yield
+        return
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def _device(name: str) -> torch.device:

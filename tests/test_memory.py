@@ -272,5 +272,6 @@ def test_threads_keep_to_a_containers_quota(tmp_path, monkeypatch, quota, thread
     monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
     monkeypatch.setattr(torch, "set_num_threads", (chosen := []).append)
-    devices._keep_to_the_quota(tmp_path)
-    assert chosen == threads
+    with devices.within_cpu_quota(tmp_path):
+        assert chosen == threads
+    assert chosen == threads + [64] * len(threads)

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator
 
 import torch
-from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -15,6 +14,7 @@ from transformers import (
 from transformers.pytorch_utils import Conv1D
 
 from quant.errors import Refusal, first_line
+from quant.source.meta_init import build_on_meta
 from quant_kernels import dense
 
 _CANNOT_BUILD = (ValueError, TypeError, KeyError, ImportError, RuntimeError, AssertionError)
@@ -47,8 +47,7 @@ def build(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     try:
         if config.is_encoder_decoder:
             raise ValueError("it has an encoder")
-        with init_empty_weights(include_buffers=False):
-            model = kind.from_config(config, dtype=dtype, trust_remote_code=False)
+        model = build_on_meta(kind, config, dtype)
     except _CANNOT_BUILD as error:
         raise Refusal(
             f"transformers cannot build this {config.model_type} as a causal language model: "
