@@ -56,9 +56,13 @@ def _checksum(tensors: Mapping[str, Tensor], details: str) -> str:
     return digest({name: tensor_digest(tensor) for name, tensor in tensors.items()}, details)
 
 
+def cache_path(kind: str, key: Any) -> Path:
+    return cache_folder() / kind / f"{digest(CACHE_VERSION, key)}.safetensors"
+
+
 def cached(kind: str, key: Any, compute: Callable[[], Tensor], fallbacks: Fallbacks) -> Tensor:
     """`compute`'s result, from the cache if it is there. Its fallbacks are reported either way."""
-    path = cache_folder() / kind / f"{digest(CACHE_VERSION, key)}.safetensors"
+    path = cache_path(kind, key)
     if entry := load_tensors(path):
         tensors, records = entry
         for record in records:

@@ -17,6 +17,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 import tiny
 from quant import Refusal
 from quant.data import calibration as calibration_module
+from quant.data.chats import Chat
 from quant.data.corpus import Corpus
 from quant.data.named import CORPORA
 from quant.data.windows import packed_windows, paper_windows
@@ -92,7 +93,8 @@ def test_paper_sampling_ends_at_and_beyond_the_longest_document():
 
 
 def test_chats_go_through_the_template():
-    chat = [{"role": "user", "content": "the cat"}, {"role": "assistant", "content": "a dog"}]
+    turns = [{"role": "user", "content": "the cat"}, {"role": "assistant", "content": "a dog"}]
+    chat = Chat(turns)
     tokenizer = tiny.tokenizer()
     [window] = packed_windows(corpus([chat] * 2), tokenizer, 1, 40, 0)
     assert tokenizer.decode(window).startswith("<s>user: the cat</s><s>assistant: a dog</s><s>user")

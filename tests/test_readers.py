@@ -24,7 +24,7 @@ LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" f
 
 def read(name, data, column=None, encoding=None):
     Path(name).write_bytes(data if isinstance(data, bytes) else data.encode())
-    return readers.file_corpus(Path(name), column, encoding, Fallbacks()).documents()
+    return list(readers.file_corpus(Path(name), column, encoding, Fallbacks()).documents())
 
 
 def table(rows, **dialect):
@@ -102,8 +102,7 @@ def test_a_named_encoding():
     ("name", "data", "message"),
     [
         ("a.txt", " \n", "holds no text"),
-        ("a.txt", "Привет".encode("cp1251"), "dataset.encoding"),
-        ("a.txt", "café ".encode() + b"\xff", "not valid utf-8"),
+        ("a.txt", "café\n".encode() * 200_000 + b"\xff", "not valid utf-8 at line 200001"),
         ("a.txt", b"PK\x03\x04\0\0\0\0", "not text"),
         ("a.xlsx", "x", "Export"),
         ("a.jsonl", LINES + '{"text": "cut', "line 4"),

@@ -11,11 +11,13 @@ from torch import Tensor
 
 from quant.config import DatasetConfig, RunConfig
 from quant.console import Fallbacks
-from quant.data import readers
+from quant.data import readers, tables
 from quant.data.corpus import Corpus
 from quant.data.named import Unavailable, hub_corpus, named_corpus
+from quant.data.released import VerbatimTemplate
+from quant.data.templates import ChatTemplate
 from quant.data.windows import check_tokens, packed_windows, paper_windows, window_length
-from quant.errors import Refusal
+from quant.errors import Refusal, some
 from quant.files import digest
 from quant.source.outline import Outline
 from quant.source.tokenizer import tokenizer_digest
@@ -88,7 +90,7 @@ def load_calibration(
         raise Refusal("dataset=none goes only with method=rtn at a fixed width. Name a dataset.")
     try:
         wanted = "c4" if name == "auto" else name
-        calibration = _load(wanted, config, source, widest, fallbacks)
+        calibration = _load(wanted, config, source, widest, fallbacks, as_released)
     except Unavailable as error:
         if name != "auto":
             raise Refusal(
@@ -96,13 +98,18 @@ def load_calibration(
                 "with dataset=self."
             ) from error
         fallbacks.add("dataset", f"{error} Calibrating on the model's own text (dataset=self).")
-        calibration = _load("self", config, source, widest, fallbacks)
+        calibration = _load("self", config, source, widest, fallbacks, as_released)
     check_tokens(calibration.windows, source, config.dataset.path or calibration.dataset)
     return calibration
 
 
 def _load(
-    name: str, config: RunConfig, source: Outline, widest: int, fallbacks: Fallbacks
+    name: str,
+    config: RunConfig,
+    source: Outline,
+    widest: int,
+    fallbacks: Fallbacks,
+    as_released: bool,
 ) -> Calibration:
     if name == "file":
         path = readers.existing_file(str(config.dataset.path))
@@ -118,20 +125,24 @@ def _load(
         return Calibration(name, drawn, given=none, own=none, recipe=drawn).with_room(count)
 
     corpus = _corpus(name, config.dataset, fallbacks)
-    draw = packed_windows if config.dataset.sampling == "pack" else paper_windows
-    windows = cached(
-        "tokens",
-        [corpus.digest, config.dataset.sampling, recipe],
-        lambda: draw(corpus, source.tokenizer, count, length, config.seed),
-        fallbacks,
-    )
+    content, template = corpus.digest, ChatTemplate(source.tokenizer)
+    if as_released and corpus.released:
+        corpus, template = corpus.released(), VerbatimTemplate(source.tokenizer)
+
+    def draw() -> Tensor:
+        cut = packed_windows if config.dataset.sampling == "pack" else paper_windows
+        drawn = cut(corpus, source.tokenizer, count, length, config.seed, template)
+        template.report(corpus.name, "dataset", fallbacks)
+        return drawn
+
+    windows = cached("tokens", [corpus.key, config.dataset.sampling, recipe], draw, fallbacks)
     found = len(windows)
     if found < count:
         lack = f"{corpus.name} has text for {found} windows of {length:,} tokens, not {count}"
         if config.nsamples != "auto" or not found:
             raise Refusal(f"Too little text: {lack}. Add text, or lower nsamples or seqlen.")
         fallbacks.add("dataset", f"{lack}; calibrating on {windows.numel():,} tokens.")
-    return Calibration.of(name, windows, digest(corpus.digest, config.dataset.sampling, recipe))
+    return Calibration.of(name, windows, digest(content, config.dataset.sampling, recipe))
 
 
 def _as_given(path: Path, config: RunConfig, fallbacks: Fallbacks) -> Calibration:
@@ -143,12 +154,25 @@ def _as_given(path: Path, config: RunConfig, fallbacks: Fallbacks) -> Calibratio
 
 
 def _corpus(name: str, dataset: DatasetConfig, fallbacks: Fallbacks) -> Corpus:
-    if name == "file":
-        path = readers.existing_file(str(dataset.path))
+    is_saved = name == "hub" and tables.is_saved_dataset(Path(str(dataset.path)).expanduser())
+    if name == "file" or is_saved:
+        path = _split(readers.existing_file(str(dataset.path)), dataset.split, fallbacks)
         return readers.file_corpus(path, dataset.column, dataset.encoding, fallbacks)
     if name == "hub":
-        return hub_corpus(dataset)
+        return hub_corpus(dataset, fallbacks)
     return named_corpus(name, dataset.split)
+
+
+def _split(path: Path, split: str, fallbacks: Fallbacks) -> Path:
+    """That split's folder, if `path` is a saved `DatasetDict`."""
+    splits = tables.saved_splits(path)
+    if splits and split not in splits:
+        raise Refusal(
+            f"{path} has no split {split}. Set dataset.split to one of {some(splits, 12)}."
+        )
+    if not splits and split != "train":
+        fallbacks.add("dataset", f"dataset.split does not apply to {path}, which has no splits.")
+    return path / split if splits else path
 
 
 def _window_count(wanted: int | str, length: int, widest: int) -> int:

@@ -1,16 +1,19 @@
-"""From a file's bytes to its text, whichever way it was saved."""
+"""From a file's bytes to its text, a chunk at a time."""
 
 import bz2
+import codecs
 import gzip
-import json
+import io
 import lzma
-import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from quant.console import Fallbacks, size
+import chardet
+
+from quant.console import size
 from quant.errors import Refusal, first_line
 
 MAX_BYTES = 2 * 2**30
@@ -19,50 +22,77 @@ DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     ".bz2": bz2.open,
     ".xz": lzma.open,
 }
-# Windows-1252 has lone accents among ASCII. Other scripts, and damaged UTF-8, have runs.
-_NOT_WESTERN = re.compile(
-    rb"""[\x00\x81\x8d\x8f\x90\x9d]  # no characters in Windows-1252
-       | [\x80-\xff]{4}              # a word in another script
-       | [\xc2-\xc5][\x80-\xbf]      # an accented letter in UTF-8
-       | \xe2\x80[\x80-\xbf]         # a quotation mark or a dash in UTF-8""",
-    re.VERBOSE,
+BLOCK_BYTES = 2**20
+_ENCODINGS = (  # what editors and spreadsheets save; with rarer ones, more guesses are wrong
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))),
+    *("iso8859-2", "koi8-r", "gb18030", "big5", "euc-jp"),
 )
 
 
-def read_text(path: Path, encoding: str | None, fallbacks: Fallbacks) -> str:
-    """The file's text, with "\\n" for every line end and without byte order marks."""
-    data = _read_bytes(path)
+def guess_encoding(path: Path) -> str:
+    """chardet's guess, from the first megabyte that is more than ASCII."""
+    blocks = _blocks(path)
+    first = next(blocks, b"")
+    sample = next((block for block in chain([first], blocks) if not block.isascii()), first)
+    guess = chardet.detect(
+        sample, max_bytes=BLOCK_BYTES, include_encodings=_ENCODINGS, compat_names=False
+    )
+    return guess["encoding"] or "utf-8"
+
+
+def read_text(path: Path, encoding: str) -> Iterator[str]:
+    """The file's text in chunks, with "\\n" for every line end and without byte order marks."""
     try:
-        # JSON's rule tells UTF-8, -16 and -32 apart, by a byte order mark or the first NULs.
-        text = data.decode(encoding or json.detect_encoding(data))
+        "".encode(encoding)  # which also rejects the codecs that are not for text
     except LookupError:
         raise Refusal(f"There is no encoding {encoding}. Try utf-8, cp1252 or gb18030.") from None
-    except UnicodeDecodeError as error:
-        if encoding or _NOT_WESTERN.search(data):
-            line = data.count(b"\n", 0, error.start) + 1
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    line, held = 1, ""
+    for block in chain(_blocks(path), [b""]):
+        try:
+            text = decoder.decode(block, final=not block)
+        except UnicodeError as error:
+            line += block.count(b"\n", 0, getattr(error, "start", 0))
             raise Refusal(
-                f"{path} is not valid {error.encoding} at line {line}. Save it as UTF-8, or name "
+                f"{path} is not valid {encoding} at line {line}. Save it as UTF-8, or name "
                 "its encoding, as in dataset.encoding=cp1251."
             ) from None
-        fallbacks.add("encoding", f"{path} is not UTF-8, so it was read as Windows-1252.")
-        text = data.decode("cp1252")
-    if "\0" in text:
-        raise Refusal(f"{path} holds NUL bytes, so it is not text. Export it as UTF-8 text or CSV.")
-    text = text.replace("\ufeff", "")  # files that were joined have marks in their middle
-    text = text.removesuffix("\x1a")  # how DOS ends a file
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        if "\0" in text:
+            raise Refusal(
+                f"{path} holds NUL bytes, so it is not text. Export it as UTF-8 text or CSV."
+            )
+        line += text.count("\n")
+        text = held + text.replace("\ufeff", "")  # files that were joined have marks inside
+        held = "\x1a" if text.endswith("\x1a") else ""  # how DOS ends a file
+        yield text.removesuffix(held)
 
 
-def _read_bytes(path: Path) -> bytearray:
-    """The file's bytes, unpacked in pieces so that a small archive cannot fill the memory."""
-    data = bytearray()
+def lines(chunks: Iterable[str]) -> Iterator[str]:
+    """The lines of a text, each with its "\\n"."""
+    rest = ""
+    for chunk in chunks:
+        *whole, rest = (rest + chunk).split("\n")
+        yield from (line + "\n" for line in whole)
+    if rest:
+        yield rest
+
+
+def encodable(text: str) -> str:
+    """With "\\n" for "\\r\\n", and "?" for half a surrogate pair, which JSON can spell."""
+    return text.replace("\r\n", "\n").encode("utf-8", "replace").decode()
+
+
+def _blocks(path: Path) -> Iterator[bytes]:
+    """The file's bytes, unpacked up to a limit so that a small archive cannot fill the disk."""
     opener = DECOMPRESSORS.get(path.suffix.lower(), open)
     try:
         with opener(path, "rb") as handle:
-            while len(data) <= MAX_BYTES and (piece := handle.read(2**24)):
-                data += piece
+            while block := handle.read(BLOCK_BYTES):
+                if handle.tell() > MAX_BYTES:
+                    raise Refusal(
+                        f"{path} unpacks to over {size(MAX_BYTES)}. A few MiB of it are enough."
+                    )
+                yield block
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise Refusal(f"Cannot read {path}: {first_line(error)}. Copy it again.") from error
-    if len(data) > MAX_BYTES:
-        raise Refusal(f"{path} unpacks to over {size(MAX_BYTES)}. A few MiB of it are enough.")
-    return data

@@ -9,16 +9,18 @@ from torch import Tensor
 
 from quant.config import EvalConfig
 from quant.console import Fallbacks
-from quant.data import readers
+from quant.data import readers, tables
 from quant.data.corpus import Corpus
 from quant.data.named import CORPORA, Unavailable, named_corpus, python_manual
-from quant.data.windows import all_tokens, check_tokens, window_length
-from quant.errors import Refusal, did_you_mean
+from quant.data.templates import ChatTemplate
+from quant.data.windows import check_tokens, first_tokens, window_length
+from quant.errors import Refusal, did_you_mean, some
 from quant.source.outline import Outline
 from quant.source.tokenizer import leading_tokens, tokenizer_digest
-from quant.tensor_files import cached
+from quant.tensor_files import cache_path, cached
 
 AUTO_TOKENS = 32 * 1024  # what eval.windows=auto scores
+SCORED_SPLITS = ("test", "validation")  # of a saved dataset, unless one is named
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,12 @@ def _load(
         return (f"{name}:{split}" if split else name), test_set
     if entry == "pydoc":
         return entry, _cut(python_manual(), config, source, fallbacks)
+    folder, _, split = entry.rpartition(":") if ":" in entry else (entry, "", "")
+    if splits := tables.saved_splits(path := Path(folder).expanduser()):
+        split = split or next((each for each in SCORED_SPLITS if each in splits), splits[0])
+        if split not in splits:
+            raise Refusal(f"{folder} has no split {split}. Choose from {some(splits, 12)}.")
+        return f"{path.name}:{split}", _from_file(path / split, config, source, fallbacks)
     if not Path(entry).expanduser().exists():
         hint = did_you_mean(name, [*CORPORA, "pydoc"])
         raise Refusal(
@@ -72,7 +80,7 @@ def _load(
 
 def _from_file(path: Path, config: EvalConfig, source: Outline, fallbacks: Fallbacks) -> TestSet:
     if not readers.holds_token_ids(path):
-        corpus = readers.file_corpus(path, config.column, config.encoding, fallbacks)
+        corpus = readers.file_corpus(path, config.column, config.encoding, fallbacks, "eval")
         return _cut(corpus, config, source, fallbacks)
     windows = readers.read_token_ids(path)
     if config.seqlen not in ("auto", windows.shape[1]):
@@ -90,11 +98,24 @@ def _cut(
     rows: int | None = None,
     most_windows: int | None = None,
 ) -> TestSet:
-    """Join the rows, tokenize once, cut disjoint windows from the start, and drop the tail."""
+    """Join the rows, tokenize them as one text, and cut disjoint windows from the start."""
     tokenizer = source.tokenizer
     length = window_length(config.seqlen, source, "eval.seqlen")
-    key = [corpus.digest, rows, tokenizer_digest(tokenizer)]
-    tokens = cached("tokens", key, lambda: all_tokens(corpus, tokenizer, rows), fallbacks)
+    wanted = math.ceil(AUTO_TOKENS / length) if config.windows == "auto" else config.windows
+    limit = None if wanted == "all" else wanted * length
+    key: list[Any] = [corpus.key, rows, tokenizer_digest(tokenizer)]
+    if limit is None or cache_path("tokens", key).exists():  # all the tokens serve any limit
+        limit = None
+    else:
+        key.append(limit)
+
+    def tokenize() -> Tensor:
+        template = ChatTemplate(tokenizer)
+        found = first_tokens(corpus, template, rows, limit)
+        template.report(corpus.name, "eval", fallbacks)
+        return found
+
+    tokens = cached("tokens", key, tokenize, fallbacks)
     if len(tokens) < length:
         raise Refusal(
             f"Too little text: {corpus.name} has {len(tokens):,} tokens, less than one window of "

@@ -2,75 +2,92 @@
 
 import csv
 import io
-import json
-import re
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from quant.data.corpus import is_chat, text_columns
+from quant.data.chats import is_chat
+from quant.data.decoding import lines
+from quant.data.json_stream import json_values
+from quant.data.rows import text_columns
+from quant.data.spool import Spool
 from quant.errors import Refusal
 
-_NOT_SPACE = re.compile(r"\S")
 _SEPARATORS = ",;\t|"
 _TITLE_ROWS = 20  # rows that may stand above a table's header
 _HEADER_REACH = 2**16  # characters in which the header is looked for
 
 
-def json_rows(text: str, path: Path, column: str | None) -> Iterator[Any]:
+def json_rows(chunks: Iterable[str], path: Path, column: str | None) -> Iterator[Any]:
     """The rows in any sequence of JSON values, so that JSON and JSON Lines may swap names."""
-    values = list(_json_values(text, path))
-    if len(values) == 1 and isinstance(values[0], dict):
-        values = [_unwrapped(values[0], column)]
-    for value in values:
-        if isinstance(value, list) and not is_chat(value):
-            yield from value
-        else:
-            yield value
+    values = json_values(chunks, path)
+    first = list(islice(values, 2))
+    if len(first) == 1 and isinstance(first[0], dict):
+        yield from _unwrapped(first[0], column)
+        return
+    for value in chain(first, values):
+        yield from _rows_in(value)
 
 
-def _json_values(text: str, path: Path) -> Iterator[Any]:
-    decoder = json.JSONDecoder(strict=False)  # a text may hold raw tabs and line ends
-    position = 0
-    while start := _NOT_SPACE.search(text, position):
-        try:
-            value, position = decoder.raw_decode(text, start.start())
-        except (ValueError, RecursionError) as error:
-            reason = "it nests too deeply" if isinstance(error, RecursionError) else error
-            raise Refusal(f"{path} is not valid JSON: {reason}. Mend it there.") from None
-        yield value
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | Spool)
 
 
-def _unwrapped(whole: dict[str, Any], column: str | None) -> Any:
-    """The list of rows in a file's only object; or the object, if it is a row itself."""
+def _rows_in(value: Any) -> Iterable[Any]:
+    return value if _is_list(value) and not is_chat(value) else [value]
+
+
+def _is_numbered(value: Any) -> bool:
+    """Whether it is keyed by the numbers of rows, as pandas writes a column or a table."""
+    return isinstance(value, dict) and bool(value) and all(key.isdecimal() for key in value)
+
+
+def _is_split(whole: dict[str, Any]) -> bool:
+    """Whether it is a table as pandas writes it with orient="split"."""
+    has_parts = _is_list(whole.get("columns")) and _is_list(whole.get("data"))
+    return has_parts and all(isinstance(row, list) for row in whole["data"])
+
+
+def _unwrapped(whole: dict[str, Any], column: str | None) -> Iterable[Any]:
+    """The rows in a file's only object; or the object, if it is a row itself."""
     named = text_columns(whole, column)
-    lists = [key for key in named or whole if isinstance(whole[key], list)]
-    if len(lists) != 1 or len(named) > 1:
-        return whole
-    [key] = lists
-    rows = whole[key]
-    if is_chat(rows):  # {"messages": [...]}
-        return whole
+    if _is_numbered(whole) and len(whole) > 1 and not named:  # {"0": {...}, "1": {...}}
+        return whole.values()
+    if not named and _is_split(whole):
+        return (dict(zip(map(str, whole["columns"]), row, strict=False)) for row in whole["data"])
+    whole = {key: list(v.values()) if _is_numbered(v) else v for key, v in whole.items()}
+    lists = [key for key in named or whole if _is_list(whole[key])]
+    if not lists or any(is_chat(whole[key]) for key in lists):  # {"messages": [...]}
+        return [whole]
+    rows = whole[lists[0]]
     if named:  # {"text": [...], "id": [...]}
-        return [{key: row} for row in rows]
+        columns = {key: v for key, v in whole.items() if _is_list(v) and len(v) == len(rows)}
+        if not columns.keys() >= {*named}:
+            return [whole]
+        return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
     if len(whole) == 1 and not column:  # {"data": [...]}
         return rows
-    if all(isinstance(row, dict | list) for row in rows):  # {"version": 1, "data": [{...}]}
-        return rows
-    return whole
+    if len(lists) == 1 and all(isinstance(row, dict | list) for row in rows):
+        return rows  # {"version": 1, "data": [{...}]}
+    return [whole]
 
 
-def csv_rows(text: str, path: Path, column: str | None) -> Iterator[dict[str, str]]:
+def csv_rows(chunks: Iterable[str], path: Path, column: str | None) -> Iterator[dict[str, str]]:
     """The rows below the header, by column. A header that is repeated is left out."""
     csv.field_size_limit(2**31 - 1)
-    title_rows, separator = _find_header(text, path, column)
-    lines = io.StringIO(text)
-    header = next(islice(csv.reader(lines, delimiter=separator), title_rows, None))
-    lines_above = text.count("\n", 0, lines.tell())
+    chunks, opening = iter(chunks), ""
+    for chunk in chunks:
+        opening += chunk
+        if len(opening) >= _HEADER_REACH:
+            break
+    title_rows, separator = _find_header(opening, path, column)
+    text = lines(chain([opening], chunks))
+    above = csv.reader(text, delimiter=separator)
+    header = next(islice(above, title_rows, None))
     if len(header) == 1:  # a lone column's commas are text, even where they are not quoted
         separator = "\0"
-    rows = csv.reader(lines, delimiter=separator, strict=True)
+    rows = csv.reader(text, delimiter=separator, strict=True)
     padding = [""] * len(header)
     try:
         for row in rows:
@@ -81,7 +98,7 @@ def csv_rows(text: str, path: Path, column: str | None) -> Iterator[dict[str, st
     except csv.Error as error:
         reason = "a quoted text goes on after its quote" if "\0" in str(error) else error
         raise Refusal(
-            f"Cannot read line {lines_above + rows.line_num} of {path}: {reason}. Put text that "
+            f"Cannot read line {above.line_num + rows.line_num} of {path}: {reason}. Put text that "
             "holds separators or quotes in double quotes, and double the quotes inside."
         ) from None
 

@@ -9,8 +9,9 @@ from typing import Any
 
 from quant import hub
 from quant.config import DatasetConfig
-from quant.data.corpus import Corpus, to_documents
-from quant.data.readers import read_table
+from quant.console import Fallbacks
+from quant.data.corpus import Corpus
+from quant.data.readers import read_table, rows_corpus
 from quant.errors import Refusal, first_line
 from quant.files import digest, file_digest
 
@@ -98,7 +99,7 @@ def named_corpus(name: str, split: str) -> Corpus:
     return Corpus(name, digest(name, file_digest(path)), documents, spec.joiner, spec.continuous)
 
 
-def hub_corpus(config: DatasetConfig) -> Corpus:
+def hub_corpus(config: DatasetConfig, fallbacks: Fallbacks) -> Corpus:
     """The first rows of any dataset on the Hub, in the mirror, or in a folder."""
     from datasets import load_dataset
     from datasets.exceptions import DatasetsError
@@ -118,8 +119,7 @@ def hub_corpus(config: DatasetConfig) -> Corpus:
         raise Refusal(
             f"Cannot load {name}: {first_line(error)}. Check dataset.subset and dataset.split."
         ) from error
-    documents = to_documents(rows, config.column, name)
-    return Corpus(name, digest(documents), lambda: documents)
+    return rows_corpus(name, rows, config.column, fallbacks)
 
 
 def python_manual() -> Corpus:

@@ -1,7 +1,10 @@
-"""The user's own files: text, JSON, JSON Lines, CSV, Parquet and token ids."""
+"""The user's own files: text, JSON, JSON Lines, CSV, tables, saved datasets and token ids."""
 
 import glob
-from functools import cache
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +13,13 @@ import torch
 from torch import Tensor
 
 from quant.console import Fallbacks, size
-from quant.data.corpus import Corpus, Document, to_documents
-from quant.data.decoding import DECOMPRESSORS, MAX_BYTES, read_text
+from quant.data import released, tables
+from quant.data.corpus import Corpus, Documents
+from quant.data.decoding import DECOMPRESSORS, MAX_BYTES, guess_encoding, read_text
 from quant.data.layouts import csv_rows, json_rows
+from quant.data.rows import to_documents
 from quant.errors import Refusal, first_line
-from quant.files import cache_folder, digest, file_digest
+from quant.files import cache_folder, digest, file_digest, remembered_digest
 
 _ROW_READERS = {
     ".json": json_rows,
@@ -28,10 +33,15 @@ _BINARY_FILES = (".zip", ".zst", ".npz", ".pt", ".pkl")
 
 
 def existing_file(name: str) -> Path:
-    """The path of a file that is there, and is small enough to read."""
+    """The path of a saved dataset, or of a file that is there and is small enough to read."""
     path = Path(name).expanduser()
+    if tables.is_saved_dataset(path):
+        return path
     if path.is_dir():
-        raise Refusal(f"{name} is a folder. Name one file in it, or use dataset=hub.")
+        raise Refusal(
+            f"{name} is a folder that save_to_disk did not write. Name one file in it, or use "
+            "dataset=hub."
+        )
     if not path.is_file():
         raise Refusal(f"There is no file {name}. Check the path; a Hub dataset needs dataset=hub.")
     if path.stat().st_size > MAX_BYTES:
@@ -57,24 +67,105 @@ def read_token_ids(path: Path) -> Tensor:
 
 
 def file_corpus(
-    path: Path, column: str | None, encoding: str | None, fallbacks: Fallbacks
+    path: Path, column: str | None, encoding: str | None, fallbacks: Fallbacks, key: str = "dataset"
 ) -> Corpus:
-    """A file's documents, by its extension. A file of any other kind is one document of text."""
+    """A file's documents, by its extension. A file of any other kind is one document of text.
+
+    `key` is the group of settings that `column` and `encoding` are from, for the notes.
+    """
     plain = path.with_suffix("") if path.suffix.lower() in DECOMPRESSORS else path
-    kind = plain.suffix.lower()
+    kind, name = plain.suffix.lower(), str(path)
     if kind in _OFFICE_FILES + _BINARY_FILES:
         raise Refusal(f"{kind} files are not read. Export {path} as text, CSV, JSON or Parquet.")
+    is_table = path.is_dir() or kind in tables.SUFFIXES
+    if is_table and encoding:
+        fallbacks.add(key, f"{key}.encoding does not apply to {path}, which is not a text file.")
+    if path.is_dir():
+        shards = _first_shards(path, fallbacks)
+        content = digest(list(map(remembered_digest, shards)), column)
+        return _of_rows(name, content, partial(tables.table_rows, shards), column, fallbacks)
+    content = digest(remembered_digest(path), kind, column, encoding)
+    if is_table:
+        return _of_rows(name, content, partial(tables.table_rows, [path]), column, fallbacks)
 
-    @cache
-    def documents() -> list[Document]:
-        if kind == ".parquet":
-            return to_documents(read_table(path), column, str(path))
-        text = read_text(path, encoding, fallbacks)
-        if read_rows := _ROW_READERS.get(kind):
-            return to_documents(read_rows(text, path, column), column, str(path))
-        return to_documents([text], None, str(path))
+    encoding_now = encoding_then = encoding or guess_encoding(path)
+    is_legacy = not (encoding or encoding_now.startswith("utf"))
+    if is_legacy:
+        encoding_then = released.LEGACY_ENCODING
+        fallbacks.add(
+            "encoding",
+            f"{path} is not Unicode, and was read as {encoding_now}. That is a guess: if it is "
+            f"wrong, set {key}.encoding, or save the file as UTF-8.",
+        )
+    if read_rows := _ROW_READERS.get(kind):
 
-    return Corpus(str(path), digest(file_digest(path), kind, column, encoding), documents)
+        def rows(encoding: str) -> Iterator[Any]:
+            return read_rows(read_text(path, encoding), path, column)
+
+        now, then = partial(rows, encoding_now), partial(rows, encoding_then)
+        return _of_rows(name, content, now, column, fallbacks, then)
+    if column:
+        fallbacks.add(key, f"{key}.column does not apply to {path}, which is read as one text.")
+    earlier = Corpus(name, content, cache(partial(_one_text, path, encoding_then)))
+    if not is_legacy:
+        return earlier
+    documents = cache(partial(_one_text, path, encoding_now))
+    return Corpus(name, content, documents, released=lambda: earlier)
+
+
+def rows_corpus(name: str, rows: Sequence[Any], column: str | None, fallbacks: Fallbacks) -> Corpus:
+    """The documents in rows that have been read already, as from the Hub."""
+    documents = to_documents(rows, column, name, fallbacks)
+
+    def as_released() -> Corpus:
+        earlier = released.to_documents(rows, column)
+        return Corpus(name, digest(list(earlier)), lambda: earlier)
+
+    content = digest(json.dumps(rows, default=lambda _: None), column)  # images have no JSON
+    return Corpus(name, content, lambda: documents, released=as_released)
+
+
+def _of_rows(
+    name: str,
+    content: str,
+    rows: Callable[[], Iterable[Any]],
+    column: str | None,
+    fallbacks: Fallbacks,
+    released_rows: Callable[[], Iterable[Any]] | None = None,
+) -> Corpus:
+    now = cache(lambda: to_documents(rows(), column, name, fallbacks))
+    then = cache(lambda: released.to_documents((released_rows or rows)(), column))
+    return Corpus(name, content, now, released=lambda: Corpus(name, content, then))
+
+
+def _one_text(path: Path, encoding: str) -> Documents:
+    documents = Documents()
+    documents.add_text(_stripped(read_text(path, encoding)))
+    if not documents:
+        raise Refusal(f"{path} holds no text. Name a file or dataset that does.")
+    return documents
+
+
+def _stripped(chunks: Iterable[str]) -> Iterator[str]:
+    """The text without the spaces at its ends."""
+    has_begun, spaces = False, ""
+    for chunk in chunks:
+        text = spaces + chunk if has_begun else chunk.lstrip()
+        kept = text.rstrip()
+        has_begun, spaces = has_begun or bool(kept), text[len(kept) :]
+        yield kept
+
+
+def _first_shards(folder: Path, fallbacks: Fallbacks) -> list[Path]:
+    """As many of a saved dataset's files as the limit on one file's size allows."""
+    shards = tables.saved_shards(folder)
+    totals = accumulate(shard.stat().st_size for shard in shards)
+    count = max(sum(total <= MAX_BYTES for total in totals), 1)
+    if count < len(shards):
+        fallbacks.add(
+            "dataset", f"Only the first {count} of {len(shards)} files of {folder} are read."
+        )
+    return shards[:count]
 
 
 def read_table(path: Path) -> Any:

@@ -1,27 +1,43 @@
 """Seeded windows of tokens from a corpus."""
 
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from quant.data.corpus import Corpus, Document, encode_document
+from quant.data.corpus import Corpus, Documents
+from quant.data.spool import Scratch
+from quant.data.templates import ChatTemplate
+from quant.data.tokenizing import encode_in_pieces
 from quant.errors import Refusal
 from quant.source.outline import Outline
 from quant.source.tokenizer import Tokenizer, encode, leading_tokens, separator
 
 POOL = 4  # windows are drawn from this many times their tokens, so that no document dominates
-PIECE = 50_000  # characters: longer texts are cut up, so that only what is drawn is tokenized
 AUTO_LENGTH = 2048  # tokens in a window, unless the model's context is less
 
 
 def packed_windows(
-    corpus: Corpus, tokenizer: Tokenizer, count: int, length: int, seed: int
+    corpus: Corpus,
+    tokenizer: Tokenizer,
+    count: int,
+    length: int,
+    seed: int,
+    template: ChatTemplate | None = None,
 ) -> Tensor:
     """Up to `count` disjoint windows [count, length] of shuffled documents, joined by EOS."""
-    rng = random.Random(seed)
-    encoded = (encode_document(tokenizer, piece) for piece in _shuffled(corpus, rng))
+    rng, corpus = random.Random(seed), _in_documents(corpus)
+    template, order = template or ChatTemplate(tokenizer), partial(_shuffled, rng=rng)
+    encoded = (
+        encode(tokenizer, piece) if isinstance(piece, str) else template.encode(piece)
+        for index in order(len(corpus.documents()))
+        for piece in corpus.pieces(index, order)
+    )
     pool = pack(encoded, tokenizer, POOL * count, length)
     drawn = rng.sample(range(len(pool)), min(count, len(pool)))
     return pool[drawn]
@@ -46,68 +62,87 @@ def pack(documents: Iterable[list[int]], tokenizer: Tokenizer, count: int, lengt
     return torch.tensor(rows, dtype=torch.int64).view(count, length)
 
 
-def _documents(corpus: Corpus) -> Sequence[Document]:
-    """A corpus whose rows are the lines of one text is one document."""
-    return [corpus.text()] if corpus.continuous else corpus.documents()
+def _in_documents(corpus: Corpus) -> Corpus:
+    """A corpus whose rows are the lines of one text has one document."""
+    if not corpus.continuous:
+        return corpus
+    whole = Documents()
+    whole.add_text(corpus.chunks())
+    return replace(corpus, documents=lambda: whole)
 
 
-def _shuffled(corpus: Corpus, rng: random.Random) -> Iterator[Document]:
-    """The documents in random order, and each long text as its pieces in random order."""
-    documents = _documents(corpus)
-    for index in rng.sample(range(len(documents)), len(documents)):
-        document = documents[index]
-        if isinstance(document, str):
-            pieces = list(_pieces(document))
-            yield from rng.sample(pieces, len(pieces))
-        elif document:
-            yield document
+def _shuffled(count: int, rng: random.Random) -> Iterable[int]:
+    """The draws of `rng.sample(range(count), count)`, in a tenth of its memory."""
+    order = array("I", range(count))
+    rng.shuffle(order)
+    if count:
+        rng.randrange(1)  # `sample` also draws the last
+    return reversed(order)
 
 
-def _pieces(text: str) -> Iterator[str]:
-    """`text` in pieces of one to two times `PIECE`, cut at a line end where there is one."""
-    start = 0
-    while start < len(text):
-        line_end = text.find("\n", start + PIECE, start + 2 * PIECE)
-        end = line_end + 1 if line_end >= 0 else start + 2 * PIECE
-        yield text[start:end]
-        start = end
+def _encoded(corpus: Corpus, index: int, template: ChatTemplate) -> Iterator[list[int]]:
+    """One document's tokens, in runs."""
+    first = next(corpus.pieces(index), "")
+    if isinstance(first, str):
+        return encode_in_pieces(template.tokenizer, corpus.pieces(index))
+    return iter([template.encode(first)])
 
 
 def paper_windows(
-    corpus: Corpus, tokenizer: Tokenizer, count: int, length: int, seed: int
+    corpus: Corpus,
+    tokenizer: Tokenizer,
+    count: int,
+    length: int,
+    seed: int,
+    template: ChatTemplate | None = None,
 ) -> Tensor:
     """Windows [count, length] by the GPTQ paper's draws: each lies inside one document."""
-    rng = random.Random(seed)
-    documents = _documents(corpus)
-    long: dict[int, list[int]] = {}  # the tokens of the documents that fill a window, by number
-    short: set[int] = set()  # the numbers of those that do not
+    rng, corpus = random.Random(seed), _in_documents(corpus)
+    template, total = template or ChatTemplate(tokenizer), len(corpus.documents())
+    tokens, width = Scratch(), array("i").itemsize
+    long: dict[int, range] = {}  # where the tokens of a document that fills a window are, in bytes
+    short: set[int] = set()  # the numbers of the documents that fill none
     rows: list[list[int]] = []
     while len(rows) < count:
-        if len(short) == len(documents):
+        if len(short) == total:
             raise Refusal(
                 f"No document of {corpus.name} has {length:,} tokens. Lower seqlen, or use "
                 "dataset.sampling=pack, which joins short documents."
             )
-        index = 0 if corpus.continuous else rng.randint(0, len(documents) - 1)
+        index = 0 if corpus.continuous else rng.randint(0, total - 1)
         if index in short:
             continue
-        ids = long.get(index) or encode_document(tokenizer, documents[index])
-        if len(ids) < length:
+        if (places := long.get(index)) is None:
+            first = tokens.size
+            for ids in _encoded(corpus, index, template):
+                tokens.append(array("i", ids).tobytes())
+            places = range(first, tokens.size, width)
+        if len(places) < length:
             short.add(index)
             continue
-        long[index] = ids
-        start = rng.randint(0, max(len(ids) - length - 1, 0))  # the paper's code fails at equality
-        rows.append(ids[start : start + length])
+        long[index] = places
+        last = max(len(places) - length - 1, 0)  # the paper's code fails at equality
+        start = places[rng.randint(0, last)]
+        rows.append(array("i", tokens.read(start, start + length * width)).tolist())
     return torch.tensor(rows)
 
 
-def all_tokens(corpus: Corpus, tokenizer: Tokenizer, rows: int | None) -> Tensor:
-    """The first `rows` rows, or all, tokenized once as one text: int64 [tokens]."""
-    documents = corpus.documents()[:rows]
-    if all(isinstance(document, str) for document in documents):
-        return torch.tensor(encode(tokenizer, corpus.text(rows)), dtype=torch.int64)
-    tokens = [token for document in documents for token in encode_document(tokenizer, document)]
-    return torch.tensor(tokens, dtype=torch.int64)
+def first_tokens(
+    corpus: Corpus, template: ChatTemplate, rows: int | None, limit: int | None
+) -> Tensor:
+    """The first `rows` rows as one text, up to `limit` tokens: int64 [tokens]. None is all."""
+    documents = corpus.documents()
+    if isinstance(documents, Documents) and documents.has_chats:
+        numbers = range(len(documents))[:rows]
+        runs: Iterable[list[int]] = (ids for n in numbers for ids in _encoded(corpus, n, template))
+    else:
+        runs = encode_in_pieces(template.tokenizer, corpus.chunks(rows))
+    tokens = array("q")
+    for ids in runs:
+        tokens.extend(ids)
+        if limit is not None and len(tokens) >= limit:
+            break
+    return torch.from_numpy(np.frombuffer(tokens, np.int64))[:limit]
 
 
 def window_length(wanted: int | str, source: Outline, key: str) -> int:

@@ -3,13 +3,15 @@
 import sys
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from datetime import datetime
 from typing import Any
 
 import torch
 
 from quant.config import CommonConfig, EvalConfig, GenerateConfig
 from quant.console import Fallbacks, progress
-from quant.data.corpus import encode_document
+from quant.data.chats import Chat
+from quant.data.templates import ChatTemplate
 from quant.data.windows import check_tokens
 from quant.devices import Runtime
 from quant.errors import Refusal
@@ -22,6 +24,7 @@ from quant.pipeline.store import Store
 from quant.source import lean
 from quant.source.model import Source
 from quant.source.outline import Outline
+from quant.source.tokenizer import encode
 from quant_eval.generation import continue_prompt, end_of_turn_tokens, repetition
 
 STREAMED_SAMPLE = 8  # tokens in a sample, when each token must read the whole model from the disk
@@ -31,8 +34,11 @@ def encode_prompt(source: Outline, prompt: str, chat: bool = False) -> list[int]
     """The prompt's tokens, which leave room for at least one more."""
     tokenizer = source.tokenizer
     prompt = prompt.encode("utf-8", "replace").decode()  # arguments may hold undecodable bytes
-    document = [{"role": "user", "content": prompt}] if chat else prompt
-    ids = encode_document(tokenizer, document, True)
+    if chat:
+        turn = {"role": "user", "content": prompt}
+        ids = ChatTemplate(tokenizer, datetime.now()).encode(Chat([turn]), reply=True)
+    else:
+        ids = encode(tokenizer, prompt)
     if not ids and tokenizer.bos_token_id is None:
         raise Refusal("The prompt is empty, and this model has no BOS token to start from.")
     ids = ids or [tokenizer.bos_token_id]
