@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,16 +59,26 @@ def end_of_turn_tokens(tokenizer: Any) -> list[int]:
     """
     if not getattr(tokenizer, "chat_template", None):
         return []
-    for chat in (_TURNS[:2], _TURNS):
-        try:
+    added = {text: token for text, token in tokenizer.get_added_vocab().items() if text.strip()}
+    last, earlier = (_after_reply(tokenizer, turns) for turns in (_TURNS[:2], _TURNS))
+    marks, rest = [], last or earlier
+    while found := [text for text in added if rest.startswith(text)]:
+        marks.append(max(found, key=len))
+        rest = rest.removeprefix(marks[-1])
+    # Of several that close every reply, the first may close only a part of it.
+    is_closed_alike = last and not rest and earlier.startswith(last)
+    return [added[mark] for mark in (marks[-1:] if is_closed_alike else marks[:1])]
+
+
+def _after_reply(tokenizer: Any, turns: list[dict[str, Any]]) -> str:
+    """What the template writes after the reply. Some take a message's content only as parts."""
+    in_parts = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+    for chat in (turns, in_parts):
+        with suppress(TemplateError, TypeError, ValueError):
             text = tokenizer.apply_chat_template(chat, tokenize=False)
-        except (TemplateError, TypeError, ValueError):
-            return []
-        if ending := text.partition(_REPLY)[2].strip():
-            added = tokenizer.get_added_vocab()
-            marks = [mark for mark in added if mark.strip() and ending.startswith(mark)]
-            return [added[max(marks, key=len)]] if marks else []
-    return []
+            if _REPLY in text:
+                return text.partition(_REPLY)[2].strip()
+    return ""
 
 
 def stepper(model: Any, length: int) -> Callable[[Tensor], Tensor]:

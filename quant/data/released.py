@@ -7,7 +7,6 @@ run and to finish it, the same tokens have to be made again.
 import json
 from collections.abc import Iterable
 from contextlib import suppress
-from datetime import datetime
 from typing import Any
 
 from quant.data.chats import Chat, Message, folded, is_chat
@@ -27,7 +26,7 @@ class VerbatimTemplate(ChatTemplate):
     """Hands over the messages as they are, with no tools and with today's date."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        super().__init__(tokenizer, datetime.now())
+        super().__init__(tokenizer, date=None)
 
     def render(self, chat: Chat, reply: bool = False) -> str:
         return self.apply(chat, add_generation_prompt=reply)

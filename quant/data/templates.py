@@ -1,6 +1,7 @@
 """A chat's tokens in a model's template, and a count of what the template leaves out."""
 
 import json
+import re
 from collections import Counter
 from contextlib import suppress
 from datetime import datetime
@@ -23,12 +24,14 @@ _USUAL_ROLES = {  # for the names that only some templates know
 }
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _PROBE = "PROBETEXT"
+_TODAY = re.compile(r"""strftime_now\(\s*(['"][^'"]*['"])\s*\)""")
 
 
 class ChatTemplate:
     """Gives a tokenizer's template each chat in the form that it takes."""
 
-    def __init__(self, tokenizer: Tokenizer, date: datetime = DATE) -> None:
+    def __init__(self, tokenizer: Tokenizer, date: datetime | None = DATE) -> None:
+        """`date` is what the template is told of today; None is the truth."""
         self.tokenizer, self._date = tokenizer, date
         self._chats = 0
         self._dropped: Counter[str] = Counter()
@@ -68,8 +71,11 @@ class ChatTemplate:
     def apply(self, messages: list[Message], **options: Any) -> str:
         """What transformers makes of the messages as they are."""
         try:
+            source = self.tokenizer.get_chat_template(tools=options.get("tools"))
+            if date := self._date:  # transformers lets no function be passed to a template
+                source = _TODAY.sub(lambda call: date.strftime(call[1]), source)
             return self.tokenizer.apply_chat_template(
-                list(messages), tokenize=False, strftime_now=self._date.strftime, **options
+                list(messages), chat_template=source, tokenize=False, **options
             )
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
             raise Refusal(

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from datetime import datetime
 from typing import Any
 
 import torch
@@ -36,7 +35,7 @@ def encode_prompt(source: Outline, prompt: str, chat: bool = False) -> list[int]
     prompt = prompt.encode("utf-8", "replace").decode()  # arguments may hold undecodable bytes
     if chat:
         turn = {"role": "user", "content": prompt}
-        ids = ChatTemplate(tokenizer, datetime.now()).encode(Chat([turn]), reply=True)
+        ids = ChatTemplate(tokenizer, date=None).encode(Chat([turn]), reply=True)
     else:
         ids = encode(tokenizer, prompt)
     if not ids and tokenizer.bos_token_id is None:
