@@ -15,7 +15,7 @@ from quant.files import file_digest, read_json, write_json, written_aside
 
 NAME = ".quant-checksums.json"
 VERSION = 1
-_WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin")
+WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin")
 
 
 def recorded(folder: Path) -> dict[str, str]:
@@ -38,6 +38,11 @@ def record_all(folder: Path) -> None:
     _record(folder, {path.relative_to(folder).as_posix(): file_digest(path) for path in files})
 
 
+def adopt(folder: Path, checksums: dict[str, str]) -> None:
+    """Add checksums that were kept elsewhere, as the first release's journal keeps some."""
+    _record(folder, checksums | recorded(folder))
+
+
 def is_edited(folder: Path, name: str) -> bool:
     """Whether we wrote this file, and it is there with other bytes."""
     checksum, path = recorded(folder).get(name), folder / name
@@ -52,7 +57,7 @@ def changed_weights(folder: Path) -> list[str]:
     return [
         name
         for name, checksum in recorded(folder).items()
-        if name.endswith(_WEIGHT_SUFFIXES)
+        if name.endswith(WEIGHT_SUFFIXES)
         and not ((folder / name).is_file() and file_digest(folder / name) == checksum)
     ]
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import sys
 import uuid
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
+from pydantic import TypeAdapter, ValidationError
 
 from quant.errors import Refusal, first_line
 
@@ -34,6 +36,12 @@ def written_aside(path: Path) -> Iterator[Path]:
     finally:
         if aside.exists():
             remove(aside)
+
+
+def leftovers(folder: Path, names: str) -> list[Path]:
+    """What a killed `written_aside` left in `folder`, for the names that match this expression."""
+    pattern = re.compile(rf"\.(?:{names})\.[0-9a-f]{{8}}\.partial")
+    return [path for path in folder.iterdir() if pattern.fullmatch(path.name)]
 
 
 def _flush(path: Path) -> None:
@@ -76,6 +84,20 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise Refusal(f"{path} should hold a JSON object. Restore the file.")
     return value
+
+
+def read_record(path: Path, shape: Any, remedy: str) -> dict[str, Any]:
+    """One of our own JSON files, which must have that type, as pydantic checks it."""
+    try:
+        record = read_json(path)
+        TypeAdapter(shape).validate_python(record)
+    except Refusal as refusal:
+        reason = first_line(refusal.__cause__) if refusal.__cause__ else "it is no JSON object"
+    except ValidationError as error:
+        reason = f"it has no usable {'.'.join(map(str, error.errors()[0]['loc']))}"
+    else:
+        return record
+    raise Refusal(f"{path} is damaged: {reason}. {remedy}")
 
 
 def digest(*values: Any) -> str:

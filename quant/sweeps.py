@@ -4,6 +4,7 @@ Functions import Hydra themselves, so that `--help` answers at once.
 """
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import cycle
@@ -41,7 +42,7 @@ def apart_by_eval(config: RunConfig, overrides: list[str]) -> RunConfig:
     """`config`, with an `out` of its own if the sweep, given by `overrides`, varies an `eval` key.
 
     A job's folder is named by the run's identity, which leaves the evaluation out. Such jobs
-    would overwrite each other's scores.
+    would overwrite each other's scores. They still quantize only once, and share the checkpoint.
     """
     from hydra.core.override_parser.overrides_parser import OverridesParser
 
@@ -54,6 +55,11 @@ def apart_by_eval(config: RunConfig, overrides: list[str]) -> RunConfig:
             out = Path(config.out or "outputs", f"eval-{digest(config.eval.model_dump())[:8]}")
             return config.model_copy(update={"out": str(out)})
     return config
+
+
+def is_apart_by_eval(out: Path) -> bool:
+    """Whether this is the folder of a job that `apart_by_eval` has moved."""
+    return in_sweep() and re.fullmatch(r"eval-[0-9a-f]{8}", out.parent.name) is not None
 
 
 @contextmanager

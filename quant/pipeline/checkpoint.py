@@ -10,9 +10,9 @@ import torch
 import xxhash
 from torch import Tensor
 
-from quant.console import Fallbacks
+from quant import checksums
+from quant.console import Fallbacks, command
 from quant.errors import some
-from quant.files import written_aside
 from quant.formats.base import Contents, Part
 from quant.formats.folder import side_contents
 from quant.pipeline.entries import FACTORS, packed_weight, read_entry
@@ -84,16 +84,20 @@ def follow_side_files(plan: Plan, fallbacks: Fallbacks) -> None:
     """
     contents = side_contents(plan.source)
     digests = {name: xxhash.xxh3_128_hexdigest(data) for name, data in contents.items()}
-    earlier = plan.journal.remembered("files", lambda: digests)
-    if changed := [name for name in digests if digests[name] != earlier.get(name)]:
-        for name in changed:
-            with written_aside(plan.journal.checkpoint / name) as aside:
-                aside.write_bytes(contents[name])
-        plan.journal.remember("files", digests)
-        fallbacks.add("files", f"{some(changed)} changed in the source, and so in the checkpoint.")
-        if (target := plan.choice.target).holds_tokenizer:
-            fallbacks.add(
-                "files",
-                "The runtime's own file still has the old tokenizer and stop tokens. `quant export "
-                f"checkpoint={plan.journal.out} target={target.name} out=FOLDER` writes it anew.",
-            )
+    earlier = plan.journal.remembered("files", lambda: digests, dict[str, str])
+    changed = [name for name in digests if digests[name] != earlier.get(name)]
+    if not changed:
+        return
+    folder = plan.journal.checkpoint
+    checksums.adopt(folder, earlier)
+    for name in changed:
+        checksums.write_output(folder, name, contents[name], fallbacks)
+    plan.journal.remember("files", digests)
+    fallbacks.add("files", f"{some(changed)} changed in the source, and so in the checkpoint.")
+    if (target := plan.choice.target).holds_tokenizer:
+        export = command("export", checkpoint=plan.journal.out, target=target.name, out="FOLDER")
+        fallbacks.add(
+            "files",
+            f"The runtime's own file still has the old tokenizer and stop tokens. {export} writes "
+            "it anew.",
+        )

@@ -6,13 +6,17 @@ default. That default must therefore be the behaviour from before the field exis
 """
 
 import re
+from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
+from hydra.utils import get_object
+
 from quant.config import MethodConfig, RunConfig
 from quant.data.calibration import Calibration
 from quant.files import digest
+from quant.pipeline.provenance import source_digest
 from quant.solver import Method, Scheme
 
 Identity = dict[str, Any]
@@ -49,8 +53,8 @@ def identity_of(
 ) -> Identity:
     """Of a run on the model with that `fingerprint`, whose default scheme is `scheme`.
 
-    `as_released` leaves out the arguments that a part does not keep as plain attributes, which the
-    first release did not record.
+    `as_released` leaves out what the first release did not record: an outside part's source, and
+    the arguments that a part does not keep as plain attributes.
     """
     return {
         "model": fingerprint,
@@ -117,8 +121,13 @@ def _method(method: Method, settings: MethodConfig | None) -> dict[str, Any]:
     described = {}
     for name in (field.name for field in fields(method) if field.name not in _unwritten(method)):
         value = getattr(method, name)
-        is_part = name in MethodConfig.model_fields
-        described[name] = _part(value, getattr(settings, name, {})) if is_part else _record(value)
+        if name not in MethodConfig.model_fields:
+            described[name] = _record(value)
+        elif settings is None:
+            described[name] = _part(value, {})
+        else:
+            configured = getattr(settings, name)
+            described[name] = _part(value, configured) | _source(value, configured)
     return described
 
 
@@ -129,8 +138,36 @@ def _part(part: Any, configured: dict[str, Any]) -> dict[str, Any]:
     """
     kind = type(part)
     module = "quant.solver" if _is_ours(kind) else kind.__module__
-    plain = bool | int | float | str | list | tuple
-    attributes = {k: v for k, v in getattr(part, "__dict__", {}).items() if isinstance(v, plain)}
+    attributes = {k: v for k, v in getattr(part, "__dict__", {}).items() if _is_plain(v)}
     left_out = {*_HYDRA_KEYS, *_unwritten(part)}
     arguments = {k: v for k, v in (configured | attributes).items() if k not in left_out}
+    # A constructor may keep less than it was given, as in `self.share = share > 0`.
+    given = {k: v for k, v in configured.items() if k not in left_out and v != arguments[k]}
+    arguments |= {"_given_": given} if given else {}
     return {"_target_": f"{module}.{kind.__qualname__}", **arguments}
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether JSON holds it as it is."""
+    if isinstance(value, list | tuple):
+        return all(each is None or _is_plain(each) or _is_table(each) for each in value)
+    return isinstance(value, bool | int | float | str)
+
+
+def _is_table(value: Any) -> bool:
+    return isinstance(value, dict) and _is_plain([*value, *value.values()])
+
+
+def _source(part: Any, configured: dict[str, Any]) -> dict[str, str]:
+    """A hash of any outside code: the part's class, and whatever its config names to build it."""
+    targets = [get_object(name) for name in _targets(configured)]
+    digests = sorted({each for each in map(source_digest, [type(part), *targets]) if each})
+    return {"_source_": digest(digests)} if digests else {}
+
+
+def _targets(value: Any) -> Iterator[str]:
+    if isinstance(value, dict) and "_target_" in value:
+        yield value["_target_"]
+    if isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _targets(inner)

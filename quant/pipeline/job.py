@@ -1,15 +1,17 @@
 """A run, from top to bottom."""
 
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from filelock import FileLock
 
 from quant import team
 from quant.config import RunConfig
-from quant.console import Fallbacks, say
+from quant.console import Fallbacks, command, say
 from quant.devices import dtype_name
 from quant.errors import Refusal
 from quant.files import folder_bytes
@@ -27,9 +29,11 @@ from quant.pipeline.sampling import samples
 from quant.pipeline.scoring import score_all
 from quant.pipeline.tasks import task_scores
 from quant.pipeline.tracking import Tracker
+from quant.pipeline.unapplied import note_unapplied
 from quant.pipeline.walk import walk
 from quant.pipeline.widths import allocated
 from quant.summary import describe_plan
+from quant.sweeps import is_apart_by_eval
 from quant_kernels.precision import float32_products, int16_products
 
 
@@ -56,17 +60,39 @@ def execute(config: RunConfig, out_is_parent: bool = False) -> Results:
             reusing_memory(),
             int16_products(plan.source.runtime.int16_products),
             plan.journal.claimed(waits=out_is_parent),
-            closing(Tracker(plan.config, plan.journal, fallbacks)) as tracker,
+            Tracker(plan.config, plan.journal, fallbacks) as tracker,
         ):
+            plan.journal.store_tokens(plan.calibration)
             done = _Done(first_note=len(fallbacks.records))
-            results = with_retreats(
-                lambda runtime: _quantize(plan.on(runtime), done, tracker, fallbacks),
-                plan.source.runtime,
-                max(plan.calibration.windows.shape[1], 1),
-                "Quantizing",
-                fallbacks,
-            )
+            with _once_in_a_sweep(plan):
+                results = with_retreats(
+                    lambda runtime: _quantize(plan.on(runtime), done, tracker, fallbacks),
+                    plan.source.runtime,
+                    max(plan.calibration.windows.shape[1], 1),
+                    "Quantizing",
+                    fallbacks,
+                )
             return team.lead(lambda: _evaluate(plan, results, tracker, fallbacks))
+
+
+@contextmanager
+def _once_in_a_sweep(plan: Plan) -> Iterator[None]:
+    """Of jobs that differ only in their evaluation one quantizes, while the others wait for it."""
+    out = plan.journal.out
+    if not is_apart_by_eval(out):
+        yield
+        return
+    lock = out.parent.parent / f".{out.name}.lock"
+    with FileLock(lock) if team.rank() == 0 else nullcontext():
+        if other := team.lead(lambda: _take_over(plan)):
+            say(f"{other} has this checkpoint, so it is not quantized again.")
+        yield
+
+
+def _take_over(plan: Plan) -> str | None:
+    out = plan.journal.out
+    other = plan.journal.take_over(each / out.name for each in out.parent.parent.glob("eval-*"))
+    return other and str(other)
 
 
 @dataclass
@@ -99,10 +125,12 @@ def _quantize(plan: Plan, done: _Done, tracker: Tracker, fallbacks: Fallbacks) -
     for record in done.records:
         for note in record["fallbacks"]:
             fallbacks.add(**note)
+    layers = [layer for record in done.records for layer in record["layers"]]
+    note_unapplied(plan, layers, fallbacks)
     return planned(plan, fallbacks) | {
         "resumed_blocks": min(done.resumed, len(plan.source.block_names)),
         "seconds": {"quantize": sum(record["seconds"] for record in done.records)},
-        "layers": [layer for record in done.records for layer in record["layers"]],
+        "layers": layers,
     }
 
 
@@ -113,7 +141,7 @@ def _evaluate(plan: Plan, results: Results, tracker: Tracker, fallbacks: Fallbac
     results |= earlier_scores(plan)
     results["peak_memory_bytes"] = peak_resident_bytes()
     results["checkpoint_bytes"] = folder_bytes(plan.journal.checkpoint)
-    save(plan, results)  # so that a failed evaluation loses nothing
+    save(plan, results, fallbacks)  # so that a failed evaluation loses nothing
 
     dtype = dtype_name(plan.source.runtime.dtype)
     packed = open_model(str(plan.journal.checkpoint), config.device, dtype, config.backend)
@@ -125,12 +153,12 @@ def _evaluate(plan: Plan, results: Results, tracker: Tracker, fallbacks: Fallbac
     results["seconds"]["evaluate"] = time.perf_counter() - start
     results["peak_memory_bytes"] = peak_resident_bytes()
     write_card(plan.journal.checkpoint, plan.choice.target, results, plan.source.can_chat)
-    save(plan, results)
+    save(plan, results, fallbacks)
     tracker.results(results)
-    save(plan, results)  # with wandb's failure, if it failed
+    save(plan, results, fallbacks)  # with wandb's failure, if it failed
     if results["health"]["verdict"] == "broken":
         raise Refusal(
             f"{results['health']['detail']} The checkpoint is kept. Find the cause with "
-            f"`quant doctor checkpoint={out} reference={config.model}`."
+            f"{command('doctor', checkpoint=out, reference=config.model)}."
         )
     return results

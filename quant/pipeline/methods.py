@@ -10,7 +10,7 @@ from hydra.utils import get_object, instantiate
 from quant.config import Part, RunConfig
 from quant.errors import Refusal, did_you_mean, first_line
 from quant.pipeline.schemes import Choice
-from quant.solver import Distillation, Method
+from quant.solver import Distillation, Method, Nearest
 
 _DUTIES = {  # each part, and the method that it must have
     "weighting": "weights",
@@ -29,13 +29,29 @@ _DUTIES = {  # each part, and the method that it must have
 }
 
 
+# These parts change weights even where each is rounded to nearest, and need calibration for it.
+_CALIBRATED = ("scaling", "target", "refinement", "gain", "guidance", "tuning", "distillation")
+
+
+def with_rounding(config: RunConfig) -> RunConfig:
+    """`config`, with `Nearest` in an empty rounding slot if other parts have work to do."""
+    method = config.method
+    has_work = any(getattr(method, slot) is not None for slot in _CALIBRATED)
+    if method.rounding is not None or not has_work or config.dataset.name == "none":
+        return config
+    rounding = {"_target_": "quant.solver.Nearest"}
+    return config.model_copy(update={"method": method.model_copy(update={"rounding": rounding})})
+
+
 def build_method(config: RunConfig) -> Method:
     parts = {name: _build(name, getattr(config.method, name)) for name in _DUTIES}
     if parts["rounding"] is None:
         parts = {"grid": parts["grid"]}
+    knobs = config.model_dump(include={"damp", "static_groups", "true_sequential"})
     if not config.act_order:
         parts["order"] = None
-    knobs = config.model_dump(include={"damp", "static_groups", "true_sequential"})
+    if type(parts.get("rounding")) is Nearest:
+        parts["order"], knobs["static_groups"] = None, True
     return Method(**parts, **knobs)
 
 

@@ -5,11 +5,14 @@ from importlib.metadata import version
 from typing import Any
 
 import torch
+from pydantic import BaseModel
 
 from quant import team
+from quant.checksums import write_output
 from quant.console import Fallbacks
 from quant.devices import dtype_name
-from quant.files import read_json, write_json
+from quant.errors import Refusal
+from quant.files import read_record, to_json
 from quant.pipeline.plan import Plan
 from quant.tensor_files import tensor_digest
 from quant_eval.runs import SCHEMA
@@ -47,13 +50,37 @@ def planned(plan: Plan, fallbacks: Fallbacks) -> Results:
     }
 
 
-def save(plan: Plan, results: Results) -> None:
-    write_json(plan.journal.out / "results.json", results)
+def save(plan: Plan, results: Results, fallbacks: Fallbacks) -> None:
+    write_output(plan.journal.out, "results.json", to_json(results).encode(), fallbacks)
+
+
+class _Score(BaseModel):
+    perplexity: float | None
+    windows: int
+    seqlen: int
+
+
+class _Sample(BaseModel):
+    prompt: str
+    text: str
+
+
+class _Saved(BaseModel):
+    """What a later run of the same command reads of results.json."""
+
+    config: dict[str, Any]
+    eval: dict[str, _Score]
+    samples: list[_Sample]
+    tasks: dict[str, dict[str, Any]]
+    health: dict[str, Any] = {}
 
 
 def _saved(plan: Plan) -> Results:
-    path = plan.journal.out / "results.json"
-    return read_json(path) if path.exists() else {}
+    """Empty if the file is absent or damaged. `save` keeps a damaged one beside the new one."""
+    try:
+        return read_record(plan.journal.out / "results.json", _Saved, "")
+    except Refusal:
+        return {}
 
 
 def earlier_scores(plan: Plan) -> Results:
@@ -67,7 +94,7 @@ def of_finished_job(plan: Plan) -> Results | None:
     earlier = _saved(plan) if plan.journal.checkpoint.exists() else {}
     if earlier.get("health", {}).get("verdict", "broken") == "broken":
         return None
-    if earlier["config"]["eval"] != plan.config.eval.model_dump():
+    if earlier["config"].get("eval") != plan.config.eval.model_dump():
         return None
     for name, test_set in plan.test_sets.items():
         if earlier["eval"].get(name, {}).get("fingerprint") != tensor_digest(test_set.windows):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quant.checksums import note_changed_weights
 from quant.config import CommonConfig, EvaluateConfig
 from quant.console import Fallbacks, progress
 from quant.data.evaluation import TestSet, load_test_sets
@@ -42,6 +43,7 @@ def evaluate_checkpoint(config: EvaluateConfig) -> dict[str, Any]:
     """The `evaluate` command."""
     fallbacks, runtime = Fallbacks(), (config.device, config.dtype, config.backend)
     model = open_model(config.checkpoint, *runtime)
+    note_changed_weights(model.folder, fallbacks)
     reference = open_model(config.reference, *runtime) if config.reference else None
     if reference and reference.vocabulary != model.vocabulary:
         raise Refusal(

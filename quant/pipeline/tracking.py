@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 from quant import team
 from quant.config import RunConfig
@@ -55,11 +55,14 @@ class Tracker:
             rows = [[sample.get(key) for key in _SAMPLE_KEYS] for sample in results["samples"]]
             self._run.log(scalars | {"samples": wandb.Table(list(_SAMPLE_KEYS), rows)})
 
-    def close(self) -> None:
-        """Finish wandb's run, even after a failure: a sweep's later jobs share this process."""
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        """Finish wandb's run, as failed if ours has: a sweep's later jobs share this process."""
         if self._run is not None:
             with self._guarded():
-                self._run.finish()
+                self._run.finish(exit_code=int(failure is not None))
 
     @property
     def _is_on(self) -> bool:

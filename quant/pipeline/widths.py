@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import product
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
+from pydantic import Field, create_model
 from torch import Tensor
 
 from quant import solver
@@ -121,7 +122,11 @@ def allocated(plan: Plan, fallbacks: Fallbacks) -> Plan:
         summed = [np.sum([by_name[name] for name in names], 0) for names in _sets(choice)]
         return _widths(choice, source, solver.allocate(sizes, np.array(summed), budget))
 
-    return replace(plan, choice=with_widths(choice, plan.journal.remembered("widths", choose)))
+    known: Any = Literal[choice.target.widths]
+    fields: Any = {str(k): (known, Field(alias=name)) for k, name in enumerate(choice.free)}
+    shape = create_model("Widths", __config__={"extra": "forbid"}, **fields)
+    chosen = plan.journal.remembered("widths", choose, shape)
+    return replace(plan, choice=with_widths(choice, chosen))
 
 
 def _measure(plan: Plan, windows: Tensor) -> Tensor:

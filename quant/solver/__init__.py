@@ -15,7 +15,7 @@ from quant.solver.gain import Gain, Unbiased
 from quant.solver.grid import Grid, MinMaxGrid, Quantized, Scheme, round_to_nearest
 from quant.solver.guidance import EndLoss
 from quant.solver.method import Method
-from quant.solver.nearest import nearest
+from quant.solver.nearest import Nearest, nearest
 from quant.solver.order import ActOrder, MinPivot, Order
 from quant.solver.problem import Problem
 from quant.solver.refinement import Descent, Refinement
@@ -45,6 +45,7 @@ __all__ = [
     "Method",
     "MinMaxGrid",
     "MinPivot",
+    "Nearest",
     "NotFinite",
     "Order",
     "OwnText",

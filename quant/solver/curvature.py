@@ -63,6 +63,12 @@ class Curvature:
         """D [n], in the matrix's own order."""
         return self.pivots.gather(-1, self.order.argsort())
 
+    def diagonal(self) -> Tensor:
+        """H_jj = D_j + Σ_k A_jk² D_k [n], in the matrix's own order."""
+        pivots = self.pivots[..., None, :]
+        sums = [(self.feedback[..., s, :].square() * pivots).sum(-1) for s in strips(self.feedback)]
+        return (self.pivots + torch.cat(sums, -1)).gather(-1, self.order.argsort())
+
     def hessian(self, columns: Tensor | slice = slice(None)) -> Tensor:
         """A copy of some rows [k, n] of the damped H, in the matrix's own order."""
         assert self.undamped is not None

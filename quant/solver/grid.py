@@ -200,6 +200,13 @@ def round_to_nearest(
     """Each weight of W [m, n] at its nearest level, whatever the inputs are."""
     units = choose_units(weight, scheme) if units is None else units
     scales, zeros = fit_grid(grid, weight, torch.ones_like(weight[0]), scheme, units)
-    groups = scheme.groups(weight.shape[1], weight.device)
-    codes = (weight / scales[:, groups] + zeros[:, groups]).round().clamp(0, scheme.top)
+    return on_grids(weight, scales, zeros, scheme, units)
+
+
+def on_grids(
+    weight: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme, units: Tensor | None
+) -> Quantized:
+    """Each weight of W [..., m, n] at the nearest level of its group's grid [..., m, groups]."""
+    groups = scheme.groups(weight.shape[-1], weight.device)
+    codes = (weight / scales[..., groups] + zeros[..., groups]).round().clamp(0, scheme.top)
     return Quantized(codes.to(torch.uint8), scales, zeros, groups, units)

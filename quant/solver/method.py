@@ -31,7 +31,7 @@ class Method:
     shrinkage: Shrinkage | None = None
     order: Order | None = None  # None: first column to last
     target: Target | None = None  # None: T = W
-    rounding: Rounding | None = None  # None: round to nearest, and use no other part but the grid
+    rounding: Rounding | None = None  # None: `Nearest` on the grid alone, with no other part
     refinement: Refinement | None = None
     gain: Gain | None = None
     augmentation: OwnText | None = None

@@ -1,11 +1,34 @@
 """Rounding to nearest: the baseline, and what a matrix gets when it cannot be solved."""
 
+from dataclasses import dataclass
+
 from torch import Tensor
 
-from quant.solver.grid import Grid, Quantized, Scheme, round_to_nearest, shared_units, units_for
+from quant.solver.grid import (
+    Grid,
+    Quantized,
+    Scheme,
+    fit_grid,
+    on_grids,
+    round_to_nearest,
+    shared_units,
+    units_for,
+)
+from quant.solver.problem import Problem
 from quant.solver.solution import Solution, relative_error
 from quant.solver.strips import row_spans
 from quant_kernels.dense import linear
+
+
+@dataclass(frozen=True)
+class Nearest:
+    """A rounding with no error feedback, for baselines that add other parts to RTN, as AWQ does."""
+
+    def round(self, problem: Problem) -> Quantized:
+        target, scheme, units = problem.target, problem.scheme, problem.units
+        importance = problem.curvature.diagonal()  # no later column makes up for an error
+        scales, zeros = fit_grid(problem.grid, target, importance, scheme, units)
+        return on_grids(target, scales, zeros, scheme, units)
 
 
 def nearest(weight: Tensor, scheme: Scheme, grid: Grid, hessian: Tensor | None = None) -> Solution:

@@ -1,0 +1,125 @@
+"""Notes on the parts and settings of a method that have no effect in this run."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from quant.config import MethodConfig
+from quant.console import Fallbacks
+from quant.pipeline import methods
+from quant.pipeline.plan import Plan
+from quant.solver import ActOrder, Method, MinMaxGrid, Nearest, TrialSweep
+from quant_kernels.sweep import BLOCK
+
+Unapplied = Iterator[tuple[list[str], str]]  # keys, and the reason why they have no effect
+
+_SLOTS = [slot for slot in MethodConfig.model_fields if slot not in ("name", "grid", "rounding")]
+_DEFAULTS = {
+    "damp": Method.damp,
+    "act_order": True,
+    "static_groups": True,
+    "true_sequential": True,
+    "nsamples": "auto",
+    "seqlen": "auto",
+    "seed": 0,
+}
+
+
+def note_unapplied(plan: Plan, layers: list[dict[str, Any]], fallbacks: Fallbacks) -> None:
+    """`layers` are the run's records. Before there are any, only the plan is judged."""
+    found = _without_rounding(plan) if plan.method.rounding is None else _with_rounding(plan)
+    for keys, reason in (*found, *_by_outcome(plan, layers)):
+        if given := [key for key in keys if _is_given(plan, key)]:
+            verb = "is" if len(given) == 1 else "are"
+            fallbacks.add("setting", f"{', '.join(given)} {verb} not applied: {reason}.")
+
+
+def _is_given(plan: Plan, key: str) -> bool:
+    """Whether a knob is off its default, a part is on, or a part's argument is set."""
+    if key in _DEFAULTS:
+        return getattr(plan.config, key) != _DEFAULTS[key]
+    _, slot, *argument = key.split(".")
+    part = getattr(plan.config.method, slot)
+    return part is not None and all(part.get(name) for name in argument)
+
+
+def _without_rounding(plan: Plan) -> Unapplied:
+    knobs = ["damp", "act_order", "static_groups", "true_sequential"]
+    keys = [*(f"method.{slot}" for slot in _SLOTS), *knobs]
+    if plan.calibration.windows.numel():
+        yield keys, "each weight is rounded to nearest, without the Hessian"
+    else:
+        keys += ["nsamples", "seqlen", "seed"]
+        yield keys, "each weight is rounded to nearest, without calibration"
+
+
+def _with_rounding(plan: Plan) -> Unapplied:
+    method, shapes = plan.method, plan.source.shapes
+    lengths = {name: scheme.group_length(shapes[name][1]) for name, scheme in plan.schemes.items()}
+    if type(method.rounding) is Nearest:
+        yield from _with_nearest(method)
+    elif all(length >= shapes[name][1] for name, length in lengths.items()):
+        yield ["static_groups"], "each row is one group"
+    if not plan.config.act_order:
+        order = plan.config.method.order
+        if order is None:
+            yield ["act_order"], "the method has no order to switch off"
+        elif order["_target_"] != f"quant.solver.{ActOrder.__name__}":
+            yield ["method.order"], "act_order=false switches any order off"
+    if type(method.rounding) is TrialSweep:
+        plain = "so a plain sweep takes the place of its trials"
+        if not hasattr(method.grid, "candidates"):
+            yield ["method.rounding"], f"method.grid proposes no candidates, {plain}"
+        elif min(lengths.values()) > BLOCK:
+            yield ["method.rounding"], f"the groups have more than {BLOCK} inputs, {plain}"
+    if plan.choice.default.storage.shares_rows:
+        yield ["method.gain"], f"target={plan.choice.target.name} shares its scales among rows"
+    if getattr(method.refinement, "rounds", None) == 0:
+        yield ["method.refinement.refit"], "method.refinement.rounds is 0"
+    if getattr(method.guidance, "row_sets", None) == 1:
+        yield ["method.guidance.damp"], "method.guidance.row_sets is 1"
+    if method.distillation and not methods.distillation(method, plan.choice):
+        most = method.distillation.up_to_bits
+        yield ["method.distillation"], f"every matrix has more bits than its up_to_bits={most}"
+    yield ["method.distillation.code_rate"], "distillation trains scales, and leaves the codes"
+    yield from _on_text(plan)
+
+
+def _with_nearest(method: Method) -> Unapplied:
+    yield ["method.order", "act_order", "static_groups"], "rounding to nearest has no order"
+    is_factored = method.scaling or method.refinement or method.gain
+    if is_factored or type(method.grid) is not MinMaxGrid:
+        return
+    keys = ["method.shrinkage"]
+    if not method.target:
+        keys += ["damp", "true_sequential"]
+        keys += [] if method.tuning else ["method.weighting"]
+    yield keys, "no part of the method reads the Hessian that it changes"
+
+
+def _on_text(plan: Plan) -> Unapplied:
+    method, calibration = plan.method, plan.calibration
+    if augmentation := method.augmentation:
+        count, length = calibration.given.shape
+        if not count:
+            yield ["method.augmentation"], "all of the calibration is self-generated already"
+        elif not len(calibration.own):
+            yield ["method.augmentation"], "no windows are added to the calibration"
+        elif getattr(augmentation, "times", 0) * count > len(calibration.own) + 1:
+            reason = f"its limit allows {len(calibration.own)} more windows of {length} tokens"
+            yield ["method.augmentation.times"], reason
+    if method.weighting and not len(calibration.own):
+        found = len(method.weighting.openings(calibration.windows)[0])
+        if found < getattr(method.weighting, "samples", 0):
+            yield ["method.weighting.samples"], f"the calibration gives {found} first tokens"
+
+
+def _by_outcome(plan: Plan, layers: list[dict[str, Any]]) -> Unapplied:
+    def never(key: str) -> bool:
+        return bool(layers and plan.method.rounding) and not any(each.get(key) for each in layers)
+
+    if never("scaled"):
+        yield ["method.scaling"], "no matrix has a norm or matrix before it to hold the factors"
+    if never("adds_to_residual"):
+        yield ["method.target.residual"], "no matrix adds straight into the residual stream"
+    if never("tuning_gain"):
+        yield ["method.tuning"], "it lowered no block's loss on the batches that were held out"
