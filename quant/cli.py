@@ -52,9 +52,8 @@ class Command(Generic[S]):
         """Have Hydra run the one job, or each job of a sweep. Returns whether all have passed."""
         import hydra
         from hydra.core.hydra_config import HydraConfig
-        from hydra.errors import HydraException
 
-        from quant.overrides import CONFIGS, explain, split_arguments, to_settings
+        from quant.overrides import CONFIGS, explained, split_arguments, to_settings
 
         overrides, options = split_arguments(self.schema, arguments)
         refusals: list[Refusal] = []
@@ -78,9 +77,8 @@ class Command(Generic[S]):
         original = sys.argv
         sys.argv = [f"quant.{self.name}", *overrides, *options]
         try:
-            hydra.main(CONFIGS, self.name, version_base="1.3")(task)()
-        except HydraException as error:
-            raise explain(self.schema, error) from None
+            with explained(self.schema, overrides):
+                hydra.main(CONFIGS, self.name, version_base="1.3")(task)()
         finally:
             sys.argv = original
         if refusals:

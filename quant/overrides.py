@@ -3,6 +3,8 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from traceback import walk_tb
 from typing import Any
 
 # Hydra's public `compose` needs its global state, which a calling program may be using.
@@ -13,6 +15,7 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from yaml import YAMLError
 
 from quant.config import RunConfig, S, Settings, validate
 from quant.errors import Refusal, did_you_mean, first_line
@@ -79,10 +82,8 @@ def compose(command: str, schema: type[S], settings: Mapping[str, Any]) -> S:
     """The command's defaults, with `settings` (nested, or under dotted keys) laid over them."""
     overrides = [f"{_settable(key)}={_literal(value)}" for key, value in flatten(settings)]
     loader = ConfigLoaderImpl(create_config_search_path(CONFIGS))
-    try:
+    with explained(schema, overrides):
         config = loader.load_configuration(command, overrides, RunMode.RUN, from_shell=False)
-    except HydraException as error:
-        raise explain(schema, error) from None
     own_keys = [str(key) for key in config if key != "hydra"]
     return to_settings(schema, OmegaConf.masked_copy(config, own_keys), config.hydra)
 
@@ -110,7 +111,40 @@ def to_settings(schema: type[S], config: DictConfig, hydra: Any) -> S:
     return validate(schema, values)
 
 
-def explain(schema: type[Settings], error: HydraException) -> Refusal:
+@contextmanager
+def explained(schema: type[Settings], overrides: list[str]) -> Iterator[None]:
+    """Turn a fault of the arguments or of a YAML file into a refusal. A job's own errors pass."""
+    try:
+        yield
+    except HydraException as error:
+        raise _explain(schema, error) from None
+    except OmegaConfBaseException as error:
+        raise Refusal(f"Cannot read {error.full_key}: {first_line(error)}.") from None
+    except (YAMLError, ValueError, RecursionError) as error:  # Hydra does not wrap these
+        callers = [frame.f_code.co_name for frame, _ in walk_tb(error.__traceback__)]
+        if "load_configuration" not in callers:
+            raise
+        raise Refusal(_unwrapped(error, overrides)) from None
+
+
+def _unwrapped(error: Exception, overrides: list[str]) -> str:
+    if isinstance(error, YAMLError):
+        return f"A config file is not valid YAML: {' '.join(str(error).split())}."
+    if isinstance(error, UnicodeDecodeError):
+        return "A config file is not UTF-8. Save it again as UTF-8."
+    if isinstance(error, RecursionError):
+        return "A config file names itself in its `defaults`, directly or through another."
+    if "Config group override" in str(error):
+        loader = ConfigLoaderImpl(create_config_search_path(CONFIGS))
+        for override in overrides:
+            key, _, value = override.lstrip("+").partition("=")
+            options = loader.get_group_options(key)
+            if options and not set(value.split(",")) <= set(options):
+                return f"There is no {key}={value}. Choose from {', '.join(options)}."
+    return f"Cannot compose the config: {first_line(error)}. Check the arguments and YAML files."
+
+
+def _explain(schema: type[Settings], error: HydraException) -> Refusal:
     """Hydra's complaint, in terms of what the user typed."""
     if isinstance(error, MissingConfigException) and error.options:
         group, _, choice = str(error.missing_cfg_file).rpartition("/")
@@ -124,6 +158,9 @@ def explain(schema: type[Settings], error: HydraException) -> Refusal:
     if ambiguous := re.match(r"Ambiguous value for argument '(.*)'", str(error)):
         unswept = Refusal(f"{first_line(error)}. To run each value in turn, add -m.")
         return _mistyped(schema, ambiguous[1]) or unswept
+    if isinstance(cause := error.__cause__ or error.__context__, OmegaConfBaseException):
+        where = re.match(r"In '[^']*'", str(error))
+        return Refusal(f"{where[0] if where else 'In a config file'}: {first_line(cause)}.")
     return Refusal(f"{first_line(error)}.")
 
 

@@ -16,7 +16,6 @@ from itertools import groupby
 
 from quant.cli import Command, Results
 from quant.config import ReportConfig
-from quant.console import printable
 
 
 def _work(config: ReportConfig) -> Results:
@@ -33,7 +32,7 @@ def _describe(results: Results) -> str:
         lines += [name, runs.as_text(list(rows)), ""]
     lines.append(page.LEGEND)
     lines += [f"Wrote {file}" for file in results["files"]]
-    return printable("\n".join(lines))
+    return "\n".join(lines)
 
 
 COMMAND = Command("report", __doc__, ReportConfig, _work, _describe)

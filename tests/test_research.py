@@ -4,6 +4,7 @@ import csv
 import json
 import math
 import os
+import re
 import runpy
 import struct
 import subprocess
@@ -57,6 +58,7 @@ def test_a_sweep_shares_its_work_and_is_reported(command, small, monkeypatch):
     Path("sweep/other/results.json").write_text('{"schema": 1, "eval": 3}')
     code, out, err = command(report, "runs=sweep")
     assert code == 0 and "left out" in err and "wbits=4 *" in out
+    assert re.search(r"float model +\d+\.\d\d ± \d", out)
     two, four = csv.DictReader(Path("sweep/report.csv").read_text().splitlines())
     assert (two["setting"], two["seeds"], two["baseline"]) == ("wbits=2", "2", "wbits=4")
     found = [json.loads(path.read_text()) for path in Path("sweep").glob("*-*/results.json")]
@@ -72,9 +74,12 @@ def test_a_sweep_shares_its_work_and_is_reported(command, small, monkeypatch):
     assert "no finished run" in command(report, "runs=nowhere")[2]
 
 
-def test_jobs_that_differ_only_in_their_evaluation_keep_their_scores(command, small):
-    arguments = "-m", *small, "method=rtn", "eval.prompts=null", "eval.seqlen=16,32"
-    assert command(run_command, *arguments)[0] == 0
+def test_jobs_that_differ_only_in_their_evaluation_quantize_once(command, small):
+    arguments = "-m", *small, "method=gptq", "eval.prompts=null", "eval.seqlen=16,32"
+    code, _, err = command(run_command, *arguments)
+    assert code == 0 and err.count("Quantizing:   0%") == 1
+    one, other = Path("sweep").glob("eval-*/*/model/model.safetensors")
+    assert one.samefile(other)
     settings = quant.load_runs("sweep")
     assert sorted(each.scores("pydoc")[0]["seqlen"] for each in settings) == [16, 32]
 
@@ -86,6 +91,28 @@ def made_up_run(method, seed, perplexity):
         "bits_per_weight": 3.15,
         "eval": {"text": {"perplexity": perplexity, "kl": 0.1, "fingerprint": "a"}},
     }
+
+
+@pytest.mark.parametrize(
+    ("gaps", "scatter", "is_noise"),
+    [
+        ([0.01], 0.001, False),
+        ([0.01], 0.1, True),  # the windows disagree
+        ([0.01, 0.011, 0.012], 0.001, False),
+        ([-0.04, 0.01, 0.06], 0.001, True),  # the windows agree, and the seeds do not
+    ],
+)
+def test_a_gap_that_the_text_or_the_seeds_explain_is_called_noise(gaps, scatter, is_noise):
+    def scored(method, seed, gap, scatter):
+        losses = [3 + window / 4 + gap + scatter * (-1) ** window for window in range(8)]
+        run = made_up_run(method, seed, math.exp(sum(losses) / 8)) | {"seconds": {"quantize": 1}}
+        run["eval"]["text"]["window_losses"] = losses
+        return run
+
+    found = [scored("mine", seed, gap, scatter) for seed, gap in enumerate(gaps)]
+    rows = runs.rows(runs.group([*found, scored("plus", 0, 0, 0)]), "text")
+    assert [row["within_noise"] for row in rows] == [is_noise, None]
+    assert ("within the noise" in runs.as_text(rows)) == is_noise
 
 
 def test_the_same_weights_on_the_same_tokens_are_one_seed():

@@ -15,6 +15,7 @@ MOST_MAPS = 24
 LEGEND = (
     "± is half of a 95% interval: over seeds where there are several, and else over the text. The "
     "paired ratio is of perplexities on the same windows, with its 95% interval over the text. "
+    "A ratio is called noise if that interval holds 1, or if the seeds' spread explains it. "
     "* marks the Pareto front."
 )
 _PAGE = """<!doctype html>

@@ -24,6 +24,7 @@ class Scorer:
     has_reference: bool = False
     window_losses: list[float] = field(default_factory=list)  # each window's mean
     window_kl: list[float] = field(default_factory=list)
+    float_window_losses: list[float] = field(default_factory=list)
 
     def add_window(
         self, targets: Tensor, logits: Iterable[Tensor], reference: Iterable[Tensor | None]
@@ -46,6 +47,7 @@ class Scorer:
         for found, length in zip(torch.stack(sums).tolist() if sums else [], lengths, strict=True):
             self._count(*found)
             self.window_losses.append(found[0] / length)
+            self.float_window_losses.append(found[1] / length)
             self.window_kl.append(found[2] / length)
 
     def add(self, targets: Tensor, logits: Tensor, reference: Tensor | None = None) -> None:
@@ -74,6 +76,7 @@ class Scorer:
             "kl_stderr": standard_error(self.window_kl),
             "top1_agreement": self.agreements / self.predictions,
             "window_kl": self.window_kl,
+            "float_window_losses": self.float_window_losses,
         }
         if not self.has_reference:
             compared = dict.fromkeys(compared)

@@ -6,7 +6,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
@@ -26,10 +26,10 @@ _SEED: dict[str, Any] = {"marker": "x", "markersize": 4, "linestyle": "", "color
 _FLOAT: dict[str, Any] = {"color": "grey", "linewidth": 1, "label": "float model"}
 
 
-def save_pdf(figure: Figure, path: Path | str) -> None:
+def save_pdf(figure: Figure, path: Path | str | IO[bytes]) -> None:
     """With TrueType fonts: publishers reject the Type 3 fonts that matplotlib writes by default."""
     with rc_context({"pdf.fonttype": 42}):
-        figure.savefig(path, format="pdf")
+        figure.savefig(path, format="pdf", metadata={"CreationDate": None})
 
 
 def plot_quality(settings: Sequence[runs.Setting], dataset: str) -> Figure:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from quant_eval.labels import METHOD, SCORED_ON, label
-from quant_eval.uncertainty import margin, paired_ratio, pareto_front
+from quant_eval.uncertainty import is_within_seed_noise, margin, paired_ratio, pareto_front
 
 SCHEMA = 1  # of results.json
 
@@ -50,9 +50,9 @@ class Setting:
 def _margin_over_text(score: Results, key: str) -> float | None:
     if key == "kl":
         return margin(score.get("window_kl") or [])
-    if key == "perplexity":  # the exponential of a loss, so the loss's margin is a share of it
-        share = margin(score.get("window_losses") or [])
-        return None if share is None else share * score["perplexity"]
+    if key in ("perplexity", "float_perplexity"):  # exp(loss), so the loss's margin is a share
+        share = margin(score.get(key.replace("perplexity", "window_losses")) or [])
+        return None if share is None else share * score[key]
     return None
 
 
@@ -131,6 +131,9 @@ def _row(setting: Setting, dataset: str, baseline: Setting | None, is_on_front: 
     perplexity, perplexity_margin = setting.figure(dataset, "perplexity")
     kl, kl_margin = setting.figure(dataset, "kl")
     float_perplexity, _ = setting.figure(dataset, "float_perplexity")
+    float_margin = None  # over the text: the float model has no seed
+    if float_perplexity is not None:
+        float_margin = _margin_over_text(setting.scores(dataset)[0], "float_perplexity")
     paired = paired_ratio(setting.scores(dataset), baseline.scores(dataset)) if baseline else None
     ratio, ratio_low, ratio_high = paired or (None, None, None)
     verdicts = [run.get("health", {}).get("verdict", "unmeasured") for run in setting.runs]
@@ -151,12 +154,28 @@ def _row(setting: Setting, dataset: str, baseline: Setting | None, is_on_front: 
         "pareto": is_on_front,
         "seconds": statistics.fmean(run["seconds"]["quantize"] for run in setting.runs),
         "health": "/".join(dict.fromkeys(verdicts)),
+        "float_perplexity_margin": float_margin,
+        "within_noise": _is_within_noise(setting, baseline, dataset, paired),
+        "model": setting.runs[0]["config"].get("model"),
     }
 
 
+def _is_within_noise(
+    setting: Setting, baseline: Setting | None, dataset: str, paired: tuple[float, ...] | None
+) -> bool | None:
+    """Whether the text or the seeds could explain the gap to the baseline, if there is one."""
+    if paired is None or baseline is None or baseline is setting:
+        return None
+    ours, theirs = (
+        [statistics.fmean(score["window_losses"]) for score in each.scores(dataset)]
+        for each in (setting, baseline)
+    )
+    return paired[1] <= 1 <= paired[2] or is_within_seed_noise(ours, theirs)
+
+
 def cells(rows: Sequence[Results]) -> list[list[str]]:
-    """`rows` as text, under a header."""
-    table = [list(_HEADER)]
+    """`rows` as text, under a header and the float model's row."""
+    table = [list(_HEADER), *_float_cells(rows)]
     for row in rows:
         table.append(
             [
@@ -173,6 +192,20 @@ def cells(rows: Sequence[Results]) -> list[list[str]]:
     return table
 
 
+def _float_cells(rows: Sequence[Results]) -> list[list[str]]:
+    """A row for each float model, and for each text that it was scored on."""
+    found: dict[tuple[str | None, str], str] = {}
+    for row in rows:
+        if row["float_perplexity"] is not None:
+            key = row.get("model"), f"{row['float_perplexity']:.2f}"
+            found[key] = max(found.get(key, ""), _figure_cell(row, "float_perplexity", ".2f"))
+    has_one_model = len({model for model, _ in found}) == 1
+    return [
+        ["float model" if has_one_model else f"float {model}", "", "", cell, "0", "", "", ""]
+        for (model, _), cell in found.items()
+    ]
+
+
 def as_text(rows: Sequence[Results]) -> str:
     """`cells` in aligned columns, for a terminal."""
     table = cells(rows)
@@ -184,7 +217,7 @@ def _figure_cell(row: Results, key: str, form: str) -> str:
     if row[key] is None:
         return ""
     text = format(row[key], form)
-    spread = row[f"{key}_margin"]
+    spread = row.get(f"{key}_margin")
     return f"{text} ± {spread:{form}}" if spread else text
 
 
@@ -193,4 +226,5 @@ def _ratio_cell(row: Results) -> str:
         return "baseline"
     if row["ratio"] is None:
         return ""
-    return f"{row['ratio']:.3f} ({row['ratio_low']:.3f} to {row['ratio_high']:.3f})"
+    text = f"{row['ratio']:.3f} ({row['ratio_low']:.3f} to {row['ratio_high']:.3f})"
+    return f"{text}, within the noise" if row.get("within_noise") else text

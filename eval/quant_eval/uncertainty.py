@@ -12,7 +12,7 @@ MAX_EXPONENT = 700  # math.exp overflows a little above it
 
 def standard_error(values: Sequence[float]) -> float | None:
     """Of their mean; None where it cannot be told."""
-    if len(values) < 2 or not all(map(math.isfinite, values)):
+    if len(values) < 2 or None in values or not all(map(math.isfinite, values)):
         return None
     return statistics.stdev(values) / math.sqrt(len(values))
 
@@ -51,6 +51,21 @@ def paired_ratio(
     if abs(mean) + spread > MAX_EXPONENT:
         return None
     return math.exp(mean), math.exp(mean - spread), math.exp(mean + spread)
+
+
+def is_within_seed_noise(ours: Sequence[float], theirs: Sequence[float]) -> bool:
+    """Whether Welch's test at 5% fails to tell two settings' figures, one for each seed, apart.
+
+    A setting with one seed shows no noise, so two such settings are always told apart.
+    """
+    sides = [(standard_error(side), len(side) - 1) for side in (ours, theirs)]
+    variances = [(error**2, degrees) for error, degrees in sides if error]
+    if not variances:
+        return False
+    total = sum(variance for variance, _ in variances)
+    degrees = total**2 / sum(variance**2 / own for variance, own in variances)
+    gap = abs(statistics.fmean(ours) - statistics.fmean(theirs))
+    return gap <= _student(round(degrees)) * math.sqrt(total)
 
 
 def _has_losses(score: dict[str, Any]) -> bool:

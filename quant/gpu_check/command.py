@@ -5,6 +5,7 @@ Each part runs in a process of its own, so that a fault or a hang in one spares 
 
 import argparse
 import importlib
+import itertools
 import json
 import platform
 import subprocess
@@ -68,6 +69,10 @@ def main(arguments: list[str] | None = None) -> int:
 def _supervise(parts: list[str], out: Path, seconds: float) -> int:
     start = time.perf_counter()
     report: Record = {"environment": _environment(), "parts": {}, "seconds": {}, "failed": []}
+    if out.is_file():
+        names = (out.with_stem(f"{out.stem}.kept-{number}") for number in itertools.count(1))
+        kept = out.rename(next(name for name in names if not name.exists()))
+        print(f"note: {out} was there already, and is kept as {kept.name}.", file=sys.stderr)
     _write(out, report)
     for number, part in enumerate(parts):
         begun = time.perf_counter()

@@ -80,9 +80,7 @@ def _read(
         inputs = replace(inputs, calibration=calibration, test_sets=test_sets)
     attempt(prepare_tasks, config.eval)
     inputs = as_begun(inputs, given, fallbacks)
-    if (
-        inputs.calibration is None
-    ):  # a run that was begun goes on, even if its text is refused now
+    if inputs.calibration is None:  # a run that was begun goes on, even if its text is refused now
         problems.found += on_text.found
     return inputs
 

@@ -1,15 +1,17 @@
 """The `report` command: from a folder of runs to a table, a CSV file, a page and figures."""
 
+import io
 import re
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from quant.checksums import write_output
 from quant.config import ReportConfig
 from quant.console import Fallbacks
 from quant.errors import Refusal, some
-from quant.files import read_json, written_aside
+from quant.files import read_json
 from quant_eval import page, plots, runs
 
 
@@ -18,6 +20,8 @@ class _Score(BaseModel, strict=True):
     kl: float | None = None
     float_perplexity: float | None = None
     window_losses: list[float | None] = []
+    window_kl: list[float | None] | None = None
+    float_window_losses: list[float | None] | None = None
 
 
 class _Layer(BaseModel, strict=True):
@@ -43,6 +47,10 @@ class _Seconds(BaseModel, strict=True):
     quantize: float
 
 
+class _Health(BaseModel, strict=True):
+    verdict: str
+
+
 class _Results(BaseModel, strict=True):
     """What a report needs of results.json."""
 
@@ -52,6 +60,7 @@ class _Results(BaseModel, strict=True):
     eval: dict[str, _Score]
     layers: list[_Layer]
     samples: list[_Sample]
+    health: _Health = _Health(verdict="unmeasured")
 
 
 def read_runs(folder: Path, fallbacks: Fallbacks) -> list[runs.Setting]:
@@ -104,18 +113,12 @@ def write_report(config: ReportConfig) -> dict[str, Any]:
     notes = [note["message"] for note in fallbacks.records]
 
     out = Path(config.out or config.runs).expanduser()
-    texts = {
-        out / "report.csv": page.to_csv(rows),
-        out / "report.html": page.to_html(settings, tables, notes),
-    }
-    for path, text in texts.items():
-        with written_aside(path) as aside:
-            aside.write_bytes(text.encode("utf-8", "replace"))
-    figures = {out / _figure_name(dataset): dataset for dataset in datasets}
-    for path, dataset in figures.items():
-        with written_aside(path) as aside:
-            plots.save_pdf(plots.plot_quality(settings, dataset), aside)
-    files = [str(path) for path in (*texts, *figures)]
+    texts = {"report.csv": page.to_csv(rows), "report.html": page.to_html(settings, tables, notes)}
+    contents = {name: text.encode("utf-8", "replace") for name, text in texts.items()}
+    for dataset in datasets:
+        plots.save_pdf(plots.plot_quality(settings, dataset), figure := io.BytesIO())
+        contents[_figure_name(dataset)] = figure.getvalue()
+    files = [str(write_output(out, name, data, fallbacks)) for name, data in contents.items()]
     return {"rows": rows, "files": files, "fallbacks": fallbacks.records}
 
 

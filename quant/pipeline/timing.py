@@ -1,5 +1,6 @@
 """The `bench` command: kernels, and decoding by each route that a checkpoint can take."""
 
+import io
 import statistics
 import time
 from collections.abc import Iterator
@@ -10,11 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from quant.checksums import write_output
 from quant.config import BenchConfig
-from quant.console import progress
+from quant.console import Fallbacks, progress
 from quant.devices import choose_runtime, dtype_name
 from quant.errors import Refusal
-from quant.files import write_json
+from quant.files import to_json
 from quant.formats import open_model
 from quant.source import lean
 from quant.source.model import Source
@@ -51,8 +53,10 @@ def run_benchmarks(config: BenchConfig) -> dict[str, Any]:
         }
     finally:
         torch.set_num_threads(threads)
-    write_json(folder / "bench.json", results)
-    plot_benchmarks(results).savefig(results["plot"])
+    fallbacks = Fallbacks()
+    write_output(folder, "bench.json", to_json(results).encode(), fallbacks)
+    plot_benchmarks(results).savefig(plot := io.BytesIO(), format="png")
+    write_output(folder, "bench.png", plot.getvalue(), fallbacks)
     return results
 
 
