@@ -252,6 +252,7 @@ def test_wandb_gets_everything_and_a_resumed_run_goes_on(run, monkeypatch):
     results = run(**settings)
     records += wandb_records(next(Path("out/wandb").glob("offline-run-*/*.wandb")))
     starts = [record.run for record in records if record.HasField("run")]
+    assert [record.exit.exit_code for record in records if record.HasField("exit")] == [1, 0]
     assert len({start.run_id for start in starts}) == 1 and starts[0].run_group == "g"
     assert {item.key: item.value_json for item in starts[0].config.update}["wbits"] == "4"
     rows = [logged_values(record) for record in records]
@@ -284,7 +285,8 @@ def test_a_wandb_run_is_finished_after_its_logging_has_failed(monkeypatch):
     tracker = tracking.Tracker(config, Mock(identity={}, out=Path("out")), Fallbacks())
     for _ in range(2):
         tracker.block({"layers": [{}], "seconds": 1}, was_done=False)
-    tracker.close()
+    with tracker:
+        pass
     assert (logger.log.call_count, logger.finish.call_count) == (1, 1)
 
 

@@ -141,8 +141,8 @@ class Clip:
     def __init__(self, share=1.0):
         self.share = share > 0
         self._kept = {"share": share}
-    def fit(self, weights, importance, scheme):
-        return MinMaxGrid().fit(weights * self._kept["share"] * my_helpers.more(), importance, scheme)
+    def fit(self, weights, *rest):
+        return MinMaxGrid().fit(weights * self._kept["share"] * my_helpers.more(), *rest)
 """
 
 

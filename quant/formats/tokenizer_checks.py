@@ -47,7 +47,9 @@ def first_difference(first: Encoder, second: Encoder, texts: Iterable[str]) -> s
 def check_copied_tokenizer(source: Source) -> None:
     """Refuse a tokenizer that the files which go into a checkpoint would not rebuild."""
     with TemporaryDirectory() as scratch:
-        files = side_contents(source) | {"config.json": (source.folder / "config.json").read_bytes()}
+        files = side_contents(source) | {
+            "config.json": (source.folder / "config.json").read_bytes()
+        }
         for name, data in files.items():
             Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
             Path(scratch, name).write_bytes(data)

@@ -48,8 +48,8 @@ def preflight(config: RunConfig, out_is_parent: bool, fallbacks: Fallbacks) -> P
         raise team.SharedRefusal(problems.message())
     assert plan is not None
     plan.journal.check()
-    if config.bpw is None:  # or else it waits for the widths
-        note_unapplied(plan, [], fallbacks)
+    if config.bpw is None:  # an early warning; a run records these at its end, with its widths
+        note_unapplied(plan, [], fallbacks if config.dry_run else Fallbacks())
     return plan if plan.journal.finished() else _surveyed(plan, fallbacks)
 
 

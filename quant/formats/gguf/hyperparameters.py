@@ -82,7 +82,9 @@ def _factor(model: Outline) -> float:
     config = model.skeleton.config
     rope = config.rope_parameters
     factor = rope["factor"]
-    return float(factor or config.max_position_embeddings / rope["original_max_position_embeddings"])
+    return float(
+        factor or config.max_position_embeddings / rope["original_max_position_embeddings"]
+    )
 
 
 def _divisors(model: Outline) -> Tensor:
