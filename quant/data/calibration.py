@@ -154,8 +154,9 @@ def _as_given(path: Path, config: RunConfig, fallbacks: Fallbacks) -> Calibratio
 
 
 def _corpus(name: str, dataset: DatasetConfig, fallbacks: Fallbacks) -> Corpus:
-    is_saved = name == "hub" and tables.is_saved_dataset(Path(str(dataset.path)).expanduser())
-    if name == "file" or is_saved:
+    local = Path(str(dataset.path)).expanduser()
+    is_one_split = tables.is_saved_dataset(local) and not tables.saved_splits(local)
+    if name == "file" or (name == "hub" and is_one_split):  # which `load_dataset` does not take
         path = _split(readers.existing_file(str(dataset.path)), dataset.split, fallbacks)
         return readers.file_corpus(path, dataset.column, dataset.encoding, fallbacks)
     if name == "hub":

@@ -90,11 +90,11 @@ class Corpus:
     def pieces(self, index: int, order: Callable[[int], Iterable[int]] = range) -> Iterator[Any]:
         """A chat, or the pieces of a text. Given their count, `order` says which to take."""
         documents = self.documents()
-        if isinstance(documents, Documents):
-            numbers = documents.piece_numbers(index)
+        if isinstance(documents, Documents) and len(numbers := documents.piece_numbers(index)) > 1:
             return (documents.piece(numbers[each]) for each in order(len(numbers)))
-        document = documents[index] or ""
-        pieces = list(cut([document])) if isinstance(document, str) else [document]
+        if isinstance(document := documents[index], Chat):
+            return iter([document])
+        pieces = list(cut([document or ""]))
         return (pieces[each] for each in order(len(pieces)))
 
     def chunks(self, limit: int | None = None) -> Iterator[str]:

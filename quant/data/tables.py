@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +81,10 @@ def _batches(file: Any) -> Iterator[Any]:
 def _decoded(value: Any, kind: Any) -> Any:
     """With the values of Arrow's JSON type parsed: `datasets` stores mixed types in it."""
     if isinstance(value, str):
-        return json.loads(value) if getattr(kind, "extension_name", "") == "arrow.json" else value
+        if getattr(kind, "extension_name", "") == "arrow.json":
+            with suppress(ValueError):  # `datasets` leaves a text such as "7." unquoted
+                return json.loads(value)
+        return value
     if isinstance(value, dict) and kind.num_fields:
         return {field.name: _decoded(value[field.name], field.type) for field in kind}
     if isinstance(value, list) and hasattr(kind, "item_type"):  # a map
