@@ -42,7 +42,8 @@ def add_product(
         return
     if not lower and out.stride(-1) != 1:
         out, a, b = out.mT, b.mT, a.mT
-    if out.stride(-1) == 1 and native.beats_torch(out, a, b):
+    is_native = out.stride(-1) == 1 and native.beats_torch(out, a, b)
+    if is_native and (lower or int16 or not native.prefers_mkl()):
         for each in zip(out, a, b, strict=True) if out.dim() == 3 else [(out, a, b)]:
             _add_natively(*each, alpha, lower, int16)
     elif lower:

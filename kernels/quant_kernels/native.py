@@ -71,6 +71,20 @@ def beats_torch(*tensors: Tensor) -> bool:
     )
 
 
+def prefers_mkl() -> bool:
+    """Whether a whole float32 product is best left to MKL, which is tuned for Intel's cores only.
+
+    A chosen `$QUANT_CPU_ISA` asks for our kernels.
+    """
+    return _is_intel_with_mkl() and not os.environ.get("QUANT_CPU_ISA")
+
+
+@cache
+def _is_intel_with_mkl() -> bool:
+    name = torch.cpu.get_capabilities().get("cpu_name", "")
+    return torch.backends.mkl.is_available() and "Intel" in name
+
+
 def kernels() -> tuple[ctypes.CDLL, int]:
     """The library, and the address of the chosen instruction set's kernel table."""
     loaded = library()

@@ -32,7 +32,10 @@ TARGET INLINE Ints field(Ints v, int shift, int mask) {
 
 #define WIDE(operation) _mm512_##operation
 #ifdef WITH_VNNI
-TARGET INLINE Ints dot_int16(Ints sum, Ints a, Ints b) { return _mm512_dpwssd_epi32(sum, a, b); }
+TARGET INLINE Ints dot_int16(Ints sum, Ints a, Ints b) {
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); /* with the intrinsic, GCC spills each sum */
+    return sum;
+}
 
 TARGET INLINE Ints dot(Ints sum, Ints codes, int32_t quad, int bits) {
     return _mm512_dpbusd_epi32(sum, codes, _mm512_set1_epi32(quad));
