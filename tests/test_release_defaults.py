@@ -13,7 +13,7 @@ from quant import Refusal, overrides, solver
 from quant import run as run_command
 from quant.config import RunConfig
 from quant.data.calibration import Calibration
-from quant.pipeline import identity
+from quant.pipeline import identity, inputs
 from test_release import EXPECTED, quantize, released, unpacked  # noqa: F401 (fixtures)
 
 # ruff: noqa: F811 (a test names the fixtures that are imported)
@@ -105,6 +105,22 @@ def test_a_run_keeps_the_default_that_it_was_begun_with(changed, quantize, how):
     assert "order._target_=quant.solver.MinPivot" in note and "refinement.rounds=2" in note
     if how == "command":  # now that it is finished, too
         assert quantize(*PLAIN)["resumed_blocks"] == 2
+
+
+@pytest.mark.parametrize("today", ["reads other tokens", "refuses the text"])
+def test_a_run_keeps_the_tokens_that_it_was_begun_on(quantize, monkeypatch, today):
+    def load(config, model, widest, fallbacks, as_released):
+        found = original(config, model, widest, fallbacks, as_released)
+        if not as_released and today == "refuses the text":
+            raise Refusal("This file is cut short.")
+        return found if as_released else Calibration.of(found.dataset, found.given.flip(1))
+
+    original = inputs.load_calibration
+    monkeypatch.setattr(inputs, "load_calibration", load)
+    for blocks in (1, 2):  # unfinished, and then finished
+        results = quantize(*PLAIN)
+        assert (Path(results["out"]), results["resumed_blocks"]) == (Path(BEGUN), blocks)
+        assert "gave other tokens" in str(results["fallbacks"])
 
 
 @pytest.mark.parametrize("setting", ["without=refinement", "method.refinement.rounds=1"])

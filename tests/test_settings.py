@@ -71,7 +71,7 @@ def changes(method):
 
 @pytest.mark.parametrize(
     "method",
-    [m if m in ("rtn", "plus") else pytest.param(m, marks=pytest.mark.slow) for m in METHODS],
+    [m if m == "rtn" else pytest.param(m, marks=pytest.mark.slow) for m in METHODS],
 )
 def test_each_change_alters_the_weights_or_is_named(run, method):
     settings = {"method": method, "wbits": 2, "nsamples": 4, "out": None}
