@@ -3,6 +3,7 @@ defaults:
   - _self_
 
 checkpoint: ???       # a packed checkpoint, a run's folder, or a float model
+revision: null        # a branch, a tag or a commit, if that is on the Hub
 prompt: ???
 max_new_tokens: 128
 chat: false           # send the prompt as a user's message, through the model's template

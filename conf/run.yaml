@@ -9,6 +9,7 @@ defaults:
   - experiment: null
 
 model: HuggingFaceTB/SmolLM2-135M   # a Hub id or a folder
+revision: null        # a branch, a tag or a commit, if that is on the Hub
 out: null             # null is outputs/<model>-<hash of the run's identity>
 dry_run: false
 max_shard_size: 4GiB

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -9,19 +10,21 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils import extract_model_from_parallel
 from transformers import PreTrainedModel
 
-from quant.config import DoctorConfig, RunConfig
+from quant.config import DoctorConfig, RunConfig, at_revision
 from quant.console import Fallbacks
 from quant.data.named import CORPORA
 from quant.devices import dtype_name, within_cpu_quota
 from quant.diagnosis.examination import examine
 from quant.errors import Refusal
 from quant.formats import open_model
-from quant.formats.gptq import version_settings
+from quant.formats.gptq import exact_rule, version_settings
 from quant.formats.reader import Reader, reader_of
 from quant.overrides import compose, flatten
 from quant.pipeline.job import execute
+from quant.source.kinds import check_no_adapter
 from quant.source.model import Source
 from quant.source.tokenizer import Tokenizer, load_tokenizer
 from quant_eval.runs import Setting
@@ -35,12 +38,15 @@ def load(
     device: str | torch.device = "auto",
     dtype: str | torch.dtype = "auto",
     backend: str = "auto",
+    revision: str | None = None,
 ) -> PreTrainedModel:
     """A transformers model with packed layers, from a checkpoint or a run's folder.
 
-    A float model's folder or Hub id loads too. Raises `Refusal` if the files are not sound.
+    A float model loads too, and so does a Hub id, at a branch, tag or commit `revision`. Raises
+    `Refusal` if the files are not sound.
     """
-    source = open_model(os.fspath(path), str(device), dtype_name(dtype), backend)
+    location = at_revision(os.fspath(path), revision)
+    source = open_model(location, str(device), dtype_name(dtype), backend)
     model = source.whole()
     if reader := reader_of(source):
         _make_saving_safe(model, source, reader)
@@ -53,11 +59,28 @@ def load(
 def _make_saving_safe(model: PreTrainedModel, source: Source, reader: Reader) -> None:
     """`save_pretrained` writes packed layers as they are in memory, which is GPTQ's version 2."""
     if reader.format.method == "gptq":
-        model.config.quantization_config = reader.settings | version_settings(2)
+        model.config.quantization_config = _with_exact_rules(reader) | version_settings(2)
         if source.shares_table and source.embedding_name in reader.names:  # stored once
             model._keys_to_ignore_on_save = {f"{source.head_name}.{p}" for p in reader.format.parts}
     else:
         model.save_pretrained = _refuse_to_save
+
+
+def _with_exact_rules(reader: Reader) -> dict[str, Any]:
+    """The settings, with a `dynamic` rule for each module in the place of patterns.
+
+    Of patterns the first that matches wins, but transformers sorts a config's keys as it saves.
+    """
+    settings = reader.settings
+    if not settings.get("dynamic"):
+        return settings
+    is_unambiguous = re.compile(r"-:.*|\+:(\w|\\\.)+\$").fullmatch
+    rules = {rule: own for rule, own in settings["dynamic"].items() if is_unambiguous(rule)}
+    for name, scheme in reader.schemes.items():
+        own = {"bits": scheme.bits, "group_size": scheme.group_size, "sym": scheme.symmetric}
+        if any(value != settings.get(key, False) for key, value in own.items()):
+            rules[exact_rule(name)] = own
+    return settings | {"dynamic": rules}
 
 
 def _refuse_to_save(*_: Any, **__: Any) -> None:
@@ -110,7 +133,9 @@ def load_runs(folder: Location) -> list[Setting]:
 
 def _model_location(model: Any, tokenizer: Tokenizer | None, scratch: Path) -> str:
     """Where the model's files are. One in memory is saved first, since runs stream from files."""
-    if not isinstance(model, PreTrainedModel):
+    if isinstance(model, torch.nn.Module):
+        model = _bare_model(model)
+    else:
         if tokenizer is not None:
             raise Refusal("`tokenizer` goes with a model in memory; a folder brings its own.")
         return os.fspath(model)
@@ -122,6 +147,15 @@ def _model_location(model: Any, tokenizer: Tokenizer | None, scratch: Path) -> s
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def _bare_model(model: torch.nn.Module) -> PreTrainedModel:
+    """The transformers model within what `torch.compile` or DDP made of it."""
+    check_no_adapter("This model", model.state_dict())
+    bare = extract_model_from_parallel(model, keep_torch_compile=False)
+    if not isinstance(bare, PreTrainedModel):
+        raise Refusal(f"A {type(bare).__name__} is no transformers model. Pass the one within it.")
+    return bare
 
 
 def _dataset_settings(calibration: Any, scratch: Path) -> dict[str, str]:

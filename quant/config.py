@@ -52,6 +52,7 @@ class DatasetConfig(Settings):
     subset: Text | None
     split: Text
     sampling: Literal["pack", "paper"]
+    revision: Text | None = None
 
     @model_validator(mode="after")
     def _path_fits_name(self) -> Self:
@@ -60,6 +61,9 @@ class DatasetConfig(Settings):
             raise ValueError(f"dataset={self.name} needs a path, as in dataset.path={example}")
         if self.name not in ("auto", "file", "hub") and self.path is not None:
             raise ValueError(f"dataset={self.name} takes no dataset.path; give one or the other")
+        is_file = self.name == "file" or (self.name == "auto" and self.path is not None)
+        if self.revision and (is_file or self.name in ("self", "none")):
+            raise ValueError("dataset.revision is for a dataset on the Hub; leave it out")
         return self
 
 
@@ -117,7 +121,21 @@ class CommonConfig(Settings):
     as_json: bool = Field(alias="json")
 
 
-class RunConfig(CommonConfig):
+class ModelConfig(CommonConfig):
+    """Of a command that opens a model or a checkpoint."""
+
+    revision: Text | None = None
+
+    def pinned(self, name: str) -> str:
+        """A Hub id with this revision, as `open_model` takes it."""
+        return at_revision(name, self.revision)
+
+
+def at_revision(name: str, revision: str | None) -> str:
+    return f"{name}@{revision}" if revision else name
+
+
+class RunConfig(ModelConfig):
     model: Text
     out: Text | None
     dry_run: bool
@@ -167,20 +185,20 @@ class RunConfig(CommonConfig):
         return size
 
 
-class EvaluateConfig(CommonConfig):
+class EvaluateConfig(ModelConfig):
     checkpoint: Text
     reference: Text | None
     eval: EvalConfig
 
 
-class ExportConfig(CommonConfig):
+class ExportConfig(ModelConfig):
     checkpoint: Text
     out: Text
     max_shard_size: ShardSize = _expects("a size such as 2GiB")
     target: TargetConfig
 
 
-class DoctorConfig(CommonConfig):
+class DoctorConfig(ModelConfig):
     checkpoint: Text
     reference: Text | None
     repair: Text | None
@@ -192,7 +210,7 @@ class ReportConfig(CommonConfig):
     baseline: Text | None
 
 
-class GenerateConfig(CommonConfig):
+class GenerateConfig(ModelConfig):
     checkpoint: Text
     prompt: str
     max_new_tokens: Count

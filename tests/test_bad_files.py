@@ -75,7 +75,7 @@ def own_code(folder):
         (lambda f: [p.unlink() for p in f.glob("tokenizer*")], "tokenizer"),
         (other_config(intermediate_size=80), "calls for"),
         (other_config(hidden_size="wide"), "config.json"),
-        (other_config(quantization_config={"quant_method": "fp8"}), "fp8"),
+        (other_config(quantization_config={"quant_method": "bitnet"}), "bitnet"),
         (lambda f: change_tensors(f, lambda s: s.pop(f"{UP}.weight")), f"lacks {UP}"),
         (lambda f: change_tensors(f, lambda s: s[f"{UP}.weight"][3, 4].fill_(torch.nan)), UP),
         (other_config(num_hidden_layers=10**9), "at most 2,048"),

@@ -74,6 +74,13 @@ def test_a_saved_model_loads_as_it_was(run, tmp_path, family, changes, settings)
     assert torch.equal(again(TOKENS).logits, expected)
 
 
+def test_mixed_widths_survive_the_renaming_that_saving_does(run, tmp_path):
+    folder = tiny.save("gpt_neox", tmp_path / "source")  # its lm_head is saved as embed_out
+    model = quant.load(run(folder, None, method="rtn", head_bits=8)["checkpoint"], "cpu")
+    model.save_pretrained("again")
+    assert torch.equal(quant.load("again", "cpu")(TOKENS).logits, model(TOKENS).logits)
+
+
 def process_state():
     return {
         "dtype": torch.get_default_dtype(),

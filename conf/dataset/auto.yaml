@@ -5,4 +5,5 @@ column: null          # the field that holds the text or the chat; null looks fo
 encoding: null        # of a text file; null detects UTF-8, UTF-16, UTF-32 and Windows-1252
 subset: null          # for `hub`: the dataset's configuration
 split: train
+revision: null        # a branch, a tag or a commit of a dataset on the Hub
 sampling: pack        # `pack` joins short documents; `paper` draws as the GPTQ paper did

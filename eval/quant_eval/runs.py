@@ -82,6 +82,8 @@ def _choices(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
     if isinstance(value, dict):
         for name, inner in value.items():
             yield from _choices(inner, f"{key}.{name}" if key else name)
+    elif key.endswith("revision") and value is None:  # as in runs from before that key
+        return
     elif not key.startswith(_INCIDENTAL) and key not in _IMPLIED:
         yield key, value if isinstance(value, str) else json.dumps(value)
 

@@ -38,6 +38,7 @@ class Calibration:
     given: Tensor  # int64 [windows, length], from the dataset
     own: Tensor  # the same, written by the model; zeros stand for them until the run samples them
     recipe: str = ""  # a hash of the data, tokenizer and settings, however the data is then read
+    commit: str | None = None  # of the dataset's repository, if it is from the Hub
 
     @classmethod
     def of(cls, dataset: str, given: Tensor, recipe: str | None = None) -> "Calibration":
@@ -68,6 +69,7 @@ class Calibration:
             "windows": asked.shape[0],
             "seqlen": asked.shape[1],
             "fingerprint": self.fingerprint,
+            "commit": self.commit,
             "added_tokens": self.windows.numel() - asked.numel(),
         }
 
@@ -92,7 +94,7 @@ def load_calibration(
         wanted = "c4" if name == "auto" else name
         calibration = _load(wanted, config, source, widest, fallbacks, as_released)
     except Unavailable as error:
-        if name != "auto":
+        if name != "auto" or config.dataset.revision:
             raise Refusal(
                 f"{error} Or calibrate on your own text with dataset.path=FILE, or on the model's "
                 "with dataset=self."
@@ -118,13 +120,14 @@ def _load(
 
     length = window_length(config.seqlen, source, "seqlen")
     count = _window_count(config.nsamples, length, widest)
-    recipe = [count, length, config.seed, tokenizer_digest(source.tokenizer)]
+    recipe = [count, length, config.seed, tokenizer_digest(source.tokenizer, name != "self")]
     if name == "self":
         none = torch.empty(0, length, dtype=torch.int64)
         drawn = digest(name, recipe)
         return Calibration(name, drawn, given=none, own=none, recipe=drawn).with_room(count)
 
     corpus = _corpus(name, config.dataset, fallbacks)
+    commit = corpus.commit
     content, template = corpus.digest, ChatTemplate(source.tokenizer)
     if as_released and corpus.released:
         corpus, template = corpus.released(), VerbatimTemplate(source.tokenizer)
@@ -142,7 +145,8 @@ def _load(
         if config.nsamples != "auto" or not found:
             raise Refusal(f"Too little text: {lack}. Add text, or lower nsamples or seqlen.")
         fallbacks.add("dataset", f"{lack}; calibrating on {windows.numel():,} tokens.")
-    return Calibration.of(name, windows, digest(content, config.dataset.sampling, recipe))
+    calibration = Calibration.of(name, windows, digest(content, config.dataset.sampling, recipe))
+    return replace(calibration, commit=commit)
 
 
 def _as_given(path: Path, config: RunConfig, fallbacks: Fallbacks) -> Calibration:
@@ -161,7 +165,7 @@ def _corpus(name: str, dataset: DatasetConfig, fallbacks: Fallbacks) -> Corpus:
         return readers.file_corpus(path, dataset.column, dataset.encoding, fallbacks)
     if name == "hub":
         return hub_corpus(dataset, fallbacks)
-    return named_corpus(name, dataset.split)
+    return named_corpus(name, dataset.split, dataset.revision)
 
 
 def _split(path: Path, split: str, fallbacks: Fallbacks) -> Path:

@@ -81,6 +81,7 @@ class Corpus:
     joiner: str = "\n\n"  # what stands between rows when they are read as one text
     continuous: bool = False  # whether the rows are lines of one text, rather than documents
     released: Callable[[], "Corpus"] | None = None  # the first release's reading, if it may differ
+    commit: str | None = None  # of its repository, if it is from the Hub
 
     @property
     def key(self) -> str:

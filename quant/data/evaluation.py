@@ -128,7 +128,7 @@ def _cut(
     elif isinstance(config.windows, int):
         windows = _first(windows, config.windows, corpus.name, fallbacks)
     bos = "once, at the start" if leading_tokens(tokenizer) else "none"
-    return TestSet(windows, {"joined_by": corpus.joiner, "bos": bos})
+    return TestSet(windows, {"joined_by": corpus.joiner, "bos": bos, "commit": corpus.commit})
 
 
 def _first(windows: Tensor, count: int, name: str, fallbacks: Fallbacks) -> Tensor:

@@ -1,25 +1,27 @@
 """Datasets that go by a name: from `$QUANT_DATA_DIR`, which mirrors the Hub, or from the Hub."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from quant import hub
+from huggingface_hub import hf_hub_download
+
 from quant.config import DatasetConfig
 from quant.console import Fallbacks
 from quant.data.corpus import Corpus
 from quant.data.readers import read_table, rows_corpus
 from quant.errors import Refusal, first_line
 from quant.files import digest, file_digest
+from quant.source.download import HUB_ERRORS, commit_of, is_temporary, reason
 
 HUB_ROWS = 10_000  # streamed from the start of a `hub` dataset
 
 
 class Unavailable(Refusal):
-    """A dataset is neither in the mirror nor to be had from the Hub."""
+    """A dataset is neither in the mirror nor to be had from the Hub, now or on another try."""
 
 
 @dataclass(frozen=True)
@@ -76,18 +78,14 @@ def in_mirror(*parts: str) -> Path | None:
     return path if path.exists() else None
 
 
-def named_corpus(name: str, split: str) -> Corpus:
+def named_corpus(name: str, split: str, revision: str | None = None) -> Corpus:
     """One of `CORPORA`. Its file is fetched now, and parsed only if its tokens are not cached."""
     spec = CORPORA[name]
     if split not in spec.files:
         raise Refusal(f"{name} has no split {split}. Choose from {', '.join(spec.files)}.")
     file = spec.files[split]
-    try:
-        path = in_mirror(spec.repo, file) or hub.fetch(spec.repo, file, "dataset", spec.revision)
-    except hub.Unreachable as error:
-        raise Unavailable(
-            f"Cannot get {name} ({error}). Put {spec.repo}/{file} under $QUANT_DATA_DIR."
-        ) from error
+    mirrored = None if revision else in_mirror(spec.repo, file)  # the mirror has no revisions
+    path = mirrored or _download(name, file, revision or spec.revision)
 
     @cache
     def documents() -> Any:
@@ -96,30 +94,46 @@ def named_corpus(name: str, split: str) -> Corpus:
             raise Refusal(f"{path} has no column {spec.column}. Replace it with the Hub's file.")
         return table[spec.column]
 
-    return Corpus(name, digest(name, file_digest(path)), documents, spec.joiner, spec.continuous)
+    content = digest(name, file_digest(path))
+    return Corpus(name, content, documents, spec.joiner, spec.continuous, commit=commit_of(path))
+
+
+def _download(name: str, file: str, revision: str | None) -> Path:
+    repo = CORPORA[name].repo
+    try:
+        return Path(hf_hub_download(repo, file, repo_type="dataset", revision=revision))
+    except HUB_ERRORS as error:
+        raise _refusal(name, error, f" Put {repo}/{file} under $QUANT_DATA_DIR.") from error
+
+
+def _refusal(name: str, error: BaseException, remedy: str = "") -> Refusal:
+    """Only `Unavailable` lets a default give way to other text, which a busy Hub must not cause."""
+    if is_temporary(error):
+        return Refusal(f"Cannot get {name} for now ({reason(error)}). Run again later.{remedy}")
+    return Unavailable(f"Cannot get {name} ({reason(error)}).{remedy}")
 
 
 def hub_corpus(config: DatasetConfig, fallbacks: Fallbacks) -> Corpus:
     """The first rows of any dataset on the Hub, in the mirror, or in a folder."""
-    from datasets import load_dataset
+    from datasets import load_dataset_builder
     from datasets.exceptions import DatasetsError
 
     name = str(config.path)
     local = Path(name).expanduser()
-    folder = local if local.is_dir() else in_mirror(name)
-    location = str(folder or name)
+    if config.revision and local.is_dir():
+        raise Refusal(f"dataset.revision is for the Hub, but {name} is a folder. Leave it out.")
+    folder = local if local.is_dir() else None if config.revision else in_mirror(name)
     try:
-        if folder is None:
-            hub.probe_dataset(name)
-        stream = load_dataset(location, config.subset, split=config.split, streaming=True)
-        rows = list(islice(stream, HUB_ROWS))
-    except hub.HUB_ERRORS as error:
-        raise Unavailable(f"Cannot get the dataset {name} ({hub.reason(error)}).") from error
+        builder = load_dataset_builder(str(folder or name), config.subset, revision=config.revision)
+        rows = list(islice(builder.as_streaming_dataset(config.split), HUB_ROWS))
+    except HUB_ERRORS as error:
+        raise _refusal(f"the dataset {name}", error) from error
     except (DatasetsError, ValueError, RuntimeError) as error:
         raise Refusal(
             f"Cannot load {name}: {first_line(error)}. Check dataset.subset and dataset.split."
         ) from error
-    return rows_corpus(name, rows, config.column, fallbacks)
+    corpus = rows_corpus(name, rows, config.column, fallbacks)
+    return replace(corpus, commit=None if folder else builder.hash)  # which is the commit's
 
 
 def python_manual() -> Corpus:

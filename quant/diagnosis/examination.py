@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from quant.checksums import changed_weights
 from quant.config import DoctorConfig
 from quant.devices import Runtime, choose_runtime
 from quant.diagnosis.behaviour import check_behaviour
@@ -19,12 +20,13 @@ from quant.diagnosis.repair import repair
 from quant.diagnosis.rescaling import Factors
 from quant.diagnosis.text import check_text
 from quant.diagnosis.weights import check_weights
-from quant.errors import Refusal
+from quant.errors import Refusal, some
 from quant.formats import open_model
 from quant.formats.base import Unsound
 from quant.pipeline.exporting import check_empty
 from quant.pipeline.health import kernel_fault
 from quant.pipeline.journal import check_apart
+from quant.source.kinds import WrongKind
 from quant.source.model import Source
 
 _WITHOUT_REFERENCE = (
@@ -45,11 +47,13 @@ def examine(config: DoctorConfig) -> dict[str, Any]:
     if reference is None:
         chart.unchecked.append(_WITHOUT_REFERENCE)
 
-    patient = admit(config.checkpoint, reference, config.device, chart)
+    patient = admit(config.pinned(config.checkpoint), reference, config.device, chart)
     if patient and out:
         first_file = patient.tensors.files[0]  # a bare state dict may lie apart from its config
         source = patient.folder if first_file.parent == patient.folder else first_file
         check_apart(out, source, "repair")
+    if patient and (changed := changed_weights(patient.folder)):
+        chart.unchecked.append(f"{some(changed)} is not as quant wrote it: it fails its checksum.")
     scores = None
     if patient:
         try:
@@ -103,6 +107,8 @@ def _look_inside(
 
 def _chart_refusal(refusal: Refusal, chart: Chart) -> None:
     """Make a finding of the reason why the model does not load."""
+    if isinstance(refusal, WrongKind):
+        raise refusal
     if not isinstance(refusal, Unsound):
         chart.add("damaged_tensor", None, str(refusal), AGAIN)
         return

@@ -19,12 +19,13 @@ def check_spurious_biases(
     patient: Patient, names: Names, packed: dict[str, str], chart: Chart
 ) -> None:
     """Early tools gave every packed layer a bias of zeros, so in their files that is no fault."""
+    has_all = all(f"{on_disk}.bias" in patient.tensors.stored for on_disk in packed.values())
     for name, on_disk in sorted(packed.items()):
         key = f"{on_disk}.bias"
         if key not in patient.tensors.stored or f"{name}.bias" in names.known:
             continue
         largest = float(patient.tensors.one(key).abs().max())
-        if largest or patient.stated:
+        if largest or (patient.stated and not has_all):
             values = f"values up to {largest:.3g}" if largest else "only zeros"
             evidence = f"The model has no place for {key}, which holds {values}."
             chart.add("spurious_bias", name, evidence, MENDED)

@@ -10,7 +10,9 @@ from quant.diagnosis.overlay import Overlay
 from quant.diagnosis.patient import Patient, plain_runtime
 from quant.errors import Refusal
 from quant.formats import stored_format
+from quant.source.config_checks import BadConfig
 from quant.source.folder import locate, read_config
+from quant.source.kinds import WrongKind, check_no_adapter, check_no_task_head
 from quant.source.model import Source
 from quant.source.names import Names
 from quant.source.outline import Outline
@@ -23,7 +25,7 @@ def admit(checkpoint: str, reference: Source | None, device: str, chart: Chart) 
     try:
         config, settings = read_config(folder)
     except Refusal as refusal:
-        chart.add("damaged_file", None, str(refusal), AGAIN)
+        _chart_unreadable(refusal, chart)
         return None
     stated = {} if bare_file or not settings else settings
     stored = stored_format(folder, stated)
@@ -38,12 +40,14 @@ def admit(checkpoint: str, reference: Source | None, device: str, chart: Chart) 
             shards = stored.open(folder, config) if stored else Shards(folder)
         outline = Outline(folder, config, plain_runtime("cpu"), shards.stored)
     except Refusal as refusal:
-        chart.add("damaged_file", None, str(refusal), AGAIN)
+        _chart_unreadable(refusal, chart)
         return None
 
     tensors = Overlay(shards)
     patient = Patient(folder, config, stated, deepcopy(stated), tensors, device, changes)
     names = Names(outline.skeleton, outline.renamed)
+    check_no_adapter(folder, tensors.stored)
+    check_no_task_head(config, folder, tensors.stored, names.has_place)
     packed = _packed_modules(tensors, names, stored.parts if stored else bare.PARTS)
     shapes = {packed[name]: shape for name, shape in outline.shapes.items() if name in packed}
     if shapes and not stored:
@@ -58,6 +62,15 @@ def admit(checkpoint: str, reference: Source | None, device: str, chart: Chart) 
     floats.check_parameters(patient, outline, names, packed, reference, chart)
     floats.check_scales(patient, packed, chart)
     return patient
+
+
+def _chart_unreadable(refusal: Refusal, chart: Chart) -> None:
+    if isinstance(refusal, WrongKind):  # nothing is wrong with it
+        raise refusal
+    if isinstance(refusal, BadConfig):
+        chart.add("wrong_config", CONFIG, str(refusal), "Restore config.json.")
+    else:
+        chart.add("damaged_file", None, str(refusal), AGAIN)
 
 
 def _locate(checkpoint: str, reference: Source | None) -> tuple[Path, Path | None]:

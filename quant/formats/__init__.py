@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 
 from quant.config import TargetConfig
 from quant.devices import choose_runtime
-from quant.errors import Refusal
+from quant.errors import Refusal, some
 from quant.formats.base import Format
 from quant.formats.compressed_tensors import CompressedTensors
-from quant.formats.dequantized import FromFloat8, FromPacked, is_float8
+from quant.formats.dequantized import FromFloat8, FromPacked
 from quant.formats.exl2 import Exl2
 from quant.formats.gguf import Gguf
 from quant.formats.gptq import Gptq
@@ -19,8 +20,15 @@ from quant.formats.mlc import Mlc
 from quant.formats.reader import Reader, reader_of
 from quant.formats.vllm import Vllm
 from quant.source.folder import locate, read_config
+from quant.source.kinds import (
+    WrongKind,
+    check_not_embedding_model,
+    needs_own_code,
+    own_code_refusal,
+)
 from quant.source.model import Source
 from quant.source.outline import Outline
+from quant.source.quantization import quantized_as
 from quant.source.shards import Shards
 
 _KINDS: tuple[type[Format], ...] = (Gptq, Vllm, CompressedTensors, Gguf, Mlc, Exl2)
@@ -53,16 +61,13 @@ def open_model(
     """Check a float model or a checkpoint, given by folder or Hub id, without loading it."""
     folder = locate(name)
     config, settings = read_config(folder)
-    if settings and (stored := stored_format(folder, settings)):
-        shards = stored.open(folder, config)
-        reader = Reader(stored, shards, settings)
-    else:
-        shards, reader = Shards(folder), None
-        if kind := _quantized_as(settings, shards):
-            raise Refusal(
-                f"{name} is already quantized, as {kind}, which is not run here. "
-                f"Name its float original, or a checkpoint in one of {', '.join(_READERS)}."
-            )
+    stored, shards, kind = _open_shards(folder, config, settings)
+    if kind and not stored:
+        raise WrongKind(
+            f"{name} is already quantized, as {kind}, which is not run here. "
+            f"Name its float original, or a checkpoint in one of {', '.join(_READERS)}."
+        )
+    reader = Reader(stored, shards, settings) if stored and settings else None
     runtime = choose_runtime(device, dtype, backend, _main_dtype(shards, reader))
     return Source(folder, config, shards, runtime, reader)
 
@@ -71,9 +76,14 @@ def open_float(name: str, device: str, dtype: str, backend: str, dequantize: boo
     """A float model. With `dequantize`, a packed or FP8 one is read as floats."""
     folder = locate(name)
     config, settings = read_config(folder)
+    check_not_embedding_model(folder)
     shards = _float_shards(name, folder, settings, dequantize)
     runtime = choose_runtime(device, dtype, backend, _main_dtype(shards))
-    return Source(folder, config, shards, runtime, None)
+    source = Source(folder, config, shards, runtime, None)
+    if needs_own_code(source.skeleton) and (unused := source.weights.unused):
+        built = type(source.skeleton).__name__
+        raise own_code_refusal(folder, f"transformers' {built} has no place for {some(unused, 3)}")
+    return source
 
 
 def open_outline(name: str) -> Outline:
@@ -83,13 +93,23 @@ def open_outline(name: str) -> Outline:
     return Outline(folder, config, choose_runtime("cpu", "auto", "auto", config.dtype))
 
 
+def _open_shards(
+    folder: Path, config: PreTrainedConfig, settings: dict[str, Any] | None
+) -> tuple[Format | None, Shards, str | None]:
+    """The format if it is read here, the tensors, and how they are quantized if they are."""
+    stored = stored_format(folder, settings)
+    shards = stored.open(folder, config) if stored else Shards(folder)
+    kind = quantized_as(settings, shards.dtypes)
+    return stored if kind else None, shards, kind
+
+
 def _float_shards(
     name: str, folder: Path, settings: dict[str, Any] | None, dequantize: bool
 ) -> Shards:
     kind: str | None = _method(settings or {})
-    if kind not in _READERS or kind == CompressedTensors.method:  # which may hold FP8 too
-        shards = Shards(folder)
-        kind = _quantized_as(settings, shards)
+    if kind not in _READERS or kind in (Gptq.method, CompressedTensors.method):
+        shards = Shards(folder)  # it may hold FP8, or floats beside stale settings
+        kind = quantized_as(settings, shards.dtypes)
         if kind is None:
             return shards
     refusal = f"{name} is already quantized, as {kind}. Name its float original"
@@ -107,17 +127,6 @@ def _float_shards(
 
 def _method(settings: dict[str, Any]) -> str:
     return str(settings.get("quant_method"))
-
-
-def _quantized_as(settings: dict[str, Any] | None, shards: Shards) -> str | None:
-    """How the tensors are quantized, in words for a refusal; None for a float model."""
-    if any(is_float8(stored.dtype) for stored in shards.stored.values()):
-        return "fp8"
-    if settings is not None:
-        return _method(settings)
-    if any(key.endswith(".qweight") for key in shards.stored):
-        return "packed tensors with no quantization_config"
-    return None
 
 
 def _main_dtype(shards: Shards, reader: Reader | None = None) -> torch.dtype:

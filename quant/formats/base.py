@@ -13,8 +13,8 @@ from transformers import PreTrainedConfig
 
 from quant.console import Fallbacks
 from quant.errors import Problems, Refusal, some
-from quant.files import read_json, written_aside
-from quant.formats.folder import json_bytes, side_contents
+from quant.files import written_aside
+from quant.formats.folder import carried_config, json_bytes, side_contents
 from quant.formats.safetensors_writer import write_safetensors
 from quant.solver import Scheme
 from quant.source.model import Source
@@ -221,7 +221,7 @@ class Format:
                 (aside / name).write_bytes(data)
 
     def _config(self, contents: Contents) -> dict[str, Any]:
-        config = read_json(contents.source.folder / "config.json") | contents.changes
+        config = carried_config(contents.source) | contents.changes
         config["quantization_config"] = self.settings(contents)
         if contents.is_untied:
             config["tie_word_embeddings"] = False

@@ -12,13 +12,10 @@ from transformers.pytorch_utils import Conv1D
 
 from quant.errors import Refusal
 from quant.formats.reader import Reader
+from quant.source.quantization import is_float8
 from quant.source.shards import Shards, Stored
 
 _SCALES = ("weight_scale_inv", "weight_scale")  # both multiply, whatever their names say
-
-
-def is_float8(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point and dtype.itemsize == 1
 
 
 class FromFloat8(Shards):

@@ -51,6 +51,7 @@ class Reader:
     def check(self, matrices: dict[str, Shape], unused: list[str]) -> None:
         """Compare the headers with the model's `matrices`, and refuse any tensor left over."""
         self._shapes = matrices
+        self.keys.update(filter(self._is_zero_bias, unused))
         if strays := [key for key in unused if key not in self.keys]:
             with self._explained():
                 raise Unsound(f"the model has no place for {some(strays)}")
@@ -58,7 +59,10 @@ class Reader:
             with self._explained(name):
                 if name not in matrices:
                     raise Unsound(f"{name} is packed, but the model has no such matrix")
-                self.schemes[name] = self._checked_scheme(name, matrices[name])
+                try:
+                    self.schemes[name] = self._checked_scheme(name, self.on_disk[name])
+                except Unsound:  # a rule may go by the model's name, which saving has converted
+                    self.schemes[name] = self._checked_scheme(name, name)
 
     def read(self, names: Iterable[str]) -> dict[str, PackedWeight]:
         """The named matrices. Raises `Unsound` for values that a kernel must not see."""
@@ -79,14 +83,20 @@ class Reader:
         keys = (key for key in self.keys if key.endswith("g_idx"))
         return any((self.shards.read([key])[key].flatten().diff() < 0).any() for key in keys)
 
+    def _is_zero_bias(self, key: str) -> bool:
+        """AutoGPTQ and Optimum long gave every packed layer a bias, even where it had none."""
+        is_bias = key.endswith(".bias") and f"{key.removesuffix('.bias')}.qweight" in self.keys
+        return is_bias and not self.shards.read([key])[key].any()
+
     def _keys_of(self, name: str) -> dict[str, str]:
         """The key of each part of a matrix that the files hold."""
         keys = {part: f"{self.on_disk[name]}.{part}" for part in self.format.parts}
         return {part: key for part, key in keys.items() if key in self.keys}
 
-    def _checked_scheme(self, name: str, shape: Shape) -> Scheme:
+    def _checked_scheme(self, name: str, in_config: str) -> Scheme:
+        shape = self._shapes[name]
         headers = {part: self.shards.stored[key] for part, key in self._keys_of(name).items()}
-        scheme = self.format.stored_scheme(self.settings, self.on_disk[name], headers, shape)
+        scheme = self.format.stored_scheme(self.settings, in_config, headers, shape)
         for part, (sides, dtype) in self.format.layout(shape, scheme).items():
             stored = headers.get(part)
             if stored is None:

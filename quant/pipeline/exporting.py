@@ -30,7 +30,7 @@ _KEPT_DETAILS = ("method", "calibration")  # of how the checkpoint was made
 
 def export_checkpoint(config: ExportConfig) -> dict[str, Any]:
     """Check that every matrix fits the target exactly, and only then write."""
-    source = open_model(config.checkpoint, "cpu")
+    source = open_model(config.pinned(config.checkpoint), "cpu")
     reader = reader_of(source)
     if reader is None:
         command = _run_command({"model": config.checkpoint}, config.target)

@@ -4,7 +4,7 @@ import re
 
 from quant.console import Fallbacks
 from quant.errors import some
-from quant.formats.folder import side_files
+from quant.formats.folder import folder_notes, side_files
 from quant.source.model import Source
 from quant.source.tokenizer import mended_files
 
@@ -50,5 +50,7 @@ def take_inventory(source: Source, fallbacks: Fallbacks) -> None:
             f"{some(mended)}: an old class name or empty special tokens are mended, here and in "
             "the checkpoint.",
         )
+    for kind, message in folder_notes(source):
+        fallbacks.add(kind, message)
     if left := side_files(source)[1]:
         fallbacks.add("files", f"{some(left)} will not be copied to the checkpoint.")

@@ -60,10 +60,10 @@ def _read(
     attempt, config = problems.attempt, methods.with_rounding(given)
     inputs = Inputs(config, attempt(methods.build_method, config), out_is_parent)
     runtime = config.device, config.dtype, config.backend
-    source = attempt(open_float, config.model, *runtime, config.dequantize)
+    source = attempt(open_float, config.pinned(config.model), *runtime, config.dequantize)
     if source and (note := idle_gpu_note(config.device)):
         fallbacks.records.append({"kind": "device", "message": note})  # `open_float` has said it
-    model = source or attempt(open_outline, config.model)
+    model = source or attempt(open_outline, config.pinned(config.model))
     if config.dataset.path and config.dataset.name in ("auto", "file"):
         attempt(readers.existing_file, config.dataset.path)
     if model is None:

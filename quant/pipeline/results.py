@@ -14,6 +14,7 @@ from quant.devices import dtype_name
 from quant.errors import Refusal
 from quant.files import read_record, to_json
 from quant.pipeline.plan import Plan
+from quant.source.download import commit_of
 from quant.tensor_files import tensor_digest
 from quant_eval.runs import SCHEMA
 
@@ -27,6 +28,7 @@ def planned(plan: Plan, fallbacks: Fallbacks) -> Results:
         "schema": SCHEMA,
         "config": plan.config.model_dump(by_alias=True, mode="json"),
         "identity": plan.journal.identity,
+        "model_commit": commit_of(plan.source.folder),
         "environment": {
             "python": platform.python_version(),
             "platform": platform.platform(),

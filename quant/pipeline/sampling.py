@@ -155,7 +155,9 @@ def generate_from_checkpoint(
     config: GenerateConfig, on_text: Callable[[str], None]
 ) -> dict[str, Any]:
     fallbacks = Fallbacks()
-    source = open_model(config.checkpoint, config.device, config.dtype, config.backend)
+    source = open_model(
+        config.pinned(config.checkpoint), config.device, config.dtype, config.backend
+    )
     ids = encode_prompt(source, config.prompt, config.chat)
     count = _room(source, ids, config.max_new_tokens, fallbacks)
     model, _ = _runnable(source, config, fallbacks, len(ids) + count, config.lean, config.head_bits)

@@ -42,7 +42,7 @@ _CHUNK_TOKENS = {
 def evaluate_checkpoint(config: EvaluateConfig) -> dict[str, Any]:
     """The `evaluate` command."""
     fallbacks, runtime = Fallbacks(), (config.device, config.dtype, config.backend)
-    model = open_model(config.checkpoint, *runtime)
+    model = open_model(config.pinned(config.checkpoint), *runtime)
     note_changed_weights(model.folder, fallbacks)
     reference = open_model(config.reference, *runtime) if config.reference else None
     if reference and reference.vocabulary != model.vocabulary:

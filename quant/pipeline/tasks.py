@@ -4,13 +4,13 @@ import importlib.util
 from functools import lru_cache
 from typing import Any
 
-from quant import hub
 from quant.config import CommonConfig, EvalConfig
 from quant.console import Fallbacks
 from quant.data.named import in_mirror
 from quant.errors import Refusal, first_line
 from quant.pipeline import needs
 from quant.pipeline.memory import Budget, release
+from quant.source.download import HUB_ERRORS
 from quant.source.model import Source
 from quant_eval import tasks
 
@@ -61,7 +61,7 @@ def _loaded(names: tuple[str, ...]) -> list[Any]:
         return tasks.load_tasks(names, _find_data)
     except tasks.UnknownTask as error:
         raise Refusal(f"There is no task {error}. `lm-eval ls tasks` lists them.") from None
-    except (DatasetsError, KeyError, ValueError, RuntimeError, *hub.HUB_ERRORS) as error:
+    except (DatasetsError, KeyError, ValueError, RuntimeError, *HUB_ERRORS) as error:
         raise Refusal(
             f"Cannot get the data of {', '.join(names)} ({first_line(error)}). "
             "Put it under $QUANT_DATA_DIR, or leave eval.tasks unset."
@@ -70,9 +70,4 @@ def _loaded(names: tuple[str, ...]) -> list[Any]:
 
 def _find_data(name: str) -> str:
     """Where a task's dataset is: in the mirror, or else where the task says."""
-    if folder := in_mirror(name):
-        return str(folder)
-    is_hub_id = name.count("/") == 1 and not name.startswith((".", "/"))
-    if is_hub_id:
-        hub.probe_dataset(name)
-    return name
+    return str(in_mirror(name) or name)

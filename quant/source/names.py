@@ -1,5 +1,6 @@
 """From names on disk to the model's parameters, by transformers' own conversion rules."""
 
+import re
 from collections.abc import Iterator
 
 from transformers import PreTrainedModel
@@ -7,6 +8,15 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from quant.source.experts import mixtures
+
+# What torch.compile, FSDP, activation checkpointing, DDP and PEFT add to the names of tensors.
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_OUTER_WRAPPERS = re.compile(r"^(module\.|base_model\.model\.)+")
+
+
+def unwrapped(key: str) -> str:
+    """A tensor's name, had the model been saved without the modules that wrapped it."""
+    return _OUTER_WRAPPERS.sub("", _WRAPPERS.sub("", key))
 
 
 class Names:
@@ -31,10 +41,14 @@ class Names:
 
     def of_tensor(self, key: str) -> tuple[str, str | None]:
         """The name in `known` for a stored tensor, and the pattern of its converter, if any."""
-        for name, pattern in self._readings(key):
+        for name, pattern in self._readings(unwrapped(key)):
             if name in self.known:
                 return name, pattern
         return key, None
+
+    def has_place(self, key: str) -> bool:
+        """Whether the model has a use for this stored tensor."""
+        return self.of_tensor(key)[0] in self.known
 
     def of_module(self, stored: str) -> str:
         """The model's name for a module that has this name on disk."""

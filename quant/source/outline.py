@@ -10,9 +10,13 @@ from transformers import PreTrainedConfig
 from quant.devices import Runtime
 from quant.errors import Refusal
 from quant.source import skeleton
+from quant.source.config_checks import check_config
 from quant.source.experts import split_experts
 from quant.source.folder import read_generation_config
+from quant.source.kinds import check_causal
+from quant.source.names import unwrapped
 from quant.source.tokenizer import Tokenizer, load_tokenizer
+from quant.source.tokenizer_conflicts import Conflict, find_conflicts
 from quant_eval.generation import stop_tokens
 
 
@@ -27,9 +31,11 @@ class Outline:
         self.runtime = runtime
         self.context = skeleton.context_length(config)
 
-        model = skeleton.build(config, runtime.dtype)
+        check_causal(config, folder)
+        check_config(config, folder)
+        model = skeleton.build(config, runtime.dtype, folder)
         self.skeleton = model
-        self.added_biases = skeleton.add_biases(model, stored)
+        self.added_biases = skeleton.add_biases(model, set(map(unwrapped, stored)))
         self.renamed = split_experts(model)
         model.generation_config = read_generation_config(folder, config)
         model.generation_config.eos_token_id = stop_tokens(model) or None
@@ -60,6 +66,13 @@ class Outline:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.folder)
+
+    @cached_property
+    def tokenizer_conflicts(self) -> list[Conflict]:
+        try:
+            return find_conflicts(self.folder, self.tokenizer)
+        except Refusal:  # a checkpoint can be converted without a tokenizer
+            return []
 
     @property
     def can_chat(self) -> bool:

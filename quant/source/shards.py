@@ -16,11 +16,9 @@ from torch import Tensor
 
 from quant.errors import Refusal, first_line, some
 from quant.files import file_stamp, read_json
+from quant.source.kinds import WrongKind
+from quant.source.weight_files import INDEX, main_weight_file
 
-WEIGHT_FILES = (  # a single file, and the index of a sharded one; the first kind found is used
-    ("model.safetensors", "model.safetensors.index.json"),
-    ("pytorch_model.bin", "pytorch_model.bin.index.json"),
-)
 _UNREADABLE = (OSError, SafetensorError, RuntimeError, EOFError, ValueError, KeyError, IndexError)
 _BAD_HEADER = (*_UNREADABLE, TypeError, AttributeError)
 _MAX_HEADER_BYTES = 10**8  # safetensors' own limit
@@ -80,7 +78,12 @@ def _inspect(file: Path) -> dict[str, Stored] | str:
             name: Stored(file, tuple(tensor.shape), tensor.dtype, tensor.nbytes)
             for name, tensor in _mapped(file).items()
         }
-    except pickle.UnpicklingError:
+    except pickle.UnpicklingError as error:
+        if "Unsupported global" in str(error):
+            raise WrongKind(
+                f"{file} holds objects other than tensors, which are never unpickled. If you trust "
+                "it, load it yourself, and save the model with `save_pretrained`."
+            ) from error
         return "is damaged, or holds objects other than tensors, which are never unpickled"
     except _UNREADABLE as error:
         lost = _cut_off(file)
@@ -134,17 +137,14 @@ class Shards:
     @staticmethod
     def _find(folder: Path) -> tuple[list[Path], dict[str, str]]:
         """The shards, and the name of the one that the index promises each tensor in."""
-        for single, index in WEIGHT_FILES:
-            if (folder / single).exists():
-                return [folder / single], {}
-            if (folder / index).exists():
-                files = [folder / name for name in shard_names(folder / index)]
-                return files, _weight_map(folder / index)
-        others = list(folder.glob("*.safetensors"))
-        if len(others) == 1:
-            return others, {}
-        names = ", ".join(name for pair in WEIGHT_FILES for name in pair)
-        raise Refusal(f"{folder} has no weights: it needs one of {names}.")
+        main = folder / main_weight_file(folder, [path.name for path in folder.iterdir()], folder)
+        if not main.name.endswith(INDEX):
+            return [main], {}
+        return [folder / name for name in shard_names(main)], _weight_map(main)
+
+    @property
+    def dtypes(self) -> dict[str, torch.dtype]:
+        return {key: stored.dtype for key, stored in self.stored.items()}
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
         """Copies of the named tensors: no shard stays mapped. A shard may not change meanwhile."""

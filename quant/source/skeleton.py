@@ -1,10 +1,12 @@
 """A model without its weights, and what can be learned from its shape alone."""
 
 from collections.abc import Collection, Iterator
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -14,10 +16,12 @@ from transformers import (
 from transformers.pytorch_utils import Conv1D
 
 from quant.errors import Refusal, first_line
+from quant.source.config_checks import BadConfig, build_problem
+from quant.source.kinds import WrongKind
 from quant.source.meta_init import build_on_meta
 from quant_kernels import dense
 
-_CANNOT_BUILD = (ValueError, TypeError, KeyError, ImportError, RuntimeError, AssertionError)
+_CANNOT_BUILD = (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError, AssertionError)
 
 
 class Dense(nn.Module):
@@ -40,19 +44,21 @@ def use_fast_head(model: PreTrainedModel) -> None:
         head.forward = Dense(head).forward  # type: ignore[method-assign, assignment]
 
 
-def build(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+def build(config: PreTrainedConfig, dtype: torch.dtype, folder: Path) -> PreTrainedModel:
     """The model with its parameters on the meta device. Buffers (rotary tables) are real."""
     is_multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.sub_configs
+    if not is_multimodal and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise WrongKind(
+            f"transformers cannot build {folder}, a {config.model_type}, as a causal language "
+            "model. Name a decoder-only model."
+        )
     kind = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
     try:
-        if config.is_encoder_decoder:
-            raise ValueError("it has an encoder")
         model = build_on_meta(kind, config, dtype)
+    except ImportError as error:
+        raise WrongKind(f"transformers cannot build {folder}: {first_line(error)}.") from error
     except _CANNOT_BUILD as error:
-        raise Refusal(
-            f"transformers cannot build this {config.model_type} as a causal language model: "
-            f"{first_line(error)}. Name a decoder-only model."
-        ) from error
+        raise BadConfig(folder, build_problem(config, error)) from error
     return model.eval().requires_grad_(False)
 
 

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,6 +14,11 @@ from quant.errors import Refusal, first_line
 from quant.files import digest, read_json
 
 Tokenizer = Any  # transformers' tokenizers share behaviour, but no useful type
+SETTINGS_FILES: tuple[str, ...] = ("tokenizer_config.json", "special_tokens_map.json")
+_TEXT_FILES = (*SETTINGS_FILES, "tokenizer.json", "vocab.json", "merges.txt", "added_tokens.json")
+_TEXT_FILES += ("chat_template.jinja", "chat_template.json", "processor_config.json")
+_TEXT_FILES += ("preprocessor_config.json", "config.json")
+MORE_TEMPLATES = "additional_chat_templates"  # a folder
 _PROBE = "A short text."
 
 
@@ -24,12 +29,29 @@ def load_tokenizer(location: Path | str) -> Tokenizer:
         with _mended(location) as readable:
             tokenizer = AutoTokenizer.from_pretrained(readable, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises nothing more specific
+        if "trust_remote_code" in str(error):
+            raise Refusal(
+                f"The tokenizer of {location} needs its own code (auto_map), which is never run. "
+                "Name a version of the model that has a tokenizer.json."
+            ) from error
         raise Refusal(
             f"Cannot load a tokenizer from {location}: {first_line(error)}. {remedy}"
         ) from error
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):  # built from no files at all
         raise Refusal(f"{location} has no tokenizer. {remedy}")
+    tokenizer.own_template = tokenizer.chat_template
+    if not tokenizer.chat_template and (template := _processor_template(Path(location))):
+        tokenizer.chat_template = template
     return tokenizer
+
+
+def _processor_template(folder: Path) -> str | None:
+    """A multimodal model may keep its chat template only where its processor looks."""
+    for name in ("chat_template.json", "processor_config.json"):
+        template = (folder / name).is_file() and read_json(folder / name).get("chat_template")
+        if isinstance(template, str):
+            return template
+    return None
 
 
 def mended_files(folder: Path) -> dict[str, dict[str, Any]]:
@@ -38,7 +60,7 @@ def mended_files(folder: Path) -> dict[str, dict[str, Any]]:
     Early conversions of Llama spell its class `LLaMATokenizer`, and give "" as special tokens.
     """
     found = {}
-    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+    for name in SETTINGS_FILES:
         if not (folder / name).is_file():
             continue
         settings = read_json(folder / name)
@@ -50,24 +72,47 @@ def mended_files(folder: Path) -> dict[str, dict[str, Any]]:
     return found
 
 
+def spelling(token: Any) -> Any:
+    """A special token's text, which a settings file gives bare or with its options."""
+    return token.get("content") if isinstance(token, dict) else token
+
+
 def _is_empty_token(key: str, value: Any) -> bool:
-    spelling = value.get("content") if isinstance(value, dict) else value
-    return key.endswith("_token") and spelling == ""
+    return key.endswith("_token") and spelling(value) == ""
+
+
+def recoded_files(folder: Path) -> dict[str, bytes]:
+    """As plain UTF-8, the files that an editor has saved with a byte order mark.
+
+    transformers refuses such JSON, and would begin every chat with a template's mark.
+    """
+    found = {}
+    for file in filter(Path.is_file, (folder / name for name in _TEXT_FILES)):
+        with file.open("rb") as handle:
+            encoding = json.detect_encoding(handle.read(4))
+        if encoding != "utf-8":
+            with suppress(UnicodeError):  # then it is damaged, which its reader will say
+                found[file.name] = file.read_bytes().decode(encoding).encode()
+    return found
 
 
 @contextmanager
 def _mended(location: Path | str) -> Iterator[Path | str]:
     """`location`, or a temporary copy of its small files if any must be mended."""
-    mended = mended_files(Path(location))
-    if not mended:
+    folder = Path(location)
+    mended = {name: json.dumps(each).encode() for name, each in mended_files(folder).items()}
+    files = recoded_files(folder) | mended
+    if not files:
         yield location
         return
     with TemporaryDirectory() as scratch:
-        for file in Path(location).iterdir():
-            if file.suffix in (".json", ".model", ".txt", ".jinja"):
+        for file in filter(Path.is_file, folder.iterdir()):
+            if file.suffix in (".json", ".model", ".txt", ".jinja", ".tiktoken"):
                 shutil.copyfile(file, Path(scratch, file.name))
-        for name, settings in mended.items():
-            Path(scratch, name).write_text(json.dumps(settings), encoding="utf-8")
+        if (templates := folder / MORE_TEMPLATES).is_dir():
+            shutil.copytree(templates, Path(scratch, MORE_TEMPLATES))
+        for name, data in files.items():
+            Path(scratch, name).write_bytes(data)
         yield scratch
 
 
@@ -90,9 +135,13 @@ def separator(tokenizer: Tokenizer) -> list[int]:
     return encode(tokenizer, "\n\n", special=False) if eos is None else [eos]
 
 
-def tokenizer_digest(tokenizer: Tokenizer) -> str:
-    """A hash of all that decides a text's tokens, for the cache's keys."""
+def tokenizer_digest(tokenizer: Tokenizer, for_chats: bool = True) -> str:
+    """A hash of all that decides a text's tokens, for the cache's keys.
+
+    Runs on self-generated text are named by it, so only `for_chats` does it count a template
+    that was taken from the processor.
+    """
     backend = getattr(tokenizer, "backend_tokenizer", None)
     rules = backend.to_str() if backend else [type(tokenizer).__name__, tokenizer.get_vocab()]
     special = leading_tokens(tokenizer), separator(tokenizer), encode(tokenizer, _PROBE)
-    return digest(rules, special, tokenizer.chat_template)
+    return digest(rules, special, tokenizer.chat_template if for_chats else tokenizer.own_template)

@@ -11,6 +11,7 @@ from transformers.core_model_loading import dot_natural_key
 
 from quant.errors import Refusal, some
 from quant.files import digest
+from quant.source import kinds
 from quant.source.names import Names
 from quant.source.shards import Shards
 from quant.tensor_files import tensor_digest
@@ -31,6 +32,9 @@ class Weights:
         self.model = names.model
         self.shards = shards
         self._names = names
+        self._folder = shards.files[0].parent
+        kinds.check_no_adapter(self._folder, shards.stored)
+        kinds.check_no_task_head(self.model.config, self._folder, shards.stored, names.has_place)
         absent = {f"{name}.weight" for name in packed}
         # The tensors that the model needs, without their values.
         self.expected = {key: like for key, like in names.parameters.items() if key not in absent}
@@ -131,10 +135,45 @@ class Weights:
         found = {*self._recipe_of, *self._sliced, *self.aliases}
         if faults:  # nothing has been tied, so tied tensors would seem to be missing
             found.update(self.model.all_tied_weights_keys)
-        if missing := [name for name in self.expected if name not in found]:
-            faults = [f"it lacks {some(missing)}", *faults]
-        if faults:
-            raise Refusal(
-                f"In {self.shards.files[0].parent}, {some(faults, 4, '; ')}. Download or "
-                "copy the model again, with the config of these weights."
+        missing = [name for name in self.expected if name not in found]
+        if faults or missing:
+            raise self._refusal(missing, faults)
+
+    def _refusal(self, missing: list[str], faults: list[str]) -> Refusal:
+        """The likeliest reason why the tensors do not make up the model."""
+        model, folder = self.model, self._folder
+        lack = [f"it lacks {some(missing)}"] if missing else []
+        evidence = some([*lack, *faults], 4, "; ")
+        if kinds.needs_own_code(model) or (kinds.own_model_classes(model.config) and self.unused):
+            return kinds.own_code_refusal(folder, f"for {type(model).__name__}, {evidence}")
+        head = {id(each) for each in getattr(model.get_output_embeddings(), "parameters", list)()}
+        lacks_only_head = not faults and all(
+            id(model.get_parameter_or_buffer(name)) in head for name in missing
+        )
+        if (
+            lacks_only_head
+            and model.config.architectures
+            and not kinds.claims_to_generate(model.config)
+        ):
+            return kinds.WrongKind(
+                f"{folder} has no LM head ({some(missing)}): it is an embedding model, or the "
+                "backbone of one. Name a model that generates text."
             )
+        if len(missing) > len(self.expected) / 2 and len(self.unused) > len(self._recipes):
+            return kinds.WrongKind(
+                f"{folder} has tensors named {some(self.unused, 2)}, where transformers' "
+                f"{type(model).__name__} has {some(missing, 2)}. Save the model with its own "
+                "`save_pretrained`, or convert it to transformers' names."
+            )
+        if lacks_only_head:
+            remedy = "If it shares the embedding's weights, set tie_word_embeddings in config.json"
+            return Refusal(f"In {folder}, {evidence}. {remedy}; or else copy the model again.")
+        if faults:
+            return Refusal(
+                f"In {folder}, {evidence}. config.json does not describe these weights: use the "
+                "config that was saved with them."
+            )
+        return Refusal(
+            f"In {folder}, {evidence}. Use the config that was saved with these weights; if this "
+            "is it, download or copy the model again."
+        )
