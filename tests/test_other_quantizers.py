@@ -135,10 +135,32 @@ def test_auto_rounds_packings_with_mixed_widths(packing, zero_offset):
     assert_loads_as("again", model)
 
 
+def test_auto_rounds_awq_packing(command):
+    folder, state, model = published(zero_offset=0)
+    for name in [key.removesuffix(".scales") for key in state if key.endswith(".scales")]:
+        groups, outputs = state[f"{name}.scales"].shape
+        order = (
+            torch.arange(0, outputs, 8)[:, None] + torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])
+        ).ravel()
+        by_output = {
+            "qweight": naive.unpack(state[f"{name}.qweight"], 4, 32 * groups).T,
+            "qzeros": naive.unpack(state[f"{name}.qzeros"].T, 4, outputs),
+        }
+        state |= {f"{name}.{k}": words(v[order], 4).T.contiguous() for k, v in by_output.items()}
+    save_file(state, folder / "model.safetensors")
+    settings = AUTO_ROUND | {"quant_method": "auto-round", "packing_format": "auto_round:auto_awq"}
+    tiny.edit_json(folder / "config.json", quantization_config=settings)
+    assert_loads_as(folder, model)
+    assert command(export_command, f"checkpoint={folder}", "out=copy")[0] == 0
+    assert_loads_as("copy", model)
+    assert quant.diagnose(folder, repair="mended", device="cpu")["repaired"]
+    assert_loads_as("mended", model)
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"packing_format": "auto_round:auto_awq"}, "auto_round:auto_awq packing"),
+        ({"packing_format": "auto_round:mlx"}, "auto_round:mlx packing"),
         ({"act_bits": 8}, "quantized activations"),
         ({"extra_config": {UP: {"data_type": "mx_fp"}}}, "mx_fp weights"),
         ({"rotation_config": {"block_size": 32}}, "rotated weights"),

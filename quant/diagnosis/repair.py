@@ -6,6 +6,7 @@ from pathlib import Path
 from quant.diagnosis.chart import Chart
 from quant.diagnosis.patient import Patient
 from quant.diagnosis.text import TEXT_KINDS
+from quant.formats.awq_reading import AwqReading
 from quant.formats.base import Format
 from quant.formats.card import write_card
 from quant.formats.gptq import Gptq
@@ -34,7 +35,7 @@ def repair(patient: Patient, reference: Source | None, out: Path, chart: Chart) 
 
     target: Format = replace(reader.format, dtype=patient.config.dtype)
     schemes = reader.schemes
-    if isinstance(target, Gptq):  # one file has one convention, which its symmetry decides
+    if isinstance(target, Gptq | AwqReading):  # a file's symmetry decides its one convention
         target = Gptq("gptq")
         is_symmetric = reader.is_symmetric
         schemes = {name: replace(own, symmetric=is_symmetric) for name, own in schemes.items()}

@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 from quant.config import TargetConfig
 from quant.devices import choose_runtime
 from quant.errors import Refusal, some
+from quant.formats.awq_reading import AwqReading
 from quant.formats.base import Format
 from quant.formats.compressed_tensors import CompressedTensors
 from quant.formats.dequantized import FromFloat8, FromPacked
@@ -33,7 +34,7 @@ from quant.source.shards import Shards
 
 _KINDS: tuple[type[Format], ...] = (Gptq, Vllm, CompressedTensors, Gguf, Mlc, Exl2)
 TARGETS = {name: kind for kind in _KINDS for name in kind.targets}
-_READERS = {kind.method: kind for kind in reversed(_KINDS)}  # of one method, the first listed
+_READERS = {kind.method: kind for kind in reversed((*_KINDS, AwqReading))}  # a method's first
 
 
 def format_of(target: TargetConfig, model: Outline) -> Format:
@@ -107,7 +108,7 @@ def _float_shards(
     name: str, folder: Path, settings: dict[str, Any] | None, dequantize: bool
 ) -> Shards:
     kind: str | None = _method(settings or {})
-    if kind not in _READERS or kind in (Gptq.method, CompressedTensors.method):
+    if kind not in _READERS or kind in (Gptq.method, AwqReading.method, CompressedTensors.method):
         shards = Shards(folder)  # it may hold FP8, or floats beside stale settings
         kind = quantized_as(settings, shards.dtypes)
         if kind is None:

@@ -12,6 +12,7 @@ from quant.files import read_json
 
 Settings = dict[str, Any]
 
+AUTO_ROUND_AWQ = "auto-round-awq"  # our name for the method of that packing
 _SETTINGS_FILES = ("quantize_config.json", "quant_config.json")  # AutoGPTQ reads both
 _OLDER_KEYS = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size"}
 _OLDER_KEYS |= {"groupsize": "group_size"}
@@ -64,7 +65,7 @@ def _unnamed_method(settings: Settings) -> str:
 
 
 def _from_auto_round(settings: Settings) -> Settings:
-    """As GPTQ's settings, where the tensors are GPTQ's; or else a method that says what they are.
+    """In GPTQ's keys, where the grids are GPTQ's; or else a method that says what they are.
 
     AutoRound's own packing, and the one for GPTQModel, hold the zero points themselves (version
     2). The one for AutoGPTQ holds them less one. Early releases name the packing in `backend`.
@@ -84,7 +85,7 @@ def _from_auto_round(settings: Settings) -> Settings:
         is_float = own.get("bits") in (16, 32)
         rules[f"{'-' if is_float else '+'}:{pattern}"] = {} if is_float else own
     return {
-        "quant_method": "gptq",
+        "quant_method": AUTO_ROUND_AWQ if "awq" in packing else "gptq",
         "checkpoint_format": "gptq" if is_first else "gptq_v2",
         "desc_act": False,
         "lm_head": "lm_head" in layers and layers["lm_head"].get("bits") not in (16, 32),
@@ -98,9 +99,9 @@ def _is_pattern(name: str) -> bool:
 
 
 def _unread_in_auto_round(packing: str, schemes: list[Settings]) -> str | None:
-    """What keeps the checkpoint from being integer weights in GPTQ's layout, and nothing else."""
+    """What the checkpoint has beyond integer weights in a layout that is read here."""
     if not re.fullmatch(
-        r"(auto|auto_round|(auto_)?gptq(model)?|exllamav2|triton(v2)?|:)+", packing
+        r"(auto|auto_round|(auto_)?(gptq|awq)|gptqmodel|exllamav2|triton(v2)?|:)+", packing
     ):
         return f"{packing} packing"
     for scheme in schemes:

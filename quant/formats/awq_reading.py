@@ -1,0 +1,57 @@
+"""Reading AWQ's GEMM layout, in which AutoRound saves asymmetric 4-bit weights by default.
+
+The grids are GPTQ's. Codes and zero points are both packed along the outputs, and the eight fields
+of a word hold the outputs 0, 2, 4, 6, 1, 3, 5, 7.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quant.formats.base import Format, Layout, Shape, checked_scheme
+from quant.formats.gptq_reading import module_settings
+from quant.solver import Scheme
+from quant.source.quantization import AUTO_ROUND_AWQ
+from quant.source.shards import Stored
+from quant_kernels import PackedWeight, unpack
+
+_BITS = 4
+_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]  # the one that holds each of a word's outputs
+
+
+@dataclass(frozen=True)
+class AwqReading(Format):
+    targets = (AUTO_ROUND_AWQ,)
+    method = AUTO_ROUND_AWQ
+    parts = ("qweight", "qzeros", "scales")
+    any_float = ("scales",)
+
+    def layout(self, shape: Shape, scheme: Scheme) -> Layout:
+        outputs, inputs = shape
+        groups, words = scheme.group_count(inputs), -(-outputs // len(_FIELDS))
+        return {
+            "qweight": ((inputs, words), torch.int32),
+            "qzeros": ((groups, words), torch.int32),
+            "scales": ((groups, outputs), torch.float16),
+        }
+
+    def decode(self, parts: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> PackedWeight:
+        outputs, inputs = shape
+        codes, zeros = (_by_output(parts[name])[:outputs] for name in ("qweight", "qzeros"))
+        scales = parts["scales"].T.float()
+        return PackedWeight.from_codes(codes, scales, zeros, scheme.groups(inputs), _BITS)
+
+    def stored_scheme(
+        self, settings: dict[str, Any], name: str, parts: Mapping[str, Stored], shape: Shape
+    ) -> Scheme:
+        own = module_settings(settings, name)
+        return checked_scheme(own.get("bits"), own.get("group_size"), own.get("sym"), (_BITS,))
+
+
+def _by_output(words: Tensor) -> Tensor:
+    """int32 [rows, N/8] to uint8 [N, rows]."""
+    fields = unpack(words.T, _BITS, len(_FIELDS) * words.shape[1])
+    return fields.unflatten(0, (-1, len(_FIELDS)))[:, _FIELDS].flatten(0, 1)
