@@ -15,6 +15,7 @@ import sys
 
 from quant.cli import Command, Results
 from quant.config import ExportConfig
+from quant.summary import describe_runtimes
 
 
 def _work(config: ExportConfig) -> Results:
@@ -24,7 +25,8 @@ def _work(config: ExportConfig) -> Results:
 
 
 def _describe(results: Results) -> str:
-    return "Wrote {checkpoint}: {target}, {bits_per_weight:.2f} bits a weight".format(**results)
+    line = "Wrote {checkpoint}: {target}, {bits_per_weight:.2f} bits a weight".format(**results)
+    return line + describe_runtimes(results)
 
 
 COMMAND = Command("export", __doc__, ExportConfig, _work, _describe)

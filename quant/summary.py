@@ -32,7 +32,29 @@ def describe_run(results: dict[str, Any]) -> str:
         f"Quantized in {results['seconds']['quantize']:.0f} s{resumed}; "
         f"peak memory {size(results['peak_memory_bytes'])}\n"
         f"Checkpoint: {results['checkpoint']}, {size(results['checkpoint_bytes'])} in all"
+        f"{describe_runtimes(results)}"
     )
+
+
+def describe_runtimes(results: dict[str, Any]) -> str:
+    """Further lines on where the checkpoint runs. The first release's results do not say."""
+    if not (runtimes := results.get("runtimes")):
+        return ""
+    verdicts, conversion = runtimes["verdicts"], runtimes["conversion"]
+    taking = {each["runtime"]: each["status"] for each in verdicts if each["status"] != "no"}
+    lines = ["", f"It runs in {runtime_names({'quant': 'runs'} | taking)}."]
+    for each in verdicts:
+        if each["status"] == "no":
+            lines.append(f"  Not in {each['runtime']}: {each['reason']}.")
+    if conversion:
+        lines.append(f"For {runtime_names(conversion['runtimes'])}, convert it without loss:")
+        lines.append(f"  {conversion['command']}")
+    return "\n".join(lines)
+
+
+def runtime_names(statuses: dict[str, str]) -> str:
+    caveat = " (only its rules were checked)"
+    return ", ".join(name + caveat * (status != "runs") for name, status in statuses.items())
 
 
 def describe_scores(results: dict[str, Any]) -> str:

@@ -69,6 +69,7 @@ def check_in_llama_cpp(checkpoint):
 
 ROPE = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 32}
 LLAMA3 = ROPE | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = ROPE | {"rope_type": "yarn"}
 LINEAR = {"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0}
 WIDE = {"hidden_size": 256, "num_hidden_layers": 1, "initializer_range": 0.05}
 BIASED = {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1}
@@ -79,7 +80,13 @@ MODELS = [
         {"target": "gguf_q4_0", "skip": "0.self_attn.k_proj"},
     ),
     ("mistral", {"rope_parameters": LINEAR, "sliding_window": 100}, {"target": "gguf_q4_1"}),
-    ("qwen2", {"rope_parameters": ROPE | {"rope_type": "yarn"}}, {"target": "gguf_q5_0"}),
+    ("qwen2", {"rope_parameters": YARN}, {"target": "gguf_q5_0"}),
+    (
+        "llama",
+        {"rope_parameters": YARN | {"beta_fast": 1, "beta_slow": 0.01}},
+        {"target": "gguf_q8_0"},
+    ),
+    ("qwen2", {"rope_parameters": YARN | {"attention_factor": 1.6}}, {"target": "gguf_q8_0"}),
     ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}, {"target": "gguf_q8_0"}),
     (
         "gpt2",
@@ -142,6 +149,8 @@ def test_what_llama_cpp_would_get_wrong_is_refused(run, tmp_path, monkeypatch):
 
     assert "does not read" in refusal(tiny.save("qwen3", tmp_path / "a", attention_bias=True))
     assert "hidden_act=relu" in refusal(tiny.save("llama", tmp_path / "b", hidden_act="relu"))
+    yarn = YARN | {"truncate": False}  # only its Llama reads frequencies from the file
+    assert "rotary" in refusal(tiny.save("qwen2", tmp_path / "d", rope_parameters=yarn))
     tokenizer = tiny.tokenizer()
     splits = [pre_tokenizers.Split(Regex(r"\d\d"), "isolated"), pre_tokenizers.ByteLevel(False)]
     tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(splits)

@@ -3,15 +3,18 @@
 from dataclasses import replace
 from pathlib import Path
 
+from quant.console import Fallbacks
 from quant.diagnosis.chart import Chart
 from quant.diagnosis.patient import Patient
 from quant.diagnosis.text import TEXT_KINDS
+from quant.formats import open_model
 from quant.formats.awq_reading import AwqReading
 from quant.formats.base import Format
 from quant.formats.card import write_card
 from quant.formats.gptq import Gptq
 from quant.formats.reader import reader_of
-from quant.pipeline.exporting import contents_of, export_defaults
+from quant.pipeline.destinations import destinations
+from quant.pipeline.moves import contents_of, export_defaults
 from quant.source.model import Source
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -46,5 +49,6 @@ def repair(patient: Patient, reference: Source | None, out: Path, chart: Chart) 
     contents = contents_of(model, reader, schemes, export_defaults(target.name).max_shard_size)
     target.write(out, replace(contents, changes=changes, companion=companion))
     size = {"bits_per_weight": target.bits_per_weight(model, schemes)}
-    write_card(out, target, size, (companion or model).can_chat)
+    runtimes = {"runtimes": destinations(open_model(str(out), "cpu"))}
+    write_card(out, target, size | runtimes, (companion or model).can_chat, Fallbacks())
     return True

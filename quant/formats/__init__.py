@@ -46,7 +46,10 @@ def format_of(target: TargetConfig, model: Outline) -> Format:
         raise Refusal(f"target.shards is for vllm and the mlc targets, not for {target.name}.")
     if target.version != "auto" and kind is not Gptq:
         raise Refusal(f"target.version is for target=gptq, not for {target.name}.")
-    return kind(target.name, target.shards, target.version, model.skeleton.config.dtype)
+    stored = (
+        _main_dtype(model.weights.shards, reader_of(model)) if isinstance(model, Source) else None
+    )
+    return kind(target.name, target.shards, target.version, model.stated_dtype or stored)
 
 
 def stored_format(folder: Path, settings: dict[str, Any] | None) -> Format | None:

@@ -1,8 +1,10 @@
 """What every format offers: grids, constraints, and a matrix's tensors in both directions."""
 
 import math
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from quant.checksums import record_all
 from quant.console import Fallbacks
 from quant.errors import Problems, Refusal, some
 from quant.files import written_aside
@@ -182,9 +185,13 @@ class Format:
         """The format's further files."""
         return {}
 
-    def command(self, folder: Path) -> str:
-        """How the runtime runs the checkpoint, from within its folder."""
-        raise NotImplementedError
+    def config_changes(self, contents: Contents) -> dict[str, Any]:
+        """Further keys of config.json, for the format's runtimes."""
+        return {}
+
+    def stored_bias(self, bias: Tensor) -> Tensor:
+        """A packed matrix's bias, in the type that the format's runtimes take."""
+        return bias
 
     def tensors(self, contents: Contents) -> Iterator[dict[str, Tensor]]:
         """The contents a block at a time, with each matrix encoded."""
@@ -193,7 +200,8 @@ class Format:
             while part:  # emptied as it goes, so that no block is held twice
                 name, value = part.popitem()
                 if isinstance(value, Tensor):
-                    tensors[name] = value
+                    is_bias = name.removesuffix(".bias") in contents.schemes
+                    tensors[name] = self.stored_bias(value) if is_bias else value
                 else:
                     encoded = self.encode(value, contents.schemes[name])
                     tensors |= {f"{name}.{key}": tensor for key, tensor in encoded.items()}
@@ -211,17 +219,18 @@ class Format:
                 "Use quant.export with target=gptq first."
             )
         files = side_contents(contents.text_source)
-        files["config.json"] = json_bytes(self._config(contents))
+        files["config.json"] = json_bytes(self.config(contents))
         files |= self.documents(contents)
-        with written_aside(path) as aside:
-            aside.mkdir()
+        with _new_folder(path) as aside:
             self.write_weights(aside, contents)
             for name, data in files.items():
                 (aside / name).parent.mkdir(exist_ok=True)
                 (aside / name).write_bytes(data)
+            record_all(aside)
 
-    def _config(self, contents: Contents) -> dict[str, Any]:
-        config = carried_config(contents.source) | contents.changes
+    def config(self, contents: Contents) -> dict[str, Any]:
+        """What config.json will hold."""
+        config = carried_config(contents.source) | contents.changes | self.config_changes(contents)
         config["quantization_config"] = self.settings(contents)
         if contents.is_untied:
             config["tie_word_embeddings"] = False
@@ -248,6 +257,25 @@ class Format:
     ) -> Scheme:
         """A stored matrix's scheme, from the config and the headers. May raise `Unsound`."""
         raise NotImplementedError
+
+
+@contextmanager
+def _new_folder(path: Path) -> Iterator[Path]:
+    """A folder whose files appear at `path`, which is absent or empty, once all are written.
+
+    The current folder and a mount point cannot be replaced. So the files are moved into those, and
+    config.json, without which nothing loads them, comes last.
+    """
+    path = path.resolve()
+    stays = path == Path.cwd() or os.path.ismount(path)
+    whole = path / ".checkpoint" if stays else path
+    with written_aside(whole) as aside:
+        aside.mkdir()
+        yield aside
+    if stays:
+        for file in sorted(whole.iterdir(), key=lambda file: file.name == "config.json"):
+            file.rename(path / file.name)
+        whole.rmdir()
 
 
 def checked_scheme(bits: Any, size: Any, symmetric: Any, widths: tuple[int, ...]) -> Scheme:

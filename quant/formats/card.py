@@ -1,20 +1,25 @@
 """A checkpoint's model card: its settings, its measured quality, and the command that runs it."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from quant.files import written_aside
+from quant.checksums import is_edited, write_output
+from quant.console import Fallbacks, command
 from quant.formats.base import Format
 from quant.formats.folder import CARD_MARK
-from quant.summary import describe_calibration
+from quant.summary import describe_calibration, runtime_names
 
+_NAME = "README.md"
 _FIGURES = {"perplexity": ".2f", "float_perplexity": ".2f", "kl": ".4f", "top1_agreement": ".1%"}
 _OWN_COMMAND = "quant generate checkpoint=. prompt=Hello"
 
 
-def write_card(folder: Path, target: Format, results: dict[str, Any], can_chat: bool) -> None:
-    """`results` are a run's. For a converted checkpoint they may hold only `bits_per_weight`."""
+def write_card(
+    folder: Path, target: Format, results: dict[str, Any], can_chat: bool, fallbacks: Fallbacks
+) -> None:
+    """`results` are a run's. A converted checkpoint needs only `bits_per_weight` and `runtimes`."""
     model = results.get("config", {}).get("model", "")
     front_matter = ["---", CARD_MARK.strip()]
     if re.fullmatch(r"[\w.-]+/[\w.-]+", model) and not Path(model).exists():  # a Hub id
@@ -30,12 +35,35 @@ def write_card(folder: Path, target: Format, results: dict[str, Any], can_chat: 
         ["## Quality"],
         _quality_table(results.get("eval", {})),
         ["## Running it"],
-        ["In this folder:"],
-        ["```sh", target.command(folder), "# With quant:", own_command, "```"],
+        *_running(results["runtimes"], own_command),
     ]
-    text = "\n\n".join("\n".join(lines) for lines in sections)
-    with written_aside(folder / "README.md") as aside:
-        aside.write_text(f"{text}\n", encoding="utf-8")
+    data = ("\n\n".join("\n".join(lines) for lines in sections) + "\n").encode()
+    if not is_edited(folder, _NAME):
+        write_output(folder, _NAME, data, fallbacks)
+    else:
+        fallbacks.add("files", f"{folder / _NAME} was edited, so it is not written anew.")
+
+
+def _running(runtimes: dict[str, Any], own_command: str) -> Iterator[list[str]]:
+    """Commands go by relative paths, since cards are published."""
+    yield ["In this folder, with quant:"]
+    yield ["```sh", own_command, "```"]
+    refusals = []
+    for verdict in runtimes["verdicts"]:
+        name, reason = verdict["runtime"], verdict["reason"]
+        if verdict["status"] == "no":
+            refusals.append(f"- Not in {name}: {reason}.")
+            continue
+        caveat = f" (only its rules were checked: {reason})" if reason else ""
+        yield [f"In {name}{caveat}:"]
+        yield ["```sh", verdict["command"], "```"]
+    if refusals:
+        yield refusals
+    if conversion := runtimes["conversion"]:
+        settings = conversion["settings"]
+        line = command("export", checkpoint=".", **settings, out=f"../{settings['target']}")
+        yield [f"For {runtime_names(conversion['runtimes'])}, convert it without loss:"]
+        yield ["```sh", line.strip("`"), "```"]
 
 
 def _settings_table(target: Format, results: dict[str, Any]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -22,7 +22,6 @@ from quant.formats.base import (
     dividing_size,
     symmetric_weight,
 )
-from quant.formats.gptq import TRANSFORMERS_COMMAND
 from quant.solver import Scheme, Storage
 from quant.source.outline import Outline
 from quant.source.shards import Stored
@@ -99,25 +98,18 @@ class CompressedTensors(Format):
         members = defaultdict(list)
         for name, scheme in contents.schemes.items():
             members[scheme].append(name)
-        groups = {}
+        source, groups = contents.source, {}
         for number, (scheme, names) in enumerate(members.items()):
-            targets = ["Linear"] if len(members) == 1 else names
+            head = [name for name in names if name == source.head_name]  # no Linear, in vLLM
+            targets = ["Linear", *head] if len(members) == 1 else names
             groups[f"group_{number}"] = {"targets": targets, "weights": _weight_settings(scheme)}
-        in_float = [
-            name
-            for name, module in contents.source.skeleton.named_modules()
-            if isinstance(module, nn.Linear) and name not in contents.schemes
-        ]
         return {
             "quant_method": self.method,
             "format": "pack-quantized",
             "quantization_status": "compressed",
             "config_groups": groups,
-            "ignore": in_float,
+            "ignore": float_layers(source, contents.schemes),
         }
-
-    def command(self, folder: Path) -> str:
-        return f"pip install compressed-tensors\n{TRANSFORMERS_COMMAND}\n# or: vllm serve ."
 
     @classmethod
     def of_settings(cls, settings: dict[str, Any], folder: Path) -> Self:
@@ -143,6 +135,18 @@ class CompressedTensors(Format):
         if weights.get("type", "int") != "int":
             raise Unsound("it has float codes, which are not run here")
         return checked_scheme(bits, size, weights.get("symmetric", True), self.widths)
+
+
+def float_layers(model: Outline, packed: Collection[str]) -> list[str]:
+    """The layers that stay in float. A router is among them, since vLLM builds it as a Linear."""
+    return [
+        name
+        for name, module in model.skeleton.named_modules()
+        if name not in packed
+        and not isinstance(module, nn.Embedding)
+        and isinstance(weight := getattr(module, "weight", None), Tensor)
+        and weight.dim() == 2
+    ]
 
 
 def _weight_settings(scheme: Scheme) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Moving a matrix to another format's grid, where that changes none of its weights."""
 
 import torch
+from torch import Tensor
 
 from quant.solver import Quantized, Scheme
 from quant.solver.grid import fit_for_file
@@ -55,18 +56,21 @@ def _with_whole_zeros(old: Quantized, new: Scheme) -> Quantized:
     """Shift the codes to a zero point that `new` allows, and mirror a group that then overflows."""
     if not torch.equal(old.zeros.round(), old.zeros):
         raise Lossy("its zero points are not whole numbers")
-    if new.symmetric:
-        zeros = torch.full_like(old.zeros, new.middle)
-    else:
-        zeros = old.zeros.clamp(new.storage.least_zero, new.top)
     steps = old.steps()
     group_of = old.groups.expand_as(steps)
-    lowest = torch.zeros_like(zeros).scatter_reduce_(1, group_of, steps, "amin")
-    highest = torch.zeros_like(zeros).scatter_reduce_(1, group_of, steps, "amax")
+    lowest = torch.zeros_like(old.zeros).scatter_reduce_(1, group_of, steps, "amin")
+    highest = torch.zeros_like(old.zeros).scatter_reduce_(1, group_of, steps, "amax")
+    zeros, mirrored = _nearest_zeros(old.zeros, new), _nearest_zeros(new.top - old.zeros, new)
     fits = (lowest + zeros >= 0) & (highest + zeros <= new.top)
-    signs = torch.where(fits, 1.0, -1.0)
+    signs, zeros = torch.where(fits, 1.0, -1.0), torch.where(fits, zeros, mirrored)
     codes = steps * signs[:, old.groups] + zeros[:, old.groups]
     if codes.min() < 0 or codes.max() > new.top:
         kind = "a symmetric" if new.symmetric else "the target's"
         raise Lossy(f"its levels do not all lie on {kind} grid of {new.bits} bits")
     return Quantized(codes.byte(), old.scales * signs, zeros, old.groups)
+
+
+def _nearest_zeros(zeros: Tensor, scheme: Scheme) -> Tensor:
+    if scheme.symmetric:
+        return torch.full_like(zeros, scheme.middle)
+    return zeros.clamp(scheme.storage.least_zero, scheme.top)

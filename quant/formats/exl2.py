@@ -5,7 +5,6 @@ inputs keep their order, and `q_invperm` counts upwards.
 """
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from torch.nn import functional as F
 from quant.console import Fallbacks
 from quant.errors import Refusal
 from quant.formats.base import Contents, Format, Layout, Shape, Unsound, symmetric_weight
+from quant.formats.tokenizer_checks import bare_tokenizer_files
 from quant.solver import Scheme
 from quant.solver.storage import Squares
 from quant.source.outline import Outline
@@ -46,6 +46,7 @@ class Exl2(Format):
             raise Refusal(
                 f"target=exl2 covers {', '.join(FAMILIES)}, not {family}. Use target=gptq."
             )
+        bare_tokenizer_files(model, "ExLlamaV2")
 
     def obstacle(self, model: Outline, name: str, scheme: Scheme | None) -> str | None:
         if scheme is None:
@@ -124,8 +125,14 @@ class Exl2(Format):
             "meta": contents.details,
         }
 
-    def command(self, folder: Path) -> str:
-        return "python PATH_TO_EXLLAMAV2/test_inference.py -m . -p 'Once upon a time'"
+    def documents(self, contents: Contents) -> dict[str, bytes]:
+        return bare_tokenizer_files(contents.text_source, "ExLlamaV2")
+
+    def config_changes(self, contents: Contents) -> dict[str, Any]:
+        return rope_keys(contents.source)
+
+    def stored_bias(self, bias: Tensor) -> Tensor:
+        return half_bias(bias)
 
     def stored_scheme(
         self, settings: dict[str, Any], name: str, parts: Mapping[str, Stored], shape: Shape
@@ -142,6 +149,21 @@ class Exl2(Format):
             if parts["q_weight"].shape == sides:
                 return scheme
         raise Unsound(f"{name}.q_weight has the shape of no width", "damaged_tensor")
+
+
+def rope_keys(model: Outline) -> dict[str, Any]:
+    """`rope_parameters` in its older spelling, without which ExLlamaV2 assumes a base of 10,000."""
+    config = model.skeleton.config
+    if config.model_type not in FAMILIES:
+        return {}
+    scaling = {key: value for key, value in config.rope_parameters.items() if key != "type"}
+    keys = {"rope_theta": float(scaling.pop("rope_theta"))}
+    return keys if scaling["rope_type"] == "default" else keys | {"rope_scaling": scaling}
+
+
+def half_bias(bias: Tensor) -> Tensor:
+    """In float16, the only type that ExLlamaV2's kernels take, unless it would overflow."""
+    return bias.half() if bias.half().isfinite().all() else bias
 
 
 def _groups(inputs: int, scheme: Scheme) -> Tensor:

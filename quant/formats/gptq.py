@@ -7,21 +7,18 @@ it is written only for symmetric grids; if it is asked for, the solver avoids th
 import re
 from dataclasses import dataclass
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from quant.files import read_json
 from quant.formats.base import Contents
+from quant.formats.exl2 import half_bias, rope_keys
 from quant.formats.folder import json_bytes
 from quant.formats.gptq_reading import GptqReading
 from quant.solver import Scheme, Storage
+from quant.source.outline import Outline
 from quant_kernels import PackedWeight
-
-TRANSFORMERS_COMMAND = (
-    "python -c \"from transformers import pipeline; print(pipeline('text-generation', '.')('Hi'))\""
-)
 
 
 def version_settings(number: int) -> dict[str, str]:
@@ -70,6 +67,10 @@ class Gptq(GptqReading):
             "meta": meta | contents.details,
         }
 
+    def rule_names(self, model: Outline, name: str) -> list[str]:
+        """The names by which the target's runtimes look up a matrix in the `dynamic` rules."""
+        return [name]
+
     def _exceptions(self, contents: Contents) -> dict[str, Any]:
         """The settings for matrices that stay in float, or that differ from the default."""
         source = contents.source
@@ -77,7 +78,7 @@ class Gptq(GptqReading):
         schemes = dict.fromkeys(expected) | contents.schemes
         rules: dict[str, Any] = {}
         for module, scheme in schemes.items():
-            for name in (module, self.fused_name(module)):
+            for name in self.rule_names(source, module):
                 if scheme is None:
                     rules[exact_rule(name, "-")] = {}
                 elif scheme != contents.default:
@@ -87,19 +88,16 @@ class Gptq(GptqReading):
             settings["dynamic"] = rules
         if None in schemes.values():  # transformers reads no rules, but matches these names' ends
             settings["modules_in_block_to_quantize"] = [[name] for name in schemes if schemes[name]]
-        if source.towers:  # or transformers would look for the blocks elsewhere
-            settings["block_name_to_quantize"] = source.block_names[0].removesuffix(".0")
+        # transformers would look for the blocks under a few usual names only.
+        settings["block_name_to_quantize"] = source.block_names[0].removesuffix(".0")
         return settings
 
     def documents(self, contents: Contents) -> dict[str, bytes]:
         return {"quantize_config.json": json_bytes(self.settings(contents))}
 
-    def command(self, folder: Path) -> str:
-        settings = read_json(folder / "quantize_config.json")
-        has_mixed_widths = any(rule.startswith("+:") for rule in settings.get("dynamic", {}))
-        if settings["meta"].get("packed_embedding"):
-            return "# Other tools read no packed embedding."
-        if has_mixed_widths or settings["lm_head"]:  # transformers reads neither
-            script = "from gptqmodel import GPTQModel; print(GPTQModel.load('.').generate('Hi'))"
-            return f'pip install gptqmodel\npython -c "{script}"'
-        return f"pip install optimum gptqmodel\n{TRANSFORMERS_COMMAND}"
+    def config_changes(self, contents: Contents) -> dict[str, Any]:
+        return rope_keys(contents.source)
+
+    def stored_bias(self, bias: Tensor) -> Tensor:
+        """float16 has all of bfloat16's digits. A float32 bias would be rounded, so it stays."""
+        return half_bias(bias) if bias.dtype == torch.bfloat16 else bias

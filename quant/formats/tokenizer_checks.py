@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 import tokenizers
 
 from quant.errors import Refusal
-from quant.formats.folder import side_contents
+from quant.formats.folder import side_contents, side_files
 from quant.source.model import Source
 from quant.source.outline import Outline
 from quant.source.tokenizer import Tokenizer, encode, load_tokenizer
@@ -46,6 +46,10 @@ def first_difference(first: Encoder, second: Encoder, texts: Iterable[str]) -> s
 
 def check_copied_tokenizer(source: Source) -> None:
     """Refuse a tokenizer that the files which go into a checkpoint would not rebuild."""
+    _, left_behind = side_files(source)
+    if not left_behind:
+        return
+    own = source.tokenizer
     with TemporaryDirectory() as scratch:
         files = side_contents(source) | {
             "config.json": (source.folder / "config.json").read_bytes()
@@ -54,7 +58,7 @@ def check_copied_tokenizer(source: Source) -> None:
             Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
             Path(scratch, name).write_bytes(data)
         try:
-            copied, own = load_tokenizer(scratch), source.tokenizer
+            copied = load_tokenizer(scratch)
         except Refusal:
             is_alike = False
         else:

@@ -1,7 +1,6 @@
 """GPTQ safetensors, held to what vLLM's loader accepts."""
 
 import re
-from pathlib import Path
 
 from quant.console import Fallbacks
 from quant.errors import Refusal
@@ -23,6 +22,13 @@ def fused_name(name: str) -> str:
     return name
 
 
+def rule_names(model: Outline, name: str) -> list[str]:
+    """What vLLM may call a matrix. Where it runs transformers' code, the base model is `model`."""
+    prefix = f"{model.skeleton.base_model_prefix}."
+    renamed = f"model.{name.removeprefix(prefix)}" if name.startswith(prefix) else name
+    return list(dict.fromkeys([name, fused_name(name), renamed, fused_name(renamed)]))
+
+
 def splits_inputs(model: Outline, name: str) -> bool:
     """Whether tensor parallelism divides the matrix's inputs: it writes to the residual stream."""
     return name.endswith(_WRITERS) and name in model.block_shapes
@@ -42,6 +48,9 @@ class Vllm(Gptq):
 
     def fused_name(self, name: str) -> str:
         return fused_name(name)
+
+    def rule_names(self, model: Outline, name: str) -> list[str]:
+        return rule_names(model, name)
 
     def check_model(self, model: Outline, fallbacks: Fallbacks) -> None:
         config = model.skeleton.config.get_text_config()
@@ -71,8 +80,3 @@ class Vllm(Gptq):
             f"vLLM needs a group size of 32, 64 or 128 that divides the {inputs:g} inputs of "
             f"each shard, or whole rows. Use groupsize={dividing_size(int(inputs))}."
         )
-
-    def command(self, folder: Path) -> str:
-        if self.shards > 1:
-            return f"vllm serve . --tensor-parallel-size {self.shards}"
-        return "vllm serve ."

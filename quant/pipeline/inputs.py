@@ -111,7 +111,9 @@ def _released(inputs: Inputs, given: RunConfig) -> Inputs | None:
     with suppress(Refusal):
         if config := given.as_released():
             method = methods.build_method(config)
-            return replace(inputs, config=config, method=method, is_released=True)
+            model, own = inputs.model, inputs.choice
+            choice = own.as_released(model) if own and model else None
+            return replace(inputs, config=config, method=method, choice=choice, is_released=True)
     return None
 
 

@@ -18,6 +18,7 @@ from quant.files import folder_bytes
 from quant.formats import open_model
 from quant.formats.card import write_card
 from quant.pipeline.checkpoint import follow_side_files, save_checkpoint
+from quant.pipeline.destinations import destinations
 from quant.pipeline.health import assess
 from quant.pipeline.memory import no_waste, peak_resident_bytes, release, reset_peak, reusing_memory
 from quant.pipeline.own_text import with_own_text
@@ -152,7 +153,9 @@ def _evaluate(plan: Plan, results: Results, tracker: Tracker, fallbacks: Fallbac
     results["health"] = assess(packed, results["eval"])
     results["seconds"]["evaluate"] = time.perf_counter() - start
     results["peak_memory_bytes"] = peak_resident_bytes()
-    write_card(plan.journal.checkpoint, plan.choice.target, results, plan.source.can_chat)
+    target = plan.choice.target
+    results["runtimes"] = destinations(packed, target.shards)
+    write_card(plan.journal.checkpoint, target, results, plan.source.can_chat, fallbacks)
     save(plan, results, fallbacks)
     tracker.results(results)
     save(plan, results, fallbacks)  # with wandb's failure, if it failed

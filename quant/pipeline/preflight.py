@@ -15,7 +15,10 @@ from quant.devices import idle_gpu_note
 from quant.errors import Problems, Refusal, some
 from quant.files import digest
 from quant.formats import open_float, open_outline
+from quant.formats.base import Contents
+from quant.formats.tokenizer_checks import check_copied_tokenizer
 from quant.pipeline import duration, forecast, methods, needs, widths
+from quant.pipeline.destinations import check_destination
 from quant.pipeline.guides import MAX_ROWS
 from quant.pipeline.inputs import Inputs, as_begun
 from quant.pipeline.inventory import take_inventory
@@ -28,6 +31,7 @@ from quant.pipeline.schemes import Choice, choose_schemes
 from quant.pipeline.survey import survey
 from quant.pipeline.tasks import prepare_tasks
 from quant.pipeline.unapplied import note_unapplied
+from quant.source.model import Source
 from quant.source.outline import Outline
 
 QUICK_BYTES = 2**30  # a dry run reads the weights of a model up to this size
@@ -119,6 +123,10 @@ def _schemes(config: RunConfig, model: Outline, fallbacks: Fallbacks) -> Choice:
     choice = choose_schemes(config, model, fallbacks)
     choice = choice if config.bpw is None else widths.provisional(choice, model, config.bpw)
     choice.target.check(model, choice.schemes, fallbacks)
+    if isinstance(model, Source):
+        check_copied_tokenizer(model)
+        planned = Contents(model, choice.default, choice.schemes, list, False, {}, 0)
+        check_destination(choice.target, planned, fallbacks)
     return choice
 
 

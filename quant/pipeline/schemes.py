@@ -1,7 +1,7 @@
 """Which matrices are quantized, and to which width and group size."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quant.config import RunConfig, is_group_size
 from quant.console import Fallbacks
@@ -28,6 +28,16 @@ class Choice:
 
     def at_width(self, bits: int) -> Scheme:
         return self.target.scheme(bits, self.default.group_size, self.default.symmetric)
+
+    def as_released(self, model: Outline) -> "Choice":
+        """The first release took the type that a run computes in for the model's own."""
+        target = replace(self.target, dtype=model.runtime.dtype)
+
+        def moved(scheme: Scheme) -> Scheme:
+            return target.scheme(scheme.bits, scheme.group_size, scheme.symmetric)
+
+        schemes = {name: moved(scheme) for name, scheme in self.schemes.items()}
+        return Choice(moved(self.default), schemes, self.free, target)
 
 
 def choose_schemes(config: RunConfig, source: Outline, fallbacks: Fallbacks) -> Choice:

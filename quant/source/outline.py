@@ -29,6 +29,7 @@ class Outline:
         """`stored` names the tensors on disk, if they are known."""
         self.folder = folder
         self.runtime = runtime
+        self.stated_dtype = config.dtype  # the skeleton's config will have the runtime's
         self.context = skeleton.context_length(config)
 
         check_causal(config, folder)

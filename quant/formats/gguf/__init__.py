@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig
 from quant.console import Fallbacks
 from quant.errors import Refusal
 from quant.formats.base import Contents, Format, Layout, Shape, Unsound
-from quant.formats.gguf import architectures, container, hyperparameters
+from quant.formats.gguf import architectures, container, hyperparameters, modelfile
 from quant.formats.gguf.blocks import BY_SCHEME, TYPES, BlockType
 from quant.formats.gguf.vocabulary import vocabulary
 from quant.formats.translated import Translated, View
@@ -65,6 +65,7 @@ class Gguf(Format):
             note = f"llama.cpp has no sliding window here, so the context is {context:,}."
             fallbacks.add("target", note)
         vocabulary(model, fallbacks)
+        modelfile.modelfile(model, fallbacks)  # for its notes
 
     def obstacle(self, model: Outline, name: str, scheme: Scheme | None) -> str | None:
         if scheme is None:
@@ -116,8 +117,9 @@ class Gguf(Format):
                 kind = part if part in TYPES else container.FLOAT_NAMES[tensor.dtype]
                 yield name, architecture.arrange(key, tensor, config), kind
 
-    def command(self, folder: Path) -> str:
-        return f"llama-server -m {min(folder.glob('model*.gguf')).name}"
+    def documents(self, contents: Contents) -> dict[str, bytes]:
+        text = modelfile.modelfile(contents.text_source, Fallbacks(quiet=True))
+        return {modelfile.NAME: text.encode()} if text else {}
 
     def open(self, folder: Path, config: PreTrainedConfig) -> Shards:
         architecture = architectures.architecture_of(config)

@@ -6,11 +6,11 @@ from typing import Any
 
 from quant.console import Fallbacks
 from quant.errors import Refusal, some
+from quant.formats.chat_form import chat_stops
 from quant.formats.gguf.merging import Document, byte_level_keys, sentencepiece_keys
 from quant.formats.tokenizer_checks import PROBE
 from quant.source.outline import Outline
 from quant.source.tokenizer import Tokenizer, encode
-from quant_eval.generation import stop_tokens
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 _STOP_KEYS = ("eos", "eot", "eom")
@@ -104,7 +104,7 @@ def _stops(
 
     The tokenizer's own EOS goes first, since llama.cpp gives that place to the chat template.
     """
-    own = stop_tokens(model.skeleton, model.tokenizer)
+    own = chat_stops(model)
     wanted = dict.fromkeys([*trailing, model.tokenizer.eos_token_id, *own])
     stops = [stop for stop in wanted if stop is not None and stop < len(tokens)]
     if not stops:

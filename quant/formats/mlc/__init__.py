@@ -21,6 +21,7 @@ from quant.formats.base import Contents, Format, Layout, Shape, check_settings
 from quant.formats.folder import json_bytes
 from quant.formats.mlc import cache
 from quant.formats.mlc.chat import chat_config
+from quant.formats.tokenizer_checks import bare_tokenizer_files
 from quant.formats.translated import Translated, View
 from quant.formats.vllm import splits_inputs
 from quant.solver import Scheme, Storage
@@ -91,8 +92,7 @@ class Mlc(Format):
         rope = getattr(config, "rope_parameters", {}).get("rope_type", "default")
         if rope not in ("default", "llama3"):
             raise Refusal(f"MLC has no {rope} scaling of rotary positions. Use target=gptq.")
-        if not hasattr(model.tokenizer, "backend_tokenizer"):
-            raise Refusal("MLC needs a tokenizer.json, which this tokenizer cannot write.")
+        bare_tokenizer_files(model, "MLC")
         if self.shards > 1:
             self._check_shards(model)
         chat_config(model, self._mode_name, self.shards, model.is_tied, fallbacks)  # for its notes
@@ -195,13 +195,7 @@ class Mlc(Format):
         model = contents.text_source
         is_tied = model.head_name not in contents.schemes
         chat = chat_config(model, self._mode_name, self.shards, is_tied, Fallbacks(quiet=True))
-        files = {"mlc-chat-config.json": json_bytes(chat)}
-        if not (model.folder / "tokenizer.json").exists():
-            files["tokenizer.json"] = model.tokenizer.backend_tokenizer.to_str().encode()
-        return files
-
-    def command(self, folder: Path) -> str:
-        return "mlc_llm chat ."
+        return {"mlc-chat-config.json": json_bytes(chat)} | bare_tokenizer_files(model, "MLC")
 
     def open(self, folder: Path, config: PreTrainedConfig) -> Shards:
         def take(key: str, rows: slice, tensor: Tensor) -> Tensor:

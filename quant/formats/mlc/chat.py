@@ -3,21 +3,15 @@
 import re
 from typing import Any
 
-from jinja2 import TemplateError
 from transformers import PreTrainedConfig
 
 from quant.console import Fallbacks
+from quant.formats.chat_form import SYSTEM, TURNS, around_messages, chat_stops
 from quant.source.outline import Outline
 from quant.source.tokenizer import Tokenizer, leading_tokens
-from quant_eval.generation import stop_tokens
 
 _MOST_PREFILL = 8192
-_SYSTEM = [{"role": "system", "content": "SYSTEMTEXT"}]
-_TURNS = [
-    {"role": "user", "content": "FIRSTTEXT"},
-    {"role": "assistant", "content": "REPLYTEXT"},
-    {"role": "user", "content": "SECONDTEXT"},
-]
+_BATCH = 128  # MLC's own default; a config without one compiles for a batch of 1
 
 
 def chat_config(
@@ -25,7 +19,7 @@ def chat_config(
 ) -> dict[str, Any]:
     """The whole file. `mode` is MLC's name for the quantization, such as q4f16_1."""
     config, tokenizer = model.skeleton.config, model.tokenizer
-    stops = stop_tokens(model.skeleton, tokenizer)
+    stops = chat_stops(model)
     common = {
         "vocab_size": model.vocabulary,
         "context_window_size": model.context,
@@ -36,7 +30,7 @@ def chat_config(
         "version": "0.1.0",
         "model_type": config.model_type,
         "quantization": mode,
-        "model_config": _sizes(config, is_tied) | common,
+        "model_config": _sizes(config, is_tied) | common | {"max_batch_size": _BATCH},
         **common,
         "sliding_window_size": -1,
         "attention_sink_size": -1,
@@ -103,7 +97,7 @@ def _conversation(tokenizer: Tokenizer, fallbacks: Fallbacks) -> dict[str, Any]:
     }
     if not tokenizer.chat_template:
         return form
-    pieces = _around_messages(tokenizer, _TURNS)
+    pieces = around_messages(tokenizer, TURNS)
     if pieces is None:
         fallbacks.add("target", "The chat template has no form in MLC, which will run plain text.")
         return form
@@ -125,7 +119,7 @@ def _conversation(tokenizer: Tokenizer, fallbacks: Fallbacks) -> dict[str, Any]:
 
 def _system_message(tokenizer: Tokenizer, opening: str) -> dict[str, str]:
     """The template's default system message and its frame, if the usual `opening` holds one."""
-    pieces = _around_messages(tokenizer, _SYSTEM + _TURNS)
+    pieces = around_messages(tokenizer, SYSTEM + TURNS)
     if pieces is None:
         return {}
     before, after = pieces[:2]
@@ -133,13 +127,3 @@ def _system_message(tokenizer: Tokenizer, opening: str) -> dict[str, str]:
     if match is None:
         return {}
     return {"system_template": before + "{system_message}" + after, "system_message": match[1]}
-
-
-def _around_messages(tokenizer: Tokenizer, chat: list[dict[str, str]]) -> list[str] | None:
-    """What the template writes before, between and after the messages, if it writes each once."""
-    try:
-        text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-    except (TemplateError, ValueError, TypeError):
-        return None
-    pieces = re.split("|".join(message["content"] for message in chat), text)
-    return pieces if len(pieces) == len(chat) + 1 else None
