@@ -162,6 +162,8 @@ def _corpus(name: str, dataset: DatasetConfig, fallbacks: Fallbacks) -> Corpus:
     is_one_split = tables.is_saved_dataset(local) and not tables.saved_splits(local)
     if name == "file" or (name == "hub" and is_one_split):  # which `load_dataset` does not take
         path = _split(readers.existing_file(str(dataset.path)), dataset.split, fallbacks)
+        if dataset.subset:
+            fallbacks.add("dataset", f"dataset.subset does not apply to {path}; it is for the Hub.")
         return readers.file_corpus(path, dataset.column, dataset.encoding, fallbacks)
     if name == "hub":
         return hub_corpus(dataset, fallbacks)

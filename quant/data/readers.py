@@ -115,14 +115,14 @@ def file_corpus(
 
 def rows_corpus(name: str, rows: Sequence[Any], column: str | None, fallbacks: Fallbacks) -> Corpus:
     """The documents in rows that have been read already, as from the Hub."""
-    documents = to_documents(rows, column, name, fallbacks)
 
     def as_released() -> Corpus:
         earlier = released.to_documents(rows, column)
         return Corpus(name, digest(list(earlier)), lambda: earlier)
 
     content = digest(json.dumps(rows, default=lambda _: None), column)  # images have no JSON
-    return Corpus(name, content, lambda: documents, released=as_released)
+    documents = cache(partial(to_documents, rows, column, name, fallbacks))
+    return Corpus(name, content, documents, released=as_released)
 
 
 def _of_rows(
