@@ -103,8 +103,8 @@ def test_a_setting_that_does_not_apply_is_noted(calibration, text_file, key):
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        (POLISH, "iso8859_2"),
-        (POLISH, "cp1250"),
+        ("plain text\n" * 500 + "it’s plain text\n" * 2, "cp1252"),
+        ("Die Größe der Straße ist für die Bürger nicht wichtig. " * 60, "cp1252"),
         ("Вчера я купил книгу о городах, которые стоят на реке. " * 60, "cp1251"),
         ("昨天我去了北京，买了一本关于城市的书。" * 60, "gb18030"),
         ("plain text\n" * 100_000 + "Un café à côté de l'hôtel, très animé. " * 60, "cp1252"),
@@ -118,7 +118,17 @@ def test_a_guessed_encoding_is_right_and_noted(text, encoding):
     assert "dataset.encoding" in note
 
 
-@pytest.mark.parametrize("text", ["plain", "\x1b[1mbold\x1b[0m", '<meta charset="cp1251"> café'])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "plain",
+        "ÀÉÎÕÜ éèêë ┌──┐",
+        "書 " * 300_000 + "書",
+        "\x1b[1mbold\x1b[0m",
+        '<meta charset="cp1251"> café',
+    ],
+    ids=len,
+)
 def test_utf_8_gets_no_note(text):
     Path("a.txt").write_text(text, encoding="utf-8")
     assert read("a.txt") == ([text], [])
@@ -136,6 +146,7 @@ def test_blocks_may_end_anywhere(text, encoding, size):
 json_values = st.recursive(
     st.none() | st.booleans() | st.floats(allow_nan=False) | st.text(),
     lambda inner: st.lists(inner) | st.dictionaries(st.text('ab"\\'), inner),
+    max_leaves=12,
 )
 
 
@@ -180,8 +191,11 @@ def test_a_text_in_pieces_has_the_tokens_of_the_whole(monkeypatch, kind):
     assert len(runs) > len(text) / 1000
 
 
+LARGE_FILES = ["a.jsonl", "a.json", "wrapped.json", "columns.json", "a.csv"]
+
+
 @pytest.mark.parametrize(
-    "name", ["a.txt", "a.jsonl", "a.json", "wrapped.json", "columns.json", "a.csv"]
+    "name", ["a.txt", *(pytest.param(name, marks=pytest.mark.slow) for name in LARGE_FILES)]
 )
 def test_memory_does_not_grow_with_the_file(calibration, model, monkeypatch, name):
     monkeypatch.setattr(decoding, "BLOCK_BYTES", 2**16)

@@ -91,10 +91,11 @@ def parsed(value: Any) -> Any:
 def read_chat(turns: Iterable[Message], row: Mapping[Any, Any], where: str) -> Chat:
     """The chat of `turns`, with what the other fields of their `row` add to it."""
     turns, fields = list(turns), {folded(name): value for name, value in row.items()}
-    tools = fields.get("tools") or fields.get("functions")
+    tools = parsed(fields.get("tools") or fields.get("functions"))
     is_filled = _is_null_filled(turns, tools)
     messages = [message for turn in turns for message in _messages(turn, is_filled, where)]
-    system = text_of(_content(fields.get("system") or fields.get("system_prompt"), "system"))
+    prompt = fields.get("system") or fields.get("system_prompt")
+    system = text_of(_content(prompt, "system")) if isinstance(prompt, str | list) else ""
     has_system = any(message["role"] == "system" for message in messages)
     listed = _listed(_without_nulls(tools) if is_filled else tools)
     return Chat(messages, map(_tool, listed), "" if has_system else system)
@@ -123,7 +124,7 @@ def _without_nulls(value: Any) -> Any:
 def _listed(value: Any) -> list[Any]:
     """One item or several, any of which may be JSON text, as a list."""
     value = parsed(value)
-    if not value or value == "null":
+    if not value or value == "null" or value != value:  # NaN is how pandas writes a gap
         return []
     return [parsed(item) for item in value] if isinstance(value, list) else [value]
 

@@ -5,13 +5,14 @@ import codecs
 import gzip
 import io
 import lzma
+import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import chardet
+import charset_normalizer
 
 from quant.console import size
 from quant.errors import Refusal, first_line
@@ -23,22 +24,34 @@ DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     ".xz": lzma.open,
 }
 BLOCK_BYTES = 2**20
-_ENCODINGS = (  # what editors and spreadsheets save; with rarer ones, more guesses are wrong
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
-    *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))),
-    *("iso8859-2", "koi8-r", "gb18030", "big5", "euc-jp"),
-)
+# The likeliest first, and one for each script: given several, the detector misreads Western text.
+_ENCODINGS = [
+    *("utf_8", "cp1252", "cp1251", "gb18030", "cp932", "cp949"),
+    *("utf_16", "utf_32", "utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"),
+]
+_USUAL_NOISE = 0.2  # what charset_normalizer allows text that is read rightly
 
 
 def guess_encoding(path: Path) -> str:
-    """chardet's guess, from the first megabyte that is more than ASCII."""
+    """The encoding in which charset_normalizer finds the least noise; UTF-8 if that fits at all."""
+    sample = _sample(path)
+    matches = charset_normalizer.from_bytes(
+        sample, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    noise = {name: max(m.chaos, _USUAL_NOISE) for m in matches for name in m.could_be_from_charset}
+    if "utf_8" in noise and b"\0" not in sample:  # UTF-16 without accents is valid UTF-8 too
+        return "utf-8"
+    return min(_ENCODINGS, key=lambda name: noise.get(name, math.inf)).replace("_", "-")
+
+
+def _sample(path: Path) -> bytes:
+    """The first megabyte that is more than ASCII, up to a space so that no character is cut."""
     blocks = _blocks(path)
     first = next(blocks, b"")
-    sample = next((block for block in chain([first], blocks) if not block.isascii()), first)
-    guess = chardet.detect(
-        sample, max_bytes=BLOCK_BYTES, include_encodings=_ENCODINGS, compat_names=False
-    )
-    return guess["encoding"] or "utf-8"
+    block = next((block for block in chain([first], blocks) if not block.isascii()), first)
+    ends = range(len(block) // 4 * 4, 0, -4)  # as UTF-16 and UTF-32 need
+    whole = block[: next((end for end in ends if block[end - 1] <= ord(" ")), 0)]
+    return block if whole.isascii() else whole
 
 
 def read_text(path: Path, encoding: str) -> Iterator[str]:
