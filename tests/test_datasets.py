@@ -107,6 +107,7 @@ def test_a_setting_that_does_not_apply_is_noted(calibration, text_file, key):
         ("Die Größe der Straße ist für die Bürger nicht wichtig. " * 60, "cp1252"),
         ("Вчера я купил книгу о городах, которые стоят на реке. " * 60, "cp1251"),
         ("昨天我去了北京，买了一本关于城市的书。" * 60, "gb18030"),
+        ("昨日は東京で本を買いました。" * 60, "cp932"),
         ("plain text\n" * 100_000 + "Un café à côté de l'hôtel, très animé. " * 60, "cp1252"),
     ],
     ids=lambda value: value[:9],

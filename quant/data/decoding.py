@@ -24,24 +24,24 @@ DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     ".xz": lzma.open,
 }
 BLOCK_BYTES = 2**20
-# The likeliest first, and one for each script: given several, the detector misreads Western text.
-_ENCODINGS = [
-    *("utf_8", "cp1252", "cp1251", "gb18030", "cp932", "cp949"),
-    *("utf_16", "utf_32", "utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"),
+_ENCODINGS = [  # one for each script: given several, the detector misreads Western text
+    *("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"),
+    *("cp1252", "cp1251", "gb18030", "cp932", "cp949"),
 ]
-_USUAL_NOISE = 0.2  # what charset_normalizer allows text that is read rightly
+_USUAL_NOISE = 0.2  # what charset_normalizer allows in text that is read rightly
 
 
 def guess_encoding(path: Path) -> str:
-    """The encoding in which charset_normalizer finds the least noise; UTF-8 if that fits at all."""
+    """charset_normalizer's choice, but UTF-8 and then Windows-1252 wherever it finds them fit."""
     sample = _sample(path)
     matches = charset_normalizer.from_bytes(
         sample, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
     )
-    noise = {name: max(m.chaos, _USUAL_NOISE) for m in matches for name in m.could_be_from_charset}
-    if "utf_8" in noise and b"\0" not in sample:  # UTF-16 without accents is valid UTF-8 too
+    noise = {name: match.chaos for match in matches for name in match.could_be_from_charset}
+    if not noise or ("utf_8" in noise and b"\0" not in sample):  # with NULs it may be UTF-16
         return "utf-8"
-    return min(_ENCODINGS, key=lambda name: noise.get(name, math.inf)).replace("_", "-")
+    is_western = noise.get("cp1252", math.inf) <= _USUAL_NOISE
+    return "cp1252" if is_western else matches[0].encoding.replace("_", "-")
 
 
 def _sample(path: Path) -> bytes:
