@@ -278,6 +278,8 @@ def test_files_with_a_byte_order_mark_read_like_plain_ones(folder, llama, encodi
         ({"pad_token_id": 320}, "pad_token_id=320 must be below vocab_size=320"),
         ({"model_type": None}, "no model_type"),
         ({"model_type": "mistral", "sliding_window": 0}, "sliding_window=0"),
+        ({"model_type": "gemma2", "sliding_window": None}, "sliding_window is null"),
+        ({"model_type": "qwen3_moe", "num_experts_per_tok": -1}, "num_experts_per_tok=-1"),
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "from 1 to num_local_experts=8"),
     ],
 )
@@ -285,6 +287,17 @@ def test_an_impossible_config_is_refused_by_its_key(folder, changes, message):
     tiny.edit_json(folder / "config.json", **changes)
     with pytest.raises(Refusal, match=message):
         quant.load(folder, "cpu")
+
+
+def test_mistakes_of_editing_by_hand(folder):
+    tiny.edit_json(folder / "generation_config.json", eos_token_id=["2", 7])
+    assert quant.load(folder, "cpu").generation_config.eos_token_id == [2, 7]
+    tiny.edit_json(folder / "tokenizer_config.json", model_max_length="2048")
+    with pytest.raises(Refusal, match="model_max_length='2048'"):
+        _ = opened(folder).tokenizer
+    (folder / "tokenizer.json").write_text('{"version": "1.0",}')
+    with pytest.raises(Refusal, match=r"tokenizer\.json: Expecting"):
+        _ = opened(folder).tokenizer
 
 
 def test_a_key_that_the_model_never_reads_may_hold_anything(gpt2):

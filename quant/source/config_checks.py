@@ -44,6 +44,7 @@ def check_config(config: PreTrainedConfig, folder: Path) -> None:
     """Only the keys that the language model's class declares count: it never reads the others."""
     text = config.get_text_config()
     declared = {field.name for field in fields(text)}
+    declared |= {text.attribute_map.get(name, name) for name in declared}
     check_values({key: value for key, value in vars(text).items() if key in declared}, folder)
 
 
@@ -75,6 +76,8 @@ def _problems(values: Mapping[str, Any]) -> Iterator[str]:
     slides = not isinstance(layers, list) or "sliding_attention" in layers
     if slides and numbers.get("sliding_window", 1) <= 0:
         yield f"sliding_window={numbers['sliding_window']} must be positive or null"
+    if isinstance(layers, list) and slides and values.get("sliding_window", 1) is None:
+        yield "layer_types has sliding_attention, but sliding_window is null"
 
 
 def build_problem(config: PreTrainedConfig, error: Exception) -> str:

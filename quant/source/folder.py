@@ -54,11 +54,12 @@ def read_config(folder: Path) -> tuple[PreTrainedConfig, dict[str, Any] | None]:
         Path(scratch, "config.json").write_text(json.dumps(document), encoding="utf-8")
         try:
             config = AutoConfig.from_pretrained(scratch, trust_remote_code=False)
+            text = config.get_text_config()
         except (*_BAD_CONFIG, StrictDataclassError) as error:
             check_values(document, folder)
             raise BadConfig(folder, first_line(error.__cause__ or error)) from error
     config.name_or_path = folder
-    for part in (config, config.get_text_config()):
+    for part in (config, text):
         vars(part).pop("quantization_config", None)
     return config, settings
 
@@ -83,6 +84,10 @@ def read_generation_config(folder: Path, config: PreTrainedConfig) -> Generation
     if not path.exists():
         return GenerationConfig.from_model_config(config)
     try:
-        return GenerationConfig.from_dict(read_json(path))
+        document = read_json(path)
+        if stops := document.get("eos_token_id"):  # one that was typed as text would stop nothing
+            is_list = isinstance(stops, list)
+            document["eos_token_id"] = [int(stop) for stop in stops] if is_list else int(stops)
+        return GenerationConfig.from_dict(document)
     except (ValueError, TypeError) as error:
         raise Refusal(f"Cannot use {path}: {first_line(error)}. Mend or remove it.") from error

@@ -129,7 +129,7 @@ def quantized_as(settings: Settings | None, dtypes: Mapping[str, torch.dtype]) -
     if settings is None:
         is_packed = any(key.endswith((".qweight", ".absmax", ".SCB")) for key in dtypes)
         return "packed tensors with no quantization_config" if is_packed else None
-    method = str(settings.get("quant_method"))
+    method = str(settings.get("quant_method") or "a method without a name")
     is_plain = not any(
         _QUANTIZED_PART.search(key) or (key.endswith(".weight") and not dtype.is_floating_point)
         for key, dtype in dtypes.items()

@@ -28,7 +28,12 @@ def load_tokenizer(location: Path | str) -> Tokenizer:
     try:
         with _mended(location) as readable:
             tokenizer = AutoTokenizer.from_pretrained(readable, trust_remote_code=False)
+    except Refusal:
+        raise
     except Exception as error:  # the tokenizers library raises nothing more specific
+        for file in filter(Path.is_file, (Path(location, name) for name in _TEXT_FILES)):
+            if file.suffix == ".json":
+                read_json(file)  # which names the file, if it is at fault
         if "trust_remote_code" in str(error):
             raise Refusal(
                 f"The tokenizer of {location} needs its own code (auto_map), which is never run. "
@@ -39,6 +44,10 @@ def load_tokenizer(location: Path | str) -> Tokenizer:
         ) from error
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):  # built from no files at all
         raise Refusal(f"{location} has no tokenizer. {remedy}")
+    if not isinstance(limit := tokenizer.model_max_length, int | float):
+        raise Refusal(
+            f"tokenizer_config.json in {location} has model_max_length={limit!r}. Make it a number."
+        )
     tokenizer.own_template = tokenizer.chat_template
     if not tokenizer.chat_template and (template := _processor_template(Path(location))):
         tokenizer.chat_template = template
