@@ -6,6 +6,7 @@ import tracemalloc
 from pathlib import Path
 
 import datasets
+import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given
@@ -93,9 +94,12 @@ def test_a_dataset_over_the_size_limit_is_read_in_part(monkeypatch):
     assert read("saved") == (DOCUMENTS[:40], ["Only the first 1 of 3 files of saved are read."])
 
 
+@pytest.mark.parametrize("path", ["a.txt", "a.npy"])
 @pytest.mark.parametrize("key", ["column", "split", "subset"])
-def test_a_setting_that_does_not_apply_is_noted(calibration, text_file, key):
-    calibration(str(text_file), notes=(notes := Fallbacks()), **{f"dataset.{key}": "other"})
+def test_a_setting_that_does_not_apply_is_noted(calibration, path, key):
+    Path("a.txt").write_text(" ".join(DOCUMENTS), encoding="utf-8")
+    np.save("a.npy", np.ones((4, 32), int))
+    calibration(path, notes=(notes := Fallbacks()), **{f"dataset.{key}": "other"})
     [note] = notes.records
     assert note["message"].startswith(f"dataset.{key} does not apply")
 

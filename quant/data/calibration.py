@@ -29,6 +29,7 @@ LEAST_TOKENS = 32 * 1024
 MOST_TOKENS = 128 * 2048
 
 MAX_TOKENS = 2**27  # that may be asked for
+_DEFAULTS = {"split": "train", "sampling": "pack"}  # of the dataset's settings that have one
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,7 @@ def _load(
     count = _window_count(config.nsamples, length, widest)
     recipe = [count, length, config.seed, tokenizer_digest(source.tokenizer, name != "self")]
     if name == "self":
+        _note_unused(config.dataset, (), "the model's own text", fallbacks)
         none = torch.empty(0, length, dtype=torch.int64)
         drawn = digest(name, recipe)
         return Calibration(name, drawn, given=none, own=none, recipe=drawn).with_room(count)
@@ -152,6 +154,7 @@ def _load(
 def _as_given(path: Path, config: RunConfig, fallbacks: Fallbacks) -> Calibration:
     windows = readers.read_token_ids(path)
     count, length = windows.shape
+    _note_unused(config.dataset, (), path, fallbacks)
     if config.nsamples not in ("auto", count) or config.seqlen not in ("auto", length):
         fallbacks.add("dataset", f"{path} is used as given: nsamples and seqlen do not apply.")
     return Calibration.of("file", windows)
@@ -162,12 +165,23 @@ def _corpus(name: str, dataset: DatasetConfig, fallbacks: Fallbacks) -> Corpus:
     is_one_split = tables.is_saved_dataset(local) and not tables.saved_splits(local)
     if name == "file" or (name == "hub" and is_one_split):  # which `load_dataset` does not take
         path = _split(readers.existing_file(str(dataset.path)), dataset.split, fallbacks)
-        if dataset.subset:
-            fallbacks.add("dataset", f"dataset.subset does not apply to {path}; it is for the Hub.")
+        _note_unused(dataset, ("column", "encoding", "split", "sampling"), path, fallbacks)
         return readers.file_corpus(path, dataset.column, dataset.encoding, fallbacks)
     if name == "hub":
+        used = ("column", "subset", "split", "revision", "sampling")
+        _note_unused(dataset, used, dataset.path, fallbacks)
         return hub_corpus(dataset, fallbacks)
+    _note_unused(dataset, ("split", "revision", "sampling"), name, fallbacks)
     return named_corpus(name, dataset.split, dataset.revision)
+
+
+def _note_unused(
+    dataset: DatasetConfig, used: tuple[str, ...], name: object, fallbacks: Fallbacks
+) -> None:
+    """A note for each setting that is not at its default, other than those that `name` has used."""
+    for key, value in dataset.model_dump(exclude={"name", "path", *used}).items():
+        if value != _DEFAULTS.get(key):
+            fallbacks.add("dataset", f"dataset.{key} does not apply to {name}.")
 
 
 def _split(path: Path, split: str, fallbacks: Fallbacks) -> Path:
