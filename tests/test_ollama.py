@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -101,14 +102,17 @@ def test_ollama_renders_the_sources_template_and_stops_where_it_ends_a_turn(olla
 def error_in(ollama, checkpoint):
     """How far its log-probabilities of the likeliest next tokens are from ours, at most."""
     ollama.create(checkpoint)
-    prompt = " ".join(tiny.documents(1)[0].split()[:30])
-    reply = ollama.ask("generate", 4, prompt=prompt, raw=True, logprobs=True, top_logprobs=20)
     tokenizer = AutoTokenizer.from_pretrained(checkpoint)
-    tokens = tokenizer(prompt, return_tensors="pt")["input_ids"]
+    model = quant.load(checkpoint, "cpu", "float32", "reference")
+    for prompt in (text for text in tiny.documents() if 100 < len(text) < 200):
+        tokens = tokenizer(prompt, return_tensors="pt")["input_ids"]
+        ours = model(tokens).logits[0, -1].detach().log_softmax(0).topk(20)
+        if all(re.fullmatch(r"[ -~]+", tokenizer.decode([n])) for n in ours.indices[:2]):
+            break  # it reports nothing for a token that is part of a character
+    reply = ollama.ask("generate", prompt=prompt, raw=True, logprobs=True, top_logprobs=20)
     assert reply["prompt_eval_count"] == tokens.numel()
-    logits = quant.load(checkpoint, "cpu", "float32", "reference")(tokens).logits[0, -1]
     theirs = torch.tensor([each["logprob"] for each in reply["logprobs"][0]["top_logprobs"]])
-    return float((logits.detach().log_softmax(0).topk(20).values - theirs).abs().max())
+    return float((ours.values - theirs).abs().max())
 
 
 [OLLAMA] = [row for row in TABLE if row.name == "Ollama"]
