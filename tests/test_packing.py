@@ -63,5 +63,7 @@ def test_a_large_matrix_is_split_and_joined_with_each_rows_own_grids(bits, fract
 def test_a_zero_point_of_0_in_version_1_is_read_as_its_writer_stored_it(quantizer, word):
     reading = Gptq.of_settings({"meta": {"quantizer": [quantizer]}}, Path())
     parts = {"qweight": torch.zeros(1, 8).int(), "scales": torch.ones(1, 8).half()}
-    weight = reading.decode(parts | {"qzeros": torch.tensor([[word]]).int()}, (8, 8), Scheme(4, -1))
+    weight = reading.decode(
+        parts | {"qzeros": torch.tensor([[word]]).int()}, (8, 8), Scheme(4, -1, False)
+    )
     assert weight.zeros().tolist() == [[0, 7, 8, 8, 8, 8, 8, 8]]
