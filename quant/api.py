@@ -18,7 +18,7 @@ from quant.console import Fallbacks
 from quant.data.named import CORPORA
 from quant.devices import dtype_name, within_cpu_quota
 from quant.diagnosis.examination import examine
-from quant.errors import Refusal
+from quant.errors import Refusal, some
 from quant.formats import open_model
 from quant.formats.gptq import exact_rule, version_settings
 from quant.formats.reader import Reader, reader_of
@@ -164,7 +164,7 @@ def _dataset_settings(calibration: Any, scratch: Path) -> dict[str, str]:
     if isinstance(calibration, str | os.PathLike):
         is_name = calibration in (*CORPORA, "wikitext", "auto", "self", "none", "hub", "file")
         return {"dataset" if is_name else "dataset.path": os.fspath(calibration)}
-    rows = [_token_ids_of(row) for row in _token_ids_of(calibration)]
+    rows = [_token_ids_of(row) for row in _rows_of(_token_ids_of(calibration))]
     if rows and _is_token_ids(rows[0]):
         path = scratch / "calibration.npy"
         windows = [torch.as_tensor(row).cpu().flatten() for row in rows]
@@ -173,9 +173,26 @@ def _dataset_settings(calibration: Any, scratch: Path) -> dict[str, str]:
         np.save(path, torch.stack(windows).numpy())
     else:
         path = scratch / "calibration.jsonl"
-        lines = (json.dumps(row, default=str) + "\n" for row in rows)
+        lines = (json.dumps(row, default=_plain) + "\n" for row in rows)
         path.write_text("".join(lines), encoding="utf-8")
     return {"dataset.path": str(path)}
+
+
+def _rows_of(calibration: Any) -> Iterable[Any]:
+    """A data frame and a mapping would iterate over their names, and not over their rows."""
+    if hasattr(calibration, "iterrows"):  # pandas, which need not be imported for this
+        return calibration.astype(object).where(calibration.notna(), None).to_dict("records")
+    if isinstance(calibration, Mapping):
+        raise Refusal(
+            f"The calibration is a mapping of {some(map(str, calibration))}. Pass one of its "
+            'splits or columns, such as `data["train"]`.'
+        )
+    return calibration
+
+
+def _plain(value: Any) -> Any:
+    """For JSON: pandas holds a chat in a cell as a NumPy array."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _token_ids_of(value: Any) -> Any:

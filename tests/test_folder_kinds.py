@@ -148,6 +148,7 @@ def test_the_prefixes_of_wrappers_are_dropped(folder, wrap):
     assert torch.equal(quant.load(folder, "cpu")(TOKENS).logits, tiny.model("llama")(TOKENS).logits)
 
 
+@pytest.mark.slow
 def test_a_wrapped_model_gives_the_checkpoint_of_the_bare_one(run, llama, folder):
     renamed("module.{}".format)(folder)
     compiled = torch.compile(tiny.model("llama"), backend="eager")
@@ -213,6 +214,7 @@ def test_a_processors_template_serves_where_the_tokenizer_has_none(folder, name)
     assert name in side_contents(source)
 
 
+@pytest.mark.slow
 def test_a_processors_template_does_not_rename_a_run_on_its_own_text(run, folder):
     (folder / "chat_template.jinja").unlink()
     before = run(folder, "self", dry_run=True)["identity"]

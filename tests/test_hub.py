@@ -76,6 +76,7 @@ def test_with_no_hub_the_default_is_the_models_own_text(calibration, monkeypatch
 
 
 @pytest.mark.parametrize("name", ["c4", "hub"])
+@pytest.mark.slow
 def test_a_dataset_at_a_revision(hub, calibration, name):
     repo, file, encode = ("allenai/c4", C4, gzip.compress)
     settings = {}

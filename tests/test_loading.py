@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers
+from datasets import Dataset, DatasetDict
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
@@ -39,6 +40,7 @@ def test_a_layer_passes_gradients_to_its_input(backend, device, bits, dtype, mon
     assert distance(x.grad, 2 * upstream.double() @ matrix) < 1e-3
 
 
+@pytest.mark.slow
 def test_a_model_has_the_gradients_of_its_float_twin(run):
     checkpoint = run(method="rtn")["checkpoint"]
     found = []
@@ -56,9 +58,9 @@ def test_a_model_has_the_gradients_of_its_float_twin(run):
         ("llama", {"tie_word_embeddings": True}, {"embedding_bits": 4}),
         ("llama", {"tie_word_embeddings": True}, {"embedding_bits": 4, "head_bits": 8}),
         ("llama", {"tie_word_embeddings": True}, {"head_bits": 8, "overrides": ["*up_proj:3"]}),
-        ("gpt2", {}, {"embedding_bits": 8}),
-        ("mixtral", FAMILIES["mixtral"][0], {"skip": ["*w2"]}),
-        ("gpt_oss", FAMILIES["gpt_oss"][0], {}),
+        pytest.param("gpt2", {}, {"embedding_bits": 8}, marks=pytest.mark.slow),
+        pytest.param("mixtral", FAMILIES["mixtral"][0], {"skip": ["*w2"]}, marks=pytest.mark.slow),
+        pytest.param("gpt_oss", FAMILIES["gpt_oss"][0], {}, marks=pytest.mark.slow),
     ],
 )
 def test_a_saved_model_loads_as_it_was(run, tmp_path, family, changes, settings):
@@ -79,6 +81,16 @@ def test_mixed_widths_survive_the_renaming_that_saving_does(run, tmp_path):
     model = quant.load(run(folder, None, method="rtn", head_bits=8)["checkpoint"], "cpu")
     model.save_pretrained("again")
     assert torch.equal(quant.load("again", "cpu")(TOKENS).logits, model(TOKENS).logits)
+
+
+@pytest.mark.slow
+def test_a_data_frame_calibrates_as_its_rows_do(run):
+    chats = [{"messages": [{"role": "user", "content": text}]} for text in tiny.documents()]
+    frame = Dataset.from_list(chats).to_pandas()
+    found = [run(calibration=rows, dry_run=True)["calibration"] for rows in (chats, frame)]
+    assert found[0] == found[1]
+    with pytest.raises(quant.Refusal, match="mapping of train"):
+        run(calibration=DatasetDict(train=Dataset.from_list(chats)))
 
 
 def process_state():

@@ -100,6 +100,7 @@ def test_shards_under_an_older_name():
     assert_loads_as(folder, model)
 
 
+@pytest.mark.slow
 def test_zero_biases_are_no_fault_and_are_not_passed_on(command):
     folder, state, model = published()
     save_file(with_zero_biases(state), folder / "model.safetensors")
@@ -135,6 +136,7 @@ def test_auto_rounds_packings_with_mixed_widths(packing, zero_offset):
     assert_loads_as("again", model)
 
 
+@pytest.mark.slow
 def test_auto_rounds_awq_packing(command):
     folder, state, model = published(zero_offset=0)
     for name in [key.removesuffix(".scales") for key in state if key.endswith(".scales")]:

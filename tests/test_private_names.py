@@ -33,6 +33,7 @@ def needs(package):
     return pytest.mark.skipif(not find_spec(package), reason=f"{package} is not installed")
 
 
+@pytest.mark.slow
 def test_each_dependency_with_private_names_is_capped():
     imports = [n for top in ("quant", "eval", "kernels") for n in nodes(top)]
     private = {
