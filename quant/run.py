@@ -4,7 +4,7 @@
   python -m quant.run model=openai-community/gpt2 wbits=3 dataset.path=texts.jsonl out=my-run
   python -m quant.run -m wbits=2,3,4
 
-  model=      a Hub id or a folder
+  model=      a Hub id or a folder; revision= picks a branch, tag or commit
   wbits=      2, 3, 4 or 8
   groupsize=  inputs per scale, or -1 for whole rows
   bpw=        a budget in bits per weight, met by mixing widths

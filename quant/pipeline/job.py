@@ -162,6 +162,6 @@ def _evaluate(plan: Plan, results: Results, tracker: Tracker, fallbacks: Fallbac
     if results["health"]["verdict"] == "broken":
         raise Refusal(
             f"{results['health']['detail']} The checkpoint is kept. Find the cause with "
-            f"{command('doctor', checkpoint=out, reference=config.model)}."
+            f"{command('doctor', checkpoint=out, reference=config.pinned(config.model))}."
         )
     return results
