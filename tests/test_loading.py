@@ -141,9 +141,9 @@ def test_loading_changes_nothing_for_the_process(run, tmp_path, monkeypatch):
     assert all(torch.equal(model(TOKENS).logits, expected) for model in models[::2])
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "gpt_oss", "gptj"])
+@pytest.mark.parametrize("family", ["gemma3_text", "gpt_oss", "gptj", "xglm"])
 def test_types_and_buffers_are_those_of_from_pretrained(tmp_path, family):
-    changes = FAMILIES[family][0] if family in FAMILIES else {"rotary_dim": 8}
+    changes = FAMILIES[family][0] if family in FAMILIES else {"rotary_dim": 8, "ffn_dim": 96}
     folder = tiny.save(family, tmp_path / "source", **changes)
     ours = quant.load(folder, "cpu", "bfloat16")
     theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)

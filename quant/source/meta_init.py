@@ -56,7 +56,10 @@ def build_on_meta(auto_class: Any, config: PreTrainedConfig, dtype: torch.dtype)
             part.dtype = dtype
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+            # XGLM's table asks for `torch.get_default_dtype()`, which no mode can answer.
+            is_table = name == "weights" and "Sinusoidal" in type(module).__name__
+            kind = dtype if is_table else buffer.dtype
+            setattr(module, name, torch.zeros_like(buffer, dtype=kind, device="cpu"))
     with torch.device("cpu"), torch.no_grad():
         _initialize(model, model)
     return model
