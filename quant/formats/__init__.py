@@ -34,7 +34,8 @@ from quant.source.shards import Shards
 
 _KINDS: tuple[type[Format], ...] = (Gptq, Vllm, CompressedTensors, Gguf, Mlc, Exl2)
 TARGETS = {name: kind for kind in _KINDS for name in kind.targets}
-_READERS = {kind.method: kind for kind in reversed((*_KINDS, AwqReading))}  # a method's first
+_READ: tuple[type[Format], ...] = (AwqReading, *_KINDS)
+_READERS = {kind.method: kind for kind in reversed(_READ)}  # of one method, the first listed
 
 
 def format_of(target: TargetConfig, model: Outline) -> Format:

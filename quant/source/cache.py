@@ -10,7 +10,7 @@ class _GrowingLayer(DynamicLayer):
     """Keys and values [batch, heads, tokens, width] that are the start of longer buffers."""
 
     def __init__(self, layer: DynamicLayer, capacity: int) -> None:
-        vars(self).update(vars(layer))
+        self.__dict__.update(vars(layer))
         held = layer.keys, layer.values
         self._buffers = [x.new_empty(*x.shape[:2], capacity, x.shape[3]) for x in held]
         self._write(0, *held)
