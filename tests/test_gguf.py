@@ -87,7 +87,11 @@ MODELS = [
         {"target": "gguf_q8_0"},
     ),
     ("qwen2", {"rope_parameters": YARN | {"attention_factor": 1.6}}, {"target": "gguf_q8_0"}),
-    ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}, {"target": "gguf_q8_0"}),
+    (
+        "qwen3",
+        {"rms_norm_eps": 0.05, "head_dim": 32, "tie_word_embeddings": True},
+        {"target": "gguf_q8_0"},
+    ),
     (
         "gpt2",
         WIDE,
@@ -106,7 +110,7 @@ def test_llama_cpp_predicts_what_we_do(run, tmp_path, family, changes, settings)
 
 @needs_llama_cpp
 def test_an_mpt_with_biases_and_tied_embeddings(run, tmp_path):
-    source = tiny.save_mpt_with_biases(tmp_path / "source")
+    source = tiny.save_mpt_with_biases(tmp_path / "source", attn_config={"clip_qkv": 0.5})
     checkpoint = run(source, target="gguf_q4_0", method="plus")["checkpoint"]
     names = {tensor.name for tensor in gguf.GGUFReader(Path(checkpoint, "model.gguf")).tensors}
     assert "blk.1.attn_qkv.bias" in names and "output.weight" not in names
@@ -129,6 +133,17 @@ def test_llama_cpp_splits_text_and_added_tokens_alike(run, tmp_path, kind):
     checkpoint = run(folder, target="gguf_q8_0", method="rtn")["checkpoint"]
     ids = json.loads(llama_cpp("tokenize", checkpoint, text, "--ids").splitlines()[-1])
     assert ids == AutoTokenizer.from_pretrained(checkpoint)(text)["input_ids"]
+
+
+def test_special_tokens_are_told_from_other_added_ones(run, tmp_path):
+    """llama.cpp leaves the first kind out of its output, and prints the second."""
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens([AddedToken("<|user|>", special=True), AddedToken("<think>")])
+    tokenizer.save_pretrained(tiny.save("llama", tmp_path / "source"))
+    checkpoint = run(tmp_path / "source", target="gguf_q8_0", method="rtn")["checkpoint"]
+    field = gguf.GGUFReader(Path(checkpoint, "model.gguf")).fields["tokenizer.ggml.token_type"]
+    names = [gguf.TokenType(kind).name for kind in field.contents()[299:303]]
+    assert names == ["NORMAL", "CONTROL", "USER_DEFINED", "UNUSED"]
 
 
 def test_the_template_and_every_stop_token_are_written(run, tmp_path):

@@ -93,6 +93,26 @@ def test_the_transposed_mode_and_the_chat_template(run, tmp_path):
     assert form["stop_token_ids"] == [2, 7]
 
 
+def test_mlc_gets_the_rotary_base_and_q_k_v_in_that_order(run, tmp_path):
+    """It reads the cache by its index, so that it runs without TVM too."""
+    rope = {"rope_type": "default", "rope_theta": 500.0}
+    folder = tiny.save("llama", tmp_path / "source", rope_parameters=rope)
+    checkpoint = Path(run(folder, target="mlc_q4f32_1", method="rtn")["checkpoint"])
+    chat = json.loads((checkpoint / "mlc-chat-config.json").read_text())
+    assert chat["model_config"]["position_embedding_base"] == 500
+    [shard] = json.loads((checkpoint / "tensor-cache.json").read_text())["records"]
+    data, prefix = (checkpoint / shard["dataPath"]).read_bytes(), "model.layers.0.self_attn"
+    words, scales = (
+        np.ndarray(record["shape"], record["dtype"], data, record["byteOffset"])
+        for part in ("q_weight", "q_scale")
+        for record in shard["records"]
+        if record["name"] == f"{prefix}.qkv_proj.{part}"
+    )
+    floats = load_file(folder / "model.safetensors")
+    wanted = np.concatenate([floats[f"{prefix}.{name}_proj.weight"] for name in "qkv"])
+    assert np.abs(mlc_matrix(words, scales, 4, 64).numpy() - wanted).max() < 0.06
+
+
 def fields(words, bits):
     """int32 [rows, columns] as a stream of bits down each column."""
     stream = np.unpackbits(words.T.copy().view(np.uint8), axis=1, bitorder="little")

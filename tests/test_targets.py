@@ -1,5 +1,6 @@
 """Every target holds the solver's own weights, reads back, and refuses what it cannot hold."""
 
+import json
 import re
 from pathlib import Path
 
@@ -13,7 +14,9 @@ from quant import export
 from quant.formats import TARGETS, open_model
 from quant.formats.compressed_tensors import CompressedTensors
 from quant.formats.dequantized import FromFloat8
+from quant.formats.safetensors_writer import write_safetensors
 from quant.pipeline import entries
+from quant.summary import describe_run
 from quant_kernels.checks import distance
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
@@ -200,6 +203,24 @@ def test_a_cut_file_is_refused_and_a_whole_one_can_be_quantized_again(run, targe
         file.write_bytes(data[:kept])
         with pytest.raises(quant.Refusal, match="cut short"):
             quant.load(checkpoint)
+
+
+def test_act_order_groups_are_declared(run):
+    """vLLM discards `g_idx`, so it would misread a file that does not declare them."""
+    results = run(sym=True, static_groups=False)
+    assert open_model(results["checkpoint"]).packed.settings["desc_act"] is True
+    assert "Not in vLLM: it fails on act-order" in describe_run(results)
+
+
+def test_every_tensor_is_aligned_to_its_type(tmp_path):
+    """Runtimes that map the file use the bytes where they lie."""
+    tensors = {"a": torch.ones(3).half(), "b": torch.ones(3).int(), "c": torch.ones(1).long()}
+    write_safetensors(tmp_path, lambda: [dict(tensors)], 1000)
+    data = (tmp_path / "model.safetensors").read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:start])
+    for name, tensor in tensors.items():
+        assert (start + header[name]["data_offsets"][0]) % tensor.itemsize == 0
 
 
 def test_compressed_tensors_groups_are_chosen_in_that_packages_order():

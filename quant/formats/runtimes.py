@@ -144,8 +144,13 @@ TABLE = (
         _python(_PIPELINE, "compressed-tensors"),
         families=(*_DENSE, "phi3", "bloom", "gpt_neo", "mpt", *_MOE),
         takes_others=True,
-        fails_on=(*map(t.family, ("falcon", "gpt_bigcode", "nemotron_h")), t.MOE & t.ASYMMETRIC),
-        misreads=(_GPT_OSS, t.FLOAT_EXPERTS, t.MOE & t.MIXED),
+        fails_on=(
+            *map(t.family, ("falcon", "gpt_bigcode", "nemotron_h")),
+            t.MOE & t.ASYMMETRIC,
+            t.MOE & t.MIXED,
+            t.FLOAT_EXPERTS,
+        ),
+        misreads=(_GPT_OSS,),
     ),
     Runtime(
         "vLLM",
