@@ -58,11 +58,13 @@ def test_a_run_ends_with_where_it_runs_and_a_conversion_that_works(run, command,
     assert converted(command, card)["target"] == "compressed_tensors"
 
 
+@pytest.mark.slow
 def test_the_conversion_is_one_that_the_model_can_take(run, command, gpt2):
     assert converted(command, describe_run(run(gpt2, method="rtn")))["target"] == "gguf_q5_0"
     assert run(static_groups=False, out="reordered")["runtimes"]["conversion"] is None
     split = run(target="gguf_q8_0", method="rtn", max_shard_size=50_000, out="split")
     assert status(split, "Ollama") == "no" and "-m model-00001" in card_of(split["checkpoint"])
+    assert not Path(split["checkpoint"], "Modelfile").exists()
     assert status(converted(command, describe_run(split)), "Ollama") == "runs"
 
 
@@ -76,6 +78,7 @@ def test_nobody_is_sent_where_experts_would_be_lost(run):
         run(source("gpt_oss"), out="refused", **FOR_VLLM)
 
 
+@pytest.mark.slow
 def test_an_untried_family_gets_a_caveat_unless_it_has_experts(run):
     dense = run(tiny.save("granite", Path("dense")), method="rtn", **FOR_VLLM)
     assert "In vLLM (only its rules were checked" in card_of(dense["checkpoint"])
@@ -83,6 +86,7 @@ def test_an_untried_family_gets_a_caveat_unless_it_has_experts(run):
     assert status(run(moe, method="rtn", out="other", **FOR_VLLM), "vLLM") == "no"
 
 
+@pytest.mark.slow
 def test_vllm_is_told_of_routers_and_the_head_also_by_an_older_file(run, command):
     settings = COMPRESSED | {"method": "rtn", "head_bits": 4}
     checkpoint = Path(run(source("qwen3_moe"), **settings)["checkpoint"])

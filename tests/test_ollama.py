@@ -8,6 +8,7 @@ import socket
 import subprocess
 import time
 from pathlib import Path
+from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
@@ -132,3 +133,13 @@ def test_ollama_is_not_named_for_the_yarn_that_it_gets_wrong(ollama, run):
     results = run(folder, target="gguf_q8_0", method="rtn")
     assert status(results, "Ollama") == "no"
     assert error_in(ollama, results["checkpoint"]) > 0.06
+
+
+def test_ollama_is_not_named_for_the_split_files_that_it_fails_on(ollama, run):
+    results = run(target="gguf_q8_0", method="rtn", max_shard_size=50_000)
+    assert status(results, "Ollama") == "no"
+    folder = Path(results["checkpoint"])
+    (folder / "Modelfile").write_text(f"FROM ./{min(folder.glob('*.gguf')).name}")
+    ollama.create(folder)
+    with pytest.raises(HTTPError):
+        ollama.ask("generate", prompt="the cat")

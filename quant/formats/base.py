@@ -185,6 +185,10 @@ class Format:
         """The format's further files."""
         return {}
 
+    def unusable_documents(self, folder: Path) -> list[str]:
+        """Those of `documents` that do not fit the weights as they were written to `folder`."""
+        return []
+
     def config_changes(self, contents: Contents) -> dict[str, Any]:
         """Further keys of config.json, for the format's runtimes."""
         return {}
@@ -223,6 +227,8 @@ class Format:
         files |= self.documents(contents)
         with _new_folder(path) as aside:
             self.write_weights(aside, contents)
+            for name in self.unusable_documents(aside):
+                files.pop(name, None)
             for name, data in files.items():
                 (aside / name).parent.mkdir(exist_ok=True)
                 (aside / name).write_bytes(data)

@@ -161,5 +161,6 @@ OTHER_BIASES = Trait("biases not in float16", lambda f: set(f.bias_types) - {tor
 NO_TOKENIZER_JSON = Trait("a lone `tokenizer.model`", lambda f: "tokenizer.json" not in f.names)
 SPLIT_GGUF = Trait("a GGUF in several files", lambda f: "model.gguf" not in f.names)
 NO_MODELFILE = Trait(
-    "a chat template that no Modelfile holds", lambda f: modelfile.NAME not in f.names
+    "a chat template that no Modelfile holds",
+    lambda f: modelfile.NAME not in f.names and not SPLIT_GGUF.holds(f),
 )

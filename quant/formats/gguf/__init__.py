@@ -121,6 +121,10 @@ class Gguf(Format):
         text = modelfile.modelfile(contents.text_source, Fallbacks(quiet=True))
         return {modelfile.NAME: text.encode()} if text else {}
 
+    def unusable_documents(self, folder: Path) -> list[str]:
+        """Ollama reads no model that is split into several files."""
+        return [] if (folder / "model.gguf").exists() else [modelfile.NAME]
+
     def open(self, folder: Path, config: PreTrainedConfig) -> Shards:
         architecture = architectures.architecture_of(config)
         files = sorted(folder.glob("model*.gguf"))
