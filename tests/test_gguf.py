@@ -18,6 +18,7 @@ import quant
 import tiny
 from quant.formats.gguf.blocks import TYPES
 from quant.formats.gguf.vocabulary import PROBE
+from quant.formats.runtimes import TABLE
 from quant.solver import SearchGrid, round_to_nearest
 from quant_kernels.checks import distance
 
@@ -106,6 +107,11 @@ MODELS = [
 def test_llama_cpp_predicts_what_we_do(run, tmp_path, family, changes, settings):
     folder = tiny.save(family, tmp_path / "source", **changes)
     check_in_llama_cpp(run(folder, groupsize="auto", **settings)["checkpoint"])
+
+
+def test_the_table_lists_the_families_that_run_here():
+    [row] = [row for row in TABLE if row.name == "llama.cpp"]
+    assert set(row.families) == {family for family, *_ in MODELS} | {"mpt"}
 
 
 @needs_llama_cpp
