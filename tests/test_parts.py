@@ -79,15 +79,24 @@ def test_pivots_in_triton_are_those_of_plain_torch(backend, device):
 
 def test_whole_groups_keep_their_inner_order():
     groups = torch.tensor([0, 0, 0, 1, 1, 1, 2])
-    assert by_whole_groups(torch.tensor([5, 1, 3, 4, 6, 2, 0]), groups).tolist() == [
-        5,
-        3,
-        4,
-        1,
-        2,
-        0,
-        6,
-    ]
+    for order, expected in [("5134620", "5341206"), ("3456012", "3456012"), ("6103254", "6102354")]:
+        found = by_whole_groups(torch.tensor([*map(int, order)]), groups)
+        assert "".join(map(str, found.tolist())) == expected
+
+
+@pytest.mark.parametrize("given", ["x", "output_gap"])
+def test_dividing_the_inputs_is_summing_the_divided_inputs(given):
+    weight, x = layer(6, 20)
+    y, factors = x + 0.2 * torch.randn_like(x), torch.rand(20) + 0.5
+    statistics = solver.Statistics(20, x.device)
+    statistics.add(y, **{given: x if given == "x" else (x - y) @ weight.T})
+    statistics.divide_inputs(factors)
+    divided = (y / factors).double()
+    for found, left in [
+        (statistics.hessian(), divided),
+        (statistics.take_pull(weight), ((x - y) @ weight.T).double()),
+    ]:
+        assert (found - left.T @ divided).norm() < 1e-4 * found.norm()
 
 
 @pytest.mark.parametrize("sym", [False, True])
@@ -252,6 +261,25 @@ def test_row_feedback_lowers_the_two_sided_loss():
         return float(torch.trace(s @ error @ h @ error.T))
 
     assert loss(16) < 0.7 * loss(1)
+
+
+def test_each_set_of_rows_aims_at_the_best_answer_to_the_errors_before_it():
+    target, s = torch.randn(12, 16), hessian(layer(1, 12, seed=1)[1])
+    aims, scheme = [], Scheme(2, 16, False)
+
+    def round_set(rows):
+        aims.append(rows)
+        return solver.round_to_nearest(rows, solver.MinMaxGrid(), scheme)
+
+    result = solver.EndLoss(row_sets=3, damp=0.05).round_rows(target, s, round_set)
+    damped = (s + 0.05 * s.diagonal().mean() * torch.eye(12)).double()
+    order, errors = s.diagonal().argsort(descending=True), (target - result.dequantize()).double()
+    for count in (4, 8):
+        done, rest = order[:count], order[count:]
+        best = torch.linalg.solve(damped[rest][:, rest], damped[rest][:, done] @ errors[done])
+        torch.testing.assert_close(
+            aims[count // 4], (target[rest] + best)[:4].float(), atol=1e-3, rtol=0
+        )
 
 
 @pytest.mark.parametrize("static", [True, False])

@@ -44,8 +44,8 @@ def add_product(
         out, a, b = out.mT, b.mT, a.mT
     is_native = out.stride(-1) == 1 and native.beats_torch(out, a, b)
     if is_native and (lower or int16 or not native.prefers_mkl()):
-        for each in zip(out, a, b, strict=True) if out.dim() == 3 else [(out, a, b)]:
-            _add_natively(*each, alpha, lower, int16)
+        for total, left, right in zip(out, a, b, strict=True) if out.dim() == 3 else [(out, a, b)]:
+            _add_natively(total, left, right, alpha, lower, int16)
     elif lower:
         strip = STRIPS[out.device.type]
         for start in range(0, out.shape[-2], strip):

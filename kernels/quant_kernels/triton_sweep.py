@@ -84,7 +84,7 @@ def sweep_kernel(
                 cost = tl.full((ROWS, TRIALS), 0.0, tl.float32)
                 far = (cost,)
                 for _ in tl.static_range(WINDOW):
-                    far += (cost,)
+                    far += (cost,)  # type: ignore[assignment]
                 k = first
                 for stop in tl.static_range(NEAR, WINDOW + 1, NEAR):
                     near, far = far[:NEAR], far[NEAR:]
@@ -97,10 +97,10 @@ def sweep_kernel(
                         cost += pivot * (u - value) * (u - value)
                         line, miss, fed = feedback + k * feedback_row, aim - value, ()
                         for i in tl.static_range(1, NEAR):
-                            fed += (near[i] + miss * tl.load(line + k + i),)
+                            fed += (near[i] + miss * tl.load(line + k + i),)  # type: ignore[assignment]
                         near, fed = fed + near[NEAR - 1 :], ()
                         for i in tl.static_range(WINDOW - stop):
-                            fed += (far[i] + miss * tl.load(line + first + (stop + i)),)
+                            fed += (far[i] + miss * tl.load(line + first + (stop + i)),)  # type: ignore[assignment]
                         far = fed + far[WINDOW - stop :]
                         k += 1
                 # These are tl.min and tl.sum, which the interpreter can call only if set globally.

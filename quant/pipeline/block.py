@@ -142,7 +142,8 @@ def _expert_batches(plan: Plan, index: int, stages: list[Stage], room: float) ->
     """A MoE's stages, in batches of the same matrices of several experts. Each expert's first stage
     comes before its second."""
     source, prefix = plan.source, plan.source.block_names[index]
-    shapes, alike, seen = source.matrices(index), defaultdict(list), Counter[str]()
+    shapes, seen = source.matrices(index), Counter[str]()
+    alike: dict[tuple[Any, ...], list[Stage]] = defaultdict(list)
     for stage in stages:
         expert = stage[0].rpartition(".")[0]
         kind = [(name.removeprefix(expert), plan.schemes.get(f"{prefix}.{name}")) for name in stage]

@@ -18,6 +18,7 @@ from quant.pipeline.schemes import Choice
 from quant.solver import Method
 from quant.source.model import Source
 from quant.source.outline import Outline
+from quant.tensor_files import tensor_digest
 
 
 @dataclass(frozen=True)
@@ -129,9 +130,8 @@ def _find(inputs: Inputs, released: Inputs | None) -> dict[str, Any] | None:
     if today := inputs.calibration:
         for journal in inputs.begun_on_any_text():
             if (given := journal.stored_tokens(today.recipe)) is not None:
-                candidates.append(
-                    (inputs, journal, Calibration.of(today.dataset, given, today.recipe))
-                )
+                stored = replace(today, given=given, fingerprint=tensor_digest(given))
+                candidates.append((inputs, journal, stored))
     for base, journal, calibration in candidates:
         own = replace(base, calibration=calibration).journal()
         if own and (own.out, own.identity) == (journal.out, journal.identity):

@@ -93,7 +93,7 @@ def _once_in_a_sweep(plan: Plan) -> Iterator[None]:
 def _take_over(plan: Plan) -> str | None:
     out = plan.journal.out
     other = plan.journal.take_over(each / out.name for each in out.parent.parent.glob("eval-*"))
-    return other and str(other)
+    return str(other) if other else None
 
 
 @dataclass

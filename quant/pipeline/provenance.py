@@ -34,7 +34,7 @@ def source_digest(definition: Any) -> str | None:
 def _sources(definition: Any) -> list[str]:
     definitions = getattr(definition, "__mro__", [definition])
     modules: dict[str, ModuleType] = {}
-    sources = []
+    sources: list[str] = []
     for each in definitions:
         module = inspect.getmodule(each)
         if module is None or module.__name__ == "__main__":

@@ -58,7 +58,7 @@ def solve_stages(plan: Plan, tasks: list[Task], fallbacks: Fallbacks) -> dict[st
         and can_batch(task.matrices(plan))
         and all(f is None for f in task.fishers)
     ]
-    solutions = {}
+    solutions: dict[str, solver.Solution] = {}
     if len(batch) > 1:
         _check_inputs(plan, batch, fallbacks)
         with suppress(solver.SingularHessian):  # alone, each gets the damping that it needs

@@ -58,15 +58,15 @@ class Quantized:
     groups: Tensor  # int64 [n]: the group of each input
     units: Tensor | None = None  # [m, groups, 2]; see storage.py
 
-    def __getitem__(self, rows: slice | Tensor) -> "Quantized":
+    def __getitem__(self, rows: int | slice | Tensor) -> "Quantized":
         units = None if self.units is None else self.units[rows]
         return Quantized(self.codes[rows], self.scales[rows], self.zeros[rows], self.groups, units)
 
     def rows(self, span: slice) -> "Quantized":
         """Some rows; of each expert, if this is a stack."""
         units = None if self.units is None else self.units[..., span, :, :]
-        parts = (each[..., span, :] for each in (self.codes, self.scales, self.zeros))
-        return Quantized(*parts, self.groups, units)  # type: ignore[call-arg, arg-type]
+        codes, scales, zeros = (x[..., span, :] for x in (self.codes, self.scales, self.zeros))
+        return Quantized(codes, scales, zeros, self.groups, units)
 
     @classmethod
     def join(cls, parts: "list[Quantized]") -> "Quantized":

@@ -183,7 +183,8 @@ def _groups_in_order(problem: Problem) -> tuple[Tensor, list[tuple[slice, int]]]
 def _candidates(problem: Problem, weights: Tensor, units: Tensor | None) -> tuple[Tensor, Tensor]:
     """Scales and zeros [trials, groups, m] that the file can hold, for `weights` [groups, m, k]."""
     grid: Any = problem.grid
-    proposed = grid.candidates(weights.flatten(0, -2), problem.scheme)
-    held = fit_for_file(*proposed, problem.scheme, None if units is None else units.flatten(0, -2))
+    scales, zeros = grid.candidates(weights.flatten(0, -2), problem.scheme)
+    units = None if units is None else units.flatten(0, -2)
+    held = fit_for_file(scales, zeros, problem.scheme, units)
     scales, zeros = (each.unflatten(1, weights.shape[:-1]).movedim(0, -3) for each in held)
     return scales, zeros
