@@ -274,6 +274,7 @@ def test_files_with_a_byte_order_mark_read_like_plain_ones(folder, llama, encodi
         ({"num_key_value_heads": 3}, "num_key_value_heads=3 must divide num_attention_heads=4"),
         ({"num_attention_heads": 0, "head_dim": None}, "num_attention_heads=0 must be positive"),
         ({"num_hidden_layers": 0}, "num_hidden_layers=0"),
+        ({"attention_dropout": 2.0}, "attention_dropout=2.0 must be from 0 to 1"),
         ({"rms_norm_eps": -1.0}, "rms_norm_eps=-1.0"),
         ({"rope_parameters": {"rope_type": "default", "rope_theta": 0}}, "rope_theta=0"),
         ({"hidden_act": "swoosh"}, "does not know hidden_act=swoosh"),
@@ -306,3 +307,17 @@ def test_a_key_that_the_model_never_reads_may_hold_anything(gpt2):
     folder = shutil.copytree(gpt2, Path("source"))
     tiny.edit_json(folder / "config.json", num_key_value_heads=3, head_dim=0)
     assert torch.equal(quant.load(folder, "cpu")(TOKENS).logits, quant.load(gpt2)(TOKENS).logits)
+
+
+def test_a_null_epsilon_is_refused_by_its_key():
+    folder = tiny.save("falcon", Path("falcon"))
+    tiny.edit_json(folder / "config.json", layer_norm_epsilon=None)
+    with pytest.raises(Refusal, match="layer_norm_epsilon"):
+        quant.load(folder, "cpu")
+
+
+def test_missing_weights_are_named_when_the_config_has_no_dtype(folder, run):
+    tiny.edit_json(folder / "config.json", dtype=None)
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(Refusal, match="weights"):
+        run(folder)

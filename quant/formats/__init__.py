@@ -95,7 +95,8 @@ def open_outline(name: str) -> Outline:
     """What can still be checked of a model whose weights cannot be opened."""
     folder = locate(name)
     config, _ = read_config(folder)
-    return Outline(folder, config, choose_runtime("cpu", "auto", "auto", config.dtype))
+    stored = config.dtype or torch.float32  # as transformers takes a config that names none
+    return Outline(folder, config, choose_runtime("cpu", "auto", "auto", stored))
 
 
 def _open_shards(

@@ -92,6 +92,8 @@ def _takes(source: Source, reader: Reader, name: str) -> bool:
 def _run_command(earlier: dict[str, Any], target: TargetConfig) -> str:
     """The run that solves for `target`, on the model and the text of an `earlier` run's config."""
     settings = {"model": earlier.get("model"), "target": target.name}
+    if earlier.get("revision"):
+        settings["revision"] = earlier["revision"]
     for key, value in earlier.get("dataset", {}).items():
         if value not in (None, "auto", "pack", "train"):  # the defaults
             settings["dataset" if key == "name" else f"dataset.{key}"] = value

@@ -62,6 +62,10 @@ def _problems(values: Mapping[str, Any]) -> Iterator[str]:
             yield f"{key}={value} must be positive"
         elif _EPSILON.fullmatch(key) and not value >= 0:
             yield f"{key}={value} must not be negative"
+        elif key.endswith(("dropout", "pdrop")) and not 0 <= value <= 1:
+            yield f"{key}={value} must be from 0 to 1"
+    if flat.get("layer_norm_epsilon", 0) is None and "rms_norm_eps" not in flat:
+        yield "layer_norm_epsilon must be a number"
 
     def positive(keys: tuple[str, ...]) -> str | None:
         return next((key for key in keys if numbers.get(key, 0) > 0), None)
