@@ -105,7 +105,7 @@ def test_what_else_a_folder_holds_is_kept_or_reported(run, llama):
     assert all((out / name.replace(".md", ".source.md")).read_text() == name for name in kept)
     config = json.loads((out / "config.json").read_text())
     del config["quantization_config"]
-    assert config == json.loads((folder / "config.json").read_text())
+    assert config == json.loads((folder / "config.json").read_text()) | {"rope_theta": 10000.0}
     source = naive.tensors(folder)
     assert all(torch.equal(v, source[k]) for k, v in naive.tensors(out).items() if k in source)
 

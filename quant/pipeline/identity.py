@@ -56,6 +56,7 @@ def identity_of(
     `as_released` leaves out what the first release did not record: an outside part's source, and
     the arguments that a part does not keep as plain attributes.
     """
+    sources = {} if as_released else _sources(method, config.method)
     return {
         "model": fingerprint,
         "calibration": calibration.fingerprint,
@@ -65,6 +66,7 @@ def identity_of(
         "method": _method(method, None if as_released else config.method),
         "target": config.target.model_dump(include=_TARGET_KEYS),
         "dtype": config.dtype,
+        **({"part_sources": sources} if sources else {}),
     }
 
 
@@ -88,7 +90,8 @@ def differences(recorded: Identity, today: Identity) -> list[str]:
         else:
             changed = [key for key in then | now if then.get(key) != now.get(key)]
             words += [f"method.{slot}.{key}={then.get(key, '(not recorded)')}" for key in changed]
-    return words
+    unhashed = sorted(today.get("part_sources", {}).keys() - recorded.get("part_sources", {}))
+    return words + [f"the code of method.{slot} (not recorded)" for slot in unhashed]
 
 
 def _is_ours(kind: type) -> bool:
@@ -121,13 +124,8 @@ def _method(method: Method, settings: MethodConfig | None) -> dict[str, Any]:
     described = {}
     for name in (field.name for field in fields(method) if field.name not in _unwritten(method)):
         value = getattr(method, name)
-        if name not in MethodConfig.model_fields:
-            described[name] = _record(value)
-        elif settings is None:
-            described[name] = _part(value, {})
-        else:
-            configured = getattr(settings, name)
-            described[name] = _part(value, configured) | _source(value, configured)
+        is_part = name in MethodConfig.model_fields
+        described[name] = _part(value, getattr(settings, name, {})) if is_part else _record(value)
     return described
 
 
@@ -158,11 +156,15 @@ def _is_table(value: Any) -> bool:
     return isinstance(value, dict) and _is_plain([*value, *value.values()])
 
 
-def _source(part: Any, configured: dict[str, Any]) -> dict[str, str]:
-    """A hash of any outside code: the part's class, and whatever its config names to build it."""
-    targets = [get_object(name) for name in _targets(configured)]
-    digests = sorted({each for each in map(source_digest, [type(part), *targets]) if each})
-    return {"_source_": digest(digests)} if digests else {}
+def _sources(method: Method, settings: MethodConfig) -> dict[str, str]:
+    """By slot, a hash of any outside code: the part's class, and what its config names."""
+    sources = {}
+    for slot, configured in settings:
+        if (part := getattr(method, slot, None)) is not None:
+            definitions = [type(part), *map(get_object, _targets(configured))]
+            if digests := sorted({each for each in map(source_digest, definitions) if each}):
+                sources[slot] = digest(digests)
+    return sources
 
 
 def _targets(value: Any) -> Iterator[str]:
