@@ -7,7 +7,6 @@ import. Comments and layout do not count, and neither do installed libraries tha
 import ast
 import inspect
 import sys
-import sysconfig
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -17,7 +16,7 @@ from typing import Any
 from quant.files import digest
 
 _LEFT_OUT = {"quant", "quant_eval", "quant_kernels", *sys.stdlib_module_names}
-_LIBRARIES = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+_INSTALLED = {"site-packages", "dist-packages"}
 
 
 def source_digest(definition: Any) -> str | None:
@@ -36,7 +35,7 @@ def _sources(definition: Any) -> list[str]:
     modules: dict[str, ModuleType] = {}
     sources: list[str] = []
     for each in definitions:
-        module = inspect.getmodule(each)
+        module = _module_of(each)
         if module is None or module.__name__ == "__main__":
             sources += _bytecode(each, set())
         elif not _is_left_out(module):
@@ -47,6 +46,13 @@ def _sources(definition: Any) -> list[str]:
 _first_sources = cache(_sources)
 
 
+def _module_of(value: Any) -> ModuleType | None:
+    """The module itself, or the one that defines a class or a function."""
+    if inspect.isclass(value) or inspect.isroutine(value):
+        return sys.modules.get(getattr(value, "__module__", None) or "builtins")
+    return value if inspect.ismodule(value) else None
+
+
 def _is_left_out(module: ModuleType) -> bool:
     return module.__name__.partition(".")[0] in _LEFT_OUT or module.__name__ == "__main__"
 
@@ -55,12 +61,12 @@ def _add_with_imports(module: ModuleType, found: dict[str, ModuleType]) -> None:
     found[module.__name__] = module
     package = module.__name__.partition(".")[0]
     for value in list(vars(module).values()):
-        other = inspect.getmodule(value) if callable(value) or inspect.ismodule(value) else None
+        other = _module_of(value)
         if other is None or other.__name__ in found or _is_left_out(other):
             continue
-        file = Path(getattr(other, "__file__", None) or _LIBRARIES[0])
-        is_library = any(map(file.is_relative_to, _LIBRARIES))
-        if not is_library or other.__name__.partition(".")[0] == package:
+        file = vars(other).get("__file__")  # some modules make up any attribute that is asked for
+        is_own = file and _INSTALLED.isdisjoint(Path(file).parts)
+        if is_own or (file and other.__name__.partition(".")[0] == package):
             _add_with_imports(other, found)
 
 
@@ -68,7 +74,7 @@ def _text(module: ModuleType) -> str:
     try:
         return ast.unparse(ast.parse(Path(inspect.getfile(module)).read_bytes()))
     except (OSError, TypeError, SyntaxError, ValueError):  # compiled, or being edited
-        return f"{module.__name__} {getattr(module, '__version__', '')}"
+        return f"{module.__name__} {vars(module).get('__version__')}"
 
 
 def _bytecode(value: Any, seen: set[int]) -> Iterator[str]:
