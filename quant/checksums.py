@@ -4,6 +4,7 @@ Each folder that a command writes to gets a `.quant-checksums.json`. Folders fro
 have none: they open as before, and no file in them is taken to be ours.
 """
 
+import os
 from itertools import count
 from pathlib import Path
 
@@ -43,10 +44,10 @@ def adopt(folder: Path, checksums: dict[str, str]) -> None:
     _record(folder, checksums | recorded(folder))
 
 
-def is_edited(folder: Path, name: str) -> bool:
-    """Whether we wrote this file, and it is there with other bytes."""
-    checksum, path = recorded(folder).get(name), folder / name
-    return checksum is not None and path.is_file() and file_digest(path) != checksum
+def is_replaceable(folder: Path, name: str, data: bytes) -> bool:
+    """Whether writing `data` loses nothing: the file is absent, the same, or as we left it."""
+    path, known = folder / name, (recorded(folder).get(name), xxhash.xxh3_128_hexdigest(data))
+    return file_digest(path) in known if path.is_file() else not os.path.lexists(path)
 
 
 def changed_weights(folder: Path) -> list[str]:
@@ -77,17 +78,16 @@ def write_output(folder: Path, name: str, data: bytes, fallbacks: Fallbacks) -> 
     Scripts read our outputs by name, so a file in the way that is not ours as we left it moves to
     a free name beside it, with a note.
     """
-    path, checksums, checksum = folder / name, recorded(folder), xxhash.xxh3_128_hexdigest(data)
+    path = folder / name
     with written_aside(path) as aside:
         aside.write_bytes(data)
-        is_ours = path.is_file() and file_digest(path) in (checksums.get(name), checksum)
-        if not is_ours and (path.exists() or path.is_symlink()):
+        if not is_replaceable(folder, name, data):
             kept = path.rename(_free_name(path))
             fallbacks.add("files", f"{path} may hold your own work, and is kept as {kept.name}.")
-    _record(folder, checksums | {name: checksum})
+    _record(folder, recorded(folder) | {name: xxhash.xxh3_128_hexdigest(data)})
     return path
 
 
 def _free_name(path: Path) -> Path:
     names = (path.with_name(f"{path.stem}.kept-{number}{path.suffix}") for number in count(1))
-    return next(name for name in names if not (name.exists() or name.is_symlink()))
+    return next(name for name in names if not os.path.lexists(name))

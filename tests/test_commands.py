@@ -27,7 +27,8 @@ def small(llama, text_file):
 
 
 def test_a_real_process_prints_one_json_object(small):
-    arguments = [*small, "json=true", "eval.windows=2", "out=my run [1], final"]
+    arguments = [*small, "json=true", "eval.windows=2", "eval.max_new_tokens=4"]
+    arguments.append("out=my run [1], final")
     done = subprocess.run([sys.executable, "-m", "quant.run", *arguments], capture_output=True)
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout)

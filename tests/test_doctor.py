@@ -185,7 +185,15 @@ def copy_of(made, checkpoint):
     return shutil.copytree(made / checkpoint / "model", Path("broken"))
 
 
-@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+def first_of_each_kind():
+    """The quick tests take one fault for each kind of finding, and the slow ones the rest."""
+    seen = set()
+    for name, fault in FAULTS.items():
+        yield pytest.param(fault, id=name, marks=[pytest.mark.slow] * (fault.kind in seen))
+        seen.add(fault.kind)
+
+
+@pytest.mark.parametrize("fault", [*first_of_each_kind()])
 def test_a_planted_fault(made, fault):
     fault.plant(copy_of(made, fault.checkpoint))
     results = quant.diagnose("broken", made / "float", repair="mended")

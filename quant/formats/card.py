@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from quant.checksums import is_edited, write_output
+from quant.checksums import is_replaceable, write_output
 from quant.console import Fallbacks, command
 from quant.formats.base import Format
 from quant.formats.folder import CARD_MARK
@@ -38,10 +38,14 @@ def write_card(
         *_running(results["runtimes"], own_command),
     ]
     data = ("\n\n".join("\n".join(lines) for lines in sections) + "\n").encode()
-    if not is_edited(folder, _NAME):
+    if is_replaceable(folder, _NAME, data):
         write_output(folder, _NAME, data, fallbacks)
     else:
-        fallbacks.add("files", f"{folder / _NAME} was edited, so it is not written anew.")
+        fallbacks.add(
+            "files",
+            f"{folder / _NAME} was edited, or is from an earlier release, so it is left as it is. "
+            "Delete it and run again for a new one.",
+        )
 
 
 def _running(runtimes: dict[str, Any], own_command: str) -> Iterator[list[str]]:
