@@ -77,6 +77,8 @@ def test_each_change_alters_the_weights_or_is_named(run, method):
     settings = {"method": method, "wbits": 2, "nsamples": 4, "out": None}
     plain, silent = run(**settings), []
     for key, value in changes(method):
+        if method == "distilled" and "distillation" not in key:  # the rest is `tuned`
+            continue
         changed = run(**settings, **{key: value})
         named = notes(changed) + notes(plain)
         slot = ".".join(key.split(".")[:2])

@@ -107,16 +107,17 @@ def _on_text(plan: Plan) -> Unapplied:
         elif getattr(augmentation, "times", 0) * count > len(calibration.own) + 1:
             reason = f"its limit allows {len(calibration.own)} more windows of {length} tokens"
             yield ["method.augmentation.times"], reason
-    if method.weighting and not len(calibration.own):
-        found = len(method.weighting.openings(calibration.windows)[0])
-        if found < getattr(method.weighting, "samples", 0):
-            yield ["method.weighting.samples"], f"the calibration gives {found} first tokens"
 
 
 def _by_outcome(plan: Plan, layers: list[dict[str, Any]]) -> Unapplied:
     def never(key: str) -> bool:
         return bool(layers and plan.method.rounding) and not any(each.get(key) for each in layers)
 
+    weighting, calibration = plan.method.weighting, plan.calibration
+    if weighting and (layers or not len(calibration.own)):  # self-generated windows come later
+        found = len(weighting.openings(calibration.windows)[0])
+        if found < getattr(weighting, "samples", 0):
+            yield ["method.weighting.samples"], f"the calibration gives {found} first tokens"
     if never("scaled"):
         yield ["method.scaling"], "no matrix has a norm or matrix before it to hold the factors"
     if never("adds_to_residual"):
