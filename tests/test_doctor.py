@@ -185,15 +185,13 @@ def copy_of(made, checkpoint):
     return shutil.copytree(made / checkpoint / "model", Path("broken"))
 
 
-def first_of_each_kind():
-    """The quick tests take one fault for each kind of finding, and the slow ones the rest."""
-    seen = set()
-    for name, fault in FAULTS.items():
-        yield pytest.param(fault, id=name, marks=[pytest.mark.slow] * (fault.kind in seen))
-        seen.add(fault.kind)
+PLANTED = [  # the quick tests take one in eight, and the slow ones the rest
+    pytest.param(fault, id=name, marks=[pytest.mark.slow] if index % 8 else [])
+    for index, (name, fault) in enumerate(FAULTS.items())
+]
 
 
-@pytest.mark.parametrize("fault", [*first_of_each_kind()])
+@pytest.mark.parametrize("fault", PLANTED)
 def test_a_planted_fault(made, fault):
     fault.plant(copy_of(made, fault.checkpoint))
     results = quant.diagnose("broken", made / "float", repair="mended")

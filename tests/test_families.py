@@ -108,6 +108,7 @@ def test_an_expert_is_solved_on_its_own_tokens(run, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["gptq", "distilled"])
+@pytest.mark.slow
 def test_an_expert_without_tokens_is_rounded_to_nearest_and_listed(run, tmp_path, method):
     sizes = {"num_local_experts": 4, "num_experts_per_tok": 1}
     folder = tiny.save("mixtral", tmp_path / "source", **sizes)

@@ -74,6 +74,7 @@ def triton_error(checkpoint, device, dtype, parts):
     [pytest.param(n, marks=[] if n == "mistral" else pytest.mark.slow) for n in CASES],
     indirect=True,
 )
+@pytest.mark.slow
 def test_interpreted_logits_are_those_of_transformers(checkpoint, monkeypatch):
     monkeypatch.setattr("quant_kernels.triton_decoder.TILE", 64)  # so that splits take turns
     monkeypatch.setattr("quant_kernels.triton_decoder.TOKENS_AT_ONCE", 12)
@@ -81,6 +82,7 @@ def test_interpreted_logits_are_those_of_transformers(checkpoint, monkeypatch):
 
 
 @needs_triton
+@pytest.mark.slow
 def test_the_interpreted_decoder_in_float16_with_every_option():
     assert checks.decoder_error("cpu", torch.float16, 3, 1) < checks.DECODER_TOLERANCE / 3
 

@@ -196,6 +196,7 @@ def test_running_out_of_memory_once_costs_nothing(run, monkeypatch, holder, name
     assert f"{step} ran out of memory" in tight["fallbacks"][0]["message"]
 
 
+@pytest.mark.slow
 def test_a_batch_that_never_fits_is_made_smaller(run, monkeypatch):
     roomy = run(out="roomy", **scored_on_tokens())
     short_of_memory(monkeypatch, Call, "run", lambda _, __, ___, hidden: len(hidden) > 2)

@@ -139,6 +139,7 @@ def test_a_model_that_changes_is_never_mixed_in(run, tmp_path, monkeypatch):
         run(folder)
 
 
+@pytest.mark.slow
 def test_text_that_the_model_wrote_is_kept_for_the_run(run, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         interrupt_after_first_block(patch)
@@ -173,6 +174,7 @@ def test_a_new_stop_token_reaches_a_finished_checkpoint(run, tmp_path):
     assert Path("out/model/chat_template.jinja").read_text() == "the user's own"
 
 
+@pytest.mark.slow
 def test_text_that_is_written_need_not_be_writable_again(run, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         interrupt_after_first_block(patch)

@@ -69,10 +69,8 @@ def changes(method):
     yield from KNOBS.items()
 
 
-@pytest.mark.parametrize(
-    "method",
-    [m if m == "rtn" else pytest.param(m, marks=pytest.mark.slow) for m in METHODS],
-)
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_each_change_alters_the_weights_or_is_named(run, method):
     settings = {"method": method, "wbits": 2, "nsamples": 4, "out": None}
     plain, silent = run(**settings), []

@@ -133,6 +133,7 @@ def test_a_batch_damps_no_expert_for_anothers_sake():
     assert all(torch.equal(before[name], made[1][1].sums[name]) for name in before)
 
 
+@pytest.mark.slow
 def test_a_run_on_a_gpu_takes_its_experts_in_batches(run, tmp_path, monkeypatch):
     folder = tiny.save("mixtral", tmp_path / "source", num_local_experts=3, num_hidden_layers=1)
     alone = run(folder, method="gptq", out="alone")["layers"]

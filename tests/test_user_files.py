@@ -119,6 +119,7 @@ def test_evaluate_notes_a_failed_checksum_and_an_edited_config_is_no_damage(run,
     assert code == 0 and "fails its checksum" in err
 
 
+@pytest.mark.slow
 def test_damaged_records_give_a_message_or_are_made_again(run):
     run(bpw=4.0)
     damages = ["", "[]", "{}", '{"blocks": [{}], "identity": 3, "version": 1, "eval": 3, "a": 1}']
