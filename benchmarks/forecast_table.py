@@ -9,14 +9,15 @@ from pathlib import Path
 import torch
 from transformers import LlamaConfig
 
+from quant.cli.overrides import compose
 from quant.config import RunConfig
-from quant.devices import Runtime
-from quant.overrides import compose
-from quant.pipeline import duration, forecast, needs
-from quant.pipeline.memory import GPU_SLACK, Budget
-from quant.pipeline.methods import build_method
+from quant.memory import estimates
+from quant.memory.budget import GPU_SLACK, Budget
+from quant.methods import build_method
+from quant.model.spec import ModelSpec
+from quant.pipeline import duration, forecast
 from quant.solver import Scheme
-from quant.source.outline import Outline
+from quant.utils.devices import Runtime
 from quant_kernels import Backend
 
 CARD = Runtime(torch.device("cuda", 0), torch.bfloat16, Backend("triton", "assumed"))
@@ -29,19 +30,19 @@ def main() -> None:
     for name, (width, inner, blocks) in MODELS.items():
         sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": blocks}
         heads = {"num_attention_heads": width // 128, "num_key_value_heads": 8}
-        model = Outline(Path(), LlamaConfig(**sizes, **heads, vocab_size=128256), CARD)
+        model = ModelSpec(Path(), LlamaConfig(**sizes, **heads, vocab_size=128256), CARD)
         schemes = dict.fromkeys(model.block_shapes, Scheme(4, 128, False))
         for kind in ("gptq", "plus"):
             method, cells = build_method(compose("run", RunConfig, {"method": kind})), []
             for cards in (1, 8):
                 windows = torch.zeros(128 // cards, 2048)
                 budget = Budget(CARD, 2**40, CARD_BYTES - GPU_SLACK, math.inf)
-                layout = forecast.lay_out(model, windows, method, budget)
+                layout = forecast.place_activations(model, windows, method, budget)
                 seconds = duration.walk_seconds(
                     model, windows, method, schemes, layout, cards, SPEEDS
                 )
                 cells.append(f"{seconds / 60:.{int(seconds < 600)}f} min")
-            least = needs.quantizing(model, windows, method, CARD_BYTES)["cuda"] + GPU_SLACK
+            least = estimates.quantizing(model, windows, method, CARD_BYTES)["cuda"] + GPU_SLACK
             print(f"| {name} | `{kind}` | {least / 2**30:.1f} GiB | {' | '.join(cells)} |")
 
 

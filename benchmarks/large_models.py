@@ -20,11 +20,11 @@ import numpy as np
 import torch
 
 from quant import solver
+from quant.cli.overrides import compose
 from quant.config import RunConfig
-from quant.generated import generate
-from quant.overrides import compose
-from quant.pipeline import memory
-from quant.pipeline.methods import build_method
+from quant.memory import allocator
+from quant.methods import build_method
+from quant.model.generated import generate
 
 GIB, LENGTH = 2**30, 1024
 
@@ -77,16 +77,16 @@ def solve_wide(name: str, outputs: int = 4096, inputs: int = 16384) -> str:
     method = build_method(compose("run", RunConfig, {"method": name}))
     weight, y = (torch.randn(count, inputs).bfloat16() for count in (outputs, LENGTH))
     gap = torch.randn(LENGTH, outputs) if method.target else None
-    memory.release()
-    memory.reset_peak()
-    before, start = memory.resident_bytes(), time.perf_counter()
+    allocator.release()
+    allocator.reset_peak()
+    before, start = allocator.resident_bytes(), time.perf_counter()
     statistics = solver.Statistics(inputs, y.device)
     statistics.add(y, None, gap)
-    with memory.solving_sparingly(inputs):
+    with allocator.solving_sparingly(inputs):
         solver.solve(
             [(weight, solver.Scheme(4, 128, False))], statistics, method, torch.arange(inputs)
         )
-    hessians = (memory.peak_resident_bytes() - before) / (4 * inputs**2)
+    hessians = (allocator.peak_resident_bytes() - before) / (4 * inputs**2)
     seconds = time.perf_counter() - start
     return f"{name}, {outputs} x {inputs}: {hessians:.2f} Hessians, {seconds:.0f} s"
 

@@ -11,9 +11,9 @@ import time
 import torch
 
 from quant import solver
+from quant.cli.overrides import compose
 from quant.config import RunConfig
-from quant.overrides import compose
-from quant.pipeline.methods import build_method
+from quant.methods import build_method
 
 
 def seconds(name: str, outputs: int, inputs: int, tokens: int, group_size: int) -> float:

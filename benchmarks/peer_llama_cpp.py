@@ -48,12 +48,12 @@ def quality(args: argparse.Namespace) -> None:
     import torch
 
     import quant
+    from quant.cli.overrides import compose
     from quant.config import RunConfig
-    from quant.console import Fallbacks
     from quant.data.calibration import load_calibration
     from quant.data.evaluation import load_test_sets
     from quant.formats import open_model
-    from quant.overrides import compose
+    from quant.utils.console import Fallbacks
 
     scratch, source = args.scratch, open_model(args.model)
     floats, threads = float_gguf(args.model, scratch), torch.get_num_threads()

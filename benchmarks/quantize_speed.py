@@ -26,8 +26,8 @@ from typing import Any
 import numpy as np
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from quant.generated import generate
 from quant.gpu_check.runs import LLAMA
+from quant.model.generated import generate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 METHODS = "gptq", "plus"

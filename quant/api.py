@@ -13,20 +13,21 @@ import torch
 from accelerate.utils import extract_model_from_parallel
 from transformers import PreTrainedModel
 
+from quant.cli.overrides import compose
 from quant.config import DoctorConfig, RunConfig, at_revision
-from quant.console import Fallbacks
 from quant.data.named import CORPORA
-from quant.devices import dtype_name, within_cpu_quota
-from quant.diagnosis.examination import examine
+from quant.diagnosis.examine import examine
 from quant.errors import Refusal, some
 from quant.formats import open_model
 from quant.formats.gptq import exact_rule, version_settings
 from quant.formats.reader import Reader, reader_of
-from quant.overrides import compose, flatten
-from quant.pipeline.job import execute
-from quant.source.kinds import check_no_adapter
-from quant.source.model import Source
-from quant.source.tokenizer import Tokenizer, load_tokenizer
+from quant.model.kinds import check_no_adapter
+from quant.model.lazy import LazyModel
+from quant.model.tokenizer import Tokenizer, load_tokenizer
+from quant.pipeline.run import execute
+from quant.utils.console import Fallbacks
+from quant.utils.devices import dtype_name, within_cpu_quota
+from quant.utils.files import flatten
 from quant_eval.runs import Setting
 from quant_kernels import PackedLinear
 
@@ -56,7 +57,7 @@ def load(
     return model
 
 
-def _make_saving_safe(model: PreTrainedModel, source: Source, reader: Reader) -> None:
+def _make_saving_safe(model: PreTrainedModel, source: LazyModel, reader: Reader) -> None:
     """`save_pretrained` writes packed layers as they are in memory, which is GPTQ's version 2."""
     if reader.format.method == "gptq":
         model.config.quantization_config = _with_exact_rules(reader) | version_settings(2)
@@ -126,7 +127,7 @@ def diagnose(
 
 def load_runs(folder: Location) -> list[Setting]:
     """The runs under `folder`, grouped by setting, for `quant_eval.runs` and `quant_eval.plots`."""
-    from quant.pipeline.reporting import read_runs  # which imports matplotlib
+    from quant.evaluation.report import read_runs  # which imports matplotlib
 
     return read_runs(Path(folder).expanduser(), Fallbacks())
 

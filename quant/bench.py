@@ -15,12 +15,12 @@
 
 import sys
 
-from quant.cli import Command, Results
+from quant.cli.command import Command, Results
 from quant.config import BenchConfig
 
 
 def _work(config: BenchConfig) -> Results:
-    from quant.pipeline.timing import run_benchmarks
+    from quant.evaluation.bench import run_benchmarks
 
     return run_benchmarks(config)
 

@@ -14,13 +14,13 @@ docs/troubleshooting.md explains each finding.
 
 import sys
 
-from quant.cli import Command, Results
+from quant.cli.command import Command, Results
 from quant.config import DoctorConfig
-from quant.console import printable
+from quant.utils.console import printable
 
 
 def _work(config: DoctorConfig) -> Results:
-    from quant.diagnosis.examination import examine
+    from quant.diagnosis.examine import examine
 
     return examine(config)
 

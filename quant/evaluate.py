@@ -14,13 +14,13 @@
 
 import sys
 
-from quant.cli import Command, Results
+from quant.cli.command import Command, Results
 from quant.config import EvaluateConfig
 from quant.summary import describe_scores
 
 
 def _work(config: EvaluateConfig) -> Results:
-    from quant.pipeline.scoring import evaluate_checkpoint
+    from quant.evaluation.scoring import evaluate_checkpoint
 
     return evaluate_checkpoint(config)
 

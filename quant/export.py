@@ -13,13 +13,13 @@
 
 import sys
 
-from quant.cli import Command, Results
+from quant.cli.command import Command, Results
 from quant.config import ExportConfig
 from quant.summary import describe_runtimes
 
 
 def _work(config: ExportConfig) -> Results:
-    from quant.pipeline.exporting import export_checkpoint
+    from quant.formats.export import export_checkpoint
 
     return export_checkpoint(config)
 

@@ -15,13 +15,13 @@
 
 import sys
 
-from quant.cli import Command, Results
+from quant.cli.command import Command, Results
 from quant.config import GenerateConfig
-from quant.console import printable, say
+from quant.utils.console import printable, say
 
 
 def _work(config: GenerateConfig) -> Results:
-    from quant.pipeline.sampling import generate_from_checkpoint
+    from quant.evaluation.generation import generate_from_checkpoint
 
     return generate_from_checkpoint(config, on_text=_stream)
 

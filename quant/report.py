@@ -14,12 +14,12 @@ docs/research.md explains the figures.
 import sys
 from itertools import groupby
 
-from quant.cli import Command, Results
+from quant.cli.command import Command, Results
 from quant.config import ReportConfig
 
 
 def _work(config: ReportConfig) -> Results:
-    from quant.pipeline.reporting import write_report
+    from quant.evaluation.report import write_report
 
     return write_report(config)
 

@@ -20,16 +20,16 @@
 
 import sys
 
-from quant.cli import Command, Results
+from quant.cli.command import Command, Results
+from quant.cli.multirun import in_sweep, own_gpu
 from quant.config import RunConfig
 from quant.summary import describe_run
-from quant.sweeps import in_sweep, own_gpu
 
 
 def _work(config: RunConfig) -> Results:
     import torch
 
-    from quant.pipeline.job import execute
+    from quant.pipeline.run import execute
 
     with own_gpu(config.device, torch.cuda.device_count()) as device:
         return execute(config.model_copy(update={"device": device}), out_is_parent=in_sweep())

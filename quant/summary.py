@@ -4,8 +4,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-from quant.console import printable, size
 from quant.errors import some
+from quant.utils.console import printable, size
 
 POOR = 2.0  # times the float model's perplexity
 _MOST_NOTES = 5

@@ -1,18 +1,12 @@
 """The rules on what may import what."""
 
 import ast
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from sources import nodes
+
 PURE = {"collections", "dataclasses", "functools", "itertools", "math", "typing", "numpy", "torch"}
-
-
-def nodes(folder):
-    files = list((ROOT / folder).rglob("*.py"))
-    assert files
-    return [node for file in files for node in ast.walk(ast.parse(file.read_bytes()))]
 
 
 def imports(folder):

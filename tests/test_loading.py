@@ -16,16 +16,16 @@ from transformers import AutoModelForCausalLM
 import naive
 import quant
 import tiny
-from quant import devices
+from families import FAMILIES
+from places import FAST_PLACES
+from quant.utils import devices
 from quant_kernels import PackedLinear, PackedWeight
 from quant_kernels.checks import distance, random_weight
-from test_families import FAMILIES
-from test_layer import PLACES
 
 TOKENS = torch.arange(5, 37)[None]
 
 
-@pytest.mark.parametrize(("backend", "device"), [*PLACES, ("reference", "cpu")])
+@pytest.mark.parametrize(("backend", "device"), [*FAST_PLACES, ("reference", "cpu")])
 @pytest.mark.parametrize(("bits", "dtype"), [(3, torch.float32), (4, torch.float16)])
 def test_a_layer_passes_gradients_to_its_input(backend, device, bits, dtype, monkeypatch):
     monkeypatch.setattr(PackedWeight, "run_length", staticmethod(lambda inputs: 32))

@@ -9,8 +9,9 @@ import pytest
 import quant_conf
 
 import quant
-from quant import Refusal, overrides, solver
+from quant import Refusal, solver
 from quant import run as run_command
+from quant.cli import overrides
 from quant.config import RunConfig
 from quant.data.calibration import Calibration
 from quant.pipeline import identity, inputs

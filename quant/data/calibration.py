@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from quant.config import DatasetConfig, RunConfig
-from quant.console import Fallbacks
 from quant.data import readers, tables
 from quant.data.corpus import Corpus
 from quant.data.named import Unavailable, hub_corpus, named_corpus
@@ -18,10 +17,11 @@ from quant.data.released import VerbatimTemplate
 from quant.data.templates import ChatTemplate
 from quant.data.windows import check_tokens, packed_windows, paper_windows, window_length
 from quant.errors import Refusal, some
-from quant.files import digest
-from quant.source.outline import Outline
-from quant.source.tokenizer import tokenizer_digest
-from quant.tensor_files import cached, tensor_digest
+from quant.model.spec import ModelSpec
+from quant.model.tokenizer import tokenizer_digest
+from quant.utils.cache import cached, tensor_digest
+from quant.utils.console import Fallbacks
+from quant.utils.files import digest
 
 # nsamples=auto takes so many tokens for each input of the widest layer, within these bounds.
 TOKENS_PER_INPUT = 20
@@ -76,7 +76,11 @@ class Calibration:
 
 
 def load_calibration(
-    config: RunConfig, source: Outline, widest: int, fallbacks: Fallbacks, as_released: bool = False
+    config: RunConfig,
+    source: ModelSpec,
+    widest: int,
+    fallbacks: Fallbacks,
+    as_released: bool = False,
 ) -> Calibration:
     """Windows for `source`, whose widest layer has `widest` inputs.
 
@@ -109,7 +113,7 @@ def load_calibration(
 def _load(
     name: str,
     config: RunConfig,
-    source: Outline,
+    source: ModelSpec,
     widest: int,
     fallbacks: Fallbacks,
     as_released: bool,

@@ -8,7 +8,7 @@ from typing import Any
 
 from quant.data.chats import Chat
 from quant.data.spool import Spool
-from quant.files import digest
+from quant.utils.files import digest
 
 Document = str | Chat
 

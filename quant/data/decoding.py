@@ -14,8 +14,8 @@ from typing import Any
 
 import charset_normalizer
 
-from quant.console import size
 from quant.errors import Refusal, first_line
+from quant.utils.console import size
 
 MAX_BYTES = 2 * 2**30
 DECOMPRESSORS: dict[str, Callable[..., Any]] = {

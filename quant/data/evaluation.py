@@ -8,16 +8,16 @@ from typing import Any
 from torch import Tensor
 
 from quant.config import EvalConfig
-from quant.console import Fallbacks
 from quant.data import readers, tables
 from quant.data.corpus import Corpus
 from quant.data.named import CORPORA, Unavailable, named_corpus, python_manual
 from quant.data.templates import ChatTemplate
 from quant.data.windows import check_tokens, first_tokens, window_length
 from quant.errors import Refusal, did_you_mean, some
-from quant.source.outline import Outline
-from quant.source.tokenizer import leading_tokens, tokenizer_digest
-from quant.tensor_files import cache_path, cached
+from quant.model.spec import ModelSpec
+from quant.model.tokenizer import leading_tokens, tokenizer_digest
+from quant.utils.cache import cache_path, cached
+from quant.utils.console import Fallbacks
 
 AUTO_TOKENS = 32 * 1024  # what eval.windows=auto scores
 SCORED_SPLITS = ("test", "validation")  # of a saved dataset, unless one is named
@@ -29,7 +29,9 @@ class TestSet:
     protocol: dict[str, Any]  # what a perplexity means nothing without
 
 
-def load_test_sets(config: EvalConfig, source: Outline, fallbacks: Fallbacks) -> dict[str, TestSet]:
+def load_test_sets(
+    config: EvalConfig, source: ModelSpec, fallbacks: Fallbacks
+) -> dict[str, TestSet]:
     """By name; a file goes by its stem, or by its path where two stems are alike."""
     sets: dict[str, TestSet] = {}
     for entry in dict.fromkeys(config.datasets):
@@ -50,7 +52,7 @@ def load_test_sets(config: EvalConfig, source: Outline, fallbacks: Fallbacks) ->
 
 
 def _load(
-    entry: str, config: EvalConfig, source: Outline, fallbacks: Fallbacks
+    entry: str, config: EvalConfig, source: ModelSpec, fallbacks: Fallbacks
 ) -> tuple[str, TestSet]:
     """The name and the windows of one entry of `eval.datasets`."""
     name, _, split = entry.partition(":")
@@ -78,7 +80,7 @@ def _load(
     return path.stem, _from_file(path, config, source, fallbacks)
 
 
-def _from_file(path: Path, config: EvalConfig, source: Outline, fallbacks: Fallbacks) -> TestSet:
+def _from_file(path: Path, config: EvalConfig, source: ModelSpec, fallbacks: Fallbacks) -> TestSet:
     if not readers.holds_token_ids(path):
         corpus = readers.file_corpus(path, config.column, config.encoding, fallbacks, "eval")
         return _cut(corpus, config, source, fallbacks)
@@ -93,7 +95,7 @@ def _from_file(path: Path, config: EvalConfig, source: Outline, fallbacks: Fallb
 def _cut(
     corpus: Corpus,
     config: EvalConfig,
-    source: Outline,
+    source: ModelSpec,
     fallbacks: Fallbacks,
     rows: int | None = None,
     most_windows: int | None = None,

@@ -10,12 +10,12 @@ from typing import Any
 from huggingface_hub import hf_hub_download
 
 from quant.config import DatasetConfig
-from quant.console import Fallbacks
 from quant.data.corpus import Corpus
 from quant.data.readers import read_table, rows_corpus
 from quant.errors import Refusal, first_line
-from quant.files import digest, file_digest
-from quant.source.download import HUB_ERRORS, commit_of, is_temporary, reason
+from quant.model.download import HUB_ERRORS, commit_of, is_temporary, reason
+from quant.utils.console import Fallbacks
+from quant.utils.files import digest, file_digest
 
 HUB_ROWS = 10_000  # streamed from the start of a `hub` dataset
 

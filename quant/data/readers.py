@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quant.console import Fallbacks, size
 from quant.data import released, tables
 from quant.data.corpus import Corpus, Documents
 from quant.data.decoding import DECOMPRESSORS, MAX_BYTES, guess_encoding, read_text
 from quant.data.layouts import csv_rows, json_rows
 from quant.data.rows import to_documents
 from quant.errors import Refusal, first_line
-from quant.files import cache_folder, digest, file_digest, remembered_digest
+from quant.utils.console import Fallbacks, size
+from quant.utils.files import cache_folder, digest, file_digest, remembered_digest
 
 _ROW_READERS = {
     ".json": json_rows,

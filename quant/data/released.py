@@ -15,7 +15,7 @@ from quant.data.decoding import encodable
 from quant.data.rows import CHAT_COLUMNS, text_columns
 from quant.data.templates import ChatTemplate
 from quant.errors import Refusal
-from quant.source.tokenizer import Tokenizer
+from quant.model.tokenizer import Tokenizer
 
 LEGACY_ENCODING = "cp1252"  # of all text that was not Unicode
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")}

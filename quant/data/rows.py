@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
-from quant.console import Fallbacks
 from quant.data.chats import Chat, folded, is_chat, read_chat, unpacked
 from quant.data.corpus import Document, Documents
 from quant.data.decoding import encodable
 from quant.errors import Refusal, some
+from quant.utils.console import Fallbacks
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "chat")
 _PLAIN_COLUMNS = ("text", "content", "sentence", "document", "body", "article")

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from quant.console import progress, size
 from quant.data.windows import pack
-from quant.devices import product_speed
 from quant.errors import Refusal
-from quant.source.cache import grow_caches_in_place
-from quant.source.model import Source
-from quant.source.outline import Outline
-from quant.source.tokenizer import leading_tokens, separator
+from quant.model.kv_cache import grow_caches_in_place
+from quant.model.lazy import LazyModel
+from quant.model.spec import ModelSpec
+from quant.model.tokenizer import leading_tokens, separator
+from quant.utils.console import progress, size
+from quant.utils.devices import product_speed
 from quant_eval.generation import decode
 
 DOCUMENT = 128  # tokens: many short documents in a batch are far quicker than a few long ones
@@ -23,7 +23,7 @@ MAX_MINUTES = 20
 _SHARE_OF_PEAK = 0.3  # of the matrix product's speed that batched decoding is taken to reach
 
 
-def memory_needed(source: Outline) -> int:
+def memory_needed(source: ModelSpec) -> int:
     """Bytes for the whole model, and for a batch's keys, values and logits."""
     config = source.skeleton.config.get_text_config()
     heads = getattr(config, "num_attention_heads", None) or 1
@@ -34,18 +34,18 @@ def memory_needed(source: Outline) -> int:
     return int(_weight_count(source) + cache + logits) * source.runtime.dtype.itemsize
 
 
-def seconds_needed(source: Outline, tokens: int) -> float:
+def seconds_needed(source: ModelSpec, tokens: int) -> float:
     """An estimate: each token costs a multiplication and an addition for each weight."""
     runtime = source.runtime
     speed = product_speed(runtime.device, runtime.dtype, runtime.int16_products)
     return 2 * _weight_count(source) * tokens / (_SHARE_OF_PEAK * speed)
 
 
-def _weight_count(source: Outline) -> int:
+def _weight_count(source: ModelSpec) -> int:
     return sum(parameter.numel() for parameter in source.skeleton.parameters())
 
 
-def obstacle(source: Outline, tokens: int, free_bytes: int) -> str | None:
+def obstacle(source: ModelSpec, tokens: int, free_bytes: int) -> str | None:
     """Why the model cannot write that many tokens here, if it cannot."""
     needed = memory_needed(source)
     if needed > free_bytes:
@@ -57,7 +57,7 @@ def obstacle(source: Outline, tokens: int, free_bytes: int) -> str | None:
     return None
 
 
-def self_sampled_windows(source: Source, given: Tensor, count: int, seed: int) -> Tensor:
+def self_sampled_windows(source: LazyModel, given: Tensor, count: int, seed: int) -> Tensor:
     """Windows [count, length] of text sampled at temperature 1.
 
     Documents open with a few tokens from `given` [windows, length]. If it has no windows they

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from quant.errors import Refusal, first_line, some
-from quant.files import read_json
+from quant.utils.files import read_json
 
 SUFFIXES = (".parquet", ".pq", ".arrow", ".feather", ".ipc")
 _BATCH_ROWS = 64

@@ -10,10 +10,10 @@ from typing import Any
 
 import jinja2
 
-from quant.console import Fallbacks
 from quant.data.chats import Chat, Message, folded, text_of
 from quant.errors import Refusal, first_line, some
-from quant.source.tokenizer import Tokenizer, encode
+from quant.model.tokenizer import Tokenizer, encode
+from quant.utils.console import Fallbacks
 
 DATE = datetime(2025, 1, 1)  # for templates that print today's, which would change the tokens daily
 _USUAL_ROLES = {  # for the names that only some templates know

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from quant.data.corpus import cut
-from quant.source.tokenizer import Tokenizer, encode
+from quant.model.tokenizer import Tokenizer, encode
 
 CONTEXT = 1000  # characters on each side of a cut that may decide the tokens beside it
 _TRIES = 32  # places that are tried for one cut

@@ -15,8 +15,8 @@ from quant.data.spool import Scratch
 from quant.data.templates import ChatTemplate
 from quant.data.tokenizing import encode_in_pieces
 from quant.errors import Refusal
-from quant.source.outline import Outline
-from quant.source.tokenizer import Tokenizer, encode, leading_tokens, separator
+from quant.model.spec import ModelSpec
+from quant.model.tokenizer import Tokenizer, encode, leading_tokens, separator
 
 POOL = 4  # windows are drawn from this many times their tokens, so that no document dominates
 AUTO_LENGTH = 2048  # tokens in a window, unless the model's context is less
@@ -145,7 +145,7 @@ def first_tokens(
     return torch.from_numpy(np.frombuffer(tokens, np.int64))[:limit]
 
 
-def window_length(wanted: int | str, source: Outline, key: str) -> int:
+def window_length(wanted: int | str, source: ModelSpec, key: str) -> int:
     """The setting `key`, resolved and checked against the model's context."""
     if isinstance(wanted, str):
         return min(AUTO_LENGTH, source.context or AUTO_LENGTH)
@@ -156,7 +156,7 @@ def window_length(wanted: int | str, source: Outline, key: str) -> int:
     return wanted
 
 
-def check_tokens(windows: Tensor, source: Outline, name: str) -> None:
+def check_tokens(windows: Tensor, source: ModelSpec, name: str) -> None:
     """Refuse windows that the model cannot take."""
     if source.context and windows.shape[-1] > source.context:
         raise Refusal(

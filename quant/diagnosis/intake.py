@@ -4,22 +4,25 @@ from collections.abc import Collection
 from copy import deepcopy
 from pathlib import Path
 
-from quant.diagnosis import bare, configs, floats, gptq_headers
-from quant.diagnosis.chart import AGAIN, CONFIG, MENDED, Chart
-from quant.diagnosis.overlay import Overlay
-from quant.diagnosis.patient import Patient, plain_runtime
+from quant.diagnosis import legacy
+from quant.diagnosis.checkpoint import Checkpoint, plain_runtime
+from quant.diagnosis.checks import configs, floats, gptq_headers
+from quant.diagnosis.findings import AGAIN, CONFIG, MENDED, Findings
 from quant.errors import Refusal
 from quant.formats import stored_format
-from quant.source.config_checks import BadConfig
-from quant.source.folder import locate, read_config
-from quant.source.kinds import WrongKind, check_no_adapter, check_no_task_head
-from quant.source.model import Source
-from quant.source.names import Names
-from quant.source.outline import Outline
-from quant.source.shards import Shards
+from quant.model.config_checks import BadConfig
+from quant.model.folder import locate, read_config
+from quant.model.kinds import WrongKind, check_no_adapter, check_no_task_head
+from quant.model.lazy import LazyModel
+from quant.model.names import Names
+from quant.model.overlay import Overlay
+from quant.model.spec import ModelSpec
+from quant.model.store import Shards
 
 
-def admit(checkpoint: str, reference: Source | None, device: str, chart: Chart) -> Patient | None:
+def admit(
+    checkpoint: str, reference: LazyModel | None, device: str, chart: Findings
+) -> Checkpoint | None:
     """The checkpoint with its headers checked, or None if its files cannot be read at all."""
     folder, bare_file = _locate(checkpoint, reference)
     try:
@@ -35,26 +38,26 @@ def admit(checkpoint: str, reference: Source | None, device: str, chart: Chart) 
     changes = configs.check_against(config, folder, reference, chart) if reference else {}
     try:
         if bare_file:
-            shards: Shards = bare.OneFile(bare_file)
+            shards: Shards = legacy.OneFile(bare_file)
         else:
             shards = stored.open(folder, config) if stored else Shards(folder)
-        outline = Outline(folder, config, plain_runtime("cpu"), shards.stored)
+        outline = ModelSpec(folder, config, plain_runtime("cpu"), shards.stored)
     except Refusal as refusal:
         _chart_unreadable(refusal, chart)
         return None
 
     tensors = Overlay(shards)
-    patient = Patient(folder, config, stated, deepcopy(stated), tensors, device, changes)
+    patient = Checkpoint(folder, config, stated, deepcopy(stated), tensors, device, changes)
     names = Names(outline.skeleton, outline.renamed)
     check_no_adapter(folder, tensors.stored)
     check_no_task_head(config, folder, tensors.stored, names.has_place)
-    packed = _packed_modules(tensors, names, stored.parts if stored else bare.PARTS)
+    packed = _packed_modules(tensors, names, stored.parts if stored else legacy.PARTS)
     shapes = {packed[name]: shape for name, shape in outline.shapes.items() if name in packed}
     if shapes and not stored:
         if not bare_file:
             evidence = "The tensors are packed, but the config does not say so."
             chart.add("wrong_config", CONFIG, evidence, MENDED)
-        patient.settings = bare.adopt(tensors, shapes)
+        patient.settings = legacy.adopt(tensors, shapes)
     if patient.settings.get("quant_method") == "gptq":
         gptq_headers.check_headers(patient, shapes, chart)
     patient.keys = {names.of_tensor(key)[0]: key for key in tensors.stored}
@@ -64,7 +67,7 @@ def admit(checkpoint: str, reference: Source | None, device: str, chart: Chart) 
     return patient
 
 
-def _chart_unreadable(refusal: Refusal, chart: Chart) -> None:
+def _chart_unreadable(refusal: Refusal, chart: Findings) -> None:
     if isinstance(refusal, WrongKind):  # nothing is wrong with it
         raise refusal
     if isinstance(refusal, BadConfig):
@@ -73,10 +76,10 @@ def _chart_unreadable(refusal: Refusal, chart: Chart) -> None:
         chart.add("damaged_file", None, str(refusal), AGAIN)
 
 
-def _locate(checkpoint: str, reference: Source | None) -> tuple[Path, Path | None]:
+def _locate(checkpoint: str, reference: LazyModel | None) -> tuple[Path, Path | None]:
     """The folder that has the config, and the checkpoint's file if it is a bare state dict."""
     path = Path(checkpoint).expanduser()
-    if not (path.is_file() and path.suffix in bare.SUFFIXES):
+    if not (path.is_file() and path.suffix in legacy.SUFFIXES):
         return locate(checkpoint), None
     has_config = path.with_name("config.json").exists()
     if has_config and path.name == "model.safetensors":

@@ -3,24 +3,24 @@
 from dataclasses import replace
 from pathlib import Path
 
-from quant.console import Fallbacks
-from quant.diagnosis.chart import Chart
-from quant.diagnosis.patient import Patient
-from quant.diagnosis.text import TEXT_KINDS
+from quant.diagnosis.checkpoint import Checkpoint
+from quant.diagnosis.checks.text import TEXT_KINDS
+from quant.diagnosis.findings import Findings
 from quant.formats import open_model
 from quant.formats.awq_reading import AwqReading
 from quant.formats.base import Format
 from quant.formats.card import write_card
+from quant.formats.destinations import destinations
 from quant.formats.gptq import Gptq
+from quant.formats.moves import contents_of, export_defaults
 from quant.formats.reader import reader_of
-from quant.pipeline.destinations import destinations
-from quant.pipeline.moves import contents_of, export_defaults
-from quant.source.model import Source
+from quant.model.lazy import LazyModel
+from quant.utils.console import Fallbacks
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
-def repair(patient: Patient, reference: Source | None, out: Path, chart: Chart) -> bool:
+def repair(patient: Checkpoint, reference: LazyModel | None, out: Path, chart: Findings) -> bool:
     """Whether a copy was written to `out`. If none was, the chart says why."""
 
     def decline(reason: str) -> bool:

@@ -8,7 +8,6 @@ import torch
 from transformers import PreTrainedConfig
 
 from quant.config import TargetConfig
-from quant.devices import choose_runtime
 from quant.errors import Refusal, some
 from quant.formats.awq_reading import AwqReading
 from quant.formats.base import Format
@@ -20,17 +19,18 @@ from quant.formats.gptq import Gptq
 from quant.formats.mlc import Mlc
 from quant.formats.reader import Reader, reader_of
 from quant.formats.vllm import Vllm
-from quant.source.folder import locate, read_config
-from quant.source.kinds import (
+from quant.model.folder import locate, read_config
+from quant.model.kinds import (
     WrongKind,
     check_not_embedding_model,
     needs_own_code,
     own_code_refusal,
 )
-from quant.source.model import Source
-from quant.source.outline import Outline
-from quant.source.quantization import quantized_as
-from quant.source.shards import Shards
+from quant.model.lazy import LazyModel
+from quant.model.quantization import quantized_as
+from quant.model.spec import ModelSpec
+from quant.model.store import Shards
+from quant.utils.devices import choose_runtime
 
 _KINDS: tuple[type[Format], ...] = (Gptq, Vllm, CompressedTensors, Gguf, Mlc, Exl2)
 TARGETS = {name: kind for kind in _KINDS for name in kind.targets}
@@ -38,7 +38,7 @@ _READ: tuple[type[Format], ...] = (AwqReading, *_KINDS)
 _READERS = {kind.method: kind for kind in reversed(_READ)}  # of one method, the first listed
 
 
-def format_of(target: TargetConfig, model: Outline) -> Format:
+def format_of(target: TargetConfig, model: ModelSpec) -> Format:
     """The format that writes `model` for a target."""
     kind = TARGETS.get(target.name)
     if kind is None:
@@ -48,7 +48,9 @@ def format_of(target: TargetConfig, model: Outline) -> Format:
     if target.version != "auto" and kind is not Gptq:
         raise Refusal(f"target.version is for target=gptq, not for {target.name}.")
     stored = (
-        _main_dtype(model.weights.shards, reader_of(model)) if isinstance(model, Source) else None
+        _main_dtype(model.weights.shards, reader_of(model))
+        if isinstance(model, LazyModel)
+        else None
     )
     return kind(target.name, target.shards, target.version, model.stated_dtype or stored)
 
@@ -62,7 +64,7 @@ def stored_format(folder: Path, settings: dict[str, Any] | None) -> Format | Non
 
 def open_model(
     name: str, device: str = "auto", dtype: str = "auto", backend: str = "auto"
-) -> Source:
+) -> LazyModel:
     """Check a float model or a checkpoint, given by folder or Hub id, without loading it."""
     folder = locate(name)
     config, settings = read_config(folder)
@@ -74,29 +76,29 @@ def open_model(
         )
     reader = Reader(stored, shards, settings) if stored and settings else None
     runtime = choose_runtime(device, dtype, backend, _main_dtype(shards, reader))
-    return Source(folder, config, shards, runtime, reader)
+    return LazyModel(folder, config, shards, runtime, reader)
 
 
-def open_float(name: str, device: str, dtype: str, backend: str, dequantize: bool) -> Source:
+def open_float(name: str, device: str, dtype: str, backend: str, dequantize: bool) -> LazyModel:
     """A float model. With `dequantize`, a packed or FP8 one is read as floats."""
     folder = locate(name)
     config, settings = read_config(folder)
     check_not_embedding_model(folder)
     shards = _float_shards(name, folder, settings, dequantize)
     runtime = choose_runtime(device, dtype, backend, _main_dtype(shards))
-    source = Source(folder, config, shards, runtime, None)
+    source = LazyModel(folder, config, shards, runtime, None)
     if needs_own_code(source.skeleton) and (unused := source.weights.unused):
         built = type(source.skeleton).__name__
         raise own_code_refusal(folder, f"transformers' {built} has no place for {some(unused, 3)}")
     return source
 
 
-def open_outline(name: str) -> Outline:
+def open_spec(name: str) -> ModelSpec:
     """What can still be checked of a model whose weights cannot be opened."""
     folder = locate(name)
     config, _ = read_config(folder)
     stored = config.dtype or torch.float32  # as transformers takes a config that names none
-    return Outline(folder, config, choose_runtime("cpu", "auto", "auto", stored))
+    return ModelSpec(folder, config, choose_runtime("cpu", "auto", "auto", stored))
 
 
 def _open_shards(

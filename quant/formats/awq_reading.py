@@ -13,9 +13,9 @@ from torch import Tensor
 
 from quant.formats.base import Format, Layout, Shape, checked_scheme
 from quant.formats.gptq_reading import module_settings
+from quant.model.quantization import AUTO_ROUND_AWQ
+from quant.model.store import Stored
 from quant.solver import Scheme
-from quant.source.quantization import AUTO_ROUND_AWQ
-from quant.source.shards import Stored
 from quant_kernels import PackedWeight, unpack
 
 _BITS = 4

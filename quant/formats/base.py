@@ -13,16 +13,16 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from quant.checksums import record_all
-from quant.console import Fallbacks
 from quant.errors import Problems, Refusal, some
-from quant.files import written_aside
-from quant.formats.folder import carried_config, json_bytes, side_contents
 from quant.formats.safetensors_writer import write_safetensors
+from quant.formats.side_files import carried_config, json_bytes, side_contents
+from quant.model.lazy import LazyModel
+from quant.model.spec import ModelSpec
+from quant.model.store import Shards, Stored
 from quant.solver import Scheme
-from quant.source.model import Source
-from quant.source.outline import Outline
-from quant.source.shards import Shards, Stored
+from quant.utils.checksums import record_all
+from quant.utils.console import Fallbacks
+from quant.utils.files import written_aside
 from quant_kernels import PackedWeight
 
 Shape = tuple[int, int]  # outputs and inputs
@@ -55,7 +55,7 @@ class Unsound(Refusal):
 class Contents:
     """A checkpoint that is to be written."""
 
-    source: Source  # gives the structure, the config and the other files
+    source: LazyModel  # gives the structure, the config and the other files
     default: Scheme
     schemes: dict[str, Scheme]  # of the packed matrices
     parts: Callable[[], Iterable[Part]]  # a block at a time; may be called twice
@@ -63,10 +63,10 @@ class Contents:
     details: dict[str, Any]  # on how it was made
     max_shard_size: int
     changes: dict[str, Any] = field(default_factory=dict)  # to config.json
-    companion: Source | None = None  # gives the tokenizer and other files in place of `source`
+    companion: LazyModel | None = None  # gives the tokenizer and other files in place of `source`
 
     @property
-    def text_source(self) -> Source:
+    def text_source(self) -> LazyModel:
         """The model whose tokenizer, stop tokens and other files the checkpoint gets."""
         return self.companion or self.source
 
@@ -113,7 +113,7 @@ class Format:
         """`scheme`, for a width that the format has."""
         return Scheme(bits, group_size, symmetric)
 
-    def table_widths(self, model: Outline) -> dict[str, int]:
+    def table_widths(self, model: ModelSpec) -> dict[str, int]:
         """The widths of the tables outside the blocks that this target packs by default."""
         return {}
 
@@ -121,14 +121,14 @@ class Format:
         """The runtime's matrix that this one is a part of. Its parts must share a scheme."""
         return name
 
-    def obstacle(self, model: Outline, name: str, scheme: Scheme | None) -> str | None:
+    def obstacle(self, model: ModelSpec, name: str, scheme: Scheme | None) -> str | None:
         """Why the matrix cannot have that scheme, or for None stay in float; None if it can."""
         return None
 
-    def check_model(self, model: Outline, fallbacks: Fallbacks) -> None:
+    def check_model(self, model: ModelSpec, fallbacks: Fallbacks) -> None:
         """Refuse a model that the runtime would not run as transformers does."""
 
-    def check(self, model: Outline, schemes: Mapping[str, Scheme], fallbacks: Fallbacks) -> None:
+    def check(self, model: ModelSpec, schemes: Mapping[str, Scheme], fallbacks: Fallbacks) -> None:
         """Refuse with every constraint that is not met."""
         self.check_model(model, fallbacks)
         hindered: dict[str, list[str]] = defaultdict(list)  # matrices, by their obstacle
@@ -171,7 +171,7 @@ class Format:
             if with_indices or part not in self.indices
         )
 
-    def bits_per_weight(self, model: Outline, schemes: Mapping[str, Scheme]) -> float:
+    def bits_per_weight(self, model: ModelSpec, schemes: Mapping[str, Scheme]) -> float:
         bits = sum(self.stored_bits(model.shapes[name], scheme) for name, scheme in schemes.items())
         return bits / sum(math.prod(model.shapes[name]) for name in schemes)
 

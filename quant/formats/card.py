@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from quant.checksums import is_replaceable, write_output
-from quant.console import Fallbacks, command
 from quant.formats.base import Format
-from quant.formats.folder import CARD_MARK
+from quant.formats.side_files import CARD_MARK
 from quant.summary import describe_calibration, runtime_names
+from quant.utils.checksums import is_replaceable, write_output
+from quant.utils.console import Fallbacks, command
 
 _NAME = "README.md"
 _FIGURES = {"perplexity": ".2f", "float_perplexity": ".2f", "kl": ".4f", "top1_agreement": ".1%"}

@@ -4,8 +4,8 @@ import re
 
 from jinja2 import TemplateError
 
-from quant.source.outline import Outline
-from quant.source.tokenizer import Tokenizer
+from quant.model.spec import ModelSpec
+from quant.model.tokenizer import Tokenizer
 from quant_eval.generation import end_of_turn_tokens, stop_tokens
 
 Chat = list[dict[str, str]]
@@ -32,7 +32,7 @@ def around_messages(tokenizer: Tokenizer, chat: Chat) -> list[str] | None:
     return pieces[::2] if pieces[1::2] == contents else None
 
 
-def chat_stops(model: Outline) -> list[int]:
+def chat_stops(model: ModelSpec) -> list[int]:
     """The ids that end a text, and the one with which the chat template ends a turn."""
     declared = stop_tokens(model.skeleton, model.tokenizer)
     return list(dict.fromkeys(declared + end_of_turn_tokens(model.tokenizer)))

@@ -22,9 +22,9 @@ from quant.formats.base import (
     dividing_size,
     symmetric_weight,
 )
+from quant.model.spec import ModelSpec
+from quant.model.store import Stored
 from quant.solver import Scheme, Storage
-from quant.source.outline import Outline
-from quant.source.shards import Stored
 from quant_kernels import PackedWeight
 from quant_kernels.packing import word_count
 
@@ -47,7 +47,7 @@ class CompressedTensors(Format):
     def fused_name(self, name: str) -> str:
         return vllm.fused_name(name)
 
-    def obstacle(self, model: Outline, name: str, scheme: Scheme | None) -> str | None:
+    def obstacle(self, model: ModelSpec, name: str, scheme: Scheme | None) -> str | None:
         if scheme is None:
             return None
         if name == model.embedding_name:
@@ -137,7 +137,7 @@ class CompressedTensors(Format):
         return checked_scheme(bits, size, weights.get("symmetric", True), self.widths)
 
 
-def float_layers(model: Outline, packed: Collection[str]) -> list[str]:
+def float_layers(model: ModelSpec, packed: Collection[str]) -> list[str]:
     """The layers that stay in float. A router is among them, since vLLM builds it as a Linear."""
     return [
         name

@@ -12,8 +12,8 @@ from transformers.pytorch_utils import Conv1D
 
 from quant.errors import Refusal
 from quant.formats.reader import Reader
-from quant.source.quantization import is_float8
-from quant.source.shards import Shards, Stored
+from quant.model.quantization import is_float8
+from quant.model.store import Shards, Stored
 
 _SCALES = ("weight_scale_inv", "weight_scale")  # both multiply, whatever their names say
 

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from quant.console import Fallbacks
 from quant.errors import Refusal
 from quant.formats.base import Contents, Format, Layout, Shape, Unsound, symmetric_weight
 from quant.formats.tokenizer_checks import bare_tokenizer_files
+from quant.model.spec import ModelSpec
+from quant.model.store import Stored
 from quant.solver import Scheme
 from quant.solver.storage import Squares
-from quant.source.outline import Outline
-from quant.source.shards import Stored
+from quant.utils.console import Fallbacks
 from quant_kernels import PackedWeight, pack, unpack
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2")
@@ -38,17 +38,17 @@ class Exl2(Format):
     def grid(self, bits: int, group_size: int, symmetric: bool) -> Scheme:
         return Scheme(bits, group_size, True, Squares())
 
-    def table_widths(self, model: Outline) -> dict[str, int]:
+    def table_widths(self, model: ModelSpec) -> dict[str, int]:
         return {model.head_name: 6}
 
-    def check_model(self, model: Outline, fallbacks: Fallbacks) -> None:
+    def check_model(self, model: ModelSpec, fallbacks: Fallbacks) -> None:
         if (family := model.skeleton.config.model_type) not in FAMILIES:
             raise Refusal(
                 f"target=exl2 covers {', '.join(FAMILIES)}, not {family}. Use target=gptq."
             )
         bare_tokenizer_files(model, "ExLlamaV2")
 
-    def obstacle(self, model: Outline, name: str, scheme: Scheme | None) -> str | None:
+    def obstacle(self, model: ModelSpec, name: str, scheme: Scheme | None) -> str | None:
         if scheme is None:
             return None
         if name == model.embedding_name:
@@ -151,7 +151,7 @@ class Exl2(Format):
         raise Unsound(f"{name}.q_weight has the shape of no width", "damaged_tensor")
 
 
-def rope_keys(model: Outline) -> dict[str, Any]:
+def rope_keys(model: ModelSpec) -> dict[str, Any]:
     """`rope_parameters` in its older spelling, without which ExLlamaV2 assumes a base of 10,000."""
     config = model.skeleton.config
     if config.model_type not in FAMILIES:

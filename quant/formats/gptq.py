@@ -14,10 +14,10 @@ from torch import Tensor
 
 from quant.formats.base import Contents
 from quant.formats.exl2 import half_bias, rope_keys
-from quant.formats.folder import json_bytes
 from quant.formats.gptq_reading import GptqReading
+from quant.formats.side_files import json_bytes
+from quant.model.spec import ModelSpec
 from quant.solver import Scheme, Storage
-from quant.source.outline import Outline
 from quant_kernels import PackedWeight
 
 
@@ -67,7 +67,7 @@ class Gptq(GptqReading):
             "meta": meta | contents.details,
         }
 
-    def rule_names(self, model: Outline, name: str) -> list[str]:
+    def rule_names(self, model: ModelSpec, name: str) -> list[str]:
         """The names by which the target's runtimes look up a matrix in the `dynamic` rules."""
         return [name]
 

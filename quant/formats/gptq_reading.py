@@ -11,8 +11,8 @@ from torch import Tensor
 
 from quant.errors import Refusal
 from quant.formats.base import Format, Layout, Shape, Unsound, checked_scheme
+from quant.model.store import Stored
 from quant.solver import Scheme
-from quant.source.shards import Stored
 from quant_kernels import PackedWeight, pack, unpack
 from quant_kernels.packing import word_count
 

@@ -8,14 +8,14 @@ import torch
 
 from quant.errors import some
 from quant.formats.base import Format, Shape, Unsound
+from quant.model.lazy import LazyModel
+from quant.model.store import Shards
 from quant.solver import Scheme
-from quant.source.model import Source
-from quant.source.shards import Shards
 from quant_kernels import PackedWeight
 
 
 class Reader:
-    """Reads the matrices among `shards`. A `Source` calls `rename` and then `check` first."""
+    """Reads the matrices among `shards`. A `LazyModel` calls `rename` and then `check` first."""
 
     def __init__(self, format: Format, shards: Shards, settings: dict[str, Any]) -> None:
         self.format = format
@@ -133,6 +133,6 @@ class Reader:
             raise
 
 
-def reader_of(model: Source) -> Reader | None:
-    """A packed model's whole reader: `quant.source` lies below the formats, and knows only part."""
+def reader_of(model: LazyModel) -> Reader | None:
+    """A packed model's whole reader: `quant.model` lies below the formats, and knows only part."""
     return model.packed if isinstance(model.packed, Reader) else None

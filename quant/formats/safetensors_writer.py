@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from quant.files import to_json
+from quant.utils.files import to_json
 
 Parts = Callable[[], Iterable[dict[str, Tensor]]]  # the tensors, a few at a time; called twice
 

@@ -7,10 +7,10 @@ from tempfile import TemporaryDirectory
 import tokenizers
 
 from quant.errors import Refusal
-from quant.formats.folder import side_contents, side_files
-from quant.source.model import Source
-from quant.source.outline import Outline
-from quant.source.tokenizer import Tokenizer, encode, load_tokenizer
+from quant.formats.side_files import side_contents, side_files
+from quant.model.lazy import LazyModel
+from quant.model.spec import ModelSpec
+from quant.model.tokenizer import Tokenizer, encode, load_tokenizer
 
 Encoder = Callable[[str], list[int]]
 
@@ -44,7 +44,7 @@ def first_difference(first: Encoder, second: Encoder, texts: Iterable[str]) -> s
     return next((text for text in texts if first(text) != second(text)), None)
 
 
-def check_copied_tokenizer(source: Source) -> None:
+def check_copied_tokenizer(source: LazyModel) -> None:
     """Refuse a tokenizer that the files which go into a checkpoint would not rebuild."""
     _, left_behind = side_files(source)
     if not left_behind:
@@ -70,7 +70,7 @@ def check_copied_tokenizer(source: Source) -> None:
         )
 
 
-def bare_tokenizer_files(model: Outline, runtime: str) -> dict[str, bytes]:
+def bare_tokenizer_files(model: ModelSpec, runtime: str) -> dict[str, bytes]:
     """A `tokenizer.json` for a runtime that reads no other file, unless the source's will do.
 
     transformers lays its class's rules and `tokenizer_config.json` over that file, so alone it may

@@ -12,16 +12,16 @@ from quant.formats.compressed_tensors import float_layers
 from quant.formats.exl2 import rope_keys
 from quant.formats.gguf import modelfile
 from quant.formats.gptq_reading import module_settings, version_label
+from quant.model.experts import mixtures
+from quant.model.spec import ModelSpec
 from quant.solver import Scheme
-from quant.source.experts import mixtures
-from quant.source.outline import Outline
 
 
 @dataclass(frozen=True)
 class Files:
     """A checkpoint as a runtime finds it, whether it is written or only planned."""
 
-    model: Outline
+    model: ModelSpec
     schemes: dict[str, Scheme]  # of the packed matrices
     config: dict[str, Any]  # config.json
     names: Collection[str]  # of the files

@@ -2,12 +2,12 @@
 
 import re
 
-from quant.console import Fallbacks
 from quant.errors import Refusal
 from quant.formats.base import dividing_size
 from quant.formats.gptq import Gptq
+from quant.model.spec import ModelSpec
 from quant.solver import Scheme
-from quant.source.outline import Outline
+from quant.utils.console import Fallbacks
 
 _GROUP_SIZES = (32, 64, 128)
 _FUSED = {r"\.[qkv]_proj$": ".qkv_proj", r"\.(gate|up)_proj$": ".gate_up_proj"}
@@ -22,14 +22,14 @@ def fused_name(name: str) -> str:
     return name
 
 
-def rule_names(model: Outline, name: str) -> list[str]:
+def rule_names(model: ModelSpec, name: str) -> list[str]:
     """What vLLM may call a matrix. Where it runs transformers' code, the base model is `model`."""
     prefix = f"{model.skeleton.base_model_prefix}."
     renamed = f"model.{name.removeprefix(prefix)}" if name.startswith(prefix) else name
     return list(dict.fromkeys([name, fused_name(name), renamed, fused_name(renamed)]))
 
 
-def splits_inputs(model: Outline, name: str) -> bool:
+def splits_inputs(model: ModelSpec, name: str) -> bool:
     """Whether tensor parallelism divides the matrix's inputs: it writes to the residual stream."""
     return name.endswith(_WRITERS) and name in model.block_shapes
 
@@ -49,10 +49,10 @@ class Vllm(Gptq):
     def fused_name(self, name: str) -> str:
         return fused_name(name)
 
-    def rule_names(self, model: Outline, name: str) -> list[str]:
+    def rule_names(self, model: ModelSpec, name: str) -> list[str]:
         return rule_names(model, name)
 
-    def check_model(self, model: Outline, fallbacks: Fallbacks) -> None:
+    def check_model(self, model: ModelSpec, fallbacks: Fallbacks) -> None:
         config = model.skeleton.config.get_text_config()
         if config.model_type == "mpt":
             raise Refusal("vLLM no longer runs MPT. Use target=gptq, or a gguf target.")
@@ -65,7 +65,7 @@ class Vllm(Gptq):
                 "Choose a target.shards that divides them."
             )
 
-    def obstacle(self, model: Outline, name: str, scheme: Scheme | None) -> str | None:
+    def obstacle(self, model: ModelSpec, name: str, scheme: Scheme | None) -> str | None:
         if scheme is None:
             return None
         if name == model.embedding_name:

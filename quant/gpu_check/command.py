@@ -141,7 +141,7 @@ def _environment() -> Record:
 
 
 def _write(path: Path, value: Record) -> None:
-    """Whole or not at all, with null for a NaN. `quant.files` needs more than torch."""
+    """Whole or not at all, with null for a NaN. `quant.utils.files` needs more than torch."""
     finite = json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
     path.parent.mkdir(parents=True, exist_ok=True)
     aside = path.with_name(f".{path.name}.partial")

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from quant.blockwise.activations import BatchStore
+from quant.cli.overrides import compose
 from quant.config import GenerateConfig, RunConfig
-from quant.files import read_json
-from quant.generated import generate, repeat_block
+from quant.evaluation.generation import generate_from_checkpoint
 from quant.gpu_check.cases import Cases, Record, measured
-from quant.overrides import compose
-from quant.pipeline.job import execute
-from quant.pipeline.sampling import generate_from_checkpoint
-from quant.pipeline.store import Store
+from quant.model.generated import generate, repeat_block
+from quant.pipeline.run import execute
+from quant.utils.files import read_json
 
 LLAMA: dict[str, Any] = {  # Llama-3-8B's sizes
     "width": 4096,
@@ -96,7 +96,7 @@ def _round_trips(device: torch.device, scratch: Path) -> Record:
     batches = torch.randn(8, STORED_SIDE, STORED_SIDE, device=device, dtype=torch.bfloat16)
     weight, record, ends = batches[0] / STORED_SIDE**0.5, {}, []
     for name, place in {"gpu": device, "host": torch.device("cpu"), "file": None}.items():
-        store = Store(place, device, scratch)
+        store = BatchStore(place, device, scratch)
         for batch in batches:
             store.append(batch)
         with measured(device) as record[name]:

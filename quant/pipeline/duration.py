@@ -11,21 +11,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quant import team
 from quant.config import RunConfig
 from quant.data import self_sampled
 from quant.data.calibration import Calibration
-from quant.devices import product_speed
-from quant.pipeline import needs, widths
-from quant.pipeline.forecast import Layout, lay_out
-from quant.pipeline.memory import Budget
+from quant.memory import estimates
+from quant.memory.budget import Budget
+from quant.memory.placement import ActivationPlacement, place_activations
+from quant.model.experts import mixtures
+from quant.model.spec import ModelSpec
+from quant.pipeline.phases import mixed_precision
 from quant.pipeline.schemes import Choice
 from quant.solver import Method, Scheme
 from quant.solver.batch import batch_size
 from quant.solver.curvature import WINDOW
 from quant.solver.strips import elements_at_once
-from quant.source.experts import mixtures
-from quant.source.outline import Outline
+from quant.utils import distributed
+from quant.utils.devices import product_speed
 
 EFFICIENCY = 0.85  # the share of a square product's speed that those of other shapes reach
 RESTARTS = 3.3  # forward passes through a block for a batch that is not kept paused
@@ -44,11 +45,11 @@ class Speeds(NamedTuple):
     solver: float  # in float32
 
 
-def _experts(model: Outline) -> int:
+def _experts(model: ModelSpec) -> int:
     return max((each.num_experts for each in mixtures(model.skeleton).values()), default=1)
 
 
-def _matrices(model: Outline) -> Iterator[tuple[int, int, float]]:
+def _matrices(model: ModelSpec) -> Iterator[tuple[int, int, float]]:
     """Each one's outputs and inputs, and the share of the tokens that it sees."""
     chosen = getattr(model.skeleton.config.get_text_config(), "num_experts_per_tok", None) or 1
     routed = min(chosen / _experts(model), 1)
@@ -56,12 +57,12 @@ def _matrices(model: Outline) -> Iterator[tuple[int, int, float]]:
         yield m, n, routed if ".experts." in name else 1
 
 
-def _own_share(model: Outline, inputs: int) -> float:
+def _own_share(model: ModelSpec, inputs: int) -> float:
     """Of the work on its Hessian: q, k and v share theirs, as do gate and up."""
     return 0.5 if inputs == model.width else 1
 
 
-def _forward(model: Outline, length: int) -> float:
+def _forward(model: ModelSpec, length: int) -> float:
     """One token's operations in all blocks, in a window of that length."""
     activation = ACTIVATION[model.runtime.device.type]
     total = 3.0 * length * model.width * len(model.block_names)  # attention, which is slower
@@ -70,7 +71,9 @@ def _forward(model: Outline, length: int) -> float:
     return total
 
 
-def _on_tokens(model: Outline, windows: Tensor, method: Method, layout: Layout) -> float:
+def _on_tokens(
+    model: ModelSpec, windows: Tensor, method: Method, layout: ActivationPlacement
+) -> float:
     """The operations of the passes over `windows`, and of the sums."""
     length, sums = windows.shape[1], 0.0
     for m, n, reached in _matrices(model):
@@ -129,11 +132,11 @@ def _waiting(shape: tuple[int, int], length: int, method: Method, processes: int
 
 
 def walk_seconds(
-    model: Outline,
+    model: ModelSpec,
     windows: Tensor,
     method: Method,
     schemes: Mapping[str, Scheme],
-    layout: Layout,
+    layout: ActivationPlacement,
     processes: int,
     speeds: Speeds,
 ) -> float:
@@ -150,30 +153,37 @@ def walk_seconds(
             waiting += _waiting((m, n), length, method, processes) / together
             waiting += own * n * PIVOT_SECONDS * method.order_copies_hessian
     computing = _on_tokens(model, windows, method, layout) / speeds.passes + solver / speeds.solver
-    reading = len(model.block_names) * needs.block(model) / DISK_SPEED
+    reading = len(model.block_names) * estimates.block(model) / DISK_SPEED
     return reading + computing / EFFICIENCY + waiting
 
 
 def seconds(
     config: RunConfig,
-    model: Outline,
+    model: ModelSpec,
     method: Method,
     calibration: Calibration,
     tests: list[Tensor],
     choice: Choice,
 ) -> dict[str, float]:
     """Rough times to `quantize` and to `evaluate`, from the speed of a matrix product here."""
-    runtime, windows = model.runtime, calibration.windows[team.share(len(calibration.windows))]
+    runtime, windows = (
+        model.runtime,
+        calibration.windows[distributed.shard(len(calibration.windows))],
+    )
     speeds = Speeds(
         product_speed(runtime.device, runtime.dtype, runtime.int16_products),
         product_speed(runtime.device, torch.float32, False),
     )
-    layout = lay_out(model, windows, method, Budget.measure(config, runtime, fresh=True))
-    quantizing = walk_seconds(model, windows, method, choice.schemes, layout, team.size(), speeds)
+    layout = place_activations(model, windows, method, Budget.measure(config, runtime, fresh=True))
+    quantizing = walk_seconds(
+        model, windows, method, choice.schemes, layout, distributed.world_size(), speeds
+    )
     quantizing += self_sampled.seconds_needed(model, calibration.own.numel())
     if config.bpw:  # about a walk with the quick method for each width
-        measured = widths.measured_windows(model, calibration.windows)
-        quick = walk_seconds(model, measured, widths.QUICK, choice.schemes, layout, 1, speeds)
+        measured = mixed_precision.measured_windows(model, calibration.windows)
+        quick = walk_seconds(
+            model, measured, mixed_precision.QUICK, choice.schemes, layout, 1, speeds
+        )
         quantizing += len(choice.target.widths) * quick
     head = model.vocabulary * (2 * model.width + ACTIVATION[runtime.device.type] / 2)
     scoring = sum(2 * each.numel() * (_forward(model, each.shape[1]) + head) for each in tests)

@@ -15,9 +15,9 @@ from hydra.utils import get_object
 
 from quant.config import MethodConfig, RunConfig
 from quant.data.calibration import Calibration
-from quant.files import digest
 from quant.pipeline.provenance import source_digest
 from quant.solver import Method, Scheme
+from quant.utils.files import digest
 
 Identity = dict[str, Any]
 

@@ -5,20 +5,20 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from quant import team
+from quant import methods
 from quant.config import RunConfig
-from quant.console import Fallbacks
 from quant.data.calibration import Calibration, load_calibration
 from quant.data.evaluation import TestSet
 from quant.errors import Refusal
-from quant.pipeline import methods
+from quant.model.lazy import LazyModel
+from quant.model.spec import ModelSpec
 from quant.pipeline.identity import differences, folder_name, identity_of
 from quant.pipeline.journal import Journal, begun_runs
 from quant.pipeline.schemes import Choice
 from quant.solver import Method
-from quant.source.model import Source
-from quant.source.outline import Outline
-from quant.tensor_files import tensor_digest
+from quant.utils import distributed
+from quant.utils.cache import tensor_digest
+from quant.utils.console import Fallbacks
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class Inputs:
     config: RunConfig
     method: Method | None
     out_is_parent: bool  # whether the run gets a folder of its own within `out`
-    model: Outline | None = None  # the source, or what is known of it without its weights
-    source: Source | None = None
+    model: ModelSpec | None = None  # the source, or what is known of it without its weights
+    source: LazyModel | None = None
     choice: Choice | None = None
     calibration: Calibration | None = None
     test_sets: dict[str, TestSet] | None = None
@@ -44,8 +44,10 @@ class Inputs:
         shapes = self.model.shapes
         widest = max(shapes[name][1] for name in (self.choice.schemes if self.choice else shapes))
         calibration = load_calibration(self.config, self.model, widest, fallbacks, self.is_released)
-        if 0 < (count := len(calibration.windows)) < team.size():
-            raise Refusal(f"{team.size()} processes cannot share {count} windows. Raise nsamples.")
+        if 0 < (count := len(calibration.windows)) < distributed.world_size():
+            raise Refusal(
+                f"{distributed.world_size()} processes cannot share {count} windows. Raise nsamples."
+            )
         return calibration
 
     def augmented(self) -> Calibration | None:
@@ -83,7 +85,7 @@ def as_begun(inputs: Inputs, given: RunConfig, fallbacks: Fallbacks) -> Inputs:
     releases, and finished blocks hold only for the method and the tokens that they were solved on.
     """
     released = _released(inputs, given)
-    found = team.lead(lambda: _find(inputs, released))
+    found = distributed.on_rank_zero(lambda: _find(inputs, released))
     base = released if found and found["is_released"] else inputs
     if not (found and base):
         return inputs

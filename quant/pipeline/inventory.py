@@ -2,14 +2,14 @@
 
 import re
 
-from quant.console import Fallbacks
 from quant.errors import some
-from quant.formats.folder import folder_notes, side_files
-from quant.source.model import Source
-from quant.source.tokenizer import mended_files
+from quant.formats.side_files import folder_notes, side_files
+from quant.model.lazy import LazyModel
+from quant.model.tokenizer import mended_files
+from quant.utils.console import Fallbacks
 
 
-def take_inventory(source: Source, fallbacks: Fallbacks) -> None:
+def take_inventory(source: LazyModel, fallbacks: Fallbacks) -> None:
     weights, tokenizer = source.weights, source.tokenizer
     if weights.unused:
         fallbacks.add(

@@ -29,12 +29,18 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field, StrictFloat
 from torch import Tensor
 
-from quant import checksums, team
 from quant.data.calibration import Calibration
 from quant.errors import Refusal, some
-from quant.files import leftovers, read_record, remove, write_json, written_aside
-from quant.overrides import flatten
-from quant.tensor_files import load_tensors, save_tensors
+from quant.utils import checksums, distributed
+from quant.utils.cache import load_tensors, save_tensors
+from quant.utils.files import (
+    flatten,
+    leftovers,
+    read_record,
+    remove,
+    write_json,
+    written_aside,
+)
 
 VERSION = 1
 DEFAULTS = 2  # the edition of the methods' defaults; the first release wrote none
@@ -78,16 +84,6 @@ class Entry:
 
     tensors: dict[str, Tensor]  # those that the checkpoint holds in place of the source's
     record: dict[str, Any]  # `layers`, `fallbacks` and `seconds`
-
-
-def check_apart(out: Path, source: Path, key: str = "out") -> None:
-    """Refuse a folder, given as `key`, that would write into the model's own."""
-    here, there = out.resolve(), source.resolve()
-    if here.is_relative_to(there) or there.is_relative_to(here / "model"):
-        raise Refusal(f"{key}={out} would write into the source model, {source}. Choose another.")
-    blocker = next((path for path in (here, *here.parents) if path.exists()), here)
-    if not blocker.is_dir():
-        raise Refusal(f"{key}={out} cannot be a folder, since {blocker} is a file. Choose another.")
 
 
 def begun_runs(folders: Iterable[Path]) -> Iterator["Journal"]:
@@ -138,7 +134,7 @@ class Journal:
                     f"was edited. Restore it, or move {self.checkpoint} away to quantize again."
                 )
 
-        team.lead(work)
+        distributed.on_rank_zero(work)
 
     def _check(self) -> None:
         header = self._read_header() if self._header.exists() else None
@@ -165,7 +161,7 @@ class Journal:
     def claimed(self, waits: bool = False) -> Iterator[None]:
         """Hold the folder against other runs. A sweep's jobs may be one run, so each `waits`."""
         with ExitStack() as held:
-            team.lead(partial(self._claim, held, waits))
+            distributed.on_rank_zero(partial(self._claim, held, waits))
             yield
 
     def _claim(self, held: ExitStack, waits: bool) -> None:
@@ -196,7 +192,7 @@ class Journal:
                 )
                 save_tensors(self._folder / "tokens.safetensors", tensors, details)
 
-        team.lead(work)
+        distributed.on_rank_zero(work)
 
     def take_over(self, folders: Iterable[Path]) -> Path | None:
         """Share the finished checkpoint of this same run in one of `folders`, and say which."""
@@ -226,14 +222,16 @@ class Journal:
                 if path.name.startswith("block") and path >= self._entry_path(first, "block"):
                     path.unlink()
 
-        team.lead(work)
+        distributed.on_rank_zero(work)
 
     def read(self, index: int, kind: str = "block") -> Entry | None:
-        found = team.lead(partial(load_tensors, self._entry_path(index, kind)))
+        found = distributed.on_rank_zero(partial(load_tensors, self._entry_path(index, kind)))
         return Entry(*found) if found else None
 
     def write(self, index: int, entry: Entry, kind: str = "block") -> None:
-        team.lead(partial(save_tensors, self._entry_path(index, kind), entry.tensors, entry.record))
+        distributed.on_rank_zero(
+            partial(save_tensors, self._entry_path(index, kind), entry.tensors, entry.record)
+        )
 
     def remember(self, name: str, value: dict[str, Any]) -> None:
         write_json(self._folder / f"{name}.json", value)
@@ -243,8 +241,8 @@ class Journal:
     ) -> dict[str, Any]:
         """A decision of that type, which a resumed run keeps, even on another machine."""
         path = self._folder / f"{name}.json"
-        team.lead(lambda: None if path.exists() else self.remember(name, decide()))
-        return team.lead(partial(read_record, path, shape, f"Restore it. {_REMEDY}"))
+        distributed.on_rank_zero(lambda: None if path.exists() else self.remember(name, decide()))
+        return distributed.on_rank_zero(partial(read_record, path, shape, f"Restore it. {_REMEDY}"))
 
     def finished(self) -> list[dict[str, Any]] | None:
         """Every block's record, if the checkpoint has been written."""
@@ -254,7 +252,7 @@ class Journal:
             remedy = f"{self.checkpoint} can be used as it is. Move it away to quantize again."
             return read_record(self._records, _Records, remedy)["blocks"] if done else None
 
-        return team.lead(read)
+        return distributed.on_rank_zero(read)
 
     def close(self, records: list[dict[str, Any]], save: Callable[[], None]) -> None:
         """`save` the checkpoint, which makes the blocks' files redundant."""
@@ -267,7 +265,7 @@ class Journal:
                 if not path.name.startswith("text"):
                     path.unlink()
 
-        team.lead(work)
+        distributed.on_rank_zero(work)
 
 
 def _link_weights(old: str, new: str) -> None:

@@ -8,22 +8,22 @@ from typing import Any
 
 from torch import Tensor
 
-from quant import team
+from quant.blockwise.structure import BlockPlan, Fold, Stage
 from quant.config import RunConfig
 from quant.data.calibration import Calibration
 from quant.data.evaluation import TestSet
-from quant.devices import Runtime
+from quant.model.lazy import LazyModel
 from quant.pipeline.journal import Journal
-from quant.pipeline.probes import BlockPlan, Fold, Stage
 from quant.pipeline.schemes import Choice
 from quant.solver import Method, Scheme
-from quant.source.model import Source
+from quant.utils import distributed
+from quant.utils.devices import Runtime
 
 
 @dataclass(frozen=True)
 class Plan:
     config: RunConfig
-    source: Source
+    source: LazyModel
     method: Method
     choice: Choice
     blocks: list[BlockPlan]  # empty until the survey has run
@@ -38,7 +38,7 @@ class Plan:
     @property
     def own_windows(self) -> Tensor:
         """This process's share of the calibration."""
-        return self.calibration.windows[team.share(len(self.calibration.windows))]
+        return self.calibration.windows[distributed.shard(len(self.calibration.windows))]
 
     @property
     def schemes(self) -> dict[str, Scheme]:

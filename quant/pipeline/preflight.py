@@ -5,34 +5,36 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from quant import team
+from quant import methods
+from quant.blockwise.verify import survey
 from quant.config import RunConfig
-from quant.console import Fallbacks, say, size
 from quant.data import readers
 from quant.data.calibration import Calibration
 from quant.data.evaluation import load_test_sets
-from quant.devices import idle_gpu_note
 from quant.errors import Problems, Refusal, some
-from quant.files import digest
-from quant.formats import open_float, open_outline
+from quant.evaluation.generation import encode_prompt
+from quant.evaluation.tasks import prepare_tasks
+from quant.formats import open_float, open_spec
 from quant.formats.base import Contents
+from quant.formats.destinations import check_destination
 from quant.formats.tokenizer_checks import check_copied_tokenizer
-from quant.pipeline import duration, forecast, methods, needs, widths
-from quant.pipeline.destinations import check_destination
-from quant.pipeline.guides import MAX_ROWS
+from quant.memory import estimates
+from quant.memory.oom import retry_on_oom
+from quant.model.lazy import LazyModel
+from quant.model.spec import ModelSpec
+from quant.pipeline import duration, forecast
 from quant.pipeline.inputs import Inputs, as_begun
 from quant.pipeline.inventory import take_inventory
-from quant.pipeline.journal import check_apart
-from quant.pipeline.own_text import check_own_text
+from quant.pipeline.phases import mixed_precision
+from quant.pipeline.phases.gradients import MAX_ROWS
+from quant.pipeline.phases.self_calibration import check_own_text
 from quant.pipeline.plan import Plan
-from quant.pipeline.retreat import with_retreats
-from quant.pipeline.sampling import encode_prompt
 from quant.pipeline.schemes import Choice, choose_schemes
-from quant.pipeline.survey import survey
-from quant.pipeline.tasks import prepare_tasks
 from quant.pipeline.unapplied import note_unapplied
-from quant.source.model import Source
-from quant.source.outline import Outline
+from quant.utils import distributed
+from quant.utils.console import Fallbacks, say, size
+from quant.utils.devices import idle_gpu_note
+from quant.utils.files import check_apart, digest
 
 QUICK_BYTES = 2**30  # a dry run reads the weights of a model up to this size
 
@@ -42,14 +44,16 @@ def preflight(config: RunConfig, out_is_parent: bool, fallbacks: Fallbacks) -> P
     problems = Problems()
     inputs = _read(config, out_is_parent, problems, fallbacks)
     plan = _planned(inputs, problems, fallbacks)
-    identities = team.gather(plan and digest(plan.journal.identity))
-    problems.found = [problem for found in team.gather(problems.found) for problem in found]
+    identities = distributed.all_gather(plan and digest(plan.journal.identity))
+    problems.found = [
+        problem for found in distributed.all_gather(problems.found) for problem in found
+    ]
     if not problems.found and len(set(identities)) > 1:
         problems.found = [
             "The processes see different models, data or settings. Give each the same."
         ]
     if problems.found:
-        raise team.SharedRefusal(problems.message())
+        raise distributed.SharedRefusal(problems.message())
     assert plan is not None
     plan.journal.check()
     if config.bpw is None:  # an early warning; a run records these at its end, with its widths
@@ -67,7 +71,7 @@ def _read(
     source = attempt(open_float, config.pinned(config.model), *runtime, config.dequantize)
     if source and (note := idle_gpu_note(config.device)):
         fallbacks.records.append({"kind": "device", "message": note})  # `open_float` has said it
-    model = source or attempt(open_outline, config.pinned(config.model))
+    model = source or attempt(open_spec, config.pinned(config.model))
     if config.dataset.path and config.dataset.name in ("auto", "file"):
         attempt(readers.existing_file, config.dataset.path)
     if model is None:
@@ -109,7 +113,7 @@ def _planned(inputs: Inputs, problems: Problems, fallbacks: Fallbacks) -> Plan |
         attempt(_check_disk, inputs.out, 2 * packed)
         return None
     plan = Plan(config, source, method, choice, [], calibration, test_sets, journal, {})
-    if team.rank() == 0 and not journal.checkpoint.exists():
+    if distributed.rank() == 0 and not journal.checkpoint.exists():
         attempt(_check_disk, journal.out, _disk_needed(plan))
         attempt(check_own_text, plan)
     if peaks is None:
@@ -119,11 +123,13 @@ def _planned(inputs: Inputs, problems: Problems, fallbacks: Fallbacks) -> Plan |
     return replace(plan, forecast=peaks | {"seconds": times})
 
 
-def _schemes(config: RunConfig, model: Outline, fallbacks: Fallbacks) -> Choice:
+def _schemes(config: RunConfig, model: ModelSpec, fallbacks: Fallbacks) -> Choice:
     choice = choose_schemes(config, model, fallbacks)
-    choice = choice if config.bpw is None else widths.provisional(choice, model, config.bpw)
+    choice = (
+        choice if config.bpw is None else mixed_precision.provisional(choice, model, config.bpw)
+    )
     choice.target.check(model, choice.schemes, fallbacks)
-    if isinstance(model, Source):
+    if isinstance(model, LazyModel):
         check_copied_tokenizer(model)
         planned = Contents(model, choice.default, choice.schemes, list, False, {}, 0)
         check_destination(choice.target, planned, fallbacks)
@@ -132,7 +138,7 @@ def _schemes(config: RunConfig, model: Outline, fallbacks: Fallbacks) -> Choice:
 
 def _disk_needed(plan: Plan) -> int:
     """The checkpoint, the journal, activations that wait in files, and what gradients leave."""
-    source, hidden = plan.source, needs.hidden(plan.source, plan.calibration.windows)
+    source, hidden = plan.source, estimates.hidden(plan.source, plan.calibration.windows)
     needed = plan.summary()["checkpoint_bytes"] + plan.stored_bits() // 8 + 2 * hidden
     if plan.method.guidance:
         needed += len(source.block_names) * hidden
@@ -140,8 +146,8 @@ def _disk_needed(plan: Plan) -> int:
             4 * m * m for m, _ in source.block_shapes.values() if m <= MAX_ROWS * source.width
         )
     elif plan.config.bpw:
-        measured = widths.measured_windows(source, plan.calibration.windows)
-        needed += len(source.block_names) * needs.hidden(source, measured)
+        measured = mixed_precision.measured_windows(source, plan.calibration.windows)
+        needed += len(source.block_names) * estimates.hidden(source, measured)
     return needed
 
 
@@ -158,10 +164,10 @@ def _check_disk(out: Path, needed: int) -> None:
 def _surveyed(plan: Plan, fallbacks: Fallbacks) -> Plan:
     """The plan with its blocks' structure. This is the one check that reads every weight."""
     source, with_folds = plan.source, bool(plan.method.scaling)
-    if plan.config.dry_run and needs.whole(source) > QUICK_BYTES:
+    if plan.config.dry_run and estimates.model_bytes(source) > QUICK_BYTES:
         say("A run first checks every weight and the replay of every block; this dry run has not.")
         return plan
-    blocks = with_retreats(
+    blocks = retry_on_oom(
         lambda runtime: survey(source.on(runtime), with_folds),
         source.runtime,
         sys.maxsize,

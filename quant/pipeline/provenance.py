@@ -13,7 +13,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from quant.files import digest
+from quant.utils.files import digest
 
 _LEFT_OUT = {"quant", "quant_eval", "quant_kernels", *sys.stdlib_module_names}
 _INSTALLED = {"site-packages", "dist-packages"}

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from pydantic import BaseModel
 
-from quant import team
-from quant.checksums import write_output
-from quant.console import Fallbacks
-from quant.devices import dtype_name
 from quant.errors import Refusal
-from quant.files import read_record, to_json
+from quant.model.download import commit_of
 from quant.pipeline.plan import Plan
-from quant.source.download import commit_of
-from quant.tensor_files import tensor_digest
+from quant.utils import distributed
+from quant.utils.cache import tensor_digest
+from quant.utils.checksums import write_output
+from quant.utils.console import Fallbacks
+from quant.utils.devices import dtype_name
+from quant.utils.files import read_record, to_json
 from quant_eval.runs import SCHEMA
 
 Results = dict[str, Any]
@@ -36,7 +36,7 @@ def planned(plan: Plan, fallbacks: Fallbacks) -> Results:
             "device": str(runtime.device),
             "dtype": dtype_name(runtime.dtype),
             "threads": torch.get_num_threads(),
-            "world_size": team.size(),
+            "world_size": distributed.world_size(),
         },
         "backend": runtime.backend.name,
         "backend_detail": runtime.backend.detail,

@@ -4,12 +4,12 @@ import re
 from dataclasses import dataclass, replace
 
 from quant.config import RunConfig, is_group_size
-from quant.console import Fallbacks
 from quant.errors import Refusal, some
 from quant.formats import format_of
 from quant.formats.base import Format
+from quant.model.spec import ModelSpec
 from quant.solver import Scheme
-from quant.source.outline import Outline
+from quant.utils.console import Fallbacks
 
 
 @dataclass(frozen=True)
@@ -19,17 +19,17 @@ class Choice:
     free: list[str]  # the matrices whose width no rule has fixed, which `bpw` may choose
     target: Format
 
-    def stored_bits(self, model: Outline, with_indices: bool = False) -> int:
+    def stored_bits(self, model: ModelSpec, with_indices: bool = False) -> int:
         sizes = ((model.shapes[name], scheme) for name, scheme in self.schemes.items())
         return sum(self.target.stored_bits(*each, with_indices) for each in sizes)
 
-    def packs_tables(self, model: Outline) -> bool:
+    def packs_tables(self, model: ModelSpec) -> bool:
         return not self.schemes.keys() <= model.block_shapes.keys()
 
     def at_width(self, bits: int) -> Scheme:
         return self.target.scheme(bits, self.default.group_size, self.default.symmetric)
 
-    def as_released(self, model: Outline) -> "Choice":
+    def as_released(self, model: ModelSpec) -> "Choice":
         """The first release took the type that a run computes in for the model's own."""
         target = replace(self.target, dtype=model.runtime.dtype)
 
@@ -40,7 +40,7 @@ class Choice:
         return Choice(moved(self.default), schemes, self.free, target)
 
 
-def choose_schemes(config: RunConfig, source: Outline, fallbacks: Fallbacks) -> Choice:
+def choose_schemes(config: RunConfig, source: ModelSpec, fallbacks: Fallbacks) -> Choice:
     names, target = list(source.block_shapes), format_of(config.target, source)
     skipped = {name for pattern in config.skip for name in _matching(pattern, names, "skip")}
     names = [name for name in names if name not in skipped]
@@ -109,7 +109,7 @@ def _parse(rule: str, default: Scheme, target: Format) -> tuple[str, Scheme]:
 
 
 def _outer_widths(
-    config: RunConfig, source: Outline, target: Format, fallbacks: Fallbacks
+    config: RunConfig, source: ModelSpec, target: Format, fallbacks: Fallbacks
 ) -> dict[str, int]:
     """The embedding's and the head's widths. Tied ones of one width stay one matrix."""
     usual = target.table_widths(source)

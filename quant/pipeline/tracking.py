@@ -5,15 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
-from quant import team
+from quant.cli.multirun import sweep_name
 from quant.config import RunConfig
-from quant.console import Fallbacks
 from quant.errors import first_line
-from quant.files import digest
-from quant.overrides import flatten
+from quant.memory.allocator import resident_bytes
 from quant.pipeline.journal import Journal
-from quant.pipeline.memory import resident_bytes
-from quant.sweeps import sweep_name
+from quant.utils import distributed
+from quant.utils.console import Fallbacks
+from quant.utils.files import digest, flatten
 
 _SAMPLE_KEYS = ("prompt", "text", "repetition", "first_difference", "stops")
 _FIGURES = ("eval", "tasks", "health", "bits_per_weight", "peak_memory_bytes", "seconds")
@@ -28,7 +27,7 @@ class Tracker:
         self._blocks_seen = 0
         self._has_failed = False
         self._run: Any = None
-        if config.wandb.mode != "disabled" and team.rank() == 0:
+        if config.wandb.mode != "disabled" and distributed.rank() == 0:
             with self._guarded():
                 self._start(config, journal)
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
+from quant import methods
 from quant.config import MethodConfig
-from quant.console import Fallbacks
-from quant.pipeline import methods
 from quant.pipeline.plan import Plan
 from quant.solver import ActOrder, Method, MinMaxGrid, Nearest, TrialSweep
+from quant.utils.console import Fallbacks
 from quant_kernels.sweep import BLOCK
 
 Unapplied = Iterator[tuple[list[str], str]]  # keys, and the reason why they have no effect

@@ -23,7 +23,7 @@ class _Schedule:
             raise ValueError("passes must be positive, and rates at least 0")
 
     def optimizer(
-        self, knobs: "dict[str, Knobs]", steps: int
+        self, knobs: "dict[str, Trainable]", steps: int
     ) -> tuple[torch.optim.Adam, torch.optim.lr_scheduler.LRScheduler]:
         rates: dict[Tensor, float] = {}  # the matrices of a stage share their factors
         for knob in knobs.values():
@@ -60,7 +60,7 @@ class Distillation(_Schedule):
 
 
 @dataclass(frozen=True)
-class Knobs:
+class Trainable:
     """What is learned for one matrix. All zeros leave it as it was solved."""
 
     bits: int
@@ -74,7 +74,7 @@ class TunableMatrix(nn.Module):
     """A solved matrix as a function of its knobs. Gradients pass straight through the rounding."""
 
     def __init__(
-        self, solution: Solution, scheme: Scheme, knobs: Knobs, bias: Tensor | None
+        self, solution: Solution, scheme: Scheme, knobs: Trainable, bias: Tensor | None
     ) -> None:
         super().__init__()
         self.solution, self.scheme, self.knobs, self.bias = solution, scheme, knobs, bias

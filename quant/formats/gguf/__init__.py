@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from quant.console import Fallbacks
 from quant.errors import Refusal
 from quant.formats.base import Contents, Format, Layout, Shape, Unsound
-from quant.formats.gguf import architectures, container, hyperparameters, modelfile
+from quant.formats.gguf import architectures, container, metadata, modelfile
 from quant.formats.gguf.blocks import BY_SCHEME, TYPES, BlockType
 from quant.formats.gguf.vocabulary import vocabulary
-from quant.formats.translated import Translated, View
+from quant.formats.views import Translated, View
+from quant.model.spec import ModelSpec
+from quant.model.store import Shards, Stored
 from quant.solver import Scheme
-from quant.source.outline import Outline
-from quant.source.shards import Shards, Stored
+from quant.utils.console import Fallbacks
 from quant_kernels import PackedWeight
 
 _BY_WIDTH = {2: "q2_k", 3: "q3_k", 5: "q5_0", 6: "q6_k", 8: "q8_0"}
@@ -49,7 +49,7 @@ class Gguf(Format):
             return TYPES["q4_k" if own.length == 256 else "q4_0"].scheme
         return TYPES[_BY_WIDTH[bits]].scheme
 
-    def table_widths(self, model: Outline) -> dict[str, int]:
+    def table_widths(self, model: ModelSpec) -> dict[str, int]:
         """As llama.cpp's own quantizer has them: the head is finer than the rest."""
         bits = self._own_type.scheme.bits
         head = 8 if bits == 8 or model.width % 256 else 6
@@ -57,17 +57,17 @@ class Gguf(Format):
             return {model.embedding_name: head}
         return {model.embedding_name: bits, model.head_name: head}
 
-    def check_model(self, model: Outline, fallbacks: Fallbacks) -> None:
+    def check_model(self, model: ModelSpec, fallbacks: Fallbacks) -> None:
         container.package()
         architectures.check(model)
-        context = hyperparameters.describe(model)["context_length"]
+        context = metadata.describe(model)["context_length"]
         if context != model.context:
             note = f"llama.cpp has no sliding window here, so the context is {context:,}."
             fallbacks.add("target", note)
         vocabulary(model, fallbacks)
         modelfile.modelfile(model, fallbacks)  # for its notes
 
-    def obstacle(self, model: Outline, name: str, scheme: Scheme | None) -> str | None:
+    def obstacle(self, model: ModelSpec, name: str, scheme: Scheme | None) -> str | None:
         if scheme is None:
             return None
         kind = BY_SCHEME[scheme]
@@ -104,7 +104,7 @@ class Gguf(Format):
         """Every tensor, as llama.cpp names and arranges it."""
         config = contents.source.skeleton.config
         architecture = architectures.architecture_of(config)
-        divisors = hyperparameters.rotary_divisors(contents.source)
+        divisors = metadata.rotary_divisors(contents.source)
         if divisors is not None:
             yield _DIVISORS, divisors, "f32"
         for tensors in self.tensors(contents):
@@ -157,7 +157,7 @@ def _metadata(contents: Contents) -> dict[str, Any]:
         "general.quantization_version": 2,
         "general.quantized_by": "quant",
     }
-    for key, value in hyperparameters.describe(contents.source).items():
+    for key, value in metadata.describe(contents.source).items():
         metadata[f"{architecture}.{key}"] = value
     for key, value in vocabulary(contents.text_source, Fallbacks(quiet=True)).items():
         metadata[f"tokenizer.ggml.{key}"] = value

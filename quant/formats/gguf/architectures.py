@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 
 from quant.errors import Refusal, some
 from quant.formats.base import check_settings
-from quant.source.outline import Outline
+from quant.model.spec import ModelSpec
 
 _LLAMA = {
     "model.embed_tokens": "token_embd",
@@ -123,7 +123,7 @@ def architecture_of(config: PreTrainedConfig) -> Architecture:
     return ARCHITECTURES[config.model_type]
 
 
-def check(model: Outline) -> None:
+def check(model: ModelSpec) -> None:
     """Refuse a model with a setting or a tensor that llama.cpp would leave out."""
     config = model.skeleton.config
     architecture = architecture_of(config)

@@ -15,7 +15,6 @@ from typing import Any
 from sentencepiece import SentencePieceProcessor
 from tokenizers import Tokenizer, models
 
-from quant.console import Fallbacks
 from quant.errors import Refusal
 from quant.formats.gguf.splitting import RULES, Rule, mixed_text, rules_of
 from quant.formats.tokenizer_checks import (
@@ -26,7 +25,8 @@ from quant.formats.tokenizer_checks import (
     probes,
     rules_encoder,
 )
-from quant.source.outline import Outline
+from quant.model.spec import ModelSpec
+from quant.utils.console import Fallbacks
 
 Document = dict[str, Any]  # as in tokenizer.json
 _REMEDY = "so llama.cpp would feed the model other tokens. Use target=gptq."
@@ -34,7 +34,7 @@ _REMEDY = "so llama.cpp would feed the model other tokens. Use target=gptq."
 _UNNORMALIZED = " A\u030a e\u0301 Éﬁ ２²…\u00a0\u200b\x01 “a” ``b''\r\n\t  "
 
 
-def byte_level_keys(model: Outline, document: Document, fallbacks: Fallbacks) -> dict[str, Any]:
+def byte_level_keys(model: ModelSpec, document: Document, fallbacks: Fallbacks) -> dict[str, Any]:
     tokenizer = model.tokenizer
     _check_normalizer(tokenizer.backend_tokenizer, fallbacks)
     candidates = rules_of(tokenizer.backend_tokenizer, document["pre_tokenizer"])
@@ -102,7 +102,7 @@ def _check_alike(theirs: Encoder, own: Encoder, texts: list[str]) -> None:
 
 
 def sentencepiece_keys(
-    model: Outline, document: Document, tokens: list[str], fallbacks: Fallbacks
+    model: ModelSpec, document: Document, tokens: list[str], fallbacks: Fallbacks
 ) -> dict[str, Any]:
     """`tokens` is the text of each of the embedding's rows."""
     tokenizer = model.tokenizer

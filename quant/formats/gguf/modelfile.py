@@ -1,9 +1,9 @@
 """Ollama's Modelfile. Without one, Ollama swaps the chat template for the nearest of its own."""
 
-from quant.console import Fallbacks
 from quant.formats.chat_form import SYSTEM, TURNS, around_messages, chat_stops
-from quant.source.outline import Outline
-from quant.source.tokenizer import Tokenizer, leading_tokens
+from quant.model.spec import ModelSpec
+from quant.model.tokenizer import Tokenizer, leading_tokens
+from quant.utils.console import Fallbacks
 
 NAME = "Modelfile"
 _MORE_TURNS = [
@@ -13,7 +13,7 @@ _MORE_TURNS = [
 _ESCAPES = {'"': r"\"", "\\": r"\\", "\n": r"\n"}
 
 
-def modelfile(model: Outline, fallbacks: Fallbacks) -> str | None:
+def modelfile(model: ModelSpec, fallbacks: Fallbacks) -> str | None:
     """The file for a `model.gguf` beside it; None if it cannot hold the chat template."""
     tokenizer = model.tokenizer
     lines = ["FROM ./model.gguf"]

@@ -4,13 +4,13 @@ import json
 import re
 from typing import Any
 
-from quant.console import Fallbacks
 from quant.errors import Refusal, some
 from quant.formats.chat_form import chat_stops
 from quant.formats.gguf.merging import Document, byte_level_keys, sentencepiece_keys
 from quant.formats.tokenizer_checks import PROBE
-from quant.source.outline import Outline
-from quant.source.tokenizer import Tokenizer, encode
+from quant.model.spec import ModelSpec
+from quant.model.tokenizer import Tokenizer, encode
+from quant.utils.console import Fallbacks
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 _STOP_KEYS = ("eos", "eot", "eom")
@@ -18,7 +18,7 @@ _KNOWN_STOPS = ("<|im_end|>", "<|eot_id|>", "<|endoftext|>", "<|end_of_text|>", 
 _CONTEXT_FLAGS = ("lstrip", "rstrip", "single_word")
 
 
-def vocabulary(model: Outline, fallbacks: Fallbacks) -> dict[str, Any]:
+def vocabulary(model: ModelSpec, fallbacks: Fallbacks) -> dict[str, Any]:
     """The keys under `tokenizer.ggml`. Refuses a tokenizer that they cannot express."""
     backend: Any = getattr(model.tokenizer, "backend_tokenizer", None)
     document = json.loads(backend.to_str()) if backend else {"model": {}}
@@ -48,7 +48,7 @@ def _check_added_tokens(document: Document) -> None:
 
 
 def _tokens(
-    model: Outline, document: Document, is_sentencepiece: bool
+    model: ModelSpec, document: Document, is_sentencepiece: bool
 ) -> tuple[list[str], list[int]]:
     """The text and the type of a token for each of the embedding's rows."""
     texts, types = {}, {}
@@ -65,7 +65,7 @@ def _tokens(
     return [texts.get(n, f"[PAD{n}]") for n in rows], [types.get(n, UNUSED) for n in rows]
 
 
-def _special(model: Outline, tokens: list[str], fallbacks: Fallbacks) -> dict[str, Any]:
+def _special(model: ModelSpec, tokens: list[str], fallbacks: Fallbacks) -> dict[str, Any]:
     """llama.cpp can add only its BOS and its EOS, so what the tokenizer adds takes those roles."""
     tokenizer = model.tokenizer
     leading, trailing = _around_text(tokenizer)
@@ -98,7 +98,7 @@ def _around_text(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
 
 
 def _stops(
-    model: Outline, trailing: list[int], tokens: list[str], fallbacks: Fallbacks
+    model: ModelSpec, trailing: list[int], tokens: list[str], fallbacks: Fallbacks
 ) -> dict[str, int]:
     """The stop tokens in GGUF's three places. Those that llama.cpp knows by their text go last.
 

@@ -15,18 +15,18 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import PreTrainedConfig
 
-from quant.console import Fallbacks
 from quant.errors import Refusal, some
 from quant.formats.base import Contents, Format, Layout, Shape, check_settings
-from quant.formats.folder import json_bytes
 from quant.formats.mlc import cache
 from quant.formats.mlc.chat import chat_config
+from quant.formats.side_files import json_bytes
 from quant.formats.tokenizer_checks import bare_tokenizer_files
-from quant.formats.translated import Translated, View
+from quant.formats.views import Translated, View
 from quant.formats.vllm import splits_inputs
+from quant.model.spec import ModelSpec
+from quant.model.store import Shards, Stored
 from quant.solver import Scheme, Storage
-from quant.source.outline import Outline
-from quant.source.shards import Shards, Stored
+from quant.utils.console import Fallbacks
 from quant_kernels import PackedWeight
 
 
@@ -78,11 +78,11 @@ class Mlc(Format):
     def grid(self, bits: int, group_size: int, symmetric: bool) -> Scheme:
         return Scheme(bits, self._mode.group, True, Storage(signed=True))
 
-    def table_widths(self, model: Outline) -> dict[str, int]:
+    def table_widths(self, model: ModelSpec) -> dict[str, int]:
         tables = [model.embedding_name, *model.lookups, model.head_name]
         return dict.fromkeys(tables, self._mode.bits)
 
-    def check_model(self, model: Outline, fallbacks: Fallbacks) -> None:
+    def check_model(self, model: ModelSpec, fallbacks: Fallbacks) -> None:
         config = model.skeleton.config
         if config.model_type not in _NEEDS:
             raise Refusal(
@@ -97,7 +97,7 @@ class Mlc(Format):
             self._check_shards(model)
         chat_config(model, self._mode_name, self.shards, model.is_tied, fallbacks)  # for its notes
 
-    def _check_shards(self, model: Outline) -> None:
+    def _check_shards(self, model: ModelSpec) -> None:
         config = model.skeleton.config
         kv_heads = config.num_key_value_heads if config.model_type == "llama" else 1
         if kv_heads % self.shards:
@@ -110,7 +110,7 @@ class Mlc(Format):
         if self._mode.is_transposed:
             raise Refusal(f"MLC splits {self.name} along the wrong side. Use target=mlc_q4f16_1.")
 
-    def obstacle(self, model: Outline, name: str, scheme: Scheme | None) -> str | None:
+    def obstacle(self, model: ModelSpec, name: str, scheme: Scheme | None) -> str | None:
         if scheme is None:
             if name == model.head_name and model.is_tied:
                 return None
@@ -125,7 +125,7 @@ class Mlc(Format):
             f"inputs out evenly to {self.shards} shards. Use {instead}target.shards=1."
         )
 
-    def _shards_evenly(self, model: Outline, name: str) -> bool:
+    def _shards_evenly(self, model: ModelSpec, name: str) -> bool:
         inputs = model.shapes[name][1]
         group, shards = self._mode.group, self.shards
         if shards == 1 or name == model.embedding_name:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from quant.errors import Refusal, first_line
-from quant.files import read_json, to_json
-from quant.formats.translated import Place
+from quant.formats.views import Place
+from quant.utils.files import read_json, to_json
 
 INDEX = "tensor-cache.json"
 SHARD_BYTES = 2**25

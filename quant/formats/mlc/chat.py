@@ -5,17 +5,17 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from quant.console import Fallbacks
 from quant.formats.chat_form import SYSTEM, TURNS, around_messages, chat_stops
-from quant.source.outline import Outline
-from quant.source.tokenizer import Tokenizer, leading_tokens
+from quant.model.spec import ModelSpec
+from quant.model.tokenizer import Tokenizer, leading_tokens
+from quant.utils.console import Fallbacks
 
 _MOST_PREFILL = 8192
 _BATCH = 128  # MLC's own default; a config without one compiles for a batch of 1
 
 
 def chat_config(
-    model: Outline, mode: str, shards: int, is_tied: bool, fallbacks: Fallbacks
+    model: ModelSpec, mode: str, shards: int, is_tied: bool, fallbacks: Fallbacks
 ) -> dict[str, Any]:
     """The whole file. `mode` is MLC's name for the quantization, such as q4f16_1."""
     config, tokenizer = model.skeleton.config, model.tokenizer

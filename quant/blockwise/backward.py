@@ -1,0 +1,143 @@
+"""Backpropagation through a whole model, with one block in memory."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from quant.blockwise.activations import BatchStore
+from quant.blockwise.replay import Activations, ModelEnds
+from quant.errors import Refusal
+from quant.model.lazy import LazyModel
+from quant.utils.console import progress
+from quant_kernels.dense import is_finite
+
+LogitGradient = Callable[[Tensor], Tensor]  # from each chunk of logits [tokens, vocabulary] in turn
+OUTPUT = ""  # the name of a block's own output, beside those of its matrices
+
+
+class Tape:
+    """Each block's inputs, kept on the way forward so that the way back can run it again."""
+
+    def __init__(
+        self, shell: ModelEnds, windows: Tensor, new_store: Callable[[], BatchStore]
+    ) -> None:
+        self.shell, self._new_store = shell, new_store
+        self.stream = shell.embed(windows, new_store())  # hidden states; on the way back, gradients
+        self._inputs: list[Activations] = []
+
+    @torch.no_grad()
+    def forward(self, blocks: Iterable[nn.Module]) -> None:
+        for index, block in enumerate(blocks):
+            self._inputs.append(Activations(self._new_store(), self.stream.calls))
+            for hidden in self.stream.hidden:
+                self._inputs[-1].hidden.append(hidden)
+            self.stream.advance(block, index)
+
+    def turn(self, gradient_of: LogitGradient) -> None:
+        """Replace the last block's outputs by the gradient there."""
+
+        def through_head(chunk: Tensor) -> Tensor:
+            with torch.enable_grad():
+                chunk = chunk.detach().requires_grad_()
+                logits = self.shell.leave(chunk[None])[0]
+            at_logits = gradient_of(logits.detach()).to(logits.dtype)
+            return torch.autograd.grad(logits, chunk, at_logits)[0]
+
+        for batch, hidden in enumerate(self.stream.hidden):
+            chunks = [chunk for window in hidden for chunk in window.split(self.shell.chunk_length)]
+            self.stream.hidden[batch] = torch.cat([*map(through_head, chunks)]).view_as(hidden)
+
+    def backward(self, block: nn.Module) -> Iterator[Tensor]:
+        """Step back through the last block not yet done. After each batch, yields the gradient
+        that was at its output."""
+        inputs = self._inputs.pop()
+        for batch in range(len(inputs)):
+            gradient = self.stream.hidden[batch]
+            with torch.enable_grad():
+                hidden = inputs.hidden[batch].requires_grad_()
+                inputs.call(batch, len(self._inputs)).run(block, hidden.clone()).backward(gradient)
+            assert hidden.grad is not None
+            self.stream.hidden[batch] = hidden.grad
+            yield gradient
+
+
+@dataclass(frozen=True)
+class InputsAndGradient:
+    """One batch at one matrix."""
+
+    inputs: Tensor  # [tokens, n]
+    gradient: Tensor  # [tokens, m], at its output
+
+
+def fisher_flows(
+    source: LazyModel, windows: Tensor, scratch: Path, label: str
+) -> Iterator[tuple[int, Iterator[dict[str, InputsAndGradient]]]]:
+    """For each float block from last to first: its index, and each batch's flows by matrix.
+
+    The gradients are those of a random loss whose mean square is the Fisher information, which is
+    the curvature of the KL divergence from the model. Use up a block's batches before the next.
+    """
+    device, count = source.runtime.device, len(source.block_names)
+    tape = Tape(ModelEnds(source), windows, partial(BatchStore, None, device, scratch))
+    tape.forward(map(source.block, progress(range(count), f"{label}, forward")))
+    tape.turn(_FisherProbe(tape.shell.chunk_length, source.vocabulary, device))
+
+    def batches(index: int) -> Iterator[dict[str, InputsAndGradient]]:
+        block = source.block(index)
+        with _watching(block, source.matrices(index)) as flows:
+            for gradient in tape.backward(block):
+                gradient = gradient.flatten(0, -2)
+                yield flows | {OUTPUT: InputsAndGradient(gradient[:, :0], gradient)}
+                flows.clear()
+
+    for index in progress(range(count)[::-1], f"{label}, backward"):
+        yield index, batches(index)
+
+
+def check_gradients(source: LazyModel, index: int, sums: Iterable[Tensor]) -> None:
+    """Refuse if anything that was summed from a block's flows has overflowed."""
+    if not all(map(is_finite, sums)):
+        raise Refusal(f"The gradients in {source.block_names[index]} overflow. Use dtype=float32.")
+
+
+@contextmanager
+def _watching(block: nn.Module, names: Iterable[str]) -> Iterator[dict[str, InputsAndGradient]]:
+    flows: dict[str, InputsAndGradient] = {}
+
+    def watch(name: str, _: nn.Module, args: tuple[Tensor], output: Tensor) -> None:
+        inputs = args[0].detach().flatten(0, -2)
+        output.register_hook(
+            lambda g: flows.update({name: InputsAndGradient(inputs, g.flatten(0, -2))})
+        )
+
+    hooks = [
+        block.get_submodule(name).register_forward_hook(partial(watch, name)) for name in names
+    ]
+    yield flows
+    for hook in hooks:
+        hook.remove()
+
+
+class _FisherProbe:
+    """v = √p·ε − p (√p·ε) for random signs ε. Its covariance is diag(p) − p pᵀ, like that of the
+    gradient for a label drawn from p, and its size varies far less."""
+
+    def __init__(self, tokens: int, vocabulary: int, device: torch.device) -> None:
+        self._generator = torch.Generator().manual_seed(0)
+        self._device = device
+        self._bank = self._signs(min(tokens, 1024), vocabulary)
+
+    def _signs(self, *shape: int) -> Tensor:
+        bits = torch.randint(2, shape, generator=self._generator)
+        return (2.0 * bits - 1).to(self._device)
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        p = logits.float().softmax(-1)
+        rows = torch.randperm(max(len(p), len(self._bank)), generator=self._generator)[: len(p)]
+        v = self._bank[rows % len(self._bank)].mul_(self._signs(p.shape[1])).mul_(p.sqrt())
+        return v.sub_(p.mul_(v.sum(-1, keepdim=True)))

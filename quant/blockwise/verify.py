@@ -1,0 +1,99 @@
+"""One short pass through the float model, before any work: it checks the weights, proves that
+replaying the blocks is the model's own computation, and probes their structure."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quant.blockwise.replay import Call, ModelEnds, hidden_of
+from quant.blockwise.structure import BlockPlan, probe, watching_weights
+from quant.errors import Refusal, some
+from quant.model.experts import mixtures
+from quant.model.lazy import LazyModel
+from quant_kernels.dense import is_finite
+
+TOKENS = 16
+
+
+@torch.no_grad()
+def survey(source: LazyModel, with_folds: bool) -> list[BlockPlan]:
+    """Each block's plan. Refuses a model whose replay is not its forward pass."""
+    shell, dtype = ModelEnds(source), source.runtime.dtype
+    _check_finite(shell.model, "", source.in_tower)
+    shape = (2, 2, min(TOKENS, source.context or TOKENS))
+    count = max(2, source.vocabulary * 9 // 10)  # special tokens, as for images, come last
+    tokens, others = torch.randint(count, shape, generator=torch.Generator().manual_seed(0))
+    with watching_weights(shell.model, source.block_shapes) as read:
+        expected, _ = shell.enter(tokens)
+    if read:
+        raise Refusal(
+            f"This model reads the weights of {some(sorted(read))} from outside their blocks. "
+            "This architecture cannot be quantized yet."
+        )
+    _, calls = shell.enter(others)  # a run reuses one batch's arguments for all
+    plans: list[BlockPlan] = []
+    by_kind: dict[str, BlockPlan] = {}  # blocks that are built alike are probed once
+
+    def watch(index: int, *args: Any, **kwargs: Any) -> Any:
+        nonlocal expected
+        name, (hidden, call) = source.block_names[index], Call.split(args, kwargs)
+        _check_same(expected, hidden, dtype, f"the input of {name}", in_order=index == len(plans))
+        block = source.own_block(index)
+        _check_finite(block, f"{name}.")
+        _check_experts(block, hidden, dtype, name)
+        output = block(hidden.clone(), *call.args, **call.kwargs)
+        expected = hidden_of(output).clone()
+        replayed = calls[index].run(source.tapped(block), hidden.clone())
+        if not expected.isfinite().all():
+            raise Refusal(f"The output of {name} is not finite in {dtype}. Use dtype=float32.")
+        _check_same(expected, replayed, dtype, f"the output of {name}")
+        if (kind := repr(block) + repr(source.matrices(index))) not in by_kind:
+            by_kind[kind] = probe(block, calls[index], hidden, with_folds)
+        plans.append(by_kind[kind])
+        return output
+
+    logits = shell.run(tokens, watch)
+    replayed = torch.stack([torch.cat(list(shell.logits(window))) for window in expected])
+    has_all = len(plans) == len(source.block_names)
+    _check_same(logits, replayed, dtype, "the logits", in_order=has_all)
+    return plans
+
+
+def _check_experts(block: nn.Module, hidden: Tensor, dtype: torch.dtype, prefix: str) -> None:
+    """The experts were split into matrices; compare one with transformers' own code."""
+    for name, experts in mixtures(block).items():
+        x = torch.randn(8, experts.width, generator=torch.Generator().manual_seed(0)).to(hidden)
+        arguments = x, x.new_zeros(8, 1, dtype=torch.int64), x.new_full((8, 1), 0.5)
+        _check_same(experts.as_fused()(*arguments), experts(*arguments), dtype, f"{prefix}.{name}")
+
+
+def _check_finite(
+    module: nn.Module, prefix: str, is_unloaded: Callable[[str], bool] | None = None
+) -> None:
+    for name, child in module.named_modules():
+        if is_unloaded and is_unloaded(f"{name}."):
+            continue
+        tensors = dict(child.named_parameters(recurse=False))
+        for attribute, tensor in tensors.items():
+            is_weight = isinstance(tensor, nn.Parameter) and tensor.numel()
+            if is_weight and not tensor.is_meta and not is_finite(tensor):
+                raise Refusal(
+                    f"{prefix}{name}.{attribute} holds a NaN or an infinity in {tensor.dtype}. "
+                    "Download the model again, or use dtype=float32 if it overflowed."
+                )
+
+
+def _check_same(
+    own: Tensor, replayed: Tensor, dtype: torch.dtype, what: str, in_order: bool = True
+) -> None:
+    tolerance = max(1e-3, 8 * torch.finfo(dtype).eps)
+    if in_order and own.shape == replayed.shape:
+        own, replayed = own.float().nan_to_num(neginf=0), replayed.float().nan_to_num(neginf=0)
+        if ((own - replayed).norm(dim=-1) <= tolerance * own.norm(dim=-1)).all():
+            return
+    raise Refusal(
+        f"Running this model one block at a time does not reproduce {what}, so its blocks "
+        "exchange more than their hidden states. This architecture cannot be quantized yet."
+    )

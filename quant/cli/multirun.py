@@ -1,0 +1,88 @@
+"""What a job knows of the Hydra sweep that it is a part of.
+
+Functions import Hydra themselves, so that `--help` answers at once.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+from quant.config import RunConfig
+from quant.utils.files import cache_folder, digest
+
+
+def _sweep() -> Any:
+    """The `hydra` section of this job's config; None outside a sweep."""
+    from hydra.core.hydra_config import HydraConfig
+    from hydra.types import RunMode
+
+    if HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN:
+        return HydraConfig.get()
+    return None
+
+
+def in_sweep() -> bool:
+    return _sweep() is not None
+
+
+def job_number() -> int:
+    return _sweep().job.num
+
+
+def sweep_name() -> str | None:
+    """What all jobs of one sweep have in common, wherever they run."""
+    return f"sweep-{Path(_sweep().sweep.dir).name}" if in_sweep() else None
+
+
+def apart_by_eval(config: RunConfig, overrides: list[str]) -> RunConfig:
+    """`config`, with an `out` of its own if the sweep, given by `overrides`, varies an `eval` key.
+
+    A job's folder is named by the run's identity, which leaves the evaluation out. Such jobs
+    would overwrite each other's scores. They still quantize only once, and share the checkpoint.
+    """
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+
+    if not in_sweep():
+        return config
+    in_experiment = _sweep().sweeper.get("params") or {}
+    axes = [*overrides, *(f"{key}={values}" for key, values in in_experiment.items())]
+    for axis in OverridesParser.create().parse_overrides(axes):
+        if axis.is_sweep_override() and axis.key_or_group.partition(".")[0] == "eval":
+            out = Path(config.out or "outputs", f"eval-{digest(config.eval.model_dump())[:8]}")
+            return config.model_copy(update={"out": str(out)})
+    return config
+
+
+def is_apart_by_eval(out: Path) -> bool:
+    """Whether this is the folder of a job that `apart_by_eval` has moved."""
+    return in_sweep() and re.fullmatch(r"eval-[0-9a-f]{8}", out.parent.name) is not None
+
+
+@contextmanager
+def own_gpu(device: str, count: int) -> Iterator[str]:
+    """The device for a job. Each of joblib's jobs waits for a free one of `count` GPUs.
+
+    Slurm and torchrun hand out GPUs themselves.
+    """
+    from filelock import FileLock, Timeout
+
+    is_joblib = in_sweep() and "joblib" in str(_sweep().launcher.get("_target_"))
+    if not (is_joblib and device in ("auto", "cuda") and count > 1):
+        yield device
+        return
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "all")
+    folder = cache_folder() / "gpus" / visible.replace("/", "-")
+    folder.mkdir(parents=True, exist_ok=True)
+    for index in cycle(range(count)):
+        lock = FileLock(folder / str(index))
+        with suppress(Timeout):
+            lock.acquire(timeout=0.1)
+            break
+    try:
+        yield f"cuda:{index}"
+    finally:
+        lock.release()

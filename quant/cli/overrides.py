@@ -1,0 +1,251 @@
+"""From `key=value` arguments to typed settings, by way of Hydra."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from traceback import walk_tb
+from typing import Any
+
+# Hydra's public `compose` needs its global state, which a calling program may be using.
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from yaml import YAMLError
+
+from quant.cli.first_release import reconciled, released_method
+from quant.config import RunConfig, S, Settings, validate
+from quant.errors import Refusal, did_you_mean, first_line
+from quant.utils.files import cache_folder, flatten
+
+CONFIGS = "pkg://quant_conf"
+# Keys whose values are free text or paths, most of which Hydra's grammar rejects unquoted.
+TEXT_KEYS = {
+    "baseline",
+    "checkpoint",
+    "dataset.column",
+    "dataset.path",
+    "dataset.split",
+    "dataset.subset",
+    "eval.column",
+    "model",
+    "out",
+    "prompt",
+    "reference",
+    "repair",
+    "runs",
+    "wandb.entity",
+    "wandb.group",
+    "wandb.project",
+}
+TEXT_LIST_KEYS = {"eval.datasets", "eval.prompts", "eval.tasks", "overrides", "skip"}
+_RUN_PRESETS = ("experiment", "without")  # config groups that leave no key of their own
+_SWEEP_WORDS = ("-m", "--multirun", "hydra.mode=MULTIRUN")
+_ITEM = re.compile(
+    r"""\s*( '[^']*' (?=\s*(?:,|$))  # quoted from its start to its end, so it may hold commas
+           | "[^"]*" (?=\s*(?:,|$))
+           | [^,]+ )""",
+    re.VERBOSE,
+)
+
+OmegaConf.register_new_resolver("quant.cache", lambda: str(cache_folder()), replace=True)
+OmegaConf.register_new_resolver("quant.either", lambda first, second: first or second, replace=True)
+
+
+def split_arguments(schema: type[Settings], arguments: list[str]) -> tuple[list[str], list[str]]:
+    """A command line's overrides, quoted for Hydra, and its options, such as `--cfg job`.
+
+    Hydra takes overrides only in one unbroken row, and people put options between them.
+    """
+    is_sweep = any(word in _SWEEP_WORDS for word in arguments)
+    overrides, options = [], []
+    for word in arguments:
+        if re.match(r"[^-].*=|~\w", word):  # `~key` deletes a key
+            overrides.append(_protect(word, is_sweep))
+        else:
+            options.append(word)
+    parsed, unknown = get_args_parser().parse_known_args(options)
+    if unknown and unknown[0].startswith("-"):
+        option = unknown[0].partition("=")[0]
+        hint = did_you_mean(option.lstrip("-"), [f"{key}=…" for key in _keys(schema)])
+        raise Refusal(f"There is no option {option}: write settings as key=value. {hint}".strip())
+    if strays := parsed.overrides + unknown:
+        raise Refusal(f"Cannot read {strays[0]!r}: write each argument as key=value.")
+    return overrides, options
+
+
+def compose(command: str, schema: type[S], settings: Mapping[str, Any]) -> S:
+    """The command's defaults, with `settings` (nested, or under dotted keys) laid over them."""
+    overrides = [f"{_settable(key)}={_literal(value)}" for key, value in flatten(settings)]
+    loader = ConfigLoaderImpl(create_config_search_path(CONFIGS))
+    with explained(schema, overrides):
+        config = loader.load_configuration(command, overrides, RunMode.RUN, from_shell=False)
+    own_keys = [str(key) for key in config if key != "hydra"]
+    return to_settings(schema, OmegaConf.masked_copy(config, own_keys), config.hydra)
+
+
+def to_settings(schema: type[S], config: DictConfig, hydra: Any) -> S:
+    """A composed config, resolved and checked. `hydra` is the section that says how it was made."""
+    try:
+        values = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    except MissingMandatoryValue as error:
+        raise Refusal(f"{error.full_key}=… is required; see --help.") from None
+    except OmegaConfBaseException as error:
+        raise Refusal(f"Cannot read {error.full_key}: {first_line(error)}.") from None
+    assert isinstance(values, dict)
+    keys = _keys(schema)
+    for path, value in flatten(values):
+        key = _setting(path)
+        if key not in keys:
+            raise _no_such_key(schema, key)
+        if inner := [each for each in keys if each.startswith(f"{key}.")]:
+            raise Refusal(f"{key}={value} will not do: set one of {', '.join(inner)}.")
+    if schema is RunConfig and (released := released_method(config, hydra, CONFIGS)):
+        values["method"] = reconciled(values["method"], released, CONFIGS)
+        settings: Any = validate(schema, values)
+        return settings.with_released_method(released)
+    return validate(schema, values)
+
+
+@contextmanager
+def explained(schema: type[Settings], overrides: list[str]) -> Iterator[None]:
+    """Turn a fault of the arguments or of a YAML file into a refusal. A job's own errors pass."""
+    try:
+        yield
+    except HydraException as error:
+        raise _explain(schema, error) from None
+    except OmegaConfBaseException as error:
+        raise Refusal(f"Cannot read {error.full_key}: {first_line(error)}.") from None
+    except (YAMLError, ValueError, RecursionError) as error:  # Hydra does not wrap these
+        callers = [frame.f_code.co_name for frame, _ in walk_tb(error.__traceback__)]
+        if "load_configuration" not in callers:
+            raise
+        raise Refusal(_unwrapped(error, overrides)) from None
+
+
+def _unwrapped(error: Exception, overrides: list[str]) -> str:
+    if isinstance(error, YAMLError):
+        return f"A config file is not valid YAML: {' '.join(str(error).split())}."
+    if isinstance(error, UnicodeDecodeError):
+        return "A config file is not UTF-8. Save it again as UTF-8."
+    if isinstance(error, RecursionError):
+        return "A config file names itself in its `defaults`, directly or through another."
+    if "Config group override" in str(error):
+        loader = ConfigLoaderImpl(create_config_search_path(CONFIGS))
+        for override in overrides:
+            key, _, value = override.lstrip("+").partition("=")
+            options = loader.get_group_options(key)
+            if options and not set(value.split(",")) <= set(options):
+                return f"There is no {key}={value}. Choose from {', '.join(options)}."
+    return f"Cannot compose the config: {first_line(error)}. Check the arguments and YAML files."
+
+
+def _explain(schema: type[Settings], error: HydraException) -> Refusal:
+    """Hydra's complaint, in terms of what the user typed."""
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, choice = str(error.missing_cfg_file).rpartition("/")
+        return Refusal(f"There is no {group}={choice}. Choose from {', '.join(error.options)}.")
+    if unknown := re.match(r"Could not override '([^']+)'", str(error)):
+        return _no_such_key(schema, unknown[1])
+    # Under a mistyped key, free text has not been quoted, and Hydra trips over the text first.
+    if isinstance(error, OverrideParseException):
+        unreadable = Refusal(f"Cannot read {error.override!r}: write each argument as key=value.")
+        return _mistyped(schema, error.override) or unreadable
+    if ambiguous := re.match(r"Ambiguous value for argument '(.*)'", str(error)):
+        unswept = Refusal(f"{first_line(error)}. To run each value in turn, add -m.")
+        return _mistyped(schema, ambiguous[1]) or unswept
+    if isinstance(cause := error.__cause__ or error.__context__, OmegaConfBaseException):
+        where = re.match(r"In '[^']*'", str(error))
+        return Refusal(f"{where[0] if where else 'In a config file'}: {first_line(cause)}.")
+    return Refusal(f"{first_line(error)}.")
+
+
+def _keys(schema: type[Settings]) -> list[str]:
+    """What may stand before `=`: `wbits`, `eval`, `eval.windows`, and so on."""
+    keys = list(_RUN_PRESETS) if schema is RunConfig else []
+    for name, field in schema.model_fields.items():
+        keys.append(field.alias or name)
+        keys += [f"{name}.{inner}" for inner in getattr(field.annotation, "model_fields", ())]
+    return keys
+
+
+def _no_such_key(schema: type[Settings], key: str) -> Refusal:
+    hint = did_you_mean(key, _keys(schema)) or "`--cfg job` lists the keys."
+    return Refusal(f"There is no key {key}. {hint}")
+
+
+def _mistyped(schema: type[Settings], override: str) -> Refusal | None:
+    """The refusal of an override's key, if there is no such key."""
+    key = _setting(override.partition("=")[0].lstrip("+~"))
+    if key in _keys(schema) or key.startswith("hydra"):
+        return None
+    return _no_such_key(schema, key)
+
+
+def _setting(key: str) -> str:
+    """`method.grid` for `method.grid.tail`: only a part knows its own arguments."""
+    return ".".join(key.split(".")[:2])
+
+
+def _protect(override: str, is_sweep: bool) -> str:
+    """The override, with a value that is free text or a path in quotes."""
+    key, equals, value = override.partition("=")
+    name = key.lstrip("+")
+    if not equals:
+        return override
+    if name in TEXT_LIST_KEYS:
+        lists = [f"[{','.join(items)}]" for items in _lists(name, value)]
+        return f"{key}={','.join(lists)}"
+    if name not in TEXT_KEYS or (value == "null" and name != "prompt"):
+        return f"{_settable(key)}={value}"
+    if is_sweep and name not in ("prompt", "out"):
+        return f"{key}={','.join(_items(value))}"
+    return f"{key}={_quoted(_unquoted(value))}"
+
+
+def _lists(name: str, value: str) -> list[list[str]]:
+    """The quoted items of `a,b` or `[a,b]`, or in a sweep those of each list in `[a],[b,c]`."""
+    if re.fullmatch(r"\[.*\]", value):
+        return [_items(text) for text in re.split(r"\]\s*,\s*\[", value[1:-1])]
+    if value == "null":
+        return [[]]
+    if name == "eval.prompts":  # a prompt's commas are a part of it
+        return [[_quoted(value)]]
+    return [_items(value)]
+
+
+def _items(text: str) -> list[str]:
+    """The comma-separated items of `text`, each in quotes."""
+    items = [item.strip() for item in _ITEM.findall(text)]
+    return [_quoted(_unquoted(item)) for item in items if item]
+
+
+def _quoted(text: str) -> str:
+    """`text` in the form that Hydra and OmegaConf read back as exactly that text."""
+    # `${` would open an interpolation. Escaping it means doubling the backslashes before it too.
+    literal = re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", text)
+    return QuotedString(literal, Quote.single).with_quotes()
+
+
+def _unquoted(text: str) -> str:
+    """Without the quotes that someone who knows Hydra's grammar would have added."""
+    is_quoted = re.fullmatch(r"'[^']*'|\"[^\"]*\"", text)
+    return text[1:-1] if is_quoted else text
+
+
+def _settable(key: str) -> str:
+    """A part's arguments are in its class and seldom in YAML, so Hydra must let them be added."""
+    return f"++{key.lstrip('+')}" if re.fullmatch(r"\+?method\.\w+\.[\w.]+", key) else key
+
+
+def _literal(value: Any) -> str:
+    """A Python value in Hydra's grammar."""
+    if isinstance(value, str | os.PathLike):
+        return _quoted(os.fspath(value))
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_literal, value))}]"
+    return "null" if value is None else str(value)

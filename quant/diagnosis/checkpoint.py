@@ -1,0 +1,95 @@
+"""The checkpoint under examination, with the mends that have been made so far."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+from transformers.pytorch_utils import Conv1D
+
+from quant.formats import stored_format
+from quant.formats.reader import Reader
+from quant.model.lazy import LazyModel
+from quant.model.overlay import Overlay
+from quant.utils.devices import Runtime, choose_runtime
+
+CAST_ERROR = 0.02  # the relative error that a change of float type may leave
+
+
+@dataclass
+class Checkpoint:
+    folder: Path  # of the config and the tokenizer
+    config: PreTrainedConfig
+    stated: dict[str, Any]  # the quantization settings as the files give them; empty if none
+    settings: dict[str, Any]  # the same, as mended
+    tensors: Overlay
+    device: str
+    changes: dict[str, Any] = field(default_factory=dict)  # to config.json
+    keys: dict[str, str] = field(default_factory=dict)  # on disk, by the model's own names
+
+    def open(self) -> LazyModel:
+        """The model as it is now. Raises `Refusal` while some fault keeps it from loading."""
+        stored = stored_format(self.folder, self.settings)
+        reader = Reader(stored, self.tensors, self.settings) if stored else None
+        return LazyModel(self.folder, self.config, self.tensors, plain_runtime(self.device), reader)
+
+    def was_solved_with(self, part: str) -> bool:
+        """Whether the config lists that part of our solver, such as `scaling`."""
+        meta = self.stated.get("meta")
+        method = meta.get("method") if isinstance(meta, dict) else None
+        return isinstance(method, dict) and part in method
+
+    def is_rescaled(self, reference: LazyModel) -> bool:
+        """Whether the quantizer may have moved factors between tensors, as `plus` and AWQ do.
+
+        One changed norm is damage, so this takes the config's word, or several changed norms.
+        """
+        if self.was_solved_with("scaling"):
+            return True
+        norms = [
+            name
+            for name, like in reference.weights.expected.items()
+            if like.dim() == 1 and name.endswith("weight") and name in self.keys
+        ]
+        changed = 0
+        for name, wanted in reference.weights.read(norms[:8]).items():
+            own = self.tensors.one(self.keys[name]).float()
+            if own.shape != wanted.shape or not own.allclose(wanted.float(), CAST_ERROR):
+                changed += 1
+        return changed > 1
+
+    def restore(self, name: str, reference: LazyModel) -> None:
+        """Put the reference's tensor in the place of the one with that name in the model."""
+        original = reference.weights.aliases.get(name, name)
+        key = self.keys.setdefault(name, name)
+        self.tensors.put(key, lambda: reference.weights.read([original])[original])
+
+
+def plain_runtime(device: str) -> Runtime:
+    """float32 and no kernels, so that only the files are on trial."""
+    return choose_runtime(device, "float32", "reference", torch.float32)
+
+
+def float_matrix(model: LazyModel, name: str) -> Tensor:
+    """A module's matrix as float32 [outputs, inputs], however the model holds it."""
+    name = stored_module(model, name)
+    if model.packed and name in model.packed.names:
+        return model.packed.read([name])[name].dequantize()
+    [weight] = model.weights.read([f"{name}.weight"]).values()
+    is_transposed = isinstance(model.skeleton.get_submodule(name), Conv1D)
+    return weight.float().T if is_transposed else weight.float()
+
+
+def float_tensors(model: LazyModel, names: list[str]) -> dict[str, Tensor]:
+    """The named parameters in float32, with matrices as `float_matrix` gives them."""
+    matrices = [name for name in names if name.removesuffix(".weight") in model.shapes]
+    others = model.weights.read(name for name in names if name not in matrices)
+    tensors = {name: float_matrix(model, name.removesuffix(".weight")) for name in matrices}
+    return tensors | {name: tensor.float() for name, tensor in others.items()}
+
+
+def stored_module(model: LazyModel, name: str) -> str:
+    """The module under whose name this one's matrix is stored: a tied head's is the embedding."""
+    return model.embedding_name if name == model.head_name and model.shares_table else name

@@ -1,0 +1,103 @@
+"""The tokenizer, the BOS token, the stop tokens and the chat template."""
+
+from jinja2 import TemplateError
+
+from quant.diagnosis.findings import MENDED, Findings
+from quant.errors import Refusal
+from quant.formats.gguf.vocabulary import PROBE
+from quant.model.spec import ModelSpec
+from quant.model.tokenizer import Tokenizer, encode, leading_tokens
+from quant_eval.generation import stop_tokens
+
+TEXT_KINDS = ("tokenizer", "bos", "stop_token", "chat_template")
+_CHAT = [{"role": "user", "content": "QUESTION"}, {"role": "assistant", "content": "ANSWER"}]
+_COPY = "Copy the original model's tokenizer files, or add reference=MODEL and repair=FOLDER."
+
+
+def check_text(model: ModelSpec, reference: ModelSpec | None, chart: Findings) -> None:
+    """With a reference every fault counts as mended, since a repair takes that model's files."""
+    try:
+        tokenizer = model.tokenizer
+    except Refusal as refusal:
+        chart.add("tokenizer", None, str(refusal), MENDED if reference else _COPY)
+        return
+    if reference:
+        _check_against(model, reference, chart)
+    elif not 0.5 * model.vocabulary <= tokenizer.vocab_size <= model.vocabulary:
+        sizes = f"{tokenizer.vocab_size:,} tokens, and the model {model.vocabulary:,}"
+        chart.add("tokenizer", None, f"The tokenizer has {sizes}.", _COPY)
+    else:
+        _check_agreement(model, chart)
+
+
+def _check_against(model: ModelSpec, reference: ModelSpec, chart: Findings) -> None:
+    own, wanted = model.tokenizer, reference.tokenizer
+    own_ids = encode(own, PROBE, special=False)
+    wanted_ids = encode(wanted, PROBE, special=False)
+    vocabulary = own.get_vocab()
+    moved = sum(vocabulary.get(text) != token for text, token in wanted.get_vocab().items())
+    if own_ids != wanted_ids or moved:
+        evidence = (
+            f"Probe text becomes {own_ids[:6]}… here and {wanted_ids[:6]}… in the reference, and "
+            f"{moved:,} of its tokens have another id or none."
+        )
+        chart.add("tokenizer", None, evidence, MENDED)
+        return
+
+    if (leading_tokens(own), own.bos_token_id) != (leading_tokens(wanted), wanted.bos_token_id):
+        evidence = (
+            f"Texts start with {leading_tokens(own)} and BOS is {own.bos_token_id}; "
+            f"in the reference, with {leading_tokens(wanted)} and {wanted.bos_token_id}."
+        )
+        chart.add("bos", None, evidence, MENDED)
+
+    own_stops = stop_tokens(model.skeleton, own)
+    wanted_stops = stop_tokens(reference.skeleton, wanted)
+    lost = set(wanted_stops) - set(own_stops)
+    stray = set(own_stops) - set(wanted_stops) - set(own.added_tokens_decoder)
+    if lost or stray:
+        evidence = f"Text stops at the tokens {own_stops}, and the reference's at {wanted_stops}."
+        chart.add("stop_token", None, evidence, MENDED)
+
+    if _rendered(own) != _rendered(wanted):
+        evidence = f"A chat becomes {_rendered(own)!r}; in the reference, {_rendered(wanted)!r}."
+        chart.add("chat_template", None, evidence, MENDED)
+
+
+def _check_agreement(model: ModelSpec, chart: Findings) -> None:
+    """Look for files that contradict one another."""
+    tokenizer = model.tokenizer
+    stated_bos = getattr(model.skeleton.config.get_text_config(), "bos_token_id", None)
+    leading = leading_tokens(tokenizer)
+    if leading and stated_bos is not None and leading != [stated_bos]:
+        evidence = f"Texts start with token {leading[0]}, but config.json says {stated_bos}."
+        chart.add("bos", None, evidence, _COPY)
+
+    stops = stop_tokens(model.skeleton, tokenizer)
+    if strays := [stop for stop in stops if not 0 <= stop < model.vocabulary]:
+        evidence = f"The stop token {strays[0]} is outside the vocabulary."
+        chart.add("stop_token", None, evidence, _COPY)
+
+    chat = _rendered(tokenizer)
+    if chat is None:
+        return
+    if "ANSWER" not in chat:
+        chart.add("chat_template", None, f"A chat becomes {chat!r}, without its messages.", _COPY)
+        return
+    ending = encode(tokenizer, chat.partition("ANSWER")[2], special=False)
+    marks = [token for token in ending if token in tokenizer.added_tokens_decoder]
+    if marks and set(ending).isdisjoint(stops):
+        text = tokenizer.convert_ids_to_tokens(marks[0])
+        evidence = f"A reply ends with {text!r}, which is not among the stop tokens {stops}."
+        remedy = f"Add {marks[0]} to eos_token_id in generation_config.json."
+        chart.add("stop_token", None, evidence, remedy)
+
+
+def _rendered(tokenizer: Tokenizer) -> str | None:
+    """A short chat as the template writes it, or its error; None if there is no template."""
+    if not tokenizer.chat_template:
+        return None
+    try:
+        return tokenizer.apply_chat_template(_CHAT, tokenize=False, add_generation_prompt=True)
+    except (TemplateError, ValueError, TypeError) as error:
+        return f"an error: {error}"

@@ -1,0 +1,108 @@
+"""Every tensor against the reference's, allowing for rounding and for factors that were moved."""
+
+import torch
+from torch import Tensor
+
+from quant.diagnosis.checkpoint import CAST_ERROR, Checkpoint, float_tensors, stored_module
+from quant.diagnosis.checks.rescaling import Factors, rescale, rescaling_plans
+from quant.diagnosis.findings import AGAIN, MENDED, Findings
+from quant.model.lazy import LazyModel
+from quant.solver import MinMaxGrid, round_to_nearest
+from quant.utils.console import progress
+from quant_eval.diagnosis import UNRELATED, cosine, damage, relative_error
+
+_RESCALED_ERROR = 0.3  # that a tensor may have where its factors are only estimated
+_TABLE_ROWS = 4096  # of a vocabulary table that are compared at once
+
+
+def check_weights(patient: Checkpoint, reference: LazyModel, chart: Findings) -> Factors:
+    """Compare one block at a time. Returns the factors that the quantizer moved."""
+    model = patient.open()
+    comparison = _Comparison(patient, model, reference, chart)
+    plans = rescaling_plans(patient, model, reference)
+    factors = Factors()
+
+    tied_head = f"{model.head_name}.weight" if model.shares_table and reference.shares_table else ""
+    for name in reference.tensor_names(None):  # the tables are large, so they come one at a time
+        if name != tied_head and not model.in_tower(name):
+            own, wanted = float_tensors(model, [name]), float_tensors(reference, [name])
+            comparison.compare(name, own[name], wanted[name], is_original=True)
+            del own, wanted
+
+    for index, block in enumerate(progress(model.block_names, "Weights")):
+        names = [name for name in reference.tensor_names(index) if not model.in_tower(name)]
+        own = float_tensors(model, names)
+        wanted = float_tensors(reference, names)
+        rescaled = rescale(own, wanted, plans[index], block, factors) if plans else {}
+        wanted |= rescaled
+        for name in names:
+            may_be_rescaled = name in rescaled or (plans is not None and name.endswith("weight"))
+            comparison.compare(name, own[name], wanted[name], is_original=not may_be_rescaled)
+    return factors
+
+
+class _Comparison:
+    """Charts how a tensor differs from what it should be, and mends it if the reference has it."""
+
+    def __init__(
+        self, patient: Checkpoint, model: LazyModel, reference: LazyModel, chart: Findings
+    ) -> None:
+        self.patient = patient
+        self.model = model
+        self.reference = reference
+        self.chart = chart
+        self.schemes = model.packed.schemes if model.packed else {}
+
+    def compare(self, name: str, own: Tensor, wanted: Tensor, is_original: bool) -> None:
+        """`is_original` says that `wanted` is the reference's own tensor, and no estimate."""
+        module, _, attribute = name.rpartition(".")
+        if any(module in finding.modules for finding in self.chart.lasting()):
+            return
+        if attribute == "weight" and stored_module(self.model, module) in self.schemes:
+            self._compare_packed(module, own, wanted)
+        else:
+            self._compare_float(name, own, wanted, is_original)
+
+    def _compare_packed(self, module: str, own: Tensor, wanted: Tensor) -> None:
+        scheme = self.schemes[stored_module(self.model, module)]
+        least_bits = min(each.bits for each in self.schemes.values())
+        rows = _TABLE_ROWS if self.model.in_block(module, None) else len(own)
+        for q, w in zip(own.split(rows), wanted.split(rows), strict=True):
+            rounded = round_to_nearest(w, MinMaxGrid(), scheme).dequantize()
+            reason = damage(q, w, rounded, least_bits)
+            if reason is None:
+                continue
+            kind = "damaged_tensor"
+            if _is_square(q) and cosine(q.T, w) > 2 * UNRELATED:
+                kind = "transposed_tensor"
+                reason = "it holds the reference's transpose"
+            evidence = f"{module} is no rounding of its float matrix: {reason}."
+            self.chart.add(kind, module, evidence, AGAIN)
+            return
+
+    def _compare_float(self, name: str, own: Tensor, wanted: Tensor, is_original: bool) -> None:
+        module, _, attribute = name.rpartition(".")
+        error = relative_error(own, wanted) if wanted.any() else float(own.abs().max())
+        if error <= (CAST_ERROR if is_original else _RESCALED_ERROR):
+            return
+        if _is_square(own) and relative_error(own.T, wanted) <= CAST_ERROR:
+            evidence = f"{name} is the reference's transpose."
+            self.chart.add("transposed_tensor", module, evidence, MENDED)
+            self.patient.tensors.change(self.patient.keys[name], torch.t)
+            return
+        if attribute == "bias" and not own.any():
+            kind = "lost_bias"
+            evidence = f"{name} is all zeros, and the reference's is not."
+        elif attribute == "bias" and not wanted.any():
+            kind = "spurious_bias"
+            evidence = f"{name} is all zeros in the reference, and not here."
+        else:
+            kind = "damaged_tensor"
+            evidence = f"{name} is {error:.0%} from the reference's, and is not packed."
+        self.chart.add(kind, module, evidence, MENDED if is_original else AGAIN)
+        if is_original:
+            self.patient.restore(name, self.reference)
+
+
+def _is_square(tensor: Tensor) -> bool:
+    return tensor.dim() == 2 and tensor.shape[0] == tensor.shape[1]

@@ -1,0 +1,1 @@
+"""Measuring a saved model: perplexity, generation, tasks, speed and reports."""

@@ -1,0 +1,105 @@
+"""The `bench` command: kernels, and decoding by each route that a checkpoint can take."""
+
+import io
+import statistics
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from quant.config import BenchConfig
+from quant.errors import Refusal
+from quant.evaluation import native_decoder
+from quant.formats import open_model
+from quant.model.lazy import LazyModel
+from quant.utils.checksums import write_output
+from quant.utils.console import Fallbacks, progress
+from quant.utils.devices import choose_runtime, dtype_name
+from quant.utils.files import to_json
+from quant_eval.generation import decode, stepper
+from quant_eval.plots import plot_benchmarks
+from quant_kernels import benchmark
+
+SCHEMA = 1  # of bench.json
+_ROUNDS = 3
+
+
+def run_benchmarks(config: BenchConfig) -> dict[str, Any]:
+    runtime = choose_runtime(config.device, config.dtype, config.backend, torch.bfloat16)
+    names = filter(None, (config.checkpoint, config.reference))
+    sources = [open_model(name, config.device, config.dtype, config.backend) for name in names]
+    if not (sources or config.shapes):
+        raise Refusal("There is nothing to time. Give shapes=, or a checkpoint=.")
+    if any(source.context and 2 * config.tokens > source.context for source in sources):
+        raise Refusal(f"tokens={config.tokens} must be at most half of the model's context.")
+    folder, threads = Path(config.out), torch.get_num_threads()
+    folder.mkdir(parents=True, exist_ok=True)
+    torch.set_num_threads(config.threads or threads)
+    try:
+        settings = config.batches, config.wbits, runtime.backend, runtime.device
+        shapes = progress(config.shapes, "Kernels")
+        results: dict[str, Any] = {
+            "schema": SCHEMA,
+            "hardware": benchmark.hardware(runtime.device),
+            "backend": runtime.backend.name,
+            "backend_detail": runtime.backend.detail,
+            "kernels": [row for shape in shapes for row in benchmark.measure(shape, *settings)],
+            "decoding": _decoding(sources, config.tokens) if sources else [],
+            "plot": str(folder / "bench.png"),
+        }
+    finally:
+        torch.set_num_threads(threads)
+    fallbacks = Fallbacks()
+    write_output(folder, "bench.json", to_json(results).encode(), fallbacks)
+    plot_benchmarks(results).savefig(plot := io.BytesIO(), format="png")
+    write_output(folder, "bench.png", plot.getvalue(), fallbacks)
+    return results
+
+
+def _routes(source: LazyModel) -> Iterator[tuple[str, Any]]:
+    if not native_decoder.obstacle(source):
+        yield "lean", native_decoder.LeanModel(source)
+        if (rounded := native_decoder.LeanModel(source, 8)).rounded_head:
+            yield "lean, head in 8 bits", rounded
+    kind = "packed" if source.packed else dtype_name(source.runtime.dtype)
+    yield f"transformers, {kind}", source.whole()
+
+
+@torch.no_grad()
+def _decoding(sources: list[LazyModel], count: int) -> list[dict[str, Any]]:
+    """Each route's speeds, and its KL from the first route, on text that this one samples."""
+    routes = [route for source in sources for route in _routes(source)]
+    start = torch.tensor([[sources[0].tokenizer.bos_token_id or 0]])
+    text = torch.stack(list(decode(routes[0][1], start, 2 * count, temperature=1.0)), dim=1)
+    rows: list[dict[str, Any]] = []
+    first = None
+    for name, model in progress(routes, "Decoding"):
+        runs = [_follow(model, text, count) for _ in range(_ROUNDS)]
+        prompt = statistics.median(run[0] for run in runs)
+        rest = statistics.median(run[1] for run in runs)
+        rows.append(
+            {
+                "name": name,
+                "prompt_tokens_per_second": count / prompt,
+                "tokens_per_second": count / rest,
+            }
+        )
+        found = runs[0][2].log_softmax(-1)
+        if first is None:
+            first = found
+        elif found.shape == first.shape:
+            rows[-1]["kl"] = float(F.kl_div(found, first, reduction="batchmean", log_target=True))
+    return rows
+
+
+def _follow(model: Any, text: Tensor, count: int) -> tuple[float, float, Tensor]:
+    """Seconds for the first `count` tokens at once and for the rest in turn, and those logits."""
+    step, start = stepper(model, text.shape[1]), time.perf_counter()
+    step(text[:, :count]).cpu()
+    middle = time.perf_counter()
+    logits = [step(token).cpu() for token in text[:, count:].split(1, dim=1)]
+    return middle - start, time.perf_counter() - middle, torch.cat(logits)

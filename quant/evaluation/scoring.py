@@ -1,0 +1,187 @@
+"""Scoring a folder beside its float model, one block and one chunk of logits at a time."""
+
+from dataclasses import replace
+from itertools import chain, repeat
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quant.blockwise.activations import BatchStore
+from quant.blockwise.replay import LOGITS_AT_ONCE, ModelEnds
+from quant.config import CommonConfig, EvaluateConfig
+from quant.data.evaluation import TestSet, load_test_sets
+from quant.data.windows import check_tokens
+from quant.errors import Refusal
+from quant.evaluation.generation import encode_prompt, samples
+from quant.evaluation.tasks import prepare_tasks, task_scores
+from quant.formats import open_model
+from quant.memory import estimates
+from quant.memory.allocator import release, return_freed_memory
+from quant.memory.budget import Budget
+from quant.memory.oom import retry_on_oom
+from quant.memory.placement import hold_next_block
+from quant.model.lazy import LazyModel
+from quant.utils.cache import cached, tensor_digest
+from quant.utils.checksums import note_changed_weights
+from quant.utils.console import Fallbacks, progress
+from quant.utils.devices import Runtime
+from quant.utils.files import cache_folder
+from quant.utils.transfers import upload
+from quant_eval.perplexity import Scorer
+from quant_kernels.precision import float32_products, int16_products
+
+MAX_CACHED_BYTES = 2**27  # of a float baseline: the last block's outputs, from which logits follow
+_CHUNK_TOKENS = {
+    "cpu": 256,
+    "cuda": 1024,
+}  # enough to keep the head's product from waiting for memory
+
+
+@float32_products()
+def evaluate_checkpoint(config: EvaluateConfig) -> dict[str, Any]:
+    """The `evaluate` command."""
+    fallbacks, runtime = Fallbacks(), (config.device, config.dtype, config.backend)
+    model = open_model(config.pinned(config.checkpoint), *runtime)
+    note_changed_weights(model.folder, fallbacks)
+    reference = open_model(config.reference, *runtime) if config.reference else None
+    if reference and reference.vocabulary != model.vocabulary:
+        raise Refusal(
+            f"The reference has {reference.vocabulary} tokens and the checkpoint "
+            f"{model.vocabulary}. Name the model that the checkpoint was made from."
+        )
+    test_sets = load_test_sets(config.eval, model, fallbacks)
+    for name, test_set in test_sets.items():
+        check_tokens(test_set.windows, reference or model, name)
+        budget = Budget.measure(config, model.runtime, fresh=True)
+        budget.reserve(estimates.scoring(model, test_set.windows), "Scoring")
+    for prompt in config.eval.prompts:
+        encode_prompt(model, prompt, config.eval.chat)
+    prepare_tasks(config.eval)
+    with return_freed_memory(bool(config.max_memory)), int16_products(model.runtime.int16_products):
+        return {
+            "eval": score_all(model, reference, test_sets, config, cache_folder(), fallbacks),
+            "samples": samples(model, reference, config.eval, config, fallbacks),
+            "tasks": task_scores(model, reference, config.eval, config, fallbacks),
+            **model.backend_record,
+            "fallbacks": fallbacks.records,
+        }
+
+
+@torch.no_grad()
+def score_all(
+    model: LazyModel,
+    reference: LazyModel | None,
+    test_sets: dict[str, TestSet],
+    config: CommonConfig,
+    scratch: Path,
+    fallbacks: Fallbacks,
+) -> dict[str, dict[str, Any]]:
+    """Each test set's scores, with its protocol. Activations that do not fit go under `scratch`."""
+    results = {}
+    for name, test_set in test_sets.items():
+        windows = test_set.windows
+
+        def score(runtime: Runtime, name: str = name, windows: Tensor = windows) -> dict[str, Any]:
+            theirs = reference and reference.on(replace(runtime, dtype=reference.runtime.dtype))
+            return _score(model.on(runtime), theirs, windows, name, config, scratch, fallbacks)
+
+        scores = retry_on_oom(score, model.runtime, windows.shape[1], "Scoring", fallbacks)
+        results[name] = {
+            **scores,
+            "tokens": windows.numel(),
+            "windows": len(windows),
+            "seqlen": windows.shape[1],
+            "fingerprint": tensor_digest(windows),
+            **test_set.protocol,
+        }
+    return results
+
+
+def _score(
+    model: LazyModel,
+    reference: LazyModel | None,
+    windows: Tensor,
+    name: str,
+    config: CommonConfig,
+    scratch: Path,
+    fallbacks: Fallbacks,
+) -> dict[str, Any]:
+    release()
+    budget, device = Budget.measure(config, model.runtime), model.runtime.device
+    budget.reserve(estimates.scoring(model, windows), "Scoring")
+    size = estimates.hidden(model, windows)
+    own = BatchStore(budget.place(size), device, scratch)
+    theirs = BatchStore(budget.place(size), device, scratch)
+    reads_ahead = hold_next_block(reference or model, replace(budget))
+    with model.reading_ahead(reads_ahead):
+        _run_blocks(model, windows, own, name)
+    if reference:
+        with reference.reading_ahead(reads_ahead):
+            _baseline(reference, windows, theirs, f"{name}, reference", fallbacks)
+    release()
+    length = _chunk_length(model, windows, budget)
+    return _compare(windows, (model, own), (reference, theirs) if reference else None, length, name)
+
+
+def _chunk_length(model: LazyModel, windows: Tensor, budget: Budget) -> int:
+    """Tokens whose logits are formed at once: those that `estimates.scoring` counts, or more if
+    there is room. A GPU scores such a chunk whole, and a CPU in pieces."""
+    kind, least = model.runtime.device.type, max(16, LOGITS_AT_ONCE // model.vocabulary)
+    each = model.vocabulary * (6 * 4 if kind == "cuda" else 4 * model.runtime.dtype.itemsize)
+    wanted = min(_CHUNK_TOKENS[kind], windows.shape[1])
+    return least * (1 + budget.hold(least * each, max(0, -(-wanted // least) - 1)))
+
+
+def _run_blocks(model: LazyModel, windows: Tensor, store: BatchStore, label: str) -> None:
+    """Leave the last block's outputs in `store`."""
+    stream = ModelEnds(model, "front").embed(windows, store)
+    for index in progress(range(len(model.block_names)), label):
+        stream.advance(model.block(index), index)
+
+
+def _baseline(
+    model: LazyModel, windows: Tensor, store: BatchStore, label: str, fallbacks: Fallbacks
+) -> None:
+    """`_run_blocks`, through the cache where the outputs are small."""
+    if store.place is None or model.packed or estimates.hidden(model, windows) > MAX_CACHED_BYTES:
+        return _run_blocks(model, windows, store, label)
+
+    def compute() -> Tensor:
+        _run_blocks(model, windows, store, label)
+        return torch.cat([batch.cpu() for batch in store])
+
+    key = [
+        model.fingerprint,
+        tensor_digest(windows),
+        model.runtime.dtype,
+        store.device.type,
+        model.runtime.batch_tokens,
+    ]
+    outputs = cached("baselines", key, compute, fallbacks)
+    if not len(store):
+        for batch in outputs.split(model.runtime.batch_size(windows.shape[1])):
+            store.append(batch)
+
+
+def _compare(
+    windows: Tensor,
+    model: tuple[LazyModel, BatchStore],
+    reference: tuple[LazyModel, BatchStore] | None,
+    length: int,
+    label: str,
+) -> dict[str, Any]:
+    def logits(source: LazyModel, store: BatchStore) -> Any:
+        shell = ModelEnds(source, "back")
+        for hidden in chain.from_iterable(store):
+            chunks = shell.logits(hidden[:-1], length)
+            if hidden.is_cpu:  # larger temporaries would each take fresh pages from the system
+                chunks = (piece for chunk in chunks for piece in chunk.split(shell.chunk_length))
+            yield chunks
+
+    scorer = Scorer()
+    targets = progress(upload(windows[:, 1:], model[0].runtime.device), f"{label}, logits")
+    theirs = logits(*reference) if reference else repeat(repeat(None))
+    scorer.add_windows(zip(targets, logits(*model), theirs, strict=False))
+    return scorer.result()

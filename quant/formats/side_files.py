@@ -1,0 +1,146 @@
+"""The files of a checkpoint that come from its source: the tokenizer, the licence and such."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from transformers.dynamic_module_utils import get_relative_import_files
+
+from quant.errors import Refusal, some
+from quant.model.kinds import ADAPTER_CONFIG, needs_own_code, own_model_classes
+from quant.model.lazy import LazyModel
+from quant.model.quantization import read_settings
+from quant.model.store import Shards
+from quant.model.tokenizer import MORE_TEMPLATES, mended_files, recoded_files
+from quant.utils.files import read_json, to_json
+
+CARD_MARK = "quantized_by: quant\n"  # in the front matter of our own model cards
+MAX_SIDE_FILE_BYTES = 2**27
+_SETTINGS_FILE = re.compile(r"(tokenizer|(\w+_)?(pre)?processor)_config\.json")
+_SIDE_FILE = re.compile(
+    rf"{_SETTINGS_FILE.pattern}"
+    r"|(tokenizer|special_tokens_map|added_tokens|vocab|tekken|chat_template)\.json"
+    r"|tokenizer\.model(\.v\w+)?|merges\.txt|chat_template\.jinja|README(\.source)?\.md"
+    r"|([A-Z_]*(LICEN[CS]E|NOTICES?|USE_POLICY|COPYING)([-_][\w-]+)?|(?i:licen[cs]e|notice))"
+    r"(\.(txt|md|pdf))?"
+)
+_WRITTEN_ANEW = {
+    "config.json",
+    "generation_config.json",
+    "quantize_config.json",
+    "mlc-chat-config.json",
+    "tensor-cache.json",
+}
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
+
+
+def side_files(source: LazyModel) -> tuple[list[Path], list[str]]:
+    """The source's files that a checkpoint takes along, and the names of those that it does not.
+
+    Checkpoints get published, and people keep data and logs beside their models. So a file is
+    taken only if it is known to be as true of the checkpoint as of the source.
+    """
+    needed = _tokenizer_files(source) | _code_files(source)
+    overruled = {name for conflict in source.tokenizer_conflicts for name in conflict.left_out}
+    copied: list[Path] = []
+    left = []
+    for path in sorted(source.folder.iterdir()):
+        name = path.name
+        is_read = name.endswith(".index.json") or path in source.weights.shards.files
+        if is_read or name.startswith(".") or name in _WRITTEN_ANEW or name in overruled:
+            continue
+        is_wanted = name in needed or _SIDE_FILE.fullmatch(name)
+        if name == MORE_TEMPLATES and path.is_dir():
+            copied += filter(Path.is_file, sorted(path.glob("*.jinja")))
+        elif is_wanted and path.is_file() and path.stat().st_size <= MAX_SIDE_FILE_BYTES:
+            copied.append(path)
+        else:
+            left.append(name)
+    return copied, left
+
+
+def _tokenizer_files(source: LazyModel) -> set[str]:
+    """Those that the tokenizer's class reads, such as `spiece.model`."""
+    try:
+        return set(source.tokenizer.vocab_files_names.values())
+    except Refusal:  # a checkpoint can be converted without a tokenizer
+        return set()
+
+
+def _keeps_model_code(source: LazyModel) -> bool:
+    """The checkpoint is made for transformers' class, unless that lacks some of its biases."""
+    return bool(source.added_biases)
+
+
+def _code_files(source: LazyModel) -> set[str]:
+    """The Python files that the checkpoint's `auto_map`s name, and those that they import."""
+    configs = [path for path in source.folder.iterdir() if _SETTINGS_FILE.fullmatch(path.name)]
+    if _keeps_model_code(source):
+        configs.append(source.folder / "config.json")
+    found = set()
+    for config in configs:
+        with suppress(Refusal, OSError, UnicodeError):  # then that code cannot be loaded either
+            for module in re.findall(r"'(\w+)\.\w+'", str(read_json(config).get("auto_map"))):
+                file = source.folder / f"{module}.py"
+                found |= {file.name, *(Path(each).name for each in get_relative_import_files(file))}
+    return found
+
+
+def side_contents(source: LazyModel) -> dict[str, bytes]:
+    """The checkpoint's files that do not depend on the weights, by their paths within it."""
+    copied, _ = side_files(source)
+    files = {path.relative_to(source.folder).as_posix(): path.read_bytes() for path in copied}
+    files |= {name: data for name, data in recoded_files(source.folder).items() if name in files}
+    card = files.pop("README.md", None)
+    if card is not None and CARD_MARK.encode() not in card:
+        files["README.source.md"] = card  # it describes another model
+    generation = source.skeleton.generation_config.to_diff_dict()
+    generation.pop("_from_model_config", None)  # or transformers may derive it afresh
+    documents = mended_files(source.folder) | {"generation_config.json": generation}
+    for conflict in source.tokenizer_conflicts:
+        if conflict.changes:
+            stated = documents.get(conflict.file) or read_json(source.folder / conflict.file)
+            documents[conflict.file] = stated | conflict.changes
+    return files | {name: json_bytes(document) for name, document in documents.items()}
+
+
+def carried_config(source: LazyModel) -> dict[str, Any]:
+    """The source's config.json, less what would not be true of a checkpoint."""
+    config = read_json(source.folder / "config.json")
+    for part in (config, config.get("text_config")):
+        if isinstance(part, dict):
+            for key in _QUANTIZATION_KEYS:
+                part.pop(key, None)
+    if not _keeps_model_code(source):
+        config.pop("auto_map", None)
+    if needs_own_code(source.skeleton):
+        config["architectures"] = [type(source.skeleton).__name__]
+    return config
+
+
+def folder_notes(source: LazyModel) -> list[tuple[str, str]]:
+    """The kind and the message of a note on each thing in a run's source that is passed over."""
+    folder, model = source.folder, source.skeleton
+    notes = [("tokenizer", conflict.note()) for conflict in source.tokenizer_conflicts]
+    if type(source.weights.shards) is Shards and (settings := read_settings(folder)):
+        stale = f"The folder's quantization settings ({settings['quant_method']}) are stale"
+        notes.append(("files", f"{stale}, and are ignored: its weights are plain floats."))
+    if classes := own_model_classes(model.config):
+        fate = "" if _keeps_model_code(source) else " The checkpoint has neither it nor auto_map."
+        message = (
+            f"The model's own code ({some(classes, 2)}, in auto_map) is not run. transformers' "
+            f"{type(model).__name__} is, so any difference between the two is lost.{fate}"
+        )
+        notes.append(("files", message))
+    if (folder / ADAPTER_CONFIG).exists():
+        message = (
+            "The adapter beside the model's weights is not applied. If they do not include it "
+            "yet, merge it first with PEFT's `merge_and_unload`."
+        )
+        notes.append(("files", message))
+    return notes
+
+
+def json_bytes(document: Any) -> bytes:
+    return to_json(document).encode()

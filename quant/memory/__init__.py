@@ -1,0 +1,1 @@
+"""Memory budgets, estimates of what each step needs, and recovery from OOM."""

@@ -1,0 +1,258 @@
+"""A model folder, from which one part at a time is brought into memory."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import closing, contextmanager
+from copy import copy, deepcopy
+from functools import cached_property, partial
+from itertools import chain
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from accelerate.utils import set_module_tensor_to_device
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from quant.model import skeleton
+from quant.model.attention import use_fast_attention
+from quant.model.names import Names
+from quant.model.spec import ModelSpec
+from quant.model.store import Shards
+from quant.model.weights import Weights
+from quant.utils.devices import Runtime
+from quant.utils.files import digest, read_json, remembered_digest
+from quant.utils.transfers import Background, upload
+from quant_kernels import PackedEmbedding, PackedLinear, PackedWeight
+
+
+class PackedReader(Protocol):
+    """What a format offers for the matrices that it stores packed."""
+
+    @property
+    def schemes(self) -> Mapping[str, Any]:
+        """Each matrix's width and groups, by its module's name."""
+
+    @property
+    def names(self) -> Collection[str]:
+        """The modules that are stored packed."""
+
+    def rename(self, module_name: Callable[[str], str]) -> None:
+        """Go by the model's names from now on. `module_name` gives one for a name on disk."""
+
+    def check(self, matrices: dict[str, tuple[int, int]], unused: list[str]) -> None:
+        """Refuse unless it fits the model's (outputs, inputs), and explains `unused` tensors."""
+
+    def read(self, names: Iterable[str]) -> dict[str, PackedWeight]: ...
+
+
+class LazyModel(ModelSpec):
+    """A float model or a packed checkpoint. Nothing but its structure stays in memory."""
+
+    def __init__(
+        self,
+        folder: Path,
+        config: PreTrainedConfig,
+        shards: Shards,
+        runtime: Runtime,
+        packed: PackedReader | None,
+    ) -> None:
+        super().__init__(folder, config, runtime, shards.stored)
+        self.packed = packed
+        self._ahead: _ReadAhead | None = None
+        names = Names(self.skeleton, self.renamed)
+        not_float: set[str] = set()
+        if packed:
+            packed.rename(names.of_module)
+            not_float.update(packed.names)
+        self._head_is_packed_embedding = (
+            self.is_tied and self.embedding_name in not_float and self.head_name not in not_float
+        )
+        if self._head_is_packed_embedding:
+            not_float.add(self.head_name)
+        self.weights = Weights(names, shards, not_float)
+        self.is_tied = self.is_tied and not self.weights.untied
+        if packed:
+            packed.check(self.shapes, self.weights.unused)
+
+    @property
+    def shares_table(self) -> bool:
+        """Whether the head and the embedding are one matrix, packed or not."""
+        packed = self.packed.names if self.packed else ()
+        return self._head_is_packed_embedding or (self.is_tied and self.head_name not in packed)
+
+    def on(self, runtime: Runtime) -> "LazyModel":
+        """The same model on another device, back end or batch size. The dtype must stay."""
+        twin = copy(self)
+        twin.runtime, twin._ahead = runtime, None
+        return twin
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the weights and the configuration, wherever the folder lies."""
+        config = read_json(self.folder / "config.json")
+        return digest(config, [remembered_digest(file) for file in self.weights.shards.files])
+
+    @property
+    def backend_record(self) -> dict[str, str]:
+        """Which kernels multiply this model's matrices."""
+        if not self.packed:
+            return {"backend": "float", "backend_detail": f"torch, in {self.runtime.dtype}"}
+        return {"backend": self.runtime.backend.name, "backend_detail": self.runtime.backend.detail}
+
+    def tensor_names(self, index: int | None) -> list[str]:
+        """The float tensors of a block; for None, those outside the blocks."""
+        return [name for name in self.weights.expected if self.in_block(name, index)]
+
+    def own_block(self, index: int) -> nn.Module:
+        """A fresh copy of a block, made of the model's own modules and of packed layers."""
+        early = self._ahead.take(index) if self._ahead else None
+        return self._read_block(index) if early is None else early
+
+    def _read_block(self, index: int, pinned: bool = False) -> nn.Module:
+        block = _copy(self.skeleton.get_submodule(self.block_names[index]))
+        self._fill(block, index, self.tensor_names(index), pinned)
+        return block
+
+    @contextmanager
+    def reading_ahead(self, wanted: bool) -> Iterator[None]:
+        """Within this, asking for a block sends the next one on its way to the GPU."""
+        if not wanted:
+            yield
+            return
+        with closing(Background(self.runtime.device)) as background:
+            read = partial(self._read_block, pinned=True)
+            self._ahead = _ReadAhead(read, len(self.block_names), background)
+            try:
+                yield
+            finally:
+                self._ahead = None
+
+    def block(self, index: int) -> nn.Module:
+        """`own_block`, with each float matrix as a `Dense`, which can be tapped and replaced."""
+        return self.tapped(self.own_block(index))
+
+    def tapped(self, block: nn.Module) -> nn.Module:
+        """Turn an `own_block` into a `block`."""
+        for name in skeleton.find_matrices(block):
+            block.set_submodule(name, skeleton.Dense(block.get_submodule(name)))
+        use_fast_attention(block, self.skeleton)
+        return block
+
+    def twin(self, block: nn.Module) -> nn.Module:
+        """A copy of a `block` that shares its matrices, until they are replaced."""
+        layers = [layer for layer in block.modules() if isinstance(layer, skeleton.Dense)]
+        return _copy(block, shared=[layer.weight for layer in layers])
+
+    def shell(self, run_block: Callable[..., Any], end: str = "both") -> PreTrainedModel:
+        """The model around its blocks: it calls `run_block(index, *args, **kwargs)` for each.
+
+        It holds the `outer_tensors` of that `end`. NaNs that take no memory stand for the others.
+        """
+        model = _copy(self.skeleton)
+        needed = self.outer_tensors(end)
+        self._fill(model, None, [name for name in self.tensor_names(None) if name in needed])
+        for name, like in list(model.named_parameters(remove_duplicate=False)):
+            if like.is_meta and self.in_block(name, None):
+                owner, _, attribute = name.rpartition(".")
+                nan = like.new_full((), torch.nan, device=self.runtime.device)
+                stand_in = nn.Parameter(nan.expand_as(like), requires_grad=False)
+                setattr(model.get_submodule(owner), attribute, stand_in)
+        for index, name in enumerate(self.block_names):
+            model.get_submodule(name).forward = partial(run_block, index)
+        return model
+
+    def whole(self, fast: bool = False) -> PreTrainedModel:
+        """The entire model, in memory. If `fast`, it is made of `block`s, and cannot be saved."""
+        model = _copy(self.skeleton)
+        self._fill(model, None, self.tensor_names(None))
+        for index, name in enumerate(self.block_names):
+            model.set_submodule(name, self.block(index) if fast else self.own_block(index))
+        if fast:
+            skeleton.use_fast_head(model)
+        return model
+
+    def _fill(
+        self, module: nn.Module, index: int | None, names: list[str], pinned: bool = False
+    ) -> None:
+        """Give a copy of block `index`, or for None of the model, its weights on the device.
+
+        It gets the float tensors in `names`, and all of its packed matrices. Memory that was
+        `pinned` for the way stays with torch, which pays only for what is read again and again.
+        """
+        prefix = "" if index is None else f"{self.block_names[index]}."
+        device = self.runtime.device
+        send = partial(upload if pinned else torch.Tensor.to, device=device)
+        self._fill_floats(module, prefix, names, send)
+        for name, weight in self._packed_weights(index).items():
+            local = name.removeprefix(prefix)
+            module.set_submodule(local, self._packed_layer(module.get_submodule(local), weight))
+        for name, buffer in module.named_buffers(remove_duplicate=False):
+            if buffer.device != device and not buffer.is_meta:
+                set_module_tensor_to_device(module, name, device, send(buffer), clear_cache=False)
+
+    def _fill_floats(
+        self, module: nn.Module, prefix: str, names: list[str], send: Callable[[Tensor], Tensor]
+    ) -> None:
+        """Tied tensors are read once, and become one parameter."""
+        device = self.runtime.device
+        originals = {name: self.weights.aliases.get(name, name) for name in names}
+        unplaced = self.weights.read(set(originals.values()))
+        placed: dict[str, Tensor] = {}
+        for name, original in originals.items():
+            owner, _, attribute = name.removeprefix(prefix).rpartition(".")
+            holder = module.get_submodule(owner)
+            if original in placed:
+                setattr(holder, attribute, placed[original])
+                continue
+            # Popped, so that it is freed once it has been cast.
+            value = send(unplaced.pop(original).to(getattr(holder, attribute).dtype))
+            set_module_tensor_to_device(holder, attribute, device, value, clear_cache=False)
+            placed[original] = getattr(holder, attribute)
+
+    def _packed_weights(self, index: int | None) -> dict[str, PackedWeight]:
+        """Those of a block; for None, those outside the blocks."""
+        if not self.packed:
+            return {}
+        names = [name for name in self.packed.names if self.in_block(name, index)]
+        weights = self.packed.read(names)
+        if self._head_is_packed_embedding and index is None:
+            weights[self.head_name] = weights[self.embedding_name]
+        return weights
+
+    def _packed_layer(self, module: nn.Module, weight: PackedWeight) -> nn.Module:
+        """What takes the place of `module`, with its bias."""
+        bias = getattr(module, "bias", None)
+        layer = PackedLinear(weight, None if bias is None else bias.data, self.runtime.backend.name)
+        return PackedEmbedding(layer, module) if isinstance(module, nn.Embedding) else layer
+
+
+class _ReadAhead:
+    """Reads the block behind the furthest that was asked for, in the background."""
+
+    def __init__(
+        self, read: Callable[[int], nn.Module], count: int, background: Background
+    ) -> None:
+        self._read, self._count, self._background = read, count, background
+        self._coming: dict[int, Future[nn.Module]] = {}
+        self._furthest = -1
+
+    def take(self, index: int) -> nn.Module | None:
+        """The block, if it was the one being read."""
+        coming = self._coming.pop(index, None)
+        if self._furthest < index < self._count - 1:
+            self._furthest, read = index, partial(self._read, index + 1)
+            self._coming = {index + 1: self._background.submit(read, waits=False)}
+        if coming is None:
+            return None
+        block, stream = coming.result(), torch.cuda.current_stream(self._background.device)
+        for tensor in chain(block.parameters(), block.buffers()):
+            if tensor.is_cuda:  # once freed, it must not be refilled while queued work reads it
+                tensor.record_stream(stream)
+        return block
+
+
+def _copy(module: nn.Module, shared: Iterable[Tensor] = ()) -> Any:
+    """A deep copy that shares the original's configs, and the tensors in `shared`."""
+    configs = [vars(child)["config"] for child in module.modules() if "config" in vars(child)]
+    return deepcopy(module, memo={id(each): each for each in (*configs, *shared)})

@@ -1,0 +1,43 @@
+"""A checkpoint's tensors, with mends laid over them. The files are never touched."""
+
+from collections.abc import Callable, Iterable
+
+from torch import Tensor
+
+from quant.model.store import Shards, Stored
+
+Maker = Callable[[], Tensor]
+
+
+class Overlay(Shards):
+    """A mend is kept as a function that makes the tensor, so that large ones take no memory."""
+
+    def __init__(self, base: Shards) -> None:
+        self.files = base.files
+        self.stored = dict(base.stored)
+        self._base = base
+        self._makers: dict[str, Maker] = {}
+
+    def put(self, key: str, make: Maker) -> None:
+        like = make()
+        self.stored[key] = Stored(self.files[0], tuple(like.shape), like.dtype, like.nbytes)
+        self._makers[key] = make
+
+    def change(self, key: str, how: Callable[[Tensor], Tensor]) -> None:
+        before = self._maker(key)
+        self.put(key, lambda: how(before()).contiguous())
+
+    def drop(self, key: str) -> None:
+        del self.stored[key]
+
+    def one(self, key: str) -> Tensor:
+        return self._maker(key)()
+
+    def read(self, names: Iterable[str]) -> dict[str, Tensor]:
+        names = list(names)
+        made = {name: self._makers[name]().clone() for name in names if name in self._makers}
+        return made | self._base.read(name for name in names if name not in made)
+
+    def _maker(self, key: str) -> Maker:
+        """Reads the tensor as it is now, whatever is laid over it later."""
+        return self._makers.get(key) or (lambda: self._base.read([key])[key])

@@ -1,0 +1,168 @@
+"""Summing the statistics of a stage over the calibration batches."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quant.blockwise.activations import Rows
+from quant.blockwise.capture import InputCapture
+from quant.blockwise.structure import Stage
+from quant.pipeline.phases.gradients import GradientStats
+from quant.solver import Statistics
+from quant_kernels.dense import linear
+
+
+@dataclass(frozen=True)
+class Gatherer:
+    """The passes through one block: with its weights so far, and with the float ones."""
+
+    own: InputCapture
+    original: InputCapture | None
+    guide: GradientStats
+    first_weight: float  # the factor on the errors of a window's first token
+
+    def __post_init__(self) -> None:
+        method = self.guide.method
+        if method.weighting or method.follows_residual:
+            self.own.follow_residual()
+        if self.original and method.follows_residual:
+            self.original.follow_residual()
+
+    def stages(self, places: dict[Stage, torch.device]) -> dict[Stage, Statistics]:
+        """The statistics of each stage that a token reaches, summed in the order of the batches."""
+        found: dict[Stage, Statistics] = {}
+        for batch, tokens in enumerate(self.own.stream.token_spans()):
+            for stage, place in places.items():
+                if (y := self.own.inputs(batch, stage[0])) is None:
+                    continue
+                if stage not in found:
+                    found[stage] = Statistics(y.shape[1], place)
+                if len(y) == tokens.stop - tokens.start:
+                    found[stage].add(y, *self._compare(batch, tokens, stage, y))
+                else:  # it sees only some tokens, and others in the float model
+                    found[stage].add(y)
+            self._release(batch)
+        return found
+
+    def _compare(
+        self, batch: int, tokens: slice, stage: Stage, y: Tensor
+    ) -> tuple[Tensor | None, ...]:
+        """The x, the output gap and the weights that go with y; see `Statistics.add`."""
+        own, original, method = self.own, self.original, self.guide.method
+        layer: Any = own.block.get_submodule(stage[0])
+        x = original.inputs(batch, stage[0]) if original else None
+        if x is not None and x.shape != y.shape:
+            x = None
+        gap = None
+        weights = torch.ones(len(y), device=y.device) if method.weighting else None
+        if stage[0] in own.layout.writers and (method.weighting or method.follows_residual):
+            before = own.residual(batch)
+            after = before + layer.forward(y)
+            if original and x is not None and method.follows_residual:
+                x, gap = None, original.residual(batch).sub_(after)
+            if method.weighting:  # by the larger: some layers make or cancel huge activations
+                weights = method.weighting.weights(before.abs_().clamp_(min=after.abs_()))
+        if x is not None:
+            x, gap = _cheaper(own.block, stage, x, y)
+        if weights is not None:
+            weights[:: own.stream.hidden.shape(batch)[1]] *= self.first_weight
+        if not own.stream.holds_openings(batch):
+            weights = self.guide.token_weights(stage, tokens, weights)
+        return x, gap, weights
+
+    def _release(self, batch: int) -> None:
+        for passes in filter(None, (self.own, self.original)):
+            passes.release(batch)
+
+    def routing(self, mixture: str) -> "Routing":
+        """What reaches the experts of that name. Each one is then summed with no further pass."""
+        y, x = _rows(self.own), _rows(self.original) if self.original else None
+        choices, shares = [], []
+        for batch in range(len(self.own.stream)):
+            if arguments := self.own.arguments(batch, f"{mixture}.tap"):
+                y.extend(arguments[0])
+                choices.append(arguments[1])
+                shares.append(arguments[2])
+                theirs = self.original.inputs(batch, f"{mixture}.tap") if self.original else None
+                if x is not None and theirs is not None:
+                    x.extend(theirs)
+            self._release(batch)
+        if not choices:
+            return Routing(self, mixture, y, None, torch.empty(0), torch.empty(0), {})
+        experts: Any = self.own.block.get_submodule(mixture)
+        tokens, weights, spans = experts.sort(torch.cat(choices), torch.cat(shares))
+        x = x if x is not None and len(x) == len(y) else None
+        return Routing(self, mixture, y, x, tokens, weights, spans)
+
+
+def _rows(passes: InputCapture) -> Rows:
+    """Room for a row for each of the stream's tokens."""
+    stream, store = passes.stream, passes.stream.hidden
+    count = sum(span.stop - span.start for span in stream.token_spans())
+    return Rows(count, stream.expert_place, store.device, store.folder)
+
+
+@dataclass(frozen=True)
+class Routing:
+    """A mixture's inputs in both models, and the experts that the quantized model chose."""
+
+    gatherer: Gatherer
+    mixture: str
+    y: Rows
+    x: Rows | None  # if the method compares
+    tokens: Tensor  # these three are from `Experts.sort`, for all batches together
+    shares: Tensor
+    spans: dict[int, slice]
+
+    def stage(self, stage: Stage, place: torch.device) -> dict[Stage, Statistics]:
+        """The statistics of one expert's stage, on the tokens that were sent to it, if any were."""
+        own, original = self.gatherer.own, self.gatherer.original
+        span = self.spans.get(int(stage[0].split(".")[-2]))
+        if span is None:
+            return {}
+        found = None
+        for start in range(span.start, span.stop, self._at_once):
+            part = slice(start, min(start + self._at_once, span.stop))
+            x = gap = None
+            y = self._inputs(own, stage, self._take(self.y, part))
+            if original and self.x is not None:
+                x = self._inputs(original, stage, self._take(self.x, part))
+                x, gap = _cheaper(own.block, stage, x, y)
+            # An expert's errors count as much as its outputs do.
+            weights = self.shares[part] if self.gatherer.guide.method.weighting else None
+            found = found or Statistics(y.shape[1], place)
+            found.add(y, x, gap, weights)
+        return {stage: found} if found else {}
+
+    @cached_property
+    def _at_once(self) -> int:
+        """Tokens that take about the memory of a batch in the block: more, for narrow experts."""
+        own = self.gatherer.own
+        experts: Any = own.block.get_submodule(self.mixture)
+        batch = own.stream.token_spans()[0].stop
+        return batch * max(1, min(4, 2 * experts.width // experts.inner_width))
+
+    @cached_property
+    def _tokens_on_host(self) -> Tensor:
+        return self.tokens.cpu()
+
+    def _take(self, rows: Rows, part: slice) -> Tensor:
+        return rows.take((self.tokens if rows.place == rows.device else self._tokens_on_host)[part])
+
+    def _inputs(self, passes: InputCapture, stage: Stage, rows: Tensor) -> Tensor:
+        """What the stage is given, when its expert is given `rows`."""
+        *_, number, name = stage[0].split(".")
+        experts: Any = passes.block.get_submodule(self.mixture)
+        return experts.inner(int(number), rows) if name == experts.writer else rows
+
+
+def _cheaper(
+    block: nn.Module, stage: Stage, x: Tensor, y: Tensor
+) -> tuple[Tensor | None, Tensor | None]:
+    """x, or else W (x − y), which says the same in a smaller sum for one wide matrix."""
+    weight: Any = block.get_submodule(stage[0]).weight
+    is_wide = len(stage) == 1 and len(weight) < y.shape[1]
+    return (None, linear(x - y, weight)) if is_wide else (x, None)

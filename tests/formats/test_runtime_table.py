@@ -1,0 +1,174 @@
+"""The table of runtimes against the runtimes themselves.
+
+vLLM needs an environment of its own, whose interpreter `QUANT_TESTS_VLLM_PYTHON` names.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import naive
+import tiny
+from families import FAMILIES
+from outcomes import logits
+from quant.formats.runtimes import TABLE
+
+CHANGES = {family: changes for family, (changes, _) in FAMILIES.items()} | {
+    "llama": {},
+    "mistral": {"sliding_window": None},
+    "gemma": {"head_dim": 32},
+    "gpt_bigcode": {"num_key_value_heads": 1},
+    "gpt_neo": {"attention_types": [[["global"], 2]]},
+    "gpt_neox": {"num_key_value_heads": 4},
+    "qwen3_moe": FAMILIES["qwen3_moe"][0] | {"mlp_only_layers": []},
+}
+WIDE = (
+    "moe_intermediate_size",
+    "shared_expert_intermediate_size",
+    "ffn_dim",
+    "word_embed_proj_dim",
+)
+FOR_VLLM, COMPRESSED = {"target": "vllm"}, {"target": "compressed_tensors"}
+NEAR = 0.04  # the runtimes compute in bfloat16
+
+
+def source(family):
+    """In bfloat16, and of sizes that every runtime's kernels take."""
+    changes = CHANGES.get(family, {}) | {"hidden_size": 128, "initializer_range": 0.05}
+    changes |= {} if family == "gpt2" else {"intermediate_size": 128}
+    changes |= {key: 128 for key in WIDE if key in changes}
+    changes |= {"head_dim": 32} if "head_dim" in changes else {}
+    folder = Path(family)
+    return folder if folder.exists() else tiny.save(family, folder, dtype=torch.bfloat16, **changes)
+
+
+def status(results, runtime):
+    verdicts = results["runtimes"]["verdicts"]
+    return next(each["status"] for each in verdicts if each["runtime"] == runtime)
+
+
+def errors_in(loader, folders, checkpoints=None, python=sys.executable):
+    """For each folder its relative error against ours, or the runtime's own error as text."""
+    script = Path(__file__).with_name("runtime_loaders.py")
+    done = subprocess.run([python, script, loader, *folders], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    for folder, checkpoint in zip(folders, checkpoints or folders, strict=True):
+        theirs = torch.load(f"{folder}.{loader}", weights_only=True)
+        if isinstance(theirs, str):
+            yield theirs[-400:]
+            continue
+        ours = logits(checkpoint)[0]
+        ours, theirs = (each - each.mean(-1, keepdim=True) for each in (ours, theirs))
+        errors = (theirs - ours).norm(dim=-1) / ours.norm(dim=-1)
+        yield float(errors.quantile(0.8))  # rounding sends a few tokens to other experts
+
+
+def check(run, runtime, loader, by_method, cases, python=sys.executable):
+    """Each listed family runs, with the settings in `by_method`. So do the `cases`, or else they
+    fail, just as the table says."""
+    rows = [row for row in TABLE if row.name == runtime]
+    listed = [(name, by_method[row.method](name)) for row in rows for name in row.families]
+    cases = [*listed, *cases]
+    results = [
+        run(source(family), method="rtn", out=f"run-{number}", **settings)
+        for number, (family, settings) in enumerate(cases)
+    ]
+    statuses = [status(each, runtime) for each in results]
+    assert set(statuses[: len(listed)]) == {"runs"} and set(statuses) <= {"runs", "no"}
+    errors = errors_in(loader, [each["checkpoint"] for each in results], python=python)
+    untrue = [
+        (case, said, error)
+        for case, said, error in zip(cases, statuses, errors, strict=True)
+        if (said == "runs") != (isinstance(error, float) and error < NEAR)
+    ]
+    assert not untrue, "\n".join(map(str, untrue))
+
+
+def needs(*modules):
+    return pytest.mark.skipif(not all(map(find_spec, modules)), reason="needs the `runtimes` extra")
+
+
+@pytest.mark.slow
+@needs("gptqmodel", "compressed_tensors")
+def test_transformers(run):
+    by_method = {"gptq": lambda _: {}, "compressed-tensors": lambda _: COMPRESSED | {"sym": True}}
+    cases = [(family, {}) for family in ("qwen3_moe", "falcon", "gpt2")]
+    cases += [(family, COMPRESSED) for family in ("llama", "qwen3_moe", "gpt_oss")]
+    cases += [("llama", {"head_bits": 4}), ("llama", COMPRESSED | {"head_bits": 4})]
+    cases += [("qwen3_moe", COMPRESSED | {"sym": True, "skip": "experts"})]
+    cases += [("qwen3_moe", COMPRESSED | {"sym": True, "overrides": "layers.0:8"})]
+    check(run, "transformers", "transformers", by_method, cases)
+
+
+@pytest.mark.slow
+@needs("gptqmodel")
+def test_gptqmodel(run):
+    cases = [(family, {}) for family in ("mixtral", "gpt_oss", "phi3")]
+    cases += [("llama", {"target.version": 1}), ("llama", {"head_bits": 8, "groupsize": 16})]
+    cases += [("gpt_neox", FOR_VLLM | {"overrides": "layers.0:8"})]
+    check(run, "GPTQModel", "gptqmodel", {"gptq": lambda _: {}}, cases)
+
+
+@pytest.mark.slow
+@needs("onnxruntime_genai", "onnx_ir")
+def test_onnxruntime_genai(run):
+    cases = [{}, {"target.version": 1, "wbits": 2}, FOR_VLLM | {"wbits": 8, "head_bits": 8}]
+    cases += [FOR_VLLM | {"overrides": "layers.0:8"}]
+    cases = [("llama", settings) for settings in cases]
+    check(run, "onnxruntime-genai", "onnxruntime_genai", {"gptq": lambda _: FOR_VLLM}, cases)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("QUANT_TESTS_VLLM_PYTHON" not in os.environ, reason="needs vLLM")
+def test_vllm(run):
+    def mixed(family):
+        blocks = "h" if family in ("falcon", "gpt2", "gpt_bigcode") else "layers"
+        return FOR_VLLM | {"overrides": f"{blocks}.0:4:64"}
+
+    by_method = {"gptq": mixed, "compressed-tensors": lambda _: COMPRESSED}
+    cases = [("llama", {}), ("llama", {"sym": True}), ("gpt_oss", COMPRESSED)]
+    cases += [("gpt_neox", {"sym": True, "overrides": "layers.0:4:64"})]
+    for target in (FOR_VLLM, COMPRESSED):
+        cases += [(family, target | {"head_bits": 4}) for family in ("llama", "gpt_neox", "gemma2")]
+        cases += [("llama", target | {"groupsize": -1, "skip": "0.mlp"})]
+    check(run, "vLLM", "vllm", by_method, cases, os.environ["QUANT_TESTS_VLLM_PYTHON"])
+
+
+def transcoded(checkpoint, folder):
+    """MLX's words are ours, transposed. Its weight is scale · code + bias."""
+    config = json.loads(Path(checkpoint, "config.json").read_text())
+    bits = config.pop("quantization_config")["bits"]
+    stored, tensors = load_file(Path(checkpoint, "model.safetensors")), {}
+    for key, tensor in stored.items():
+        name, _, part = key.rpartition(".")
+        if part == "qweight":
+            scales = stored[f"{name}.scales"].T.float().contiguous()
+            zeros = naive.unpack(stored[f"{name}.qzeros"].T, bits, len(scales))
+            tensors[f"{name}.weight"] = tensor.T.contiguous().view(torch.uint32)
+            tensors |= {f"{name}.scales": scales, f"{name}.biases": (-scales * zeros).contiguous()}
+        elif part not in ("qzeros", "scales", "g_idx"):
+            tensors[key] = tensor.float()
+    shutil.copytree(checkpoint, folder)
+    save_file(tensors, Path(folder, "model.safetensors"))
+    config["quantization"] = {"bits": bits, "group_size": 32}
+    Path(folder, "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.slow
+@needs("mlx_lm")
+def test_mlx_lm_refuses_our_files_and_agrees_on_our_codes(run):
+    runs = [run(source("llama"), method="rtn", wbits=bits, out=str(bits)) for bits in (2, 3, 4, 8)]
+    checkpoints = [each["checkpoint"] for each in runs]
+    folders = [transcoded(each, f"{each}-mlx") for each in checkpoints]
+    *errors, refusal = errors_in("mlx_lm", [*folders, checkpoints[2]], [*checkpoints, None])
+    assert max(errors) < 1e-4
+    assert "g_idx" in refusal and status(runs[2], "mlx-lm") == "no"
