@@ -151,14 +151,14 @@ class Gguf(Format):
 
 def _metadata(contents: Contents) -> dict[str, Any]:
     architecture = architectures.architecture_of(contents.source.skeleton.config).name
-    metadata = {
+    keys = {
         "general.architecture": architecture,
         "general.file_type": container.file_type(BY_SCHEME[contents.default].name),
         "general.quantization_version": 2,
         "general.quantized_by": "quant",
     }
     for key, value in metadata.describe(contents.source).items():
-        metadata[f"{architecture}.{key}"] = value
+        keys[f"{architecture}.{key}"] = value
     for key, value in vocabulary(contents.text_source, Fallbacks(quiet=True)).items():
-        metadata[f"tokenizer.ggml.{key}"] = value
-    return metadata
+        keys[f"tokenizer.ggml.{key}"] = value
+    return keys
