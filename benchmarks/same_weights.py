@@ -3,8 +3,8 @@
     PYTHONPATH=tests python benchmarks/same_weights.py SCRATCH [WORD ...]
 
 Run it at one commit and then at the other, on one machine and with one SCRATCH. The first run
-records, for each case, a hash of every file of the checkpoint and the figures of results.json. Later
-runs compare with that record, and exit with 1 if anything differs. WORDs select cases by name.
+records, for each case, a hash of every file of the checkpoint and the figures of results.json.
+Later runs compare with that record, and exit with 1 if anything differs. WORDs select cases.
 """
 
 import hashlib

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import quant
 from quant.formats import open_model
+from quant.results import RunResults
 from quant.summary import describe_run
 
 
@@ -42,7 +43,7 @@ def main() -> None:
         "method": config["method"]["name"],
         "target": config["target"]["name"],
     }
-    print(describe_run(quant.quantize(settings.pop("model"), **settings)))
+    print(describe_run(RunResults(**quant.quantize(settings.pop("model"), **settings))))
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ import sys
 
 from quant.cli.command import Command, Results
 from quant.config import EvaluateConfig
+from quant.results import Evaluation
 from quant.summary import describe_scores
 
 
@@ -25,7 +26,9 @@ def _work(config: EvaluateConfig) -> Results:
     return evaluate_checkpoint(config)
 
 
-COMMAND = Command("evaluate", __doc__, EvaluateConfig, _work, describe_scores)
+COMMAND = Command(
+    "evaluate", __doc__, EvaluateConfig, _work, lambda r: describe_scores(Evaluation(**r))
+)
 
 if __name__ == "__main__":
     sys.exit(COMMAND.main())

@@ -15,6 +15,7 @@ import sys
 
 from quant.cli.command import Command, Results
 from quant.config import ExportConfig
+from quant.results import Runtimes
 from quant.summary import describe_runtimes
 
 
@@ -26,7 +27,7 @@ def _work(config: ExportConfig) -> Results:
 
 def _describe(results: Results) -> str:
     line = "Wrote {checkpoint}: {target}, {bits_per_weight:.2f} bits a weight".format(**results)
-    return line + describe_runtimes(results)
+    return line + describe_runtimes(Runtimes(**results["runtimes"]))
 
 
 COMMAND = Command("export", __doc__, ExportConfig, _work, _describe)

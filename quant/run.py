@@ -23,6 +23,7 @@ import sys
 from quant.cli.command import Command, Results
 from quant.cli.multirun import in_sweep, own_gpu
 from quant.config import RunConfig
+from quant.results import RunResults
 from quant.summary import describe_run
 
 
@@ -35,7 +36,7 @@ def _work(config: RunConfig) -> Results:
         return execute(config.model_copy(update={"device": device}), out_is_parent=in_sweep())
 
 
-COMMAND = Command("run", __doc__, RunConfig, _work, describe_run)
+COMMAND = Command("run", __doc__, RunConfig, _work, lambda r: describe_run(RunResults(**r)))
 
 if __name__ == "__main__":
     sys.exit(COMMAND.main())

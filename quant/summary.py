@@ -1,54 +1,41 @@
 """Results, as a few lines for people."""
 
-import math
 from pathlib import Path
 from typing import Any
 
 from quant.errors import some
-from quant.utils.console import printable, size
+from quant.results import Evaluation, ModuleSummary, PlanSummary, RunResults, Runtimes, Score
+from quant.utils.console import size
 
-POOR = 2.0  # times the float model's perplexity
 _MOST_NOTES = 5
 
 
-def is_poor(score: dict[str, Any]) -> bool:
-    """Whether a model has lost too much beside the float one, by perplexity or by KL.
-
-    A KL of log 2 is what doubles a perplexity, on text that the float model itself would write.
-    """
-    if score["kl"] is None:  # read back from JSON, which has no infinity
-        return True
-    return score["kl"] > math.log(POOR) or score["perplexity"] > POOR * score["float_perplexity"]
-
-
-def describe_run(results: dict[str, Any]) -> str:
+def describe_run(results: RunResults) -> str:
     """What `quant.run` prints at its end."""
-    if results["config"]["dry_run"]:
-        plan = describe_plan(results, with_modules=True)
-        return f"{plan}\nNothing was written to {results['out']}."
-    resumed = f", {results['resumed_blocks']} blocks resumed" if results["resumed_blocks"] else ""
+    if results.config["dry_run"]:
+        return f"{describe_plan(results, with_modules=True)}\nNothing was written to {results.out}."
+    resumed = f", {results.resumed_blocks} blocks resumed" if results.resumed_blocks else ""
     return (
         f"\n{describe_scores(results)}\n{describe_plan(results)}\n"
-        f"Quantized in {results['seconds']['quantize']:.0f} s{resumed}; "
-        f"peak memory {size(results['peak_memory_bytes'])}\n"
-        f"Checkpoint: {results['checkpoint']}, {size(results['checkpoint_bytes'])} in all"
-        f"{describe_runtimes(results)}"
+        f"Quantized in {results.seconds['quantize']:.0f} s{resumed}; "
+        f"peak memory {size(results.peak_memory_bytes)}\n"
+        f"Checkpoint: {results.checkpoint}, {size(results.checkpoint_bytes)} in all"
+        f"{describe_runtimes(results.runtimes)}"
     )
 
 
-def describe_runtimes(results: dict[str, Any]) -> str:
+def describe_runtimes(runtimes: Runtimes | None) -> str:
     """Further lines on where the checkpoint runs. The first release's results do not say."""
-    if not (runtimes := results.get("runtimes")):
+    if not runtimes:
         return ""
-    verdicts, conversion = runtimes["verdicts"], runtimes["conversion"]
-    taking = {each["runtime"]: each["status"] for each in verdicts if each["status"] != "no"}
-    lines = ["", f"It runs in {runtime_names({'quant': 'runs'} | taking)}."]
-    for each in verdicts:
-        if each["status"] == "no":
-            lines.append(f"  Not in {each['runtime']}: {each['reason']}.")
-    if conversion:
-        lines.append(f"For {runtime_names(conversion['runtimes'])}, convert it without loss:")
-        lines.append(f"  {conversion['command']}")
+    taking = {each.runtime: each.status for each in runtimes.verdicts if each.status != "no"}
+    lines = ["", f"It runs in {runtime_names({'quant': 'runs', **taking})}."]
+    for each in runtimes.verdicts:
+        if each.status == "no":
+            lines.append(f"  Not in {each.runtime}: {each.reason}.")
+    if conversion := runtimes.conversion:
+        lines.append(f"For {runtime_names(conversion.runtimes)}, convert it without loss:")
+        lines.append(f"  {conversion.command}")
     return "\n".join(lines)
 
 
@@ -57,133 +44,116 @@ def runtime_names(statuses: dict[str, str]) -> str:
     return ", ".join(name + caveat * (status != "runs") for name, status in statuses.items())
 
 
-def describe_scores(results: dict[str, Any]) -> str:
+def describe_scores(results: Evaluation) -> str:
     """The samples, each dataset's and each task's figures, and the first few notes."""
-    lines = [_sample_line(sample) for sample in results["samples"]]
+    lines = [
+        f"{each.prompt!r} → {each.text!r}" if each.chat else repr(each.prompt + each.text)
+        for each in results.samples
+    ]
     if lines:
         lines.append("")
-    for name, score in results["eval"].items():
+    for name, score in results.eval.items():
         lines += _score_lines(name, score)
-    for name, task in results["tasks"].items():
-        lines.append(_task_line(name, task))
-    if any("±" in line for line in lines[len(results["samples"]) :]):
+    lines += [_task_line(name, task) for name, task in results.tasks.items()]
+    figures = [*(score.as_dict() for score in results.eval.values()), *results.tasks.values()]
+    if any(isinstance(each[key], float) for each in figures for key in each if "_stderr" in key):
         lines.append("± is one standard error.")
-    if health := results.get("health"):
-        lines.append(f"Health: {health['verdict']}. {health['detail']}")
-    lines.append(f"Back end: {results['backend']} ({results['backend_detail']})")
-    notes = results["fallbacks"]
-    lines += [f"Note: {note['message']}" for note in notes[:_MOST_NOTES]]
-    if len(notes) > _MOST_NOTES:
-        lines.append(f"… and {len(notes) - _MOST_NOTES} more notes.")
+    if health := results.health:
+        lines.append(f"Health: {health.verdict}. {health.detail}")
+    lines.append(f"Back end: {results.backend} ({results.backend_detail})")
+    lines += [f"Note: {note.message}" for note in results.fallbacks[:_MOST_NOTES]]
+    if len(results.fallbacks) > _MOST_NOTES:
+        lines.append(f"… and {len(results.fallbacks) - _MOST_NOTES} more notes.")
     return "\n".join(lines)
 
 
-def _sample_line(sample: dict[str, Any]) -> str:
-    if sample.get("chat"):
-        return printable(f"{sample['prompt']!r} → {sample['text']!r}")
-    return printable(repr(sample["prompt"] + sample["text"]))
-
-
-def _score_lines(name: str, score: dict[str, Any]) -> list[str]:
-    if score["perplexity"] is None:
+def _score_lines(name: str, score: Score) -> list[str]:
+    if score.perplexity is None:
         return [f"{name}: the perplexity is not finite"]
-    line = f"{name}: perplexity {_with_error(score, 'perplexity', '.2f')}"
-    baseline = score["float_perplexity"]
-    if baseline is not None:
-        line += f" (float {baseline:.2f}), KL {_with_error(score, 'kl', '.4f')}"
-        line += f", top-1 agreement {score['top1_agreement']:.1%}"
-    lines = [f"{line}, on {score['windows']} windows of {score['seqlen']:,} tokens"]
-    if baseline is not None and math.isfinite(baseline) and is_poor(score):
+    line = f"{name}: perplexity {_with_error(score.perplexity, score.perplexity_stderr, '.2f')}"
+    if score.float_perplexity is not None:
+        line += f" (float {score.float_perplexity:.2f})"
+        line += f", KL {_with_error(score.kl, score.kl_stderr, '.4f')}"
+        line += f", top-1 agreement {score.top1_agreement:.1%}"
+    lines = [f"{line}, on {score.windows} windows of {score.seqlen:,} tokens"]
+    if score.has_baseline and score.is_poor:
         lines.append(
-            f"  This model is poor: {score['perplexity'] / baseline:,.1f} times the float "
-            "perplexity, with that KL. More bits or a smaller groupsize will help."
+            f"  This model is poor: {score.ratio:,.1f} times the float perplexity, with that KL. "
+            "More bits or a smaller groupsize will help."
         )
     return lines
 
 
 def _task_line(name: str, task: dict[str, Any]) -> str:
     metrics = [
-        f"{key} {_with_error(task, key, '.3f')}"
+        f"{key} {_with_error(value, task.get(f'{key}_stderr'), '.3f')}"
         for key, value in task.items()
         if isinstance(value, float) and "_stderr" not in key
     ]
     return f"{name}: {', '.join(metrics)}"
 
 
-def _with_error(figures: dict[str, Any], key: str, form: str) -> str:
+def _with_error(figure: float | None, error: object, form: str) -> str:
     """A figure in the format `form`, with its standard error if it has one."""
-    if figures[key] is None:
+    if figure is None:
         return "not finite"
-    text = format(figures[key], form)
-    error = figures.get(f"{key}_stderr")
-    return f"{text} ± {error:{form}}" if isinstance(error, float) else text
+    return f"{figure:{form}} ± {error:{form}}" if isinstance(error, float) else f"{figure:{form}}"
 
 
-def describe_plan(results: dict[str, Any], with_modules: bool = False) -> str:
-    """The widths, size and calibration; `with_modules`, each kind of matrix and the estimates."""
-    config = results["config"]
-    plan = results["plan"]
-    if config["bpw"] and "layers" not in results:
-        widths = "widths to be measured"
-    else:
-        widths = ", ".join(f"{count} at {bits} bits" for bits, count in plan["widths"].items())
-    grid = "symmetric" if plan["symmetric"] else "asymmetric"
-    groups = "whole rows" if plan["groupsize"] == -1 else f"groups of {plan['groupsize']}"
+def describe_plan(results: RunResults, with_modules: bool = False) -> str:
+    """Bit-widths, size and calibration; `with_modules`, each kind of matrix and the forecast."""
+    config, plan = results.config, results.plan
+    is_open = config["bpw"] and not results.layers
+    bit_widths = "bit-widths to be measured" if is_open else plan.bit_widths
+    grid = "symmetric" if plan.symmetric else "asymmetric"
+    groups = "whole rows" if plan.groupsize == -1 else f"groups of {plan.groupsize}"
     lines = [
-        f"{config['model']}: {plan['matrices']} matrices in {plan['blocks']} blocks ({widths})",
-        f"{config['method']['name']} for {config['target']['name']}, {grid}, {groups}: "
-        f"{results['bits_per_weight']:.2f} bits a weight",
-        f"{plan['float_share']:.1%} of the weights stay in float; the tensors take "
-        f"{size(plan['checkpoint_bytes'])}",
+        f"{config['model']}: {plan.matrices} matrices in {plan.blocks} blocks ({bit_widths})",
+        f"Method {results.method_name}, format {results.format_name}, {grid}, {groups}: "
+        f"{results.bits_per_weight:.2f} bits per weight",
+        f"{plan.float_share:.1%} of the weights stay in float; the tensors take "
+        f"{size(plan.checkpoint_bytes)}",
     ]
-    if plan["skipped"]:
-        lines.append(f"Skipped: {some(plan['skipped'], 14)}")
-    lines.append(_calibration_line(results))
+    if plan.skipped:
+        lines.append(f"Skipped: {some(plan.skipped, 14)}")
+    lines.append(f"Calibration: {describe_calibration(results)}")
+    if added := results.calibration.added_tokens:
+        lines[-1] += f", and {added:,} self-generated"
     if with_modules:
         if not config["bpw"]:
-            lines += _module_lines(plan["modules"])
+            lines += _module_lines(plan.modules)
         lines.append(_estimates_line(plan))
     return "\n".join(lines)
 
 
-def describe_calibration(results: dict[str, Any]) -> str:
+def describe_calibration(results: RunResults) -> str:
     """Its name and size. A file or a folder goes without its path, since cards are published."""
-    name, path = results["calibration"]["dataset"], results["config"]["dataset"]["path"]
+    name, path = results.calibration.dataset, results.config["dataset"]["path"]
     if name == "file" or (name == "hub" and Path(path).expanduser().exists()):
         name = Path(path).name
     elif name == "hub":
         name = path
-    return f"{name}, {results['calibration']['tokens']:,} tokens"
+    return f"{name}, {results.calibration.tokens:,} tokens"
 
 
-def _calibration_line(results: dict[str, Any]) -> str:
-    line = f"Calibration: {describe_calibration(results)}"
-    if added := results["calibration"]["added_tokens"]:
-        line += f", and {added:,} that the model writes"
-    return line
-
-
-def _module_lines(modules: list[dict[str, Any]]) -> list[str]:
-    name_width = max(len(module["name"]) for module in modules)
+def _module_lines(modules: list[ModuleSummary]) -> list[str]:
+    longest = max(len(module.name) for module in modules)
     lines = []
     for module in modules:
-        outputs, inputs = module["shape"]
-        line = f"  {module['name']:{name_width}}  {outputs:>6} x {inputs:<6} "
-        if module["bits"]:
-            line += f"{module['bits']} bits, groupsize {module['groupsize']}"
-        else:
-            line += "float"
-        if module["blocks"]:
-            line += f", blocks {_ranges(module['blocks'])}"
+        outputs, inputs = module.shape
+        line = f"  {module.name:{longest}}  {outputs:>6} x {inputs:<6} "
+        line += f"{module.bits} bits, groupsize {module.groupsize}" if module.bits else "float"
+        if module.blocks:
+            line += f", blocks {_ranges(module.blocks)}"
         lines.append(line)
     return lines
 
 
-def _estimates_line(plan: dict[str, Any]) -> str:
-    times = [f"{_duration(time)} to {step}" for step, time in plan["seconds"].items() if time]
-    line = f"Estimates: {', '.join(times)}; a peak of {size(plan['memory_bytes'])} in memory"
-    if plan["gpu_memory_bytes"]:
-        line += f" and {size(plan['gpu_memory_bytes'])} on the GPU"
+def _estimates_line(plan: PlanSummary) -> str:
+    times = [f"{_duration(time)} to {step}" for step, time in plan.seconds.items() if time]
+    line = f"Estimates: {', '.join(times)}; a peak of {size(plan.memory_bytes)} in memory"
+    if plan.gpu_memory_bytes:
+        line += f" and {size(plan.gpu_memory_bytes)} on the GPU"
     return line
 
 

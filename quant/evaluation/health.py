@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from quant.model.lazy import LazyModel
-from quant.summary import is_poor
+from quant.results import Score
 from quant.utils.devices import Runtime
 from quant_eval.diagnosis import relative_error
 from quant_kernels import PackedLinear, PackedWeight, dense
@@ -36,7 +36,7 @@ def assess(model: LazyModel, scores: dict[str, dict[str, Any]]) -> dict[str, Any
     def kl(name: str) -> float:
         return math.inf if compared[name]["kl"] is None else compared[name]["kl"]
 
-    poor = [name for name, score in compared.items() if is_poor(score)]
+    poor = [name for name, score in compared.items() if Score(**score).is_poor]
     worst = max(poor or compared, key=kl)
     ratio = compared[worst]["perplexity"] / compared[worst]["float_perplexity"]
     detail = f"On {worst}, {ratio:,.2f} times the float perplexity, and a KL of {kl(worst):.3f}."

@@ -7,6 +7,7 @@ from typing import Any
 
 from quant.formats.base import Format
 from quant.formats.side_files import CARD_MARK
+from quant.results import RunResults
 from quant.summary import describe_calibration, runtime_names
 from quant.utils.checksums import is_replaceable, write_output
 from quant.utils.console import Fallbacks, command
@@ -79,7 +80,7 @@ def _settings_table(target: Format, results: dict[str, Any]) -> list[str]:
         rows["Solved for"] = f"{config['target']['name']}, with matrices: {widths}"
         rows["Solved in groups of"] = plan["groupsize"]
         rows["Solved on a symmetric grid"] = plan["symmetric"]
-        rows["Calibration"] = describe_calibration(results)
+        rows["Calibration"] = describe_calibration(RunResults(**results))
     lines = [f"| {key} | {_escaped(value)} |" for key, value in rows.items()]
     return ["| Setting | Value |", "|---|---|", *lines]
 

@@ -112,7 +112,7 @@ class Journal:
         return self._records.exists() or bool(self._own(_ENTRIES))
 
     def _read_header(self) -> dict[str, Any]:
-        return read_record(self._header, _Header, f"Restore it. {_REMEDY}")
+        return _checked(self._header, _Header, f"Restore it. {_REMEDY}")
 
     def is_from_first_release(self) -> bool:
         """A later run that asked for that release's parts one by one does not count."""
@@ -242,7 +242,7 @@ class Journal:
         """A decision of that type, which a resumed run keeps, even on another machine."""
         path = self._folder / f"{name}.json"
         distributed.on_rank_zero(lambda: None if path.exists() else self.remember(name, decide()))
-        return distributed.on_rank_zero(partial(read_record, path, shape, f"Restore it. {_REMEDY}"))
+        return distributed.on_rank_zero(partial(_checked, path, shape, f"Restore it. {_REMEDY}"))
 
     def finished(self) -> list[dict[str, Any]] | None:
         """Every block's record, if the checkpoint has been written."""
@@ -250,7 +250,7 @@ class Journal:
         def read() -> Any:
             done = self.checkpoint.exists() and self._records.exists()
             remedy = f"{self.checkpoint} can be used as it is. Move it away to quantize again."
-            return read_record(self._records, _Records, remedy)["blocks"] if done else None
+            return _checked(self._records, _Records, remedy)["blocks"] if done else None
 
         return distributed.on_rank_zero(read)
 
@@ -266,6 +266,11 @@ class Journal:
                     path.unlink()
 
         distributed.on_rank_zero(work)
+
+
+def _checked(path: Path, kind: Any, remedy: str) -> dict[str, Any]:
+    read_record(path, kind, remedy)
+    return json.loads(path.read_bytes())
 
 
 def _link_weights(old: str, new: str) -> None:

@@ -5,17 +5,17 @@ from importlib.metadata import version
 from typing import Any
 
 import torch
-from pydantic import BaseModel
 
 from quant.errors import Refusal
 from quant.model.download import commit_of
 from quant.pipeline.plan import Plan
+from quant.results import RunResults
 from quant.utils import distributed
 from quant.utils.cache import tensor_digest
 from quant.utils.checksums import write_output
 from quant.utils.console import Fallbacks
 from quant.utils.devices import dtype_name
-from quant.utils.files import read_record, to_json
+from quant.utils.files import to_json
 from quant_eval.runs import SCHEMA
 
 Results = dict[str, Any]
@@ -56,31 +56,10 @@ def save(plan: Plan, results: Results, fallbacks: Fallbacks) -> None:
     write_output(plan.journal.out, "results.json", to_json(results).encode(), fallbacks)
 
 
-class _Score(BaseModel):
-    perplexity: float | None
-    windows: int
-    seqlen: int
-
-
-class _Sample(BaseModel):
-    prompt: str
-    text: str
-
-
-class _Saved(BaseModel):
-    """What a later run of the same command reads of results.json."""
-
-    config: dict[str, Any]
-    eval: dict[str, _Score]
-    samples: list[_Sample]
-    tasks: dict[str, dict[str, Any]]
-    health: dict[str, Any] = {}
-
-
 def _saved(plan: Plan) -> Results:
     """Empty if the file is absent or damaged. `save` keeps a damaged one beside the new one."""
     try:
-        return read_record(plan.journal.out / "results.json", _Saved, "")
+        return RunResults.read(plan.journal.out / "results.json").as_dict()
     except Refusal:
         return {}
 

@@ -36,6 +36,7 @@ from quant.pipeline.preflight import preflight
 from quant.pipeline.results import Results, earlier_scores, of_finished_job, planned, save
 from quant.pipeline.tracking import Tracker
 from quant.pipeline.unapplied import note_unapplied
+from quant.results import RunResults
 from quant.summary import describe_plan
 from quant.utils import distributed
 from quant.utils.console import Fallbacks, command, say
@@ -60,7 +61,7 @@ def execute(config: RunConfig, out_is_parent: bool = False) -> Results:
         if plan.journal.finished():
             say(f"{plan.journal.checkpoint} is finished already, and is not quantized again.")
         else:
-            say(describe_plan(planned(plan, fallbacks), with_modules=True))
+            say(describe_plan(RunResults(**planned(plan, fallbacks)), with_modules=True))
 
         with (
             return_freed_memory(plan.forecast["memory_is_tight"]),

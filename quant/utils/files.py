@@ -10,13 +10,14 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import xxhash
 from pydantic import TypeAdapter, ValidationError
 
 from quant.errors import Refusal, first_line
 
+T = TypeVar("T")
 MAX_JSON_BYTES = 2**28  # of a config, an index or our own records
 _LARGE_BYTES = 2**28  # from here on, hashing a file takes long enough to keep the hash
 
@@ -86,18 +87,15 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def read_record(path: Path, shape: Any, remedy: str) -> dict[str, Any]:
-    """One of our own JSON files, which must have that type, as pydantic checks it."""
+def read_record(path: Path, kind: type[T], remedy: str = "") -> T:
+    """One of our own JSON files, as that type. A refusal names what is wrong, and the `remedy`."""
     try:
-        record = read_json(path)
-        TypeAdapter(shape).validate_python(record)
+        return TypeAdapter(kind).validate_python(read_json(path))
     except Refusal as refusal:
         reason = first_line(refusal.__cause__) if refusal.__cause__ else "it is no JSON object"
     except ValidationError as error:
         reason = f"it has no usable {'.'.join(map(str, error.errors()[0]['loc']))}"
-    else:
-        return record
-    raise Refusal(f"{path} is damaged: {reason}. {remedy}")
+    raise Refusal(f"{path} is damaged: {reason}. {remedy}".strip())
 
 
 def digest(*values: Any) -> str:

@@ -20,6 +20,7 @@ import tiny
 from outcomes import logits, matrices
 from quant import export
 from quant.formats import runtimes
+from quant.results import RunResults
 from quant.summary import describe_run
 from sources import ROOT
 
@@ -47,7 +48,7 @@ def test_the_docs_show_the_table():
 
 def test_a_run_ends_with_where_it_runs_and_a_conversion_that_works(run, command, monkeypatch):
     results = run(out="my run; $x", method="rtn")
-    summary, card = describe_run(results), card_of(results["checkpoint"])
+    summary, card = describe_run(RunResults(**results)), card_of(results["checkpoint"])
     assert "It runs in quant, transformers, GPTQModel.\n" in summary
     for text in (summary, card):
         assert "Not in vLLM" in text and "Not in onnxruntime-genai: it silently" in text
@@ -61,12 +62,15 @@ def test_a_run_ends_with_where_it_runs_and_a_conversion_that_works(run, command,
 
 @pytest.mark.slow
 def test_the_conversion_is_one_that_the_model_can_take(run, command, gpt2):
-    assert converted(command, describe_run(run(gpt2, method="rtn")))["target"] == "gguf_q5_0"
+    assert (
+        converted(command, describe_run(RunResults(**run(gpt2, method="rtn"))))["target"]
+        == "gguf_q5_0"
+    )
     assert run(static_groups=False, out="reordered")["runtimes"]["conversion"] is None
     split = run(target="gguf_q8_0", method="rtn", max_shard_size=50_000, out="split")
     assert status(split, "Ollama") == "no" and "-m model-00001" in card_of(split["checkpoint"])
     assert not Path(split["checkpoint"], "Modelfile").exists()
-    assert status(converted(command, describe_run(split)), "Ollama") == "runs"
+    assert status(converted(command, describe_run(RunResults(**split))), "Ollama") == "runs"
 
 
 def test_nobody_is_sent_where_experts_would_be_lost(run):
@@ -97,7 +101,7 @@ def test_vllm_is_told_of_routers_and_the_head_also_by_an_older_file(run, command
     tiny.edit_json(checkpoint / "config.json", quantization_config=written | {"ignore": []})
     again = run(source("qwen3_moe"), **settings)
     assert status(again, "vLLM") == "no"
-    assert status(converted(command, describe_run(again)), "vLLM") == "runs"
+    assert status(converted(command, describe_run(RunResults(**again))), "vLLM") == "runs"
 
 
 def test_vllm_finds_the_rules_of_a_family_that_it_renames(run):

@@ -17,6 +17,7 @@ from quant.formats.compressed_tensors import CompressedTensors
 from quant.formats.dequantized import FromFloat8
 from quant.formats.safetensors_writer import write_safetensors
 from quant.pipeline import entries
+from quant.results import RunResults
 from quant.summary import describe_run
 from quant_kernels.checks import distance
 
@@ -200,7 +201,7 @@ def test_act_order_groups_are_declared(run):
     """vLLM discards `g_idx`, so it would misread a file that does not declare them."""
     results = run(sym=True, static_groups=False)
     assert open_model(results["checkpoint"]).packed.settings["desc_act"] is True
-    assert "Not in vLLM: it fails on act-order" in describe_run(results)
+    assert "Not in vLLM: it fails on act-order" in describe_run(RunResults(**results))
 
 
 def test_every_tensor_is_aligned_to_its_type(tmp_path):

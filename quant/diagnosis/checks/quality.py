@@ -5,8 +5,8 @@ from typing import Any
 
 from quant.diagnosis.checkpoint import Checkpoint
 from quant.diagnosis.findings import Finding, Findings
-from quant.evaluation.health import is_poor
 from quant.model.lazy import LazyModel
+from quant.results import Score
 from quant.solver import Scheme
 
 _WORST = 5  # matrices that a finding lists
@@ -42,7 +42,7 @@ def _evidence(scores: dict[str, Any], vocabulary: int) -> str | None:
         if vocabulary < 1000 or perplexity < vocabulary**0.55:
             return None
         return f"Its perplexity on plain English is {perplexity:,.0f}, and no fault was found."
-    if not is_poor(scores):
+    if not Score(**scores).is_poor:
         return None
     return (
         f"Its perplexity is {perplexity:,.1f} against the reference's "
