@@ -65,7 +65,7 @@ def quality(args: argparse.Namespace) -> None:
     }
     config = compose("run", RunConfig, settings | scored)
     [test] = load_test_sets(config.eval, source, Fallbacks()).values()
-    calibration = load_calibration(config, source, source.width, Fallbacks())
+    calibration = load_calibration(config, source, source.hidden_size, Fallbacks())
     for name, windows in {"test": test.windows, "calibration": calibration.windows}.items():
         (scratch / f"{name}.txt").write_bytes(source.tokenizer.decode(windows.flatten()).encode())
     common = "-c", LENGTH, "-b", LENGTH, "-t", threads, "--no-escape"
@@ -81,7 +81,7 @@ def quality(args: argparse.Namespace) -> None:
             args.model, target=f"gguf_{kind}", out=scratch / kind, eval="none", **settings
         )
         files = {"quant": Path(run["checkpoint"], "model.gguf")}
-        head = "q8_0" if source.width % 256 or kind == "q8_0" else "q6_k"
+        head = "q8_0" if source.hidden_size % 256 or kind == "q8_0" else "q6_k"
         for name, flags in {
             "llama-quantize": [],
             "with imatrix": ["--imatrix", importance],

@@ -61,8 +61,10 @@ def _make_saving_safe(model: PreTrainedModel, source: LazyModel, reader: Reader)
     """`save_pretrained` writes packed layers as they are in memory, which is GPTQ's version 2."""
     if reader.format.method == "gptq":
         model.config.quantization_config = _with_exact_rules(reader) | version_settings(2)
-        if source.shares_table and source.embedding_name in reader.names:  # stored once
-            model._keys_to_ignore_on_save = {f"{source.head_name}.{p}" for p in reader.format.parts}
+        if source.shares_embedding and source.embedding_name in reader.names:  # stored once
+            model._keys_to_ignore_on_save = {
+                f"{source.head_name}.{p}" for p in reader.format.suffixes
+            }
     else:
         model.save_pretrained = _refuse_to_save
 

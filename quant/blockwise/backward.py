@@ -85,7 +85,7 @@ def fisher_flows(
     device, count = source.runtime.device, len(source.block_names)
     tape = Tape(ModelEnds(source), windows, partial(BatchStore, None, device, scratch))
     tape.forward(map(source.block, progress(range(count), f"{label}, forward")))
-    tape.turn(_FisherProbe(tape.shell.chunk_length, source.vocabulary, device))
+    tape.turn(_FisherProbe(tape.shell.chunk_length, source.vocab_size, device))
 
     def batches(index: int) -> Iterator[dict[str, InputsAndGradient]]:
         block = source.block(index)

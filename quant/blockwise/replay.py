@@ -87,7 +87,7 @@ class ModelEnds:
         self._stub: list[Any] = [None]  # a cell: a bound method would keep the weights in a cycle
         self._head_is_last: bool | None = None  # not known yet
         cell = self._stub
-        self.model = source.shell(lambda *args, **kwargs: cell[0](*args, **kwargs), end)
+        self.model = source.without_blocks(lambda *args, **kwargs: cell[0](*args, **kwargs), end)
         use_fast_head(self.model)
 
     def run(self, tokens: Tensor, stub: Any) -> Tensor:
@@ -104,7 +104,9 @@ class ModelEnds:
 
         def first_block(index: int, *args: Any, **kwargs: Any) -> None:
             hidden, call = Call.split(args, kwargs)  # without the front, it is NaN
-            output = self.source.own_block(index)(hidden.nan_to_num(1.0), *call.args, **call.kwargs)
+            output = self.source.load_block(index)(
+                hidden.nan_to_num(1.0), *call.args, **call.kwargs
+            )
             _EXTRAS[self.source.skeleton] = None if isinstance(output, Tensor) else len(output) - 1
             raise _Captured
 
@@ -175,7 +177,7 @@ class ModelEnds:
 
     @property
     def chunk_length(self) -> int:
-        return max(16, LOGITS_AT_ONCE // self.source.vocabulary)
+        return max(16, LOGITS_AT_ONCE // self.source.vocab_size)
 
     def leave(self, hidden: Tensor) -> Tensor:
         """All the logits of the last block's output [windows, length, width]."""

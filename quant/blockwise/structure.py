@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from quant.blockwise.replay import Call
-from quant.model.experts import Experts, mixtures
+from quant.model.experts import Experts, find_experts
 from quant.model.skeleton import Dense
 from quant.solver.strips import elements_at_once, row_spans
 
@@ -65,7 +65,7 @@ def probe(block: nn.Module, call: Call, hidden: Tensor, with_folds: bool) -> Blo
         if layer.weight.numel() <= elements_at_once("cpu") // 4:  # a block may read it directly
             layer.weight = layer.weight.float()
         layer.forward = partial(_widened, weakref.proxy(layer))  # type: ignore[method-assign]
-    experts = mixtures(block)
+    experts = find_experts(block)
     inside = tuple(f"{name}." for name in experts)
     matrices = {name: layer for name, layer in dense.items() if not name.startswith(inside)}
     call = Call(*_in_float32((call.args, call.kwargs)))
@@ -139,7 +139,7 @@ def _expert_stages(prefix: str, experts: Experts) -> dict[Stage, Fold | None]:
         readers = tuple(f"{prefix}.{expert}.{name}" for name in experts.readers)
         fold = None
         if experts.has_plain_gate:
-            fold = Fold(readers[-1], torch.arange(experts.inner_width), 0.0)
+            fold = Fold(readers[-1], torch.arange(experts.intermediate_size), 0.0)
         stages |= {readers: None, (f"{prefix}.{expert}.{experts.writer}",): fold}
     return stages
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from quant.blockwise.replay import Call, ModelEnds, hidden_of
 from quant.blockwise.structure import BlockPlan, probe, watching_weights
 from quant.errors import Refusal, some
-from quant.model.experts import mixtures
+from quant.model.experts import find_experts
 from quant.model.lazy import LazyModel
 from quant_kernels.dense import is_finite
 
@@ -23,7 +23,7 @@ def survey(source: LazyModel, with_folds: bool) -> list[BlockPlan]:
     shell, dtype = ModelEnds(source), source.runtime.dtype
     _check_finite(shell.model, "", source.in_tower)
     shape = (2, 2, min(TOKENS, source.context or TOKENS))
-    count = max(2, source.vocabulary * 9 // 10)  # special tokens, as for images, come last
+    count = max(2, source.vocab_size * 9 // 10)  # special tokens, as for images, come last
     tokens, others = torch.randint(count, shape, generator=torch.Generator().manual_seed(0))
     with watching_weights(shell.model, source.block_shapes) as read:
         expected, _ = shell.enter(tokens)
@@ -40,12 +40,12 @@ def survey(source: LazyModel, with_folds: bool) -> list[BlockPlan]:
         nonlocal expected
         name, (hidden, call) = source.block_names[index], Call.split(args, kwargs)
         _check_same(expected, hidden, dtype, f"the input of {name}", in_order=index == len(plans))
-        block = source.own_block(index)
+        block = source.load_block(index)
         _check_finite(block, f"{name}.")
         _check_experts(block, hidden, dtype, name)
         output = block(hidden.clone(), *call.args, **call.kwargs)
         expected = hidden_of(output).clone()
-        replayed = calls[index].run(source.tapped(block), hidden.clone())
+        replayed = calls[index].run(source.with_dense_layers(block), hidden.clone())
         if not expected.isfinite().all():
             raise Refusal(f"The output of {name} is not finite in {dtype}. Use dtype=float32.")
         _check_same(expected, replayed, dtype, f"the output of {name}")
@@ -63,8 +63,10 @@ def survey(source: LazyModel, with_folds: bool) -> list[BlockPlan]:
 
 def _check_experts(block: nn.Module, hidden: Tensor, dtype: torch.dtype, prefix: str) -> None:
     """The experts were split into matrices; compare one with transformers' own code."""
-    for name, experts in mixtures(block).items():
-        x = torch.randn(8, experts.width, generator=torch.Generator().manual_seed(0)).to(hidden)
+    for name, experts in find_experts(block).items():
+        x = torch.randn(8, experts.hidden_size, generator=torch.Generator().manual_seed(0)).to(
+            hidden
+        )
         arguments = x, x.new_zeros(8, 1, dtype=torch.int64), x.new_full((8, 1), 0.5)
         _check_same(experts.as_fused()(*arguments), experts(*arguments), dtype, f"{prefix}.{name}")
 

@@ -28,9 +28,9 @@ def memory_needed(source: ModelSpec) -> int:
     config = source.skeleton.config.get_text_config()
     heads = getattr(config, "num_attention_heads", None) or 1
     key_heads = getattr(config, "num_key_value_heads", None) or heads
-    key_width = source.width * key_heads / heads
+    key_width = source.hidden_size * key_heads / heads
     cache = 2 * len(source.block_names) * key_width * DOCUMENT * BATCH
-    logits = 8 * BATCH * source.vocabulary  # sampling makes several copies in float32
+    logits = 8 * BATCH * source.vocab_size  # sampling makes several copies in float32
     return int(_weight_count(source) + cache + logits) * source.runtime.dtype.itemsize
 
 

@@ -163,12 +163,12 @@ def check_tokens(windows: Tensor, source: ModelSpec, name: str) -> None:
             f"{name} has {windows.shape[-1]:,} tokens in a row, and the model's context is "
             f"{source.context:,}. Make it shorter."
         )
-    strays = windows[(windows < 0) | (windows >= source.vocabulary)]
+    strays = windows[(windows < 0) | (windows >= source.vocab_size)]
     if len(strays):
         token = int(strays[0])
         known = 0 <= token < len(source.tokenizer)
         spelling = f" ({source.tokenizer.convert_ids_to_tokens(token)!r})" if known else ""
         raise Refusal(
             f"{name} holds token {token}{spelling}, but the model has embeddings for 0 to "
-            f"{source.vocabulary - 1} only. Use the tokenizer that belongs to this model."
+            f"{source.vocab_size - 1} only. Use the tokenizer that belongs to this model."
         )

@@ -92,4 +92,4 @@ def float_tensors(model: LazyModel, names: list[str]) -> dict[str, Tensor]:
 
 def stored_module(model: LazyModel, name: str) -> str:
     """The module under whose name this one's matrix is stored: a tied head's is the embedding."""
-    return model.embedding_name if name == model.head_name and model.shares_table else name
+    return model.embedding_name if name == model.head_name and model.shares_embedding else name

@@ -21,7 +21,7 @@ from quant.diagnosis.repair import repair
 from quant.errors import Refusal, some
 from quant.evaluation.health import kernel_fault
 from quant.formats import open_model
-from quant.formats.base import Unsound
+from quant.formats.base import InvalidCheckpoint
 from quant.formats.export import check_empty
 from quant.model.kinds import WrongKind
 from quant.model.lazy import LazyModel
@@ -109,7 +109,7 @@ def _chart_refusal(refusal: Refusal, chart: Findings) -> None:
     """Make a finding of the reason why the model does not load."""
     if isinstance(refusal, WrongKind):
         raise refusal
-    if not isinstance(refusal, Unsound):
+    if not isinstance(refusal, InvalidCheckpoint):
         chart.add("damaged_tensor", None, str(refusal), AGAIN)
         return
     remedy = "Restore the config, or else the tensor." if refusal.kind == "wrong_config" else AGAIN

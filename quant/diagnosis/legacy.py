@@ -14,7 +14,7 @@ from quant.model.store import Shards
 from quant_kernels import WIDTHS, pack
 
 SUFFIXES = (".pt", ".pth", ".bin", ".safetensors")
-PARTS = (*Gptq.parts, "zeros")
+PARTS = (*Gptq.suffixes, "zeros")
 
 
 class OneFile(Shards):

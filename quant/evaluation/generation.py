@@ -71,9 +71,9 @@ def _runnable(
     )
 
     def from_disk(index: int, *args: Any, **kwargs: Any) -> Any:
-        return source.own_block(index)(*args, **kwargs)
+        return source.load_block(index)(*args, **kwargs)
 
-    return source.shell(from_disk), False
+    return source.without_blocks(from_disk), False
 
 
 def _room(source: LazyModel, prompt: list[int], wanted: int, fallbacks: Fallbacks) -> int:

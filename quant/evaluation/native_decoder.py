@@ -78,7 +78,7 @@ class LeanModel:
 
             self._decoder = TritonDecoder(blocks, gains, *sizes, runtime.device, runtime.dtype)
         table = self._table(source.embedding_name)
-        head = table if source.shares_table else self._table(source.head_name)
+        head = table if source.shares_embedding else self._table(source.head_name)
         self._embed = table.__getitem__ if isinstance(table, Tensor) else table.look_up
         self.rounded_head = head_bits if isinstance(head, Tensor) else None
         self._head = self._product(head, head_bits)

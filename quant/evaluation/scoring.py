@@ -46,10 +46,10 @@ def evaluate_checkpoint(config: EvaluateConfig) -> dict[str, Any]:
     model = open_model(config.pinned(config.checkpoint), *runtime)
     note_changed_weights(model.folder, fallbacks)
     reference = open_model(config.reference, *runtime) if config.reference else None
-    if reference and reference.vocabulary != model.vocabulary:
+    if reference and reference.vocab_size != model.vocab_size:
         raise Refusal(
-            f"The reference has {reference.vocabulary} tokens and the checkpoint "
-            f"{model.vocabulary}. Name the model that the checkpoint was made from."
+            f"The reference has {reference.vocab_size} tokens and the checkpoint "
+            f"{model.vocab_size}. Name the model that the checkpoint was made from."
         )
     test_sets = load_test_sets(config.eval, model, fallbacks)
     for name, test_set in test_sets.items():
@@ -128,8 +128,8 @@ def _score(
 def _chunk_length(model: LazyModel, windows: Tensor, budget: Budget) -> int:
     """Tokens whose logits are formed at once: those that `estimates.scoring` counts, or more if
     there is room. A GPU scores such a chunk whole, and a CPU in pieces."""
-    kind, least = model.runtime.device.type, max(16, LOGITS_AT_ONCE // model.vocabulary)
-    each = model.vocabulary * (6 * 4 if kind == "cuda" else 4 * model.runtime.dtype.itemsize)
+    kind, least = model.runtime.device.type, max(16, LOGITS_AT_ONCE // model.vocab_size)
+    each = model.vocab_size * (6 * 4 if kind == "cuda" else 4 * model.runtime.dtype.itemsize)
     wanted = min(_CHUNK_TOKENS[kind], windows.shape[1])
     return least * (1 + budget.hold(least * each, max(0, -(-wanted // least) - 1)))
 

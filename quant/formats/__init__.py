@@ -48,9 +48,7 @@ def format_of(target: TargetConfig, model: ModelSpec) -> Format:
     if target.version != "auto" and kind is not Gptq:
         raise Refusal(f"target.version is for target=gptq, not for {target.name}.")
     stored = (
-        _main_dtype(model.weights.shards, reader_of(model))
-        if isinstance(model, LazyModel)
-        else None
+        _main_dtype(model.weights.store, reader_of(model)) if isinstance(model, LazyModel) else None
     )
     return kind(target.name, target.shards, target.version, model.stated_dtype or stored)
 
@@ -130,7 +128,7 @@ def _float_shards(
     model = open_model(name, "cpu")
     reader = reader_of(model)
     assert reader
-    return FromPacked(reader, model.skeleton, _main_dtype(reader.shards, reader))
+    return FromPacked(reader, model.skeleton, _main_dtype(reader.store, reader))
 
 
 def _method(settings: dict[str, Any]) -> str:

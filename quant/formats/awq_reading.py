@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quant.formats.base import Format, Layout, Shape, checked_scheme
+from quant.formats.base import Format, Shape, TensorSpecs, checked_scheme
 from quant.formats.gptq_reading import module_settings
 from quant.model.quantization import AUTO_ROUND_AWQ
 from quant.model.store import Stored
@@ -26,10 +26,10 @@ _FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]  # the one that holds each of a word's output
 class AwqReading(Format):
     targets = (AUTO_ROUND_AWQ,)
     method = AUTO_ROUND_AWQ
-    parts = ("qweight", "qzeros", "scales")
+    suffixes = ("qweight", "qzeros", "scales")
     any_float = ("scales",)
 
-    def layout(self, shape: Shape, scheme: Scheme) -> Layout:
+    def tensor_specs(self, shape: Shape, scheme: Scheme) -> TensorSpecs:
         outputs, inputs = shape
         groups, words = scheme.group_count(inputs), -(-outputs // len(_FIELDS))
         return {

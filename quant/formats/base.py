@@ -26,11 +26,13 @@ from quant.utils.files import written_aside
 from quant_kernels import PackedWeight
 
 Shape = tuple[int, int]  # outputs and inputs
-Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]  # the shape and type of each part
-Part = dict[str, Tensor | PackedWeight]  # floats by their own names, matrices by their modules'
+TensorSpecs = dict[str, tuple[tuple[int, ...], torch.dtype]]  # the shape and type of each part
+TensorGroup = dict[
+    str, Tensor | PackedWeight
+]  # floats by their own names, matrices by their modules'
 
 
-class Unsound(Refusal):
+class InvalidCheckpoint(Refusal):
     """A stored matrix or its settings make no sense.
 
     A format gives the `problem`, and its `kind` among the doctor's findings. The reader adds the
@@ -58,7 +60,7 @@ class Contents:
     source: LazyModel  # gives the structure, the config and the other files
     default: Scheme
     schemes: dict[str, Scheme]  # of the packed matrices
-    parts: Callable[[], Iterable[Part]]  # a block at a time; may be called twice
+    parts: Callable[[], Iterable[TensorGroup]]  # a block at a time; may be called twice
     reordered: bool  # whether some groups are not runs of inputs
     details: dict[str, Any]  # on how it was made
     max_shard_size: int
@@ -88,7 +90,7 @@ class Format:
 
     targets: ClassVar[tuple[str, ...]]
     method: ClassVar[str]  # the config's `quant_method`
-    parts: ClassVar[tuple[str, ...]]  # the endings of a matrix's tensors' names
+    suffixes: ClassVar[tuple[str, ...]]  # the endings of a matrix's tensors' names
     indices: ClassVar[tuple[str, ...]] = ()  # those that do not count as bits of the weights
     optional: ClassVar[tuple[str, ...]] = ()  # those that other tools may leave out
     any_float: ClassVar[tuple[str, ...]] = ()  # those that they may hold in another float type
@@ -99,13 +101,13 @@ class Format:
     # Grids and constraints
 
     @property
-    def widths(self) -> tuple[int, ...]:
+    def bit_widths(self) -> tuple[int, ...]:
         return (2, 3, 4, 8)
 
     def scheme(self, bits: int, group_size: int, symmetric: bool) -> Scheme:
         """The grid of that width. A format may have its own group size and symmetry."""
-        if bits not in self.widths:
-            choices = ", ".join(map(str, self.widths))
+        if bits not in self.bit_widths:
+            choices = ", ".join(map(str, self.bit_widths))
             raise Refusal(f"target={self.name} has no {bits}-bit grid. Choose from {choices}.")
         return self.grid(bits, group_size, symmetric)
 
@@ -113,7 +115,7 @@ class Format:
         """`scheme`, for a width that the format has."""
         return Scheme(bits, group_size, symmetric)
 
-    def table_widths(self, model: ModelSpec) -> dict[str, int]:
+    def default_outer_bits(self, model: ModelSpec) -> dict[str, int]:
         """The widths of the tables outside the blocks that this target packs by default."""
         return {}
 
@@ -151,7 +153,7 @@ class Format:
 
     # One matrix
 
-    def layout(self, shape: Shape, scheme: Scheme) -> Layout:
+    def tensor_specs(self, shape: Shape, scheme: Scheme) -> TensorSpecs:
         """The shape and type of each tensor that `encode` returns."""
         raise NotImplementedError
 
@@ -160,14 +162,14 @@ class Format:
         raise NotImplementedError
 
     def decode(self, parts: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> PackedWeight:
-        """The inverse of `encode`. May raise `Unsound`."""
+        """The inverse of `encode`. May raise `InvalidCheckpoint`."""
         raise NotImplementedError
 
     def stored_bits(self, shape: Shape, scheme: Scheme, with_indices: bool = False) -> int:
         """The size of a matrix's codes and grids."""
         return sum(
             8 * dtype.itemsize * math.prod(sides)
-            for part, (sides, dtype) in self.layout(shape, scheme).items()
+            for part, (sides, dtype) in self.tensor_specs(shape, scheme).items()
             if with_indices or part not in self.indices
         )
 
@@ -261,7 +263,7 @@ class Format:
     def stored_scheme(
         self, settings: dict[str, Any], name: str, parts: Mapping[str, Stored], shape: Shape
     ) -> Scheme:
-        """A stored matrix's scheme, from the config and the headers. May raise `Unsound`."""
+        """A stored matrix's scheme, from the config and the headers. May raise `InvalidCheckpoint`."""
         raise NotImplementedError
 
 
@@ -287,9 +289,9 @@ def _new_folder(path: Path) -> Iterator[Path]:
 def checked_scheme(bits: Any, size: Any, symmetric: Any, widths: tuple[int, ...]) -> Scheme:
     """A scheme from the values in a config."""
     if type(bits) is not int or bits not in widths:
-        raise Unsound(f"its config has bits={bits}, not one of {widths}")
+        raise InvalidCheckpoint(f"its config has bits={bits}, not one of {widths}")
     if type(size) is not int or not (size > 0 or size == -1):
-        raise Unsound(f"its config has group_size={size}")
+        raise InvalidCheckpoint(f"its config has group_size={size}")
     return Scheme(bits, size, bool(symmetric))
 
 

@@ -15,9 +15,9 @@ from quant.formats import vllm
 from quant.formats.base import (
     Contents,
     Format,
-    Layout,
+    InvalidCheckpoint,
     Shape,
-    Unsound,
+    TensorSpecs,
     checked_scheme,
     dividing_size,
     symmetric_weight,
@@ -32,12 +32,18 @@ from quant_kernels.packing import word_count
 class CompressedTensors(Format):
     targets = ("compressed_tensors",)
     method = "compressed-tensors"
-    parts = ("weight_packed", "weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx")
+    suffixes = (
+        "weight_packed",
+        "weight_scale",
+        "weight_zero_point",
+        "weight_shape",
+        "weight_g_idx",
+    )
     indices = optional = ("weight_shape", "weight_g_idx")
     any_float = ("weight_scale",)
 
     @property
-    def widths(self) -> tuple[int, ...]:
+    def bit_widths(self) -> tuple[int, ...]:
         return (2, 3, 4, 5, 6, 8)
 
     def grid(self, bits: int, group_size: int, symmetric: bool) -> Scheme:
@@ -62,10 +68,10 @@ class CompressedTensors(Format):
             )
         return None
 
-    def layout(self, shape: Shape, scheme: Scheme) -> Layout:
+    def tensor_specs(self, shape: Shape, scheme: Scheme) -> TensorSpecs:
         outputs, inputs = shape
         groups = scheme.group_count(inputs)
-        layout: Layout = {
+        layout: TensorSpecs = {
             "weight_packed": ((outputs, word_count(inputs, scheme.bits)), torch.int32),
             "weight_scale": ((outputs, groups), torch.float16),
             "weight_shape": ((2,), torch.int64),
@@ -129,12 +135,12 @@ class CompressedTensors(Format):
             bits = weights["num_bits"]
             size = -1 if weights.get("strategy") == "channel" else weights["group_size"]
         except (KeyError, TypeError, AttributeError, re.error) as error:
-            raise Unsound(f"no group in its config gives settings for {name}") from error
+            raise InvalidCheckpoint(f"no group in its config gives settings for {name}") from error
         if group.get("input_activations") or settings.get("transform_config"):
-            raise Unsound("it rounds or transforms activations, which is not run here")
+            raise InvalidCheckpoint("it rounds or transforms activations, which is not run here")
         if weights.get("type", "int") != "int":
-            raise Unsound("it has float codes, which are not run here")
-        return checked_scheme(bits, size, weights.get("symmetric", True), self.widths)
+            raise InvalidCheckpoint("it has float codes, which are not run here")
+        return checked_scheme(bits, size, weights.get("symmetric", True), self.bit_widths)
 
 
 def float_layers(model: ModelSpec, packed: Collection[str]) -> list[str]:

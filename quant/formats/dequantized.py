@@ -79,8 +79,8 @@ class FromPacked(Shards):
         self._reader = reader
         self._skeleton = skeleton
         self._dtype = dtype
-        self.files = reader.shards.files
-        self.stored = {k: v for k, v in reader.shards.stored.items() if k not in reader.keys}
+        self.files = reader.store.files
+        self.stored = {k: v for k, v in reader.store.stored.items() if k not in reader.keys}
         for name in reader.names:
             weight = skeleton.get_parameter(f"{name}.weight")
             nbytes = weight.numel() * dtype.itemsize
@@ -90,7 +90,7 @@ class FromPacked(Shards):
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
         keys = set(names)
-        tensors = self._reader.shards.read(keys & self._reader.shards.stored.keys())
+        tensors = self._reader.store.read(keys & self._reader.store.stored.keys())
         for key in keys - tensors.keys():
             name = key.removesuffix(".weight")
             weight = self._reader.matrix(name).dequantize().to(self._dtype)

@@ -65,7 +65,7 @@ def _record(verdict: Verdict, gguf: str, shards: int) -> dict[str, Any]:
 
 
 def _bias_types(reader: Reader) -> set[torch.dtype]:
-    stored = reader.shards.stored
+    stored = reader.store.stored
     keys = (f"{name}.bias" for name in reader.on_disk.values())
     return {stored[key].dtype for key in keys if key in stored}
 

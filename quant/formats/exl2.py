@@ -12,7 +12,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from quant.errors import Refusal
-from quant.formats.base import Contents, Format, Layout, Shape, Unsound, symmetric_weight
+from quant.formats.base import (
+    Contents,
+    Format,
+    InvalidCheckpoint,
+    Shape,
+    TensorSpecs,
+    symmetric_weight,
+)
 from quant.formats.tokenizer_checks import bare_tokenizer_files
 from quant.model.spec import ModelSpec
 from quant.model.store import Stored
@@ -28,17 +35,17 @@ _MOST_INPUTS = 2**16  # the loader narrows positions to 16 bits
 class Exl2(Format):
     targets = ("exl2",)
     method = "exl2"
-    parts = ("q_weight", "q_scale", "q_scale_max", "q_groups", "q_invperm")
+    suffixes = ("q_weight", "q_scale", "q_scale_max", "q_groups", "q_invperm")
     indices = ("q_groups", "q_invperm")
 
     @property
-    def widths(self) -> tuple[int, ...]:
+    def bit_widths(self) -> tuple[int, ...]:
         return (2, 3, 4, 5, 6, 8)
 
     def grid(self, bits: int, group_size: int, symmetric: bool) -> Scheme:
         return Scheme(bits, group_size, True, Squares())
 
-    def table_widths(self, model: ModelSpec) -> dict[str, int]:
+    def default_outer_bits(self, model: ModelSpec) -> dict[str, int]:
         return {model.head_name: 6}
 
     def check_model(self, model: ModelSpec, fallbacks: Fallbacks) -> None:
@@ -61,7 +68,7 @@ class Exl2(Format):
             return "EXL2 needs a group size that is a multiple of 32. Use groupsize=32, 64 or 128."
         return None
 
-    def layout(self, shape: Shape, scheme: Scheme) -> Layout:
+    def tensor_specs(self, shape: Shape, scheme: Scheme) -> TensorSpecs:
         outputs, inputs = shape
         padded = outputs + -outputs % 32
         groups = scheme.group_count(inputs)
@@ -95,7 +102,7 @@ class Exl2(Format):
         in_order = torch.equal(parts["q_invperm"].long(), torch.arange(inputs))
         if not (in_order and torch.equal(parts["q_groups"], _groups(inputs, scheme))):
             problem = "a matrix has reordered inputs or several widths, which is not run here"
-            raise Unsound(problem, "damaged_tensor")
+            raise InvalidCheckpoint(problem, "damaged_tensor")
         units = parts["q_scale_max"] / 256
         roots = unpack(parts["q_scale"].T, 4, outputs).half() + 1
         return symmetric_weight(
@@ -140,15 +147,17 @@ class Exl2(Format):
         sizes = settings.get("group_sizes")
         size = sizes.get(name) if isinstance(sizes, dict) else None
         if type(size) is not int or size <= 0:
-            raise Unsound("it is an EXL2 model from another tool, and only our own are run here")
+            raise InvalidCheckpoint(
+                "it is an EXL2 model from another tool, and only our own are run here"
+            )
         if "q_weight" not in parts:
-            raise Unsound(f"{name}.q_weight is missing", "missing_tensor")
-        for bits in self.widths:
+            raise InvalidCheckpoint(f"{name}.q_weight is missing", "missing_tensor")
+        for bits in self.bit_widths:
             scheme = self.grid(bits, size, True)
-            sides, _ = self.layout(shape, scheme)["q_weight"]
+            sides, _ = self.tensor_specs(shape, scheme)["q_weight"]
             if parts["q_weight"].shape == sides:
                 return scheme
-        raise Unsound(f"{name}.q_weight has the shape of no width", "damaged_tensor")
+        raise InvalidCheckpoint(f"{name}.q_weight has the shape of no width", "damaged_tensor")
 
 
 def rope_keys(model: ModelSpec) -> dict[str, Any]:

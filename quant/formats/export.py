@@ -6,7 +6,7 @@ from typing import Any
 from quant.config import ExportConfig, TargetConfig
 from quant.errors import Refusal
 from quant.formats import TARGETS, format_of, open_model
-from quant.formats.base import Unsound
+from quant.formats.base import InvalidCheckpoint
 from quant.formats.card import write_card
 from quant.formats.conversion import Lossy, convert
 from quant.formats.destinations import check_destination, destinations
@@ -48,7 +48,7 @@ def export_checkpoint(config: ExportConfig) -> dict[str, Any]:
             f"that target's own grid. Judged by a matrix of each width, it goes without loss to "
             f"{', '.join(others) or 'no other target'}."
         ) from None
-    except Unsound:  # a fault of the checkpoint, which no other target would cure
+    except InvalidCheckpoint:  # a fault of the checkpoint, which no other target would cure
         raise
     except Refusal as refusal:
         raise Refusal(f"{refusal}\nTo make that target's files, start from {instead}.") from None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from quant.errors import Refusal
-from quant.formats.base import Format, Layout, Shape, Unsound, checked_scheme
+from quant.formats.base import Format, InvalidCheckpoint, Shape, TensorSpecs, checked_scheme
 from quant.model.store import Stored
 from quant.solver import Scheme
 from quant_kernels import PackedWeight, pack, unpack
@@ -27,7 +27,7 @@ class GptqReading(Format):
 
     targets = ("gptq",)
     method = "gptq"
-    parts = ("qweight", "qzeros", "scales", "g_idx")
+    suffixes = ("qweight", "qzeros", "scales", "g_idx")
     indices = optional = ("g_idx",)
     any_float = ("scales",)
     reorders = True
@@ -37,7 +37,7 @@ class GptqReading(Format):
             return 1 if scheme.symmetric else 2
         return int(self.version)
 
-    def layout(self, shape: Shape, scheme: Scheme) -> Layout:
+    def tensor_specs(self, shape: Shape, scheme: Scheme) -> TensorSpecs:
         outputs, inputs = shape
         groups = scheme.group_count(inputs)
         return {
@@ -78,9 +78,11 @@ class GptqReading(Format):
         self, settings: dict[str, Any], name: str, parts: Mapping[str, Stored], shape: Shape
     ) -> Scheme:
         own = module_settings(settings, name)
-        scheme = checked_scheme(own.get("bits"), own.get("group_size"), own.get("sym"), self.widths)
+        scheme = checked_scheme(
+            own.get("bits"), own.get("group_size"), own.get("sym"), self.bit_widths
+        )
         if own.get("desc_act") and "g_idx" not in parts and scheme.group_count(shape[1]) > 1:
-            raise Unsound(f"{name}.g_idx is missing", "g_idx")
+            raise InvalidCheckpoint(f"{name}.g_idx is missing", "g_idx")
         return scheme
 
 
@@ -91,5 +93,5 @@ def module_settings(settings: dict[str, Any], name: str) -> dict[str, Any]:
             if re.match(rule.removeprefix("+:").removeprefix("-:"), name):
                 return settings | overrides
     except (re.error, AttributeError, TypeError) as error:
-        raise Unsound("the `dynamic` rules in its config are malformed") from error
+        raise InvalidCheckpoint("the `dynamic` rules in its config are malformed") from error
     return settings

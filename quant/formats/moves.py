@@ -10,7 +10,7 @@ from typing import Self
 from quant.cli.overrides import compose
 from quant.config import ExportConfig
 from quant.formats import format_of
-from quant.formats.base import Contents, Format, Part
+from quant.formats.base import Contents, Format, TensorGroup
 from quant.formats.conversion import Lossy, convert
 from quant.formats.reader import Reader
 from quant.model.lazy import LazyModel
@@ -41,9 +41,11 @@ def contents_of(
     """
     floats = source.weights.expected.keys() - source.weights.aliases
 
-    def parts() -> Iterator[Part]:
+    def parts() -> Iterator[TensorGroup]:
         for index in (None, *range(len(source.block_names))):
-            part: Part = {**source.weights.read(floats.intersection(source.tensor_names(index)))}
+            part: TensorGroup = {
+                **source.weights.read(floats.intersection(source.tensor_names(index)))
+            }
             names = [name for name in reader.names if source.in_block(name, index)]
             for name, weight in reader.read(names).items():
                 if name in schemes:
@@ -123,16 +125,16 @@ class Move:
         if self.bits and self.changes_target and name in self.source.block_shapes:
             return [self.bits]
         old = self.reader.schemes[name]
-        wide_enough = [bits for bits in self.target.widths if bits >= old.bits]
+        wide_enough = [bits for bits in self.target.bit_widths if bits >= old.bits]
         if not wide_enough:
-            return [self.target.widths[-1]]
+            return [self.target.bit_widths[-1]]
         return wide_enough if self.bits else wide_enough[:1]
 
     def table_schemes(self, fallbacks: Fallbacks) -> dict[str, Scheme]:
         """Those of the packed tables that the target's runtime reads, and that fit exactly."""
         schemes = {}
         for name in sorted(set(self.reader.names) - self.source.block_shapes.keys()):
-            if name in self.target.table_widths(self.source) or not self.changes_target:
+            if name in self.target.default_outer_bits(self.source) or not self.changes_target:
                 with suppress(Lossy):
                     schemes[name] = self.fitting(name)
             if name not in schemes:

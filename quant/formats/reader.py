@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from quant.errors import some
-from quant.formats.base import Format, Shape, Unsound
+from quant.formats.base import Format, InvalidCheckpoint, Shape
 from quant.model.lazy import LazyModel
 from quant.model.store import Shards
 from quant.solver import Scheme
@@ -19,16 +19,18 @@ class Reader:
 
     def __init__(self, format: Format, shards: Shards, settings: dict[str, Any]) -> None:
         self.format = format
-        self.shards = shards
+        self.store = shards
         self.settings = settings  # the config's `quantization_config`
-        self.keys = {key for key in shards.stored if key.rpartition(".")[2] in format.parts}
+        self.keys = {key for key in shards.stored if key.rpartition(".")[2] in format.suffixes}
         modules = sorted({key.rpartition(".")[0] for key in self.keys})
         self.on_disk = {name: name for name in modules}  # each matrix's name in the files
         self.schemes: dict[str, Scheme] = {}  # known once they are checked
         self._shapes: dict[str, Shape] = {}
         if not modules:
             with self._explained():
-                raise Unsound(f"its config says {format.method}, but it holds no packed tensors")
+                raise InvalidCheckpoint(
+                    f"its config says {format.method}, but it holds no packed tensors"
+                )
 
     @property
     def names(self) -> Collection[str]:
@@ -54,20 +56,22 @@ class Reader:
         self.keys.update(filter(self._is_zero_bias, unused))
         if strays := [key for key in unused if key not in self.keys]:
             with self._explained():
-                raise Unsound(f"the model has no place for {some(strays)}")
+                raise InvalidCheckpoint(f"the model has no place for {some(strays)}")
         for name in self.names:
             with self._explained(name):
                 if name not in matrices:
-                    raise Unsound(f"{name} is packed, but the model has no such matrix")
+                    raise InvalidCheckpoint(f"{name} is packed, but the model has no such matrix")
                 try:
                     self.schemes[name] = self._checked_scheme(name, self.on_disk[name])
-                except Unsound:  # a rule may go by the model's name, which saving has converted
+                except (
+                    InvalidCheckpoint
+                ):  # a rule may go by the model's name, which saving has converted
                     self.schemes[name] = self._checked_scheme(name, name)
 
     def read(self, names: Iterable[str]) -> dict[str, PackedWeight]:
-        """The named matrices. Raises `Unsound` for values that a kernel must not see."""
+        """The named matrices. Raises `InvalidCheckpoint` for values that a kernel must not see."""
         keys = {name: self._keys_of(name) for name in names}
-        stored = self.shards.read(key for own in keys.values() for key in own.values())
+        stored = self.store.read(key for own in keys.values() for key in own.values())
         weights = {}
         for name, own in keys.items():
             parts = {part: stored.pop(key) for part, key in own.items()}
@@ -81,31 +85,31 @@ class Reader:
     def is_reordered(self) -> bool:
         """Whether some groups are not runs of inputs. Reads only the maps from inputs to groups."""
         keys = (key for key in self.keys if key.endswith("g_idx"))
-        return any((self.shards.read([key])[key].flatten().diff() < 0).any() for key in keys)
+        return any((self.store.read([key])[key].flatten().diff() < 0).any() for key in keys)
 
     def _is_zero_bias(self, key: str) -> bool:
         """AutoGPTQ and Optimum long gave every packed layer a bias, even where it had none."""
         is_bias = key.endswith(".bias") and f"{key.removesuffix('.bias')}.qweight" in self.keys
-        return is_bias and not self.shards.read([key])[key].any()
+        return is_bias and not self.store.read([key])[key].any()
 
     def _keys_of(self, name: str) -> dict[str, str]:
         """The key of each part of a matrix that the files hold."""
-        keys = {part: f"{self.on_disk[name]}.{part}" for part in self.format.parts}
+        keys = {part: f"{self.on_disk[name]}.{part}" for part in self.format.suffixes}
         return {part: key for part, key in keys.items() if key in self.keys}
 
     def _checked_scheme(self, name: str, in_config: str) -> Scheme:
         shape = self._shapes[name]
-        headers = {part: self.shards.stored[key] for part, key in self._keys_of(name).items()}
+        headers = {part: self.store.stored[key] for part, key in self._keys_of(name).items()}
         scheme = self.format.stored_scheme(self.settings, in_config, headers, shape)
-        for part, (sides, dtype) in self.format.layout(shape, scheme).items():
+        for part, (sides, dtype) in self.format.tensor_specs(shape, scheme).items():
             stored = headers.get(part)
             if stored is None:
                 if part in self.format.optional:
                     continue
-                raise Unsound(f"{name}.{part} is missing", "missing_tensor")
+                raise InvalidCheckpoint(f"{name}.{part} is missing", "missing_tensor")
             is_any_float = part in self.format.any_float and stored.dtype.is_floating_point
             if stored.shape != sides or not (stored.dtype == dtype or is_any_float):
-                raise Unsound(
+                raise InvalidCheckpoint(
                     f"{name}.{part} is {stored.dtype} {list(stored.shape)}, but bits="
                     f"{scheme.bits} and group_size={scheme.group_size} in its config call for "
                     f"{dtype} {list(sides)}"
@@ -117,9 +121,11 @@ class Reader:
         shape = self._shapes[name]
         weight = self.format.decode(parts, shape, scheme)
         if not (weight.scales.half().isfinite().all() and weight.qzeros.isfinite().all()):
-            raise Unsound(f"{name}.scales holds a value that is not finite", "not_finite")
+            raise InvalidCheckpoint(f"{name}.scales holds a value that is not finite", "not_finite")
         if not torch.equal(weight.g_idx.sort().values.long(), scheme.groups(shape[1])):
-            raise Unsound(f"{name}.g_idx does not give each group its share of inputs", "g_idx")
+            raise InvalidCheckpoint(
+                f"{name}.g_idx does not give each group its share of inputs", "g_idx"
+            )
         return weight
 
     @contextmanager
@@ -127,8 +133,8 @@ class Reader:
         """Add the folder and the module to what is found unsound within."""
         try:
             yield
-        except Unsound as unsound:
-            unsound.folder = self.shards.files[0].parent
+        except InvalidCheckpoint as unsound:
+            unsound.folder = self.store.files[0].parent
             unsound.module = module
             raise
 

@@ -12,7 +12,7 @@ from quant.model.kinds import ADAPTER_CONFIG, needs_own_code, own_model_classes
 from quant.model.lazy import LazyModel
 from quant.model.quantization import read_settings
 from quant.model.store import Shards
-from quant.model.tokenizer import MORE_TEMPLATES, mended_files, recoded_files
+from quant.model.tokenizer import MORE_TEMPLATES, recoded_files, repaired_files
 from quant.utils.files import read_json, to_json
 
 CARD_MARK = "quantized_by: quant\n"  # in the front matter of our own model cards
@@ -47,7 +47,7 @@ def side_files(source: LazyModel) -> tuple[list[Path], list[str]]:
     left = []
     for path in sorted(source.folder.iterdir()):
         name = path.name
-        is_read = name.endswith(".index.json") or path in source.weights.shards.files
+        is_read = name.endswith(".index.json") or path in source.weights.store.files
         if is_read or name.startswith(".") or name in _WRITTEN_ANEW or name in overruled:
             continue
         is_wanted = name in needed or _SIDE_FILE.fullmatch(name)
@@ -97,7 +97,7 @@ def side_contents(source: LazyModel) -> dict[str, bytes]:
         files["README.source.md"] = card  # it describes another model
     generation = source.skeleton.generation_config.to_diff_dict()
     generation.pop("_from_model_config", None)  # or transformers may derive it afresh
-    documents = mended_files(source.folder) | {"generation_config.json": generation}
+    documents = repaired_files(source.folder) | {"generation_config.json": generation}
     for conflict in source.tokenizer_conflicts:
         if conflict.changes:
             stated = documents.get(conflict.file) or read_json(source.folder / conflict.file)
@@ -123,7 +123,7 @@ def folder_notes(source: LazyModel) -> list[tuple[str, str]]:
     """The kind and the message of a note on each thing in a run's source that is passed over."""
     folder, model = source.folder, source.skeleton
     notes = [("tokenizer", conflict.note()) for conflict in source.tokenizer_conflicts]
-    if type(source.weights.shards) is Shards and (settings := read_settings(folder)):
+    if type(source.weights.store) is Shards and (settings := read_settings(folder)):
         stale = f"The folder's quantization settings ({settings['quant_method']}) are stale"
         notes.append(("files", f"{stale}, and are ignored: its weights are plain floats."))
     if classes := own_model_classes(model.config):

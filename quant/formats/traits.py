@@ -12,7 +12,7 @@ from quant.formats.compressed_tensors import float_layers
 from quant.formats.exl2 import rope_keys
 from quant.formats.gguf import modelfile
 from quant.formats.gptq_reading import module_settings, version_label
-from quant.model.experts import mixtures
+from quant.model.experts import find_experts
 from quant.model.spec import ModelSpec
 from quant.solver import Scheme
 
@@ -95,7 +95,7 @@ def _has_linear_subclass(files: Files) -> bool:
 
 def _has_dense_blocks(files: Files) -> bool:
     blocks = map(files.model.skeleton.get_submodule, files.model.block_names)
-    return files.is_moe and not all(map(mixtures, blocks))
+    return files.is_moe and not all(map(find_experts, blocks))
 
 
 def _splits_fused(files: Files) -> bool:

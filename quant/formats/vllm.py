@@ -40,7 +40,7 @@ class Vllm(Gptq):
     splits = True
 
     @property
-    def widths(self) -> tuple[int, ...]:
+    def bit_widths(self) -> tuple[int, ...]:
         return (4, 8)
 
     def grid(self, bits: int, group_size: int, symmetric: bool) -> Scheme:

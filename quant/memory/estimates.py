@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from quant.blockwise.replay import LOGITS_AT_ONCE
-from quant.model.experts import mixtures
+from quant.model.experts import find_experts
 from quant.model.lazy import LazyModel
 from quant.model.spec import ModelSpec
 from quant.solver import Method, Storage
@@ -43,7 +43,7 @@ def model_bytes(source: LazyModel) -> int:
         return total
     for name, scheme in source.packed.schemes.items():
         m, n = source.shapes[name]
-        copies = 2 if name == source.embedding_name and source.shares_table else 1
+        copies = 2 if name == source.embedding_name and source.shares_embedding else 1
         total += copies * laid_out_bytes(m, n, scheme.bits, scheme.group_length(n))
         if scheme.storage.offsets or type(scheme.storage) is not Storage:
             total += 8 * m * scheme.group_count(n)  # grids that float16 cannot hold are kept too
@@ -52,7 +52,7 @@ def model_bytes(source: LazyModel) -> int:
 
 def hidden(model: ModelSpec, windows: Tensor) -> int:
     """The hidden states of all `windows` [windows, length]."""
-    return windows.numel() * model.width * model.runtime.dtype.itemsize
+    return windows.numel() * model.hidden_size * model.runtime.dtype.itemsize
 
 
 def _batch(model: ModelSpec, windows: Tensor) -> Tensor:
@@ -62,14 +62,18 @@ def _batch(model: ModelSpec, windows: Tensor) -> Tensor:
 def paused_pass(model: ModelSpec, windows: Tensor) -> int:
     """What one batch holds while it waits at a matrix."""
     widest = max(max(shape) for shape in model.block_shapes.values())
-    return hidden(model, _batch(model, windows)) * (5 * model.width + widest) // model.width
+    return (
+        hidden(model, _batch(model, windows))
+        * (5 * model.hidden_size + widest)
+        // model.hidden_size
+    )
 
 
 def one_pass(model: ModelSpec, windows: Tensor) -> int:
     """The intermediate tensors of one batch inside a block."""
     batch, config = _batch(model, windows), model.skeleton.config.get_text_config()
     widest = max(max(shape) for shape in model.block_shapes.values())
-    total = batch.numel() * (8 * model.width + 4 * widest) * model.runtime.dtype.itemsize
+    total = batch.numel() * (8 * model.hidden_size + 4 * widest) * model.runtime.dtype.itemsize
     if getattr(config, "_attn_implementation", None) == "eager":  # it holds every score
         total += batch.numel() * batch.shape[1] * getattr(config, "num_attention_heads", 0) * 10
     return total
@@ -147,7 +151,7 @@ def tuning(model: ModelSpec, windows: Tensor) -> int:
 def table(model: ModelSpec, method: Method) -> tuple[tuple[int, int], Method]:
     """The shape of a head or an embedding, and the parts of `method` that apply to it."""
     parts = replace(method, target=None, guidance=None, scaling=None)
-    return model.shapes.get(model.head_name, (model.vocabulary, model.width)), parts
+    return model.shapes.get(model.head_name, (model.vocab_size, model.hidden_size)), parts
 
 
 def quantizing(
@@ -166,10 +170,12 @@ def quantizing(
         others = sum(sums(shape, method) for shape in shapes)
     steps = [(weights, shape, method) for shape in set(model.block_shapes.values())]
     if with_tables:  # packing takes two bytes a weight
-        packing = 2 * model.vocabulary * model.width
+        packing = 2 * model.vocab_size * model.hidden_size
         steps.append((shell(model, "back") + packing, *table(model, method)))
     expert_shapes = {v for k, v in model.block_shapes.items() if ".experts." in k}
-    expert_count = max((each.num_experts for each in mixtures(model.skeleton).values()), default=1)
+    expert_count = max(
+        (each.num_experts for each in find_experts(model.skeleton).values()), default=1
+    )
 
     for held, shape, parts in steps:
         where = placement(model, shape, parts, room - held - batch)
@@ -196,7 +202,7 @@ def surveying(model: ModelSpec) -> int:
 
 def differentiating(model: ModelSpec, windows: Tensor) -> int:
     """A backward pass: the head, and a block with all that autograd keeps of a batch."""
-    logits = 4 * 4 * min(LOGITS_AT_ONCE, windows.shape[1] * model.vocabulary)
+    logits = 4 * 4 * min(LOGITS_AT_ONCE, windows.shape[1] * model.vocab_size)
     return shell(model) + block(model) + 3 * one_pass(model, windows) + logits
 
 
@@ -214,6 +220,6 @@ def distilling(model: ModelSpec) -> int:
 
 def scoring(model: ModelSpec, windows: Tensor) -> int:
     """A block, or else two models' heads with a chunk of logits."""
-    logits = 6 * 4 * min(LOGITS_AT_ONCE, windows.shape[1] * model.vocabulary)
+    logits = 6 * 4 * min(LOGITS_AT_ONCE, windows.shape[1] * model.vocab_size)
     blocks = max(2 * block(model) + one_pass(model, windows), shell(model, "front") + block(model))
     return max(2 * shell(model, "back") + logits, blocks)

@@ -9,7 +9,7 @@ from torch import Tensor
 from quant.data.calibration import LEAST_TOKENS
 from quant.memory import estimates
 from quant.memory.budget import Budget
-from quant.model.experts import mixtures
+from quant.model.experts import find_experts
 from quant.model.spec import ModelSpec
 from quant.solver import Method
 
@@ -55,7 +55,7 @@ def place_activations(
 
 def _expert_place(model: ModelSpec, windows: Tensor, budget: Budget) -> torch.device | None:
     """Experts read scattered rows, which is slow from a file, so any free memory may hold them."""
-    if not mixtures(model.skeleton):
+    if not find_experts(model.skeleton):
         return None
     allowance, budget.allowance = budget.allowance, math.inf
     place = budget.place(estimates.hidden(model, windows))

@@ -52,9 +52,9 @@ class Experts(nn.Module):
         self.writer = down  # of the output
         self.num_experts: int = len(fused.down_proj)
         if fused.is_transposed:
-            _, self.inner_width, self.width = fused.down_proj.shape
+            _, self.intermediate_size, self.hidden_size = fused.down_proj.shape
         else:
-            _, self.width, self.inner_width = fused.down_proj.shape
+            _, self.hidden_size, self.intermediate_size = fused.down_proj.shape
         self.has_plain_gate = fused.has_gate and type(fused)._apply_gate is _default_apply_gate
         self.tap = _Tap()
         for expert in range(self.num_experts):
@@ -87,7 +87,7 @@ class Experts(nn.Module):
             return {up: ("up_proj", slice(None)), self.writer: ("down_proj", slice(None))}
         gate, up = self.readers
         if fused.is_concatenated:
-            gate_rows, up_rows = slice(self.inner_width), slice(self.inner_width, None)
+            gate_rows, up_rows = slice(self.intermediate_size), slice(self.intermediate_size, None)
         else:
             gate_rows, up_rows = slice(0, None, 2), slice(1, None, 2)
         return {
@@ -200,6 +200,6 @@ def _stored_names(rules: list[Any]) -> tuple[str, str, str]:
     return gate, up, down
 
 
-def mixtures(module: nn.Module) -> dict[str, Experts]:
+def find_experts(module: nn.Module) -> dict[str, Experts]:
     """The split experts in `module`, by their names within it."""
     return {name: child for name, child in module.named_modules() if isinstance(child, Experts)}

@@ -76,7 +76,7 @@ class LazyModel(ModelSpec):
             packed.check(self.shapes, self.weights.unused)
 
     @property
-    def shares_table(self) -> bool:
+    def shares_embedding(self) -> bool:
         """Whether the head and the embedding are one matrix, packed or not."""
         packed = self.packed.names if self.packed else ()
         return self._head_is_packed_embedding or (self.is_tied and self.head_name not in packed)
@@ -91,7 +91,7 @@ class LazyModel(ModelSpec):
     def fingerprint(self) -> str:
         """A hash of the weights and the configuration, wherever the folder lies."""
         config = read_json(self.folder / "config.json")
-        return digest(config, [remembered_digest(file) for file in self.weights.shards.files])
+        return digest(config, [remembered_digest(file) for file in self.weights.store.files])
 
     @property
     def backend_record(self) -> dict[str, str]:
@@ -104,7 +104,7 @@ class LazyModel(ModelSpec):
         """The float tensors of a block; for None, those outside the blocks."""
         return [name for name in self.weights.expected if self.in_block(name, index)]
 
-    def own_block(self, index: int) -> nn.Module:
+    def load_block(self, index: int) -> nn.Module:
         """A fresh copy of a block, made of the model's own modules and of packed layers."""
         early = self._ahead.take(index) if self._ahead else None
         return self._read_block(index) if early is None else early
@@ -129,22 +129,22 @@ class LazyModel(ModelSpec):
                 self._ahead = None
 
     def block(self, index: int) -> nn.Module:
-        """`own_block`, with each float matrix as a `Dense`, which can be tapped and replaced."""
-        return self.tapped(self.own_block(index))
+        """`load_block`, with each float matrix as a `Dense`, which can be tapped and replaced."""
+        return self.with_dense_layers(self.load_block(index))
 
-    def tapped(self, block: nn.Module) -> nn.Module:
-        """Turn an `own_block` into a `block`."""
+    def with_dense_layers(self, block: nn.Module) -> nn.Module:
+        """Turn an `load_block` into a `block`."""
         for name in skeleton.find_matrices(block):
             block.set_submodule(name, skeleton.Dense(block.get_submodule(name)))
         use_fast_attention(block, self.skeleton)
         return block
 
-    def twin(self, block: nn.Module) -> nn.Module:
+    def copy_block(self, block: nn.Module) -> nn.Module:
         """A copy of a `block` that shares its matrices, until they are replaced."""
         layers = [layer for layer in block.modules() if isinstance(layer, skeleton.Dense)]
         return _copy(block, shared=[layer.weight for layer in layers])
 
-    def shell(self, run_block: Callable[..., Any], end: str = "both") -> PreTrainedModel:
+    def without_blocks(self, run_block: Callable[..., Any], end: str = "both") -> PreTrainedModel:
         """The model around its blocks: it calls `run_block(index, *args, **kwargs)` for each.
 
         It holds the `outer_tensors` of that `end`. NaNs that take no memory stand for the others.
@@ -167,7 +167,7 @@ class LazyModel(ModelSpec):
         model = _copy(self.skeleton)
         self._fill(model, None, self.tensor_names(None))
         for index, name in enumerate(self.block_names):
-            model.set_submodule(name, self.block(index) if fast else self.own_block(index))
+            model.set_submodule(name, self.block(index) if fast else self.load_block(index))
         if fast:
             skeleton.use_fast_head(model)
         return model

@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from quant.model.experts import mixtures
+from quant.model.experts import find_experts
 
 # What torch.compile, FSDP, activation checkpointing, DDP and PEFT add to the names of tensors.
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
@@ -32,7 +32,7 @@ class Names:
         # For each parameter of an expert, the full name of its fused form, and its place there.
         self.slices = {
             f"{prefix}.{name}": (f"{prefix}.{where.fused}", where)
-            for prefix, experts in mixtures(model).items()
+            for prefix, experts in find_experts(model).items()
             for name, where in experts.slices().items()
         }
         self.parameters = model.state_dict()

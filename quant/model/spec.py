@@ -45,7 +45,7 @@ class ModelSpec:
 
         names = {module: name for name, module in model.named_modules()}
         embedding = model.get_input_embeddings()
-        self.vocabulary, self.width = embedding.weight.shape
+        self.vocab_size, self.hidden_size = embedding.weight.shape
         self.embedding_name = names[embedding]
         self.head_name = names.get(model.get_output_embeddings(), "the head")
         self.is_tied = f"{self.head_name}.weight" in model.all_tied_weights_keys
@@ -57,12 +57,12 @@ class ModelSpec:
         }
         if isinstance(embedding, nn.Embedding):
             self.shapes[self.embedding_name] = embedding.num_embeddings, embedding.embedding_dim
-        self.lookups = {  # other tables, such as one of learned positions
+        self.other_embeddings = {  # other tables, such as one of learned positions
             name: (module.num_embeddings, module.embedding_dim)
             for module, name in names.items()
             if type(module) is nn.Embedding and module is not embedding and self._is_outer(name)
         }
-        self.shapes |= self.lookups
+        self.shapes |= self.other_embeddings
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

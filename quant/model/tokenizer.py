@@ -23,7 +23,7 @@ _PROBE = "A short text."
 
 
 def load_tokenizer(location: Path | str) -> Tokenizer:
-    """The tokenizer of a folder or a Hub id, with its `mended_files`."""
+    """The tokenizer of a folder or a Hub id, with its `repaired_files`."""
     remedy = "Copy the model's tokenizer files into that folder."
     try:
         with _mended(location) as readable:
@@ -63,7 +63,7 @@ def _processor_template(folder: Path) -> str | None:
     return None
 
 
-def mended_files(folder: Path) -> dict[str, dict[str, Any]]:
+def repaired_files(folder: Path) -> dict[str, dict[str, Any]]:
     """The tokenizer's files that transformers would misread or choke on, as they should be.
 
     Early conversions of Llama spell its class `LLaMATokenizer`, and give "" as special tokens.
@@ -109,7 +109,7 @@ def recoded_files(folder: Path) -> dict[str, bytes]:
 def _mended(location: Path | str) -> Iterator[Path | str]:
     """`location`, or a temporary copy of its small files if any must be mended."""
     folder = Path(location)
-    mended = {name: json.dumps(each).encode() for name, each in mended_files(folder).items()}
+    mended = {name: json.dumps(each).encode() for name, each in repaired_files(folder).items()}
     files = recoded_files(folder) | mended
     if not files:
         yield location

@@ -30,7 +30,7 @@ class Weights:
     def __init__(self, names: Names, shards: Shards, packed: Collection[str]) -> None:
         """`packed` names the modules that are stored packed, and so have no float weight."""
         self.model = names.model
-        self.shards = shards
+        self.store = shards
         self._names = names
         self._folder = shards.files[0].parent
         kinds.check_no_adapter(self._folder, shards.stored)
@@ -65,7 +65,7 @@ class Weights:
         """The named parameters, in their stored types."""
         wholes = {name: self._sliced[name][0] if name in self._sliced else name for name in names}
         recipes = {self._recipe_of[whole] for whole in wholes.values()}
-        stored = self.shards.read({key for recipe in recipes for key, _ in self._recipes[recipe]})
+        stored = self.store.read({key for recipe in recipes for key, _ in self._recipes[recipe]})
         made = {recipe: self._convert(recipe, stored) for recipe in recipes}
         found = {}
         for name, whole in wholes.items():
@@ -101,7 +101,7 @@ class Weights:
         """Learn what each recipe makes, on tensors without values. Returns what does not fit."""
         empty = {
             key: torch.empty(stored.shape, dtype=stored.dtype, device="meta")
-            for key, stored in self.shards.stored.items()
+            for key, stored in self.store.stored.items()
         }
         faults = []
         for recipe in self._recipes:

@@ -17,7 +17,7 @@ from quant.data.calibration import Calibration
 from quant.memory import estimates
 from quant.memory.budget import Budget
 from quant.memory.placement import ActivationPlacement, place_activations
-from quant.model.experts import mixtures
+from quant.model.experts import find_experts
 from quant.model.spec import ModelSpec
 from quant.pipeline.phases import mixed_precision
 from quant.pipeline.schemes import Choice
@@ -46,7 +46,7 @@ class Speeds(NamedTuple):
 
 
 def _experts(model: ModelSpec) -> int:
-    return max((each.num_experts for each in mixtures(model.skeleton).values()), default=1)
+    return max((each.num_experts for each in find_experts(model.skeleton).values()), default=1)
 
 
 def _matrices(model: ModelSpec) -> Iterator[tuple[int, int, float]]:
@@ -59,13 +59,13 @@ def _matrices(model: ModelSpec) -> Iterator[tuple[int, int, float]]:
 
 def _own_share(model: ModelSpec, inputs: int) -> float:
     """Of the work on its Hessian: q, k and v share theirs, as do gate and up."""
-    return 0.5 if inputs == model.width else 1
+    return 0.5 if inputs == model.hidden_size else 1
 
 
 def _forward(model: ModelSpec, length: int) -> float:
     """One token's operations in all blocks, in a window of that length."""
     activation = ACTIVATION[model.runtime.device.type]
-    total = 3.0 * length * model.width * len(model.block_names)  # attention, which is slower
+    total = 3.0 * length * model.hidden_size * len(model.block_names)  # attention, which is slower
     for m, n, reached in _matrices(model):
         total += reached * (2 * m * n + activation * (m + n))
     return total
@@ -78,7 +78,7 @@ def _on_tokens(
     length, sums = windows.shape[1], 0.0
     for m, n, reached in _matrices(model):
         each = n * (n + (2 * min(m, n) if method.target else 0))
-        is_compared = m == model.width and (method.weighting or method.follows_residual)
+        is_compared = m == model.hidden_size and (method.weighting or method.follows_residual)
         sums += reached * (_own_share(model, n) * each + bool(is_compared) * 2 * m * n)
 
     paused = min(1, layout.keep * model.runtime.batch_size(max(length, 1)) / max(len(windows), 1))
@@ -184,7 +184,7 @@ def seconds(
         quick = walk_seconds(
             model, measured, mixed_precision.QUICK, choice.schemes, layout, 1, speeds
         )
-        quantizing += len(choice.target.widths) * quick
-    head = model.vocabulary * (2 * model.width + ACTIVATION[runtime.device.type] / 2)
+        quantizing += len(choice.target.bit_widths) * quick
+    head = model.vocab_size * (2 * model.hidden_size + ACTIVATION[runtime.device.type] / 2)
     scoring = sum(2 * each.numel() * (_forward(model, each.shape[1]) + head) for each in tests)
     return {"quantize": quantizing, "evaluate": scoring / speeds.passes / EFFICIENCY}

@@ -5,7 +5,7 @@ import re
 from quant.errors import some
 from quant.formats.side_files import folder_notes, side_files
 from quant.model.lazy import LazyModel
-from quant.model.tokenizer import mended_files
+from quant.model.tokenizer import repaired_files
 from quant.utils.console import Fallbacks
 
 
@@ -31,20 +31,20 @@ def take_inventory(source: LazyModel, fallbacks: Fallbacks) -> None:
         re.sub(r"\.\d+\.", ".*.", name)
         for name, tensor in weights.expected.items()
         if not source.in_block(name, None)
-        and tensor.numel() >= source.width**2
+        and tensor.numel() >= source.hidden_size**2
         and name.removesuffix(".weight") not in source.shapes
     ]
     if odd:
         fallbacks.add(
             "float", f"{some(dict.fromkeys(odd))} are no plain matrices, and stay in float."
         )
-    if len(tokenizer) > source.vocabulary:
-        strays = tokenizer.convert_ids_to_tokens(list(range(source.vocabulary, len(tokenizer))))
+    if len(tokenizer) > source.vocab_size:
+        strays = tokenizer.convert_ids_to_tokens(list(range(source.vocab_size, len(tokenizer))))
         fallbacks.add(
             "tokenizer",
             f"The model has no embeddings for {some(map(repr, strays))}: keep them out of text.",
         )
-    if mended := mended_files(source.folder):
+    if mended := repaired_files(source.folder):
         fallbacks.add(
             "tokenizer",
             f"{some(mended)}: an old class name or empty special tokens are mended, here and in "

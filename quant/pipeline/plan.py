@@ -75,7 +75,7 @@ class Plan:
     def summary(self) -> dict[str, Any]:
         weights = self.source.weights
         floats = sum(weights.expected[name].numel() for name in self.float_names())
-        itemsize = max(weights.shards.stored.values(), key=lambda s: s.nbytes).dtype.itemsize
+        itemsize = max(weights.store.stored.values(), key=lambda s: s.nbytes).dtype.itemsize
         packed = self.choice.stored_bits(self.source, with_indices=True) // 8
         widths = Counter(scheme.bits for scheme in self.schemes.values())
         return {

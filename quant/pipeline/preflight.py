@@ -143,7 +143,7 @@ def _disk_needed(plan: Plan) -> int:
     if plan.method.guidance:
         needed += len(source.block_names) * hidden
         needed += sum(
-            4 * m * m for m, _ in source.block_shapes.values() if m <= MAX_ROWS * source.width
+            4 * m * m for m, _ in source.block_shapes.values() if m <= MAX_ROWS * source.hidden_size
         )
     elif plan.config.bpw:
         measured = mixed_precision.measured_windows(source, plan.calibration.windows)

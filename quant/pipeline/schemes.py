@@ -95,10 +95,10 @@ def _matching(pattern: str, names: list[str], key: str) -> list[str]:
 def _parse(rule: str, default: Scheme, target: Format) -> tuple[str, Scheme]:
     match = re.fullmatch(r"([^:]+):(\d)(?::(-?\d{1,9}))?", rule.replace(" ", ""))
     size = int(match[3]) if match and match[3] else default.group_size
-    if not match or int(match[2]) not in target.widths or not is_group_size(size):
+    if not match or int(match[2]) not in target.bit_widths or not is_group_size(size):
         raise Refusal(
             f"Cannot use `{rule}` in overrides. Write PATTERN:BITS or PATTERN:BITS:GROUPSIZE, as "
-            f"in overrides=[down_proj:8,layers.0:4:32], with bits from {target.widths}."
+            f"in overrides=[down_proj:8,layers.0:4:32], with bits from {target.bit_widths}."
         )
     scheme = target.scheme(int(match[2]), size, default.symmetric)
     if match[3] and scheme.group_size != size:
@@ -112,7 +112,7 @@ def _outer_widths(
     config: RunConfig, source: ModelSpec, target: Format, fallbacks: Fallbacks
 ) -> dict[str, int]:
     """The embedding's and the head's widths. Tied ones of one width stay one matrix."""
-    usual = target.table_widths(source)
+    usual = target.default_outer_bits(source)
     head = config.head_bits or usual.pop(source.head_name, None)
     embedding = config.embedding_bits or usual.pop(source.embedding_name, None)
     if source.is_tied and embedding and head in (None, embedding):

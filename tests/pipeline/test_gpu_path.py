@@ -12,7 +12,7 @@ from quant.blockwise.activations import BatchStore, Rows
 from quant.blockwise.replay import ModelEnds
 from quant.formats import open_model
 from quant.memory import budget
-from quant.model.experts import mixtures
+from quant.model.experts import find_experts
 from quant.pipeline.journal import Journal
 from quant.pipeline.phases.hessians import Gatherer, Routing
 from quant.utils import devices
@@ -159,11 +159,11 @@ def test_rows_come_back_from_any_place(tmp_path, place):
 def test_the_next_block_is_read_while_this_one_works(llama):
     with fake_cuda() as gpu:
         source = open_model(str(llama), "cuda", "auto", "reference")
-        expected = source.own_block(1).state_dict()
+        expected = source.load_block(1).state_dict()
         with source.reading_ahead(True):
-            source.own_block(0)
+            source.load_block(0)
             with gpu.counting() as counts:
-                found = source.own_block(1).state_dict()
+                found = source.load_block(1).state_dict()
         assert not counts.syncs
         assert gpu.counts.moved["in, pinned"] == sum(each.nbytes for each in found.values())
         assert all(torch.equal(found[name], expected[name]) for name in expected)
@@ -201,7 +201,9 @@ def test_logits_in_chunks_are_the_models_own(tmp_path, family):
 
 def test_experts_wait_once_and_launch_little(moe):
     with fake_cuda() as gpu:
-        [experts] = mixtures(open_model(str(moe), "cuda", "auto", "reference").block(0)).values()
+        [experts] = find_experts(
+            open_model(str(moe), "cuda", "auto", "reference").block(0)
+        ).values()
         weights, index = torch.rand(50, 4, device=GPU).topk(2)
         hidden = torch.randn(50, 32, device=GPU)
         with gpu.counting() as counts:

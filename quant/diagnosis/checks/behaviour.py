@@ -67,7 +67,7 @@ def _probe_windows(tokenizer: Tokenizer, model: LazyModel) -> Tensor:
     text = " ".join(manual[:20_000].split())
     length = min(_LENGTH, model.context or _LENGTH)
     tokens = torch.tensor(encode(tokenizer, text)[: _WINDOWS * length])
-    return tokens.view(-1, length) % model.vocabulary
+    return tokens.view(-1, length) % model.vocab_size
 
 
 class _Watcher:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from quant.diagnosis.checkpoint import Checkpoint
 from quant.diagnosis.findings import AGAIN, CONFIG, MENDED, Findings
-from quant.formats.base import Shape, Unsound
+from quant.formats.base import InvalidCheckpoint, Shape
 from quant.formats.gptq import Gptq, exact_rule
 from quant.formats.gptq_reading import module_settings
 from quant.model.overlay import Overlay
@@ -25,12 +25,12 @@ def check_headers(patient: Checkpoint, shapes: dict[str, Shape], chart: Findings
     tensors = patient.tensors
     try:
         stated = {name: module_settings(patient.settings, name) for name in shapes}
-    except Unsound:
+    except InvalidCheckpoint:
         chart.add("wrong_config", CONFIG, "The config's `dynamic` rules are malformed.", MENDED)
         stated = dict.fromkeys(shapes, patient.settings)
     schemes = {}
     for name, shape in shapes.items():
-        needed = (f"{name}.{part}" for part in _GPTQ.parts if part not in _GPTQ.optional)
+        needed = (f"{name}.{part}" for part in _GPTQ.suffixes if part not in _GPTQ.optional)
         if lost := [key for key in needed if key not in tensors.stored]:
             chart.add("missing_tensor", name, f"{lost[0]} is not in the file.", AGAIN)
             continue
@@ -61,7 +61,7 @@ def _fitting_scheme(
     for size in _group_sizes(tensors, name, shape[1], stated.get("group_size")):
         for bits in WIDTHS:
             scheme = Scheme(bits, size, bool(stated.get("sym")))
-            layout = _GPTQ.layout(shape, scheme)
+            layout = _GPTQ.tensor_specs(shape, scheme)
             if all(math.prod(layout[part][0]) == count for part, count in stored.items()):
                 return scheme
     return None
@@ -91,7 +91,7 @@ def _compare_settings(name: str, scheme: Scheme, stated: dict[str, Any], chart: 
 def _check_orientation(
     tensors: Overlay, name: str, shape: Shape, scheme: Scheme, chart: Findings
 ) -> None:
-    for part, (sides, _) in _GPTQ.layout(shape, scheme).items():
+    for part, (sides, _) in _GPTQ.tensor_specs(shape, scheme).items():
         key = f"{name}.{part}"
         stored = tensors.stored.get(key)
         if stored and stored.shape != sides and stored.shape == sides[::-1]:

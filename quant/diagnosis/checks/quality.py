@@ -15,7 +15,7 @@ _WORST = 5  # matrices that a finding lists
 def judge_quality(
     patient: Checkpoint, model: LazyModel, scores: dict[str, Any], chart: Findings
 ) -> None:
-    evidence = _evidence(scores, model.vocabulary)
+    evidence = _evidence(scores, model.vocab_size)
     if evidence is None:
         return
     schemes = list(model.packed.schemes.values()) if model.packed else []

@@ -23,8 +23,8 @@ def check_text(model: ModelSpec, reference: ModelSpec | None, chart: Findings) -
         return
     if reference:
         _check_against(model, reference, chart)
-    elif not 0.5 * model.vocabulary <= tokenizer.vocab_size <= model.vocabulary:
-        sizes = f"{tokenizer.vocab_size:,} tokens, and the model {model.vocabulary:,}"
+    elif not 0.5 * model.vocab_size <= tokenizer.vocab_size <= model.vocab_size:
+        sizes = f"{tokenizer.vocab_size:,} tokens, and the model {model.vocab_size:,}"
         chart.add("tokenizer", None, f"The tokenizer has {sizes}.", _COPY)
     else:
         _check_agreement(model, chart)
@@ -74,7 +74,7 @@ def _check_agreement(model: ModelSpec, chart: Findings) -> None:
         chart.add("bos", None, evidence, _COPY)
 
     stops = stop_tokens(model.skeleton, tokenizer)
-    if strays := [stop for stop in stops if not 0 <= stop < model.vocabulary]:
+    if strays := [stop for stop in stops if not 0 <= stop < model.vocab_size]:
         evidence = f"The stop token {strays[0]} is outside the vocabulary."
         chart.add("stop_token", None, evidence, _COPY)
 

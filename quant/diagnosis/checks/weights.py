@@ -22,7 +22,9 @@ def check_weights(patient: Checkpoint, reference: LazyModel, chart: Findings) ->
     plans = rescaling_plans(patient, model, reference)
     factors = Factors()
 
-    tied_head = f"{model.head_name}.weight" if model.shares_table and reference.shares_table else ""
+    tied_head = (
+        f"{model.head_name}.weight" if model.shares_embedding and reference.shares_embedding else ""
+    )
     for name in reference.tensor_names(None):  # the tables are large, so they come one at a time
         if name != tied_head and not model.in_tower(name):
             own, wanted = float_tensors(model, [name]), float_tensors(reference, [name])

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from quant.errors import Refusal
-from quant.formats.base import Contents, Format, Layout, Shape, Unsound
+from quant.formats.base import Contents, Format, InvalidCheckpoint, Shape, TensorSpecs
 from quant.formats.gguf import architectures, container, metadata, modelfile
 from quant.formats.gguf.blocks import BY_SCHEME, TYPES, BlockType
 from quant.formats.gguf.vocabulary import vocabulary
@@ -30,11 +30,11 @@ class Gguf(Format):
 
     targets = tuple(f"gguf_{name}" for name in TYPES)
     method = "gguf"
-    parts = tuple(TYPES)
+    suffixes = tuple(TYPES)
     holds_tokenizer = True
 
     @property
-    def widths(self) -> tuple[int, ...]:
+    def bit_widths(self) -> tuple[int, ...]:
         return (2, 3, 4, 5, 6, 8)
 
     @property
@@ -49,10 +49,10 @@ class Gguf(Format):
             return TYPES["q4_k" if own.length == 256 else "q4_0"].scheme
         return TYPES[_BY_WIDTH[bits]].scheme
 
-    def table_widths(self, model: ModelSpec) -> dict[str, int]:
+    def default_outer_bits(self, model: ModelSpec) -> dict[str, int]:
         """As llama.cpp's own quantizer has them: the head is finer than the rest."""
         bits = self._own_type.scheme.bits
-        head = 8 if bits == 8 or model.width % 256 else 6
+        head = 8 if bits == 8 or model.hidden_size % 256 else 6
         if model.is_tied:
             return {model.embedding_name: head}
         return {model.embedding_name: bits, model.head_name: head}
@@ -77,7 +77,7 @@ class Gguf(Format):
         remedy = "Use target=gptq" if inputs % 32 else "Use target=gguf_q4_0, or 5 or 8 bits there"
         return f"{kind.name} needs a multiple of {kind.length} inputs, not {inputs}. {remedy}."
 
-    def layout(self, shape: Shape, scheme: Scheme) -> Layout:
+    def tensor_specs(self, shape: Shape, scheme: Scheme) -> TensorSpecs:
         outputs, inputs = shape
         kind = BY_SCHEME[scheme]
         return {kind.name: ((outputs, inputs // kind.length * kind.size), torch.uint8)}
@@ -145,7 +145,7 @@ class Gguf(Format):
     ) -> Scheme:
         kind, *others = parts
         if others or shape[1] % TYPES[kind].length:
-            raise Unsound(f"{name} cannot be of type {kind}")
+            raise InvalidCheckpoint(f"{name} cannot be of type {kind}")
         return TYPES[kind].scheme
 
 

@@ -20,7 +20,7 @@ def describe(model: ModelSpec) -> dict[str, Any]:
     *_, (_, feed_forward) = model.matrices(0).values()  # the inputs of a block's last matrix
     keys = {
         "context_length": min(limit for limit in limits if limit),
-        "embedding_length": model.width,
+        "embedding_length": model.hidden_size,
         "block_count": len(model.block_names),
         "feed_forward_length": feed_forward,
         "attention.head_count": config.num_attention_heads,

@@ -61,7 +61,7 @@ def _tokens(
         types[added["id"]] = CONTROL if added["special"] else USER_DEFINED
     if is_sentencepiece and model.tokenizer.unk_token_id is not None:
         types[model.tokenizer.unk_token_id] = UNKNOWN
-    rows = range(model.vocabulary)
+    rows = range(model.vocab_size)
     return [texts.get(n, f"[PAD{n}]") for n in rows], [types.get(n, UNUSED) for n in rows]
 
 

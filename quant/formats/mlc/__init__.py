@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from transformers import PreTrainedConfig
 
 from quant.errors import Refusal, some
-from quant.formats.base import Contents, Format, Layout, Shape, check_settings
+from quant.formats.base import Contents, Format, Shape, TensorSpecs, check_settings
 from quant.formats.mlc import cache
 from quant.formats.mlc.chat import chat_config
 from quant.formats.side_files import json_bytes
@@ -59,7 +59,7 @@ _TABLES = ("embed_tokens", "wte", "wpe")
 class Mlc(Format):
     targets = tuple(f"mlc_{mode}" for mode in _MODES)
     method = "mlc"
-    parts = ("q_weight", "q_scale")
+    suffixes = ("q_weight", "q_scale")
     holds_tokenizer = True
     splits = True
 
@@ -72,14 +72,14 @@ class Mlc(Format):
         return _MODES[self._mode_name]
 
     @property
-    def widths(self) -> tuple[int, ...]:
+    def bit_widths(self) -> tuple[int, ...]:
         return (self._mode.bits,)
 
     def grid(self, bits: int, group_size: int, symmetric: bool) -> Scheme:
         return Scheme(bits, self._mode.group, True, Storage(signed=True))
 
-    def table_widths(self, model: ModelSpec) -> dict[str, int]:
-        tables = [model.embedding_name, *model.lookups, model.head_name]
+    def default_outer_bits(self, model: ModelSpec) -> dict[str, int]:
+        tables = [model.embedding_name, *model.other_embeddings, model.head_name]
         return dict.fromkeys(tables, self._mode.bits)
 
     def check_model(self, model: ModelSpec, fallbacks: Fallbacks) -> None:
@@ -134,7 +134,7 @@ class Mlc(Format):
             return inputs % (shards * group) == 0
         return inputs * shards // group % shards == 0  # MLC asks this even where it splits outputs
 
-    def layout(self, shape: Shape, scheme: Scheme) -> Layout:
+    def tensor_specs(self, shape: Shape, scheme: Scheme) -> TensorSpecs:
         outputs, inputs = shape
         groups = scheme.group_count(inputs)
         return {
@@ -157,7 +157,9 @@ class Mlc(Format):
         g_idx = scheme.groups(inputs)
         length = PackedWeight.run_length(inputs)
         runs = []
-        for words, scales in zip(*(parts[part].split(length) for part in self.parts), strict=True):
+        for words, scales in zip(
+            *(parts[part].split(length) for part in self.suffixes), strict=True
+        ):
             mirrored = (words[..., None] >> _shifts(scheme)) & scheme.top
             codes = scheme.top - mirrored.flatten(1)[:, :inputs]
             zeros = torch.full(scales.shape, scheme.middle)
@@ -167,7 +169,7 @@ class Mlc(Format):
     def _oriented(self, key: str, tensor: Tensor) -> Tensor:
         """A tensor as the cache has it, or back again."""
         module, _, part = key.rpartition(".")
-        is_linear = part in self.parts and not module.endswith(_TABLES)
+        is_linear = part in self.suffixes and not module.endswith(_TABLES)
         return tensor.T if self._mode.is_transposed and is_linear else tensor
 
     def _cache_tensors(self, contents: Contents) -> Iterator[tuple[str, Tensor]]:

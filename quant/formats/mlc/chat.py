@@ -21,7 +21,7 @@ def chat_config(
     config, tokenizer = model.skeleton.config, model.tokenizer
     stops = chat_stops(model)
     common = {
-        "vocab_size": model.vocabulary,
+        "vocab_size": model.vocab_size,
         "context_window_size": model.context,
         "prefill_chunk_size": min(model.context or _MOST_PREFILL, _MOST_PREFILL),
         "tensor_parallel_shards": shards,
@@ -34,7 +34,7 @@ def chat_config(
         **common,
         "sliding_window_size": -1,
         "attention_sink_size": -1,
-        "active_vocab_size": min(len(tokenizer), model.vocabulary),
+        "active_vocab_size": min(len(tokenizer), model.vocab_size),
         "temperature": 1.0,
         "top_p": 1.0,
         "repetition_penalty": 1.0,

@@ -67,7 +67,7 @@ def quantize_block(
     with ExitStack() as paused:
         original = None
         if streams.original:
-            twin = source.twin(block)
+            twin = source.copy_block(block)
             original = InputCapture(twin, index, layout, streams.original, streams.keep, past=True)
             paused.callback(original.restart)
         own = InputCapture(block, index, layout, streams.quantized, streams.keep)

@@ -19,7 +19,7 @@ def quantize_outer(
     """
     source, device = plan.source, plan.source.runtime.device
     solutions: dict[str, solver.Solution] = {}
-    tables = source.embedding_name, *source.lookups, source.head_name
+    tables = source.embedding_name, *source.other_embeddings, source.head_name
     for name in filter(plan.schemes.__contains__, tables):
         shell = ModelEnds(source, "back" if name == source.head_name else "front")
         weight = shell.model.get_parameter(f"{name}.weight").data

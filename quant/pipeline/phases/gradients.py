@@ -64,7 +64,7 @@ def _measure_block(
             gradient = flows[name].gradient
             norm = gradient.float().norm(dim=1)
             norms.setdefault(name, []).append(norm)
-            if gradient.shape[1] <= MAX_ROWS * plan.source.width:
+            if gradient.shape[1] <= MAX_ROWS * plan.source.hidden_size:
                 if name not in sums:
                     sums[name] = solver.Statistics(gradient.shape[1], gradient.device)
                 sums[name].add(gradient, weights=norm.clamp(min=1e-12) ** (power - 1))

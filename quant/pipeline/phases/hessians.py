@@ -143,7 +143,7 @@ class Routing:
         own = self.gatherer.own
         experts: Any = own.block.get_submodule(self.mixture)
         batch = own.stream.token_spans()[0].stop
-        return batch * max(1, min(4, 2 * experts.width // experts.inner_width))
+        return batch * max(1, min(4, 2 * experts.hidden_size // experts.intermediate_size))
 
     @cached_property
     def _tokens_on_host(self) -> Tensor:

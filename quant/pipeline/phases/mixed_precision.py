@@ -28,9 +28,9 @@ QUICK = solver.Method(solver.SearchGrid(3), order=solver.ActOrder(), rounding=so
 def _menu(choice: Choice, source: ModelSpec, name: str) -> list[solver.Scheme]:
     """A scheme for each of the target's widths. One that the matrix cannot take is the next up."""
     target = choice.target
-    schemes = [choice.at_width(bits) for bits in target.widths]
+    schemes = [choice.at_width(bits) for bits in target.bit_widths]
     fitting = [each for each in schemes if not target.obstacle(source, name, each)] or schemes
-    return [next((s for s in fitting if s.bits >= bits), fitting[-1]) for bits in target.widths]
+    return [next((s for s in fitting if s.bits >= bits), fitting[-1]) for bits in target.bit_widths]
 
 
 def _sets(choice: Choice) -> list[list[str]]:
@@ -44,10 +44,10 @@ def _sets(choice: Choice) -> list[list[str]]:
 def _sizes(choice: Choice, source: ModelSpec, bpw: float) -> tuple[np.ndarray, int]:
     """The bits [sets, widths] of each option, and the bits that they may take in all."""
     shapes, schemes, target = source.shapes, choice.schemes, choice.target
-    if len(target.widths) == 1:
+    if len(target.bit_widths) == 1:
         raise Refusal(f"target={target.name} has one width only. Leave bpw unset.")
     sets = _sets(choice)
-    sizes = np.zeros((len(sets), len(target.widths)), dtype=np.int64)
+    sizes = np.zeros((len(sets), len(target.bit_widths)), dtype=np.int64)
     for row, names in zip(sizes, sets, strict=True):
         for name in names:
             row += [target.stored_bits(shapes[name], each) for each in _menu(choice, source, name)]
@@ -67,7 +67,7 @@ def _sizes(choice: Choice, source: ModelSpec, bpw: float) -> tuple[np.ndarray, i
 def _ways_down(choice: Choice, source: ModelSpec) -> str:
     """What holds the least size up, in sentences."""
     target, ways = choice.target, []
-    narrowest = choice.at_width(target.widths[0])
+    narrowest = choice.at_width(target.bit_widths[0])
     obstacles = (target.obstacle(source, name, narrowest) for name in choice.free)
     if obstacle := next(filter(None, obstacles), None):
         ways.append(f"Not every matrix can have {narrowest.bits} bits: {obstacle}")
@@ -114,7 +114,7 @@ def allocated(plan: Plan, fallbacks: Fallbacks) -> Plan:
 
     def choose() -> dict[str, Any]:
         windows = measured_windows(source, plan.calibration.windows)
-        grids = [choice.at_width(bits) for bits in choice.target.widths]
+        grids = [choice.at_width(bits) for bits in choice.target.bit_widths]
         key = [source.fingerprint, tensor_digest(windows), grids]
         costs = cached("sensitivities", key, lambda: _measure(plan, windows), fallbacks)
         by_name = dict(zip(source.block_shapes, costs.tolist(), strict=True))
@@ -122,7 +122,7 @@ def allocated(plan: Plan, fallbacks: Fallbacks) -> Plan:
         summed = [np.sum([by_name[name] for name in names], 0) for names in _sets(choice)]
         return _widths(choice, source, solver.allocate(sizes, np.array(summed), budget))
 
-    known: Any = Literal[choice.target.widths]
+    known: Any = Literal[choice.target.bit_widths]
     fields: Any = {str(k): (known, Field(alias=name)) for k, name in enumerate(choice.free)}
     shape = create_model("Widths", __config__={"extra": "forbid"}, **fields)
     chosen = plan.journal.remembered("widths", choose, shape)

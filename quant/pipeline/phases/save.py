@@ -11,7 +11,7 @@ import xxhash
 from torch import Tensor
 
 from quant.errors import some
-from quant.formats.base import Contents, Part
+from quant.formats.base import Contents, TensorGroup
 from quant.formats.side_files import side_contents
 from quant.pipeline.entries import FACTORS, packed_weight, read_entry
 from quant.pipeline.plan import Plan
@@ -25,11 +25,11 @@ def save_checkpoint(plan: Plan) -> None:
     source, method, floats = plan.source, plan.method, plan.float_names()
     last = read_entry(plan, len(plan.blocks)).tensors
 
-    def packed(tensors: dict[str, Tensor]) -> Part:
+    def packed(tensors: dict[str, Tensor]) -> TensorGroup:
         names = (name for name in plan.schemes if f"{name}.qweight" in tensors)
         return {name: packed_weight(plan, name, tensors) for name in names}
 
-    def parts() -> Iterator[Part]:
+    def parts() -> Iterator[TensorGroup]:
         for name in filter(floats.__contains__, source.tensor_names(None)):
             yield {**source.weights.read([name])}
         yield packed(last)
@@ -54,7 +54,7 @@ def save_checkpoint(plan: Plan) -> None:
     plan.choice.target.write(plan.journal.checkpoint, contents)
 
 
-def _fold(plan: Plan, index: int, entry: dict[str, Tensor], part: Part) -> None:
+def _fold(plan: Plan, index: int, entry: dict[str, Tensor], part: TensorGroup) -> None:
     """Divide the outputs of the module that makes each stage's inputs by the stage's factors."""
     prefix = plan.source.block_names[index]
     for stage, fold in plan.blocks[index].folds.items():
