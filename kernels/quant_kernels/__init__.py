@@ -1,6 +1,7 @@
 """Packed weights, and the kernels that make and multiply them."""
 
 from quant_kernels.backends import Backend, BackendUnavailable, choose_backend
+from quant_kernels.codebook import Codebook
 from quant_kernels.layer import PackedEmbedding, PackedLinear
 from quant_kernels.packing import WIDTHS, PackedWeight, pack, unpack
 
@@ -8,6 +9,7 @@ __all__ = [
     "WIDTHS",
     "Backend",
     "BackendUnavailable",
+    "Codebook",
     "PackedEmbedding",
     "PackedLinear",
     "PackedWeight",

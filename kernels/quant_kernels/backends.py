@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from quant_kernels import dense, native
+from quant_kernels.codebook import Codebook
 from quant_kernels.cpu import CpuProduct
 from quant_kernels.packing import PackedWeight
 
@@ -29,11 +30,19 @@ class Backend:
     name: str  # "triton", "cpu" or "reference"
     detail: str  # what it runs on, or why nothing faster was chosen
 
+    def for_codebooks(self, *codebooks: Codebook) -> "Backend":
+        """This back end if it has kernels for them all, or else `reference`, which says why."""
+        if self.name == "reference" or all(codebook.is_uniform for codebook in codebooks):
+            return self
+        reason = f"the {self.name} back end has no kernel for a codebook with a table of levels."
+        return Backend("reference", f"plain torch, which is slower: {reason}")
+
     def prepare(self, weight: PackedWeight) -> Product:
-        """Lay `weight` out for this back end, and return its product."""
-        if self.name == "cpu":
+        """Repack `weight` for this back end, and return the function that multiplies by it."""
+        name = self.for_codebooks(weight.codebook).name
+        if name == "cpu":
             return CpuProduct(weight)
-        if self.name == "triton":
+        if name == "triton":
             from quant_kernels.triton_product import TritonProduct
 
             return TritonProduct(weight)

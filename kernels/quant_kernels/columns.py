@@ -14,6 +14,8 @@ STEP = 32
 
 def sorted_columns(weight: PackedWeight) -> Tensor:
     """The input at each position of each padded group, or -1: int32 [groups, steps · STEP]."""
+    if not weight.codebook.is_uniform:
+        raise ValueError("Only the reference back end takes a codebook with a table of levels.")
     g_idx, groups = weight.g_idx.long(), len(weight.scales)
     sizes = torch.bincount(g_idx, minlength=groups)
     positions = torch.arange(-(-int(sizes.max()) // STEP) * STEP, device=g_idx.device)

@@ -16,7 +16,7 @@ from quant_kernels import native
 from quant_kernels.cpu import TILE, Arena, CpuProduct, Weight
 from quant_kernels.packing import PackedWeight
 
-HEAD_WIDTHS = range(TILE, 256 + 1, TILE)
+HEAD_DIMS = range(TILE, 256 + 1, TILE)
 _MATRICES, _SLAB = 7, 2**26
 Step = Callable[[Tensor], Tensor]
 
@@ -56,8 +56,8 @@ class Decoder:
         self, blocks: Iterable[BlockWeights], final_gains: Tensor, head_width: int, epsilon: float
     ) -> None:
         """`blocks` are taken one at a time, so only one is ever held in two layouts."""
-        if head_width not in HEAD_WIDTHS:
-            raise ValueError(f"A head's width must be in {HEAD_WIDTHS}, which {head_width} is not.")
+        if head_width not in HEAD_DIMS:
+            raise ValueError(f"A head's width must be in {HEAD_DIMS}, which {head_width} is not.")
         self._held: list[object] = []  # all that the structures point to
         self._arena, self._head_width, self._epsilon = Arena(_SLAB), head_width, epsilon
         self._width, self._final_gains = len(final_gains), self._address(final_gains)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from quant_kernels.backends import Product, choose_backend
+from quant_kernels.codebook import UNIFORM
 from quant_kernels.packing import PackedWeight, pack
 
 _STORED = ("qweight", "qzeros", "scales", "g_idx")
@@ -79,6 +80,7 @@ class PackedLinear(nn.Module):
     qweight, qzeros, scales = _Stored(), _Stored(), _Stored()
     g_idx: Tensor
     bias: Tensor | None
+    codebook = UNIFORM  # also that of a layer that was pickled without one
     is_table = False  # a table's rows are looked up in the stored layout, so it keeps that
 
     def __init__(
@@ -87,13 +89,14 @@ class PackedLinear(nn.Module):
         super().__init__()
         weight = weight.for_kernels()
         self.in_features, self.out_features = weight.inputs, weight.outputs
-        self.bits, self.backend = weight.bits, backend
+        self.bits, self.codebook, self.backend = weight.bits, weight.codebook, backend
         self._buffers.update({name: getattr(weight, name) for name in _STORED}, bias=bias)
         self._product: Product | None = None  # for the device of the time
 
     @property
     def packed(self) -> PackedWeight:
-        return PackedWeight(self.qweight, self.qzeros, self.scales, self.g_idx, self.bits)
+        tensors = self.qweight, self.qzeros, self.scales, self.g_idx
+        return PackedWeight(*tensors, self.bits, codebook=self.codebook)
 
     def prepare(self) -> Product:
         """Lay the weights out for the kernel, once. `torch.compile` needs that done before."""

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from quant_kernels.codebook import UNIFORM, Codebook
+
 WIDTHS = (2, 3, 4, 8)  # that the kernels multiply; 5 and 6 bits are widened to 8 for them
 _ALL = slice(None)
 
@@ -25,10 +27,7 @@ def pack(codes: Tensor, bits: int) -> Tensor:
     words = torch.empty(len(runs), bits, width, dtype=torch.int32, device=codes.device)
     shifts = torch.arange(0, 32 * bits, bits, dtype=torch.int32, device=codes.device)[:, None] % 32
     for word in range(bits):
-        first, end = (
-            -(-32 * word // bits),
-            -(-32 * (word + 1) // bits),
-        )  # the codes that start in it
+        first, end = -(-32 * word // bits), -(-32 * (word + 1) // bits)  # codes that start in it
         fields = runs[:, first:end].int() << shifts[first:end]
         words[:, word] = fields.sum(1, dtype=torch.int32)  # no two fields overlap
         if spilled := first * bits - 32 * word:
@@ -66,8 +65,8 @@ def _pick(words: Tensor, bits: int, positions: Tensor) -> Tensor:
 class PackedWeight:
     """A matrix of N outputs and K inputs in G groups, laid out as GPTQ checkpoints hold it.
 
-    W[n, k] = scales[g, n] · (code[k, n] − zero[g, n]), with g = g_idx[k]. Other formats have grids
-    that GPTQ cannot hold. Their `scales`, or their `qzeros` [G, N], are float32 here.
+    W[n, k] = scales[g, n] · (levels[code[k, n]] − zero[g, n]), with g = g_idx[k]. Other formats
+    have grids that GPTQ cannot hold. Their `scales`, or their `qzeros` [G, N], are float32 here.
     """
 
     qweight: Tensor  # int32 [ceil(K·bits/32), N]
@@ -75,7 +74,8 @@ class PackedWeight:
     scales: Tensor  # float16 [G, N]
     g_idx: Tensor  # int32 [K]
     bits: int
-    units: Tensor | None = None  # float16 [N, G, 2], if a file builds its grids from any
+    units: Tensor | None = None  # float16 [N, G, 2]: super-block scales, if the format has any
+    codebook: Codebook = UNIFORM
 
     @classmethod
     def from_codes(
@@ -86,9 +86,11 @@ class PackedWeight:
         g_idx: Tensor,
         bits: int,
         units: Tensor | None = None,
+        codebook: Codebook = UNIFORM,
     ) -> "PackedWeight":
         """Pack codes [N, K] with their scales and zeros [N, G] and each input's group [K]."""
-        bare = cls(pack(codes.T.contiguous(), bits), zeros, scales, g_idx.int().clone(), bits)
+        words = pack(codes.T.contiguous(), bits)
+        bare = cls(words, zeros, scales, g_idx.int().clone(), bits, codebook=codebook)
         return bare.with_grids(scales, zeros, units)
 
     def with_grids(self, scales: Tensor, zeros: Tensor, units: Tensor | None) -> "PackedWeight":
@@ -103,8 +105,8 @@ class PackedWeight:
         )
 
     def for_kernels(self) -> "PackedWeight":
-        """The same matrix at one of the `WIDTHS`."""
-        if self.bits in WIDTHS:
+        """The same matrix at a bit-width that its back end takes. `reference` takes any."""
+        if self.bits in WIDTHS or not self.codebook.is_uniform:
             return self
         runs = ((run.codes().T, run.scales.T, run.zeros().T) for run in self.row_runs())
         return self.join([self.from_codes(*run, self.g_idx, 8) for run in runs])
@@ -121,9 +123,8 @@ class PackedWeight:
         for number, zeros in enumerate(self.qzeros.split(words, 1)):
             rows = slice(number * length, (number + 1) * length)
             units = None if self.units is None else self.units[rows]
-            yield PackedWeight(
-                self.qweight[:, rows], zeros, self.scales[:, rows], self.g_idx, self.bits, units
-            )
+            qweight, scales = self.qweight[:, rows], self.scales[:, rows]
+            yield replace(self, qweight=qweight, qzeros=zeros, scales=scales, units=units)
 
     @classmethod
     def join(cls, runs: "list[PackedWeight]") -> "PackedWeight":
@@ -163,8 +164,7 @@ class PackedWeight:
 
     def dequantize(self, rows: Tensor | slice = _ALL) -> Tensor:
         """The matrix itself, or some of its rows, in float32 [N, K]."""
-        group, codes = self.g_idx.long(), self.codes(rows)
-        return ((codes.float() - self.zeros()[:, rows][group]) * self.scales[:, rows][group]).T
+        return self._decode(self.codes(rows), self.zeros()[:, rows], self.scales[:, rows])
 
     def look_up(self, rows: Tensor) -> Tensor:
         """`dequantize(rows)` for an embedding: in few operations, whose cost ignores its size."""
@@ -174,4 +174,8 @@ class PackedWeight:
             zeros = self.qzeros[:, rows]
         else:
             zeros = _pick(self.qzeros.T, self.bits, rows).T
-        return ((codes.float() - zeros[self.g_idx]) * self.scales[:, rows][self.g_idx]).T
+        return self._decode(codes, zeros, self.scales[:, rows])
+
+    def _decode(self, codes: Tensor, zeros: Tensor, scales: Tensor) -> Tensor:
+        """The float32 weights [N, K] for codes [K, N] and their grids [G, N]."""
+        return ((self.codebook.decode(codes).float() - zeros[self.g_idx]) * scales[self.g_idx]).T

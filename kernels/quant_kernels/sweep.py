@@ -10,14 +10,14 @@ and its residual is u_j − rounded_j. Every tensor may have one batch dimension
 """
 
 import ctypes
-from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from quant_kernels import native
 from quant_kernels.backends import choose_backend
+from quant_kernels.codebook import UNIFORM, Codebook
 
 BLOCK = 128  # the most columns in one call
 
@@ -47,19 +47,23 @@ class Trials(NamedTuple):
     pivots: Tensor  # [columns]: what a unit of squared residual costs
 
 
-def sweep_on_grids(block: Block, grids: Grids, top: int, backend: str = "auto") -> None:
+def sweep_on_grids(
+    block: Block, grids: Grids, top: int, backend: str = "auto", codebook: Codebook = UNIFORM
+) -> None:
     """Round each column to a code from 0 to `top`, on its group's grid."""
-    _run(block, grids, None, top, backend)
+    _run(block, grids, None, top, backend, codebook)
 
 
-def sweep_with_trials(block: Block, trials: Trials, top: int, backend: str = "auto") -> Grids:
+def sweep_with_trials(
+    block: Block, trials: Trials, top: int, backend: str = "auto", codebook: Codebook = UNIFORM
+) -> Grids:
     """Sweep each group on all candidates, and then each row on its one of least Σ pivot·residual².
 
     Returns the grids that were chosen.
     """
     *batch, _, groups, rows = trials.scales.shape
     scales, zeros = block.target.new_empty(2, *batch, groups, rows)
-    _run(block, chosen := Grids(scales, zeros, None), trials, top, backend)
+    _run(block, chosen := Grids(scales, zeros, None), trials, top, backend, codebook)
     return chosen
 
 
@@ -71,6 +75,7 @@ def sweep_block(
     feedback: Tensor,
     top: int,
     backend: str = "auto",
+    codebook: Codebook = UNIFORM,
 ) -> tuple[Tensor, Tensor]:
     """uint8 codes in [0, top] and float32 errors, on `scales` and `zeros`: all [columns, rows]."""
     given = target, carry, scales.expand_as(target), zeros.expand_as(target)
@@ -79,54 +84,49 @@ def sweep_block(
     codes = torch.empty_like(target, dtype=torch.uint8)
     grids = Grids(scales, zeros, torch.arange(len(target), device=target.device))
     block = Block(target, carry, errors, residuals, codes, feedback.float())
-    sweep_on_grids(block, grids, top, backend)
+    sweep_on_grids(block, grids, top, backend, codebook)
     return codes, errors
 
 
-def _run(block: Block, grids: Grids, trials: Trials | None, top: int, backend: str) -> None:
-    _check(block, grids)
-    if not block.target.numel():
-        return
-    backend = choose_backend(backend, block.target.device).name
-    if backend == "triton":
-        from quant_kernels.triton_sweep import sweep
-
-        sweep(block, grids, trials, top)
-        return
-    for each in _unbatched(block, grids, trials):
-        (_in_c if backend == "cpu" else _in_torch)(*each, top)
-
-
-def _check(block: Block, grids: Grids) -> None:
-    """The kernels take addresses, so they cannot check for themselves."""
+def _run(
+    block: Block, grids: Grids, trials: Trials | None, top: int, backend: str, codebook: Codebook
+) -> None:
+    """Check the shapes, which kernels that take addresses cannot do, and run the back end."""
     *batch, columns, rows = block.target.shape
     fits = block.feedback.shape == (*batch, columns, columns) and grids.scales.shape[-1] == rows
     if columns > BLOCK or not fits or any(x.shape != block.target.shape for x in block[:5]):
         raise ValueError(f"The shapes do not make one block of at most {BLOCK} columns.")
-
-
-def _unbatched(
-    block: Block, grids: Grids, trials: Trials | None
-) -> Iterator[tuple[Block, Grids, Trials | None]]:
-    if block.target.dim() == 2:
-        yield block, grids, trials
+    if not block.target.numel():
         return
-    for index in range(len(block.target)):
-        groups = None if grids.groups is None else grids.groups[index]
-        yield (
-            Block(*(x[index] for x in block)),
-            Grids(grids.scales[index], grids.zeros[index], groups),
-            Trials(*(x[index] for x in trials)) if trials else None,
-        )
+    backend = choose_backend(backend, block.target.device).for_codebooks(codebook).name
+    if backend == "triton":
+        from quant_kernels.triton_sweep import sweep
+
+        sweep(block, grids, trials, top)
+    elif batch:
+        for index in range(len(block.target)):
+            one = (_select(tensors, index) for tensors in (block, grids, trials))
+            _run(*one, top, backend, codebook)  # type: ignore[call-arg]
+    elif backend == "cpu":
+        _in_c(block, grids, trials, top)
+    else:
+        _in_torch(block, grids, trials, top, codebook)
 
 
-def _in_torch(block: Block, grids: Grids, trials: Trials | None, top: int) -> None:
-    """The plain statement of what the kernels do."""
+def _select(tensors: Any, index: int) -> Any:
+    """One matrix's part of a batched `Block`, `Grids` or `Trials`."""
+    return tensors and tensors._make(x if x is None else x[index] for x in tensors)
+
+
+def _in_torch(
+    block: Block, grids: Grids, trials: Trials | None, top: int, codebook: Codebook
+) -> None:
+    """The reference implementation, which states what the kernels do."""
     target, carry, errors, residuals, codes, feedback = block
 
     def rounded(j: int, wanted: Tensor, scale: Tensor, zero: Tensor) -> tuple[Tensor, ...]:
-        code = (wanted / scale + zero).round().clamp(0, top)
-        value = scale * (code - zero)
+        code = codebook.encode(wanted / scale + zero, top)
+        value = scale * (codebook.decode(code) - zero)
         return code, target[j] - value, wanted - value
 
     def choose_grid(group: int, columns: range, trials: Trials) -> None:

@@ -10,7 +10,7 @@ from quant.solver import MinMaxGrid, Quantized, Scheme
 from quant.solver.grid import round_to_nearest
 from quant.solver.strips import row_spans
 from quant_kernels import PackedWeight, dense
-from quant_kernels.decoder import HEAD_WIDTHS, BlockWeights, Decoder, Step
+from quant_kernels.decoder import HEAD_DIMS, BlockWeights, Decoder, Step
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _MATRICES = (
@@ -39,7 +39,7 @@ def obstacle(source: LazyModel) -> str | None:
     width = _head_width(source)
     if rotary.rope_type == "longrope" or 2 * len(rotary.inv_freq) != width:
         return "it does not know this kind of rotary positions"
-    if width not in HEAD_WIDTHS:
+    if width not in HEAD_DIMS:
         return f"it cannot take heads of width {width}"
     return None
 

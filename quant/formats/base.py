@@ -300,7 +300,9 @@ def symmetric_weight(
 ) -> PackedWeight:
     """A matrix whose zero points are all the middle code, from packed codes and scales [N, G]."""
     zeros = torch.full(scales.shape, scheme.middle)
-    codes_only = PackedWeight(words.contiguous(), zeros, scales, g_idx.int(), scheme.bits)
+    codes_only = PackedWeight(
+        words.contiguous(), zeros, scales, g_idx.int(), scheme.bits, codebook=scheme.codebook
+    )
     return codes_only.with_grids(scales.float(), zeros, units)
 
 

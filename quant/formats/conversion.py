@@ -5,7 +5,6 @@ from torch import Tensor
 
 from quant.solver import Quantized, Scheme
 from quant.solver.grid import fit_for_file
-from quant.solver.storage import Storage
 from quant_kernels import PackedWeight
 
 
@@ -19,7 +18,9 @@ def convert(weight: PackedWeight, old: Scheme, new: Scheme, reorders: bool) -> P
     is_scattered = not torch.equal(old_groups, old.groups(weight.inputs))
     if is_scattered and not (reorders and old.group_size == new.group_size):
         raise Lossy("its groups follow the activation order, and are not runs of inputs")
-    if type(new.storage) is not Storage:  # its scales are built from units
+    if old != new and not (old.codebook.is_uniform and new.codebook.is_uniform):
+        raise Lossy("a codebook with a table of levels converts only to the very same scheme")
+    if new.storage.restricts_scales or not new.codebook.is_uniform:
         if old != new:
             raise Lossy("its scales are not the multiples of a shared unit that the target holds")
         return weight

@@ -10,9 +10,9 @@ from quant.blockwise.replay import LOGITS_AT_ONCE
 from quant.model.experts import find_experts
 from quant.model.lazy import LazyModel
 from quant.model.spec import ModelSpec
-from quant.solver import Method, Storage
+from quant.solver import Method
 from quant.solver.batch import batch_size
-from quant.solver.strips import GPU_WIDTH, WIDTH, elements_at_once
+from quant.solver.strips import GPU_STRIP_SIZE, STRIP_SIZE, elements_at_once
 from quant_kernels.columns import laid_out_bytes
 
 HOST = torch.device("cpu")
@@ -45,7 +45,7 @@ def model_bytes(source: LazyModel) -> int:
         m, n = source.shapes[name]
         copies = 2 if name == source.embedding_name and source.shares_embedding else 1
         total += copies * laid_out_bytes(m, n, scheme.bits, scheme.group_length(n))
-        if scheme.storage.offsets or type(scheme.storage) is not Storage:
+        if not scheme.storage.fits_float16:
             total += 8 * m * scheme.group_count(n)  # grids that float16 cannot hold are kept too
     return total + block(source)
 
@@ -91,7 +91,7 @@ def solving(shape: tuple[int, int], method: Method, device: torch.device) -> int
     The group size hardly matters, since the solver bounds the candidates that it holds at once.
     """
     m, n = shape
-    strip = min(n, GPU_WIDTH if device.type == "cuda" else WIDTH)
+    strip = min(n, GPU_STRIP_SIZE if device.type == "cuda" else STRIP_SIZE)
     copies = 7 if method.refinement or method.gain or method.searches_grids else 5
     scratch = 4 * (copies * min(m * n, elements_at_once(device.type)) + 4 * strip * n)
     squares = 0.0  # besides H: its factor, or else the order's copy or the descent's in bfloat16

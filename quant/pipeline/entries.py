@@ -30,7 +30,7 @@ def to_tensors(plan: Plan, solutions: dict[str, Solution]) -> dict[str, Tensor]:
 
 def packed_weight(plan: Plan, name: str, tensors: Mapping[str, Tensor]) -> PackedWeight:
     parts = {part: tensors[key] for part in _PARTS if (key := f"{name}.{part}") in tensors}
-    return PackedWeight(**parts, bits=plan.schemes[name].bits)
+    return PackedWeight(**parts, bits=plan.schemes[name].bits, codebook=plan.schemes[name].codebook)
 
 
 def to_records(plan: Plan, index: int, solutions: dict[str, Solution]) -> list[dict[str, Any]]:

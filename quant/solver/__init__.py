@@ -10,9 +10,10 @@ them in turn, and each of the other parts that a method may add has a file of it
 from quant.solver.allocation import allocate
 from quant.solver.augmentation import OwnText
 from quant.solver.batch import solve_batch
+from quant.solver.codebook import Codebook
 from quant.solver.curvature import Curvature, NotFinite, SingularHessian, factor
 from quant.solver.gain import Gain, Unbiased
-from quant.solver.grid import Grid, MinMaxGrid, Quantized, Scheme, round_to_nearest
+from quant.solver.grid import CandidateGrid, Grid, MinMaxGrid, Quantized, Scheme, round_to_nearest
 from quant.solver.guidance import EndLoss
 from quant.solver.method import Method
 from quant.solver.nearest import Nearest, nearest
@@ -35,6 +36,8 @@ __all__ = [
     "ActOrder",
     "BalancedScaling",
     "BlockTuning",
+    "CandidateGrid",
+    "Codebook",
     "CorrectedTarget",
     "Curvature",
     "Descent",

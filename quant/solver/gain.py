@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from quant.solver.grid import Quantized
-from quant.solver.problem import Problem
+from quant.solver.problem import Problem, ProblemPart
 from quant_kernels.precision import float32_products
 
 LIMIT = 1.25  # on a row's factor and its inverse
 
 
-class Gain(Protocol):
+class Gain(ProblemPart, Protocol):
     def restore(self, result: Quantized, problem: Problem) -> Quantized:
         """The same codes, with other scales."""
 
@@ -24,6 +24,8 @@ class Unbiased:
     """
 
     power: float = 1.0
+
+    needs_hessian, supports_codebooks = False, True
 
     def __post_init__(self) -> None:
         if not isinstance(self.power, int | float) or not 0 <= self.power <= 4:

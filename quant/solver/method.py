@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from quant.solver.augmentation import OwnText
 from quant.solver.gain import Gain
-from quant.solver.grid import Grid
+from quant.solver.grid import CandidateGrid, Grid, Scheme
 from quant.solver.guidance import EndLoss
 from quant.solver.order import Order
+from quant.solver.problem import ProblemPart
 from quant.solver.refinement import Refinement
 from quant.solver.rounding import Rounding
 from quant.solver.scaling import Scaling
@@ -21,9 +22,19 @@ def is_built_in(part: object) -> bool:
     return part is None or type(part).__module__.startswith("quant.solver.")
 
 
+def _own_declaration(part: object, name: str) -> bool:
+    """What the part's own class declares, or else the default: a subclass may behave otherwise."""
+    return bool(getattr(part if name in vars(type(part)) else ProblemPart, name))
+
+
 @dataclass(frozen=True)
 class Method:
-    """The solver's parts and knobs. A part that is None is switched off."""
+    """The solver's parts and settings. A part that is None is switched off.
+
+    A part needs only its protocol's main method. Whatever else it may declare is read here and
+    nowhere else, with the protocol's default where it is absent. `needs_hessian` and
+    `supports_codebooks` are promises about a class's code, so a subclass does not inherit them.
+    """
 
     grid: Grid
     weighting: Weighting | None = None
@@ -49,13 +60,16 @@ class Method:
 
     @property
     def factors_in_place(self) -> bool:
-        """Whether nothing needs H once it is factored. Our parts do not; others may."""
-        return all(map(is_built_in, (self.target, self.rounding, self.refinement, self.gain)))
+        """Whether nothing needs H once it is factored. An outside target is called after that."""
+        parts = (part for part in (self.rounding, self.refinement, self.gain) if part is not None)
+        is_needed = any(_own_declaration(part, "needs_hessian") for part in parts)
+        return is_built_in(self.target) and not is_needed
 
     @property
     def is_built_in(self) -> bool:
-        """Whether all the parts that solve a matrix are ours."""
-        return self.factors_in_place and all(map(is_built_in, (self.grid, self.shrinkage)))
+        """Whether all the parts that solve a matrix are ours, and so take a batch of experts."""
+        parts = self.grid, self.shrinkage, self.target, self.rounding, self.refinement, self.gain
+        return all(map(is_built_in, parts))
 
     @property
     def follows_residual(self) -> bool:
@@ -64,8 +78,40 @@ class Method:
 
     @property
     def order_copies_hessian(self) -> bool:
-        return bool(getattr(self.order, "copies", False))
+        return bool(getattr(self.order, "copies", Order.copies))
 
     @property
     def searches_grids(self) -> bool:
-        return hasattr(self.grid, "candidates")
+        return isinstance(self.grid, CandidateGrid)
+
+    @property
+    def grid_candidates(self) -> int:
+        """About how many grids are tried for each group: twice the `steps` of a search."""
+        return 2 * getattr(self.grid, "steps", 32) if self.searches_grids else 0
+
+    @property
+    def refinement_rounds(self) -> int:
+        return getattr(self.refinement, "rounds", 1) if self.refinement else 0
+
+    @property
+    def refits_scales(self) -> bool:
+        return bool(getattr(self.refinement, "refit", False))
+
+    def takes_whole_groups(self, length: int) -> bool:
+        """Whether the rounding tries the grid's candidates on whole groups of `length` inputs."""
+        asks = getattr(self.rounding, "takes_whole_groups", None)
+        return bool(asks and asks(self.grid, length))
+
+    def obstacle(self, scheme: Scheme) -> str | None:
+        """Why the method cannot quantize to `scheme`, or None if it can."""
+        for slot in (
+            () if scheme.codebook.is_uniform else ("grid", "rounding", "refinement", "gain")
+        ):
+            part = getattr(self, slot)
+            if part is not None and not _own_declaration(part, "supports_codebooks"):
+                return (
+                    f"method.{slot} ({type(part).__name__}) may assume evenly spaced levels, and "
+                    "this format has a codebook. Choose another part, or set "
+                    "`supports_codebooks = True` in its class if it follows `scheme.codebook`."
+                )
+        return None

@@ -11,18 +11,21 @@ from quant.solver.grid import (
     fit_grid,
     on_grids,
     round_to_nearest,
-    shared_units,
-    units_for,
+    shared_super_scales,
+    super_scales,
 )
 from quant.solver.problem import Problem
+from quant.solver.rounding import Rounding
 from quant.solver.solution import Solution, relative_error
 from quant.solver.strips import row_spans
 from quant_kernels.dense import linear
 
 
 @dataclass(frozen=True)
-class Nearest:
+class Nearest(Rounding):
     """A rounding with no error feedback, for baselines that add other parts to RTN, as AWQ does."""
+
+    needs_hessian, supports_codebooks = False, True
 
     def round(self, problem: Problem) -> Quantized:
         target, scheme, units = problem.target, problem.scheme, problem.units
@@ -35,11 +38,11 @@ def nearest(weight: Tensor, scheme: Scheme, grid: Grid, hessian: Tensor | None =
     """Quantize W [m, n]. The undamped `hessian` [n, n] serves only to measure the error."""
     device = weight.device if hessian is None else hessian.device
     spans = row_spans(weight, device=device)
-    shared = shared_units((weight[span] for span in spans), scheme)
+    shared = shared_super_scales((weight[span] for span in spans), scheme)
     parts, energies = [], []
     for span in spans:
         rows = weight[span].to(device).float()
-        parts.append(round_to_nearest(rows, grid, scheme, units_for(rows, scheme, shared)))
+        parts.append(round_to_nearest(rows, grid, scheme, super_scales(rows, scheme, shared)))
         errors = rows - parts[-1].dequantize()
         energies.append([float(row_losses(each, hessian).sum()) for each in (errors, rows)])
     return Solution(Quantized.join(parts), None, relative_error(energies))

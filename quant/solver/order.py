@@ -14,12 +14,14 @@ _COPIED = {"cpu": 2**22, "cuda": 2**26}  # elements of H that `MinPivot` moves a
 
 
 class Order(Protocol):
+    copies: bool = False  # whether it makes a copy of H, which the memory estimate must know
+
     def permutation(self, hessian: Tensor, backend: str) -> Tensor:
         """The columns [n], first to last, for a damped H [n, n]. `backend` is for any kernels."""
 
 
 @dataclass(frozen=True)
-class ActOrder:
+class ActOrder(Order):
     """The most active inputs first, while the most columns remain to absorb their errors."""
 
     def permutation(self, hessian: Tensor, backend: str) -> Tensor:
@@ -27,16 +29,14 @@ class ActOrder:
 
 
 @dataclass(frozen=True)
-class MinPivot:
+class MinPivot(Order):
     """Fill the order from its end, always with the column whose pivot D_j would be least."""
 
-    copies = True  # H, which the memory plan must know
+    copies = True
 
     def permutation(self, hessian: Tensor, backend: str) -> Tensor:
-        rest, columns = (
-            hessian.clone(memory_format=torch.contiguous_format),
-            torch.arange(len(hessian), device=hessian.device),
-        )
+        rest = hessian.clone(memory_format=torch.contiguous_format)
+        columns = torch.arange(len(hessian), device=hessian.device)
         chosen = []
         while len(columns):
             taken, panel = least_pivots(rest, min(PANEL, len(rest)), backend)

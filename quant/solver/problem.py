@@ -1,6 +1,7 @@
 """One matrix to round, as the rounding, the refinement and the gain get it."""
 
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from torch import Tensor
 
@@ -9,9 +10,16 @@ from quant.solver.grid import Grid, Quantized, Scheme
 from quant_kernels.precision import float32_products
 
 
+class ProblemPart(Protocol):
+    """What a rounding, a refinement or a gain declares. `Method` says how that is read."""
+
+    needs_hessian: bool = True  # whether it calls `curvature.hessian()`, which costs a copy of H
+    supports_codebooks: bool = False  # whether it rounds with `scheme.codebook`, and passes it on
+
+
 @dataclass
 class _Known:
-    """What the last part left of its result's error, and which result that was."""
+    """The residuals or the gradient that the last part computed, and the result they are for."""
 
     result: Quantized | None = None
     versions: list[int] | None = None
@@ -29,13 +37,13 @@ class Problem:
     scheme: Scheme
     static_groups: bool = True  # False: groups follow the order, and are fitted when reached
     backend: str = "auto"
-    units: Tensor | None = None  # [m, groups, 2]; see storage.py
+    units: Tensor | None = None  # [m, groups, 2]: the super-block scales; see storage.py
     _known: _Known = field(default_factory=_Known, init=False, repr=False, compare=False)
 
     def remember(
         self, result: Quantized, residuals: Tensor | None = None, gradient: Tensor | None = None
     ) -> None:
-        """Hand the next part what this one has of `result` anyway, which spares it a product."""
+        """Keep what a part has computed for `result` anyway, which saves the next one a matmul."""
         known = self._known
         known.result, known.versions = result, self._versions(result)
         known.residuals, known.gradient = residuals, gradient

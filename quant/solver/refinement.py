@@ -8,12 +8,14 @@ from torch import Tensor
 
 from quant.solver.curvature import Coupling, Curvature
 from quant.solver.grid import Quantized, fit_for_file
-from quant.solver.problem import Problem
+from quant.solver.problem import Problem, ProblemPart
 from quant_kernels.descent import descend_codes
 from quant_kernels.precision import float32_products
 
 
-class Refinement(Protocol):
+class Refinement(ProblemPart, Protocol):
+    """Its `rounds` (1 if absent) and `refit` (false if absent) go into the forecast of time."""
+
     def refine(self, result: Quantized, problem: Problem) -> Quantized:
         """A result whose loss is no higher."""
 
@@ -27,6 +29,8 @@ class Descent:
 
     rounds: int = 2
     refit: bool = True
+
+    needs_hessian, supports_codebooks = False, True
 
     def __post_init__(self) -> None:
         if not isinstance(self.rounds, int) or self.rounds < 0:
@@ -80,13 +84,12 @@ def descend(result: Quantized, problem: Problem, passes: int = 1) -> Quantized:
 
     That level is the nearest to Q_j + ((T − Q) H)_j / H_jj.
     """
-    coupling, top = _coupling(problem.curvature), problem.scheme.top
+    coupling = _coupling(problem.curvature)
     diagonal = coupling.diagonal[..., None, :]
     pull = problem.take_gradient(result).div_(diagonal)
     codes = result.codes.to(torch.uint8, memory_format=torch.contiguous_format, copy=True)
-    descend_codes(
-        codes, pull, result.scales, result.groups, coupling.ratios, top, passes, problem.backend
-    )
+    settings = problem.scheme.top, passes, problem.backend, result.codebook
+    descend_codes(codes, pull, result.scales, result.groups, coupling.ratios, *settings)
     result = replace(result, codes=codes)
     problem.remember(result, gradient=pull.mul_(diagonal))
     return result

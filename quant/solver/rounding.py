@@ -4,13 +4,13 @@ Column j is rounded at u_j = T_j + Σ_{k<j} (T_k − Q_k) A_kj, and then L = Σ_
 """
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from quant.solver.grid import Grid, Quantized, fit_for_file, fit_grid
-from quant.solver.problem import Problem
+from quant.solver.grid import CandidateGrid, Grid, Quantized, fit_for_file, fit_grid
+from quant.solver.problem import Problem, ProblemPart
 from quant.solver.strips import runs, take_rows
 from quant_kernels.gemm import add_product
 from quant_kernels.sweep import BLOCK, Block, Grids, Trials, sweep_on_grids, sweep_with_trials
@@ -18,18 +18,20 @@ from quant_kernels.sweep import BLOCK, Block, Grids, Trials, sweep_on_grids, swe
 _PANEL = 512  # columns that get the feedback of all earlier panels in one product
 
 
-class Rounding(Protocol):
+class Rounding(ProblemPart, Protocol):
     def round(self, problem: Problem) -> Quantized:
         """Choose the grids and the codes."""
 
+    def takes_whole_groups(self, grid: Grid, length: int) -> bool:
+        """Whether the order must keep each group of `length` inputs together, as trials need."""
+        return False
+
 
 @dataclass(frozen=True)
-class Sweep:
+class Sweep(Rounding):
     """Each column in turn takes its nearest level, and later columns make up for the error."""
 
-    def takes_whole_groups(self, grid: Grid, length: int) -> bool:
-        """Whether groups of `length` inputs get trials, so must stay together in the order."""
-        return False
+    needs_hessian, supports_codebooks = False, True
 
     def round(self, problem: Problem) -> Quantized:
         inputs = problem.target.shape[-1]
@@ -49,8 +51,10 @@ class TrialSweep(Sweep):
     of more than 128 inputs, gets a plain sweep.
     """
 
+    needs_hessian, supports_codebooks = False, True
+
     def takes_whole_groups(self, grid: Grid, length: int) -> bool:
-        return hasattr(grid, "candidates") and length <= BLOCK
+        return isinstance(grid, CandidateGrid) and length <= BLOCK
 
 
 class _Columns:
@@ -99,7 +103,8 @@ class _Columns:
         if not problem.static_groups:
             groups = groups[order.argsort()]
         codes = problem.curvature.as_rows(self.codes)
-        result = Quantized(codes, scales.contiguous(), zeros.contiguous(), groups, problem.units)
+        grids = scales.contiguous(), zeros.contiguous()
+        result = Quantized(codes, *grids, groups, problem.units, problem.scheme.codebook)
         problem.remember(result, residuals=self.carry)
         return result
 
@@ -114,7 +119,7 @@ def _sweep_on_fixed_grids(problem: Problem) -> Quantized:
     columns = _Columns(problem)
     for span in runs(0, order.shape[-1], BLOCK):
         grids = Grids(*by_group, groups[..., span])
-        sweep_on_grids(columns.block(span), grids, scheme.top, problem.backend)
+        sweep_on_grids(columns.block(span), grids, scheme.top, problem.backend, scheme.codebook)
     return columns.result(scales, zeros)
 
 
@@ -129,7 +134,7 @@ def _sweep_fitting_groups(problem: Problem) -> Quantized:
         fitted.append((scale, zero))
         for span in runs(group.start, group.stop, BLOCK):
             grids = Grids(scale.T, zero.T, first_group[: span.stop - span.start])
-            sweep_on_grids(columns.block(span), grids, scheme.top, problem.backend)
+            sweep_on_grids(columns.block(span), grids, scheme.top, problem.backend, scheme.codebook)
     scales, zeros = (torch.cat(each, dim=1) for each in zip(*fitted, strict=True))
     return columns.result(scales, zeros)
 
@@ -152,7 +157,8 @@ def _sweep_with_trials(problem: Problem) -> Quantized:
         spans = runs(panel.start, panel.stop, each * length)
         for span, scales, zeros in zip(spans, *candidates, strict=True):
             block, trials = columns.block(span), Trials(scales, zeros, pivots[..., span])
-            chosen.append(sweep_with_trials(block, trials, scheme.top, problem.backend)[:2])
+            best = sweep_with_trials(block, trials, scheme.top, problem.backend, scheme.codebook)
+            chosen.append((best.scales, best.zeros))
         done += count
     scales, zeros = (
         take_rows(torch.cat(each, dim=-2), numbers.argsort()).mT
@@ -170,20 +176,20 @@ def _groups_in_order(problem: Problem) -> tuple[Tensor, list[tuple[slice, int]]]
     whole, short = divmod(inputs, length)
     numbers = problem.scheme.groups(inputs, order.device)
     numbers = numbers[order] if problem.static_groups else numbers
-    width = BLOCK // length * length * (_PANEL // BLOCK)
+    size = BLOCK // length * length * (_PANEL // BLOCK)
     if not short:
-        return numbers[..., ::length], [(span, length) for span in runs(0, inputs, width)]
+        return numbers[..., ::length], [(span, length) for span in runs(0, inputs, size)]
     start = int((numbers == whole).nonzero()[0])
-    panels = [(span, length) for span in runs(0, start, width)]
+    panels = [(span, length) for span in runs(0, start, size)]
     panels.append((slice(start, start + short), short))
-    panels += [(span, length) for span in runs(start + short, inputs, width)]
+    panels += [(span, length) for span in runs(start + short, inputs, size)]
     return numbers.unique_consecutive(), panels
 
 
 def _candidates(problem: Problem, weights: Tensor, units: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Scales and zeros [trials, groups, m] that the file can hold, for `weights` [groups, m, k]."""
-    grid: Any = problem.grid
-    scales, zeros = grid.candidates(weights.flatten(0, -2), problem.scheme)
+    """Storable scales and zero points [trials, groups, m] for `weights` [groups, m, k]."""
+    assert isinstance(problem.grid, CandidateGrid)
+    scales, zeros = problem.grid.candidates(weights.flatten(0, -2), problem.scheme)
     units = None if units is None else units.flatten(0, -2)
     held = fit_for_file(scales, zeros, problem.scheme, units)
     scales, zeros = (each.unflatten(1, weights.shape[:-1]).movedim(0, -3) for each in held)

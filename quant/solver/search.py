@@ -8,7 +8,7 @@ from torch import Tensor
 from quant.solver.grid import Scheme, extremes
 from quant.solver.storage import storable
 
-# By width: the least share of the range that is tried.
+# By bit-width: the least share of the range that is tried.
 NARROWEST = {2: 0.4, 3: 0.6, 4: 0.75, 5: 0.85, 6: 0.9, 8: 0.95}
 _CACHED_WEIGHTS = 2**16  # stay in a CPU's cache from one candidate to the next
 _CANDIDATES = 2**26  # that are held at once elsewhere, so that short groups need no more memory
@@ -18,27 +18,30 @@ _CANDIDATES = 2**26  # that are held at once elsewhere, so that short groups nee
 class SearchGrid:
     """The best of `steps` shrunken ranges, each with the two zero points nearest its centre.
 
-    A symmetric grid has twice the ranges instead, or where the file allows it both signs.
+    A symmetric grid has twice the ranges instead, or where the format allows it both signs.
     """
 
     steps: int = 32
+
+    supports_codebooks = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.steps, int) or not 1 <= self.steps <= 1024:
             raise ValueError("steps must be a whole number from 1 to 1,024")
 
     def candidates(self, weights: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
-        """Scales and zeros [candidates, ...] for `weights` [..., length]."""
+        """Scales and zero points [candidates, ...] for `weights` [..., length]."""
         low, high = extremes(weights, scheme)
         count = 2 * self.steps if scheme.symmetric and not scheme.storage.signed else self.steps
         shares = torch.linspace(1.05, NARROWEST[scheme.bits], count, device=weights.device)
-        scales = storable(shares.view(-1, *[1] * low.dim()) * (high - low) / scheme.top)
+        scales = storable(shares.view(-1, *[1] * low.dim()) * (high - low) / scheme.level_span)
         if scheme.symmetric:
             scales = torch.cat([scales, -scales]) if scheme.storage.signed else scales
             return scales, torch.full_like(scales, scheme.middle)
-        centred = scheme.top / 2 - (low + high) / 2 / scales
+        centred = sum(scheme.level_range) / 2 - (low + high) / 2 / scales
         if scheme.storage.offsets:
-            zeros = torch.cat([centred - 0.15, centred + 0.15])
+            shift = 0.15 * scheme.level_span / scheme.top  # of the mean gap between levels
+            zeros = torch.cat([centred - shift, centred + shift])
         else:
             zeros = torch.cat([centred.floor_(), centred + 1])
             zeros = zeros.clamp_(scheme.storage.least_zero, scheme.top)
@@ -46,7 +49,7 @@ class SearchGrid:
 
     def fit(self, weights: Tensor, importance: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
         """The candidate with the least Σ_j importance_j · (w_j − nearest level)²."""
-        chosen = []
+        chosen, codebook = [], scheme.codebook
         at_once = _CANDIDATES // (2 * self.steps) * weights.shape[-1]
         at_once = _CACHED_WEIGHTS if weights.is_cpu and weights.dim() == 3 else at_once
         for rows in weights.split(max(1, at_once // weights[0].numel())):
@@ -54,8 +57,9 @@ class SearchGrid:
             costs = torch.empty_like(scales)
             for index in range(len(scales)):
                 scale, zero = scales[index, ..., None], zeros[index, ..., None]
-                levels = zero.addcdiv(rows, scale).round_().clamp_(0, scheme.top).sub_(zero)
-                costs[index] = levels.mul_(scale).sub_(rows).square_().mul_(importance).sum(-1)
+                codes = codebook.encode(zero.addcdiv(rows, scale), scheme.top, overwrite=True)
+                rounded = codebook.decode(codes).sub_(zero).mul_(scale)
+                costs[index] = rounded.sub_(rows).square_().mul_(importance).sum(-1)
             best = costs.argmin(0, keepdim=True)
             chosen.append(torch.cat([scales.gather(0, best), zeros.gather(0, best)]))
         scales, zeros = torch.cat(chosen, dim=1)

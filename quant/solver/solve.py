@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from quant.solver.curvature import Curvature, estimate_importance, factor
-from quant.solver.grid import Quantized, Scheme, shared_units, units_for
+from quant.solver.grid import Quantized, Scheme, shared_super_scales, super_scales
 from quant.solver.method import Method, is_built_in
 from quant.solver.nearest import nearest
 from quant.solver.problem import Problem
@@ -38,6 +38,7 @@ def solve(
     the matrices that have one; see `EndLoss`. May raise `SingularHessian`.
     """
     if method.rounding is None:
+        _check(matrices, method)
         hessian = statistics.hessian()
         return [nearest(weight, scheme, method.grid, hessian) for weight, scheme in matrices]
     found = solve_stacked(matrices, statistics, method, ties, fishers, backend, workers)
@@ -56,6 +57,7 @@ def solve_stacked(
     workers: Workers | None,
 ) -> list[list[Solution]]:
     """`solve`, where a W may be a stack [experts, m, n]. Each W gets a list of solutions."""
+    _check(matrices, method)
     workers, hessian = workers or Alone(), statistics.hessian()
     weights, inputs = [weight for weight, _ in matrices], hessian.shape[-1]
     shrinkage = method.shrinkage.share(inputs, statistics.tokens) if method.shrinkage else 0.0
@@ -82,6 +84,12 @@ def solve_stacked(
         solutions.append(matrix.solve(fisher))
         del matrix, shift  # before the next shift takes as much memory again
     return solutions
+
+
+def _check(matrices: list[tuple[Tensor, Scheme]], method: Method) -> None:
+    for _, scheme in matrices:
+        if obstacle := method.obstacle(scheme):
+            raise ValueError(obstacle)
 
 
 def _factors(
@@ -116,8 +124,7 @@ def _shifts(
 def _whole_group_length(method: Method, scheme: Scheme, inputs: int) -> int | None:
     """The length of the groups that the order must keep together, if the rounding asks for that."""
     length = scheme.group_length(inputs)
-    asks = getattr(method.rounding, "takes_whole_groups", None)
-    return length if method.static_groups and asks and asks(method.grid, length) else None
+    return length if method.static_groups and method.takes_whole_groups(length) else None
 
 
 @dataclass(frozen=True)
@@ -171,16 +178,9 @@ class _Matrix:
     def _round(self, target: Tensor) -> Quantized:
         """Take some rows of T through the parts that choose grids and codes."""
         method = self.method
-        units = units_for(target, self.scheme, self._shared_units)
-        problem = Problem(
-            target=target,
-            curvature=self.curvature,
-            grid=method.grid,
-            scheme=self.scheme,
-            static_groups=method.static_groups,
-            backend=self.backend,
-            units=units,
-        )
+        units = super_scales(target, self.scheme, self._shared_super_scales)
+        settings = method.static_groups, self.backend, units
+        problem = Problem(target, self.curvature, method.grid, self.scheme, *settings)
         assert method.rounding is not None
         result = method.rounding.round(problem)
         if method.refinement:
@@ -191,13 +191,13 @@ class _Matrix:
 
     def _round_spans(self, target: Callable[[slice], Tensor], spans: list[slice]) -> Quantized:
         """`_round` on each span, by one of the workers. Only plain tensors pass between them."""
-        parts = self.workers.map(lambda rows: vars(self._round(target(rows))), spans)
-        device = self.curvature.pivots.device
-        return Quantized.join([Quantized(**part).to(device) for part in parts])
+        parts = self.workers.map(lambda rows: self._round(target(rows)).tensors(), spans)
+        device, codebook = self.curvature.pivots.device, self.scheme.codebook
+        return Quantized.join([Quantized(**part, codebook=codebook).to(device) for part in parts])
 
     def _round_set(self, target: Tensor) -> Quantized:
         return self._round_spans(lambda rows: target[rows], row_spans(target, self.workers.size()))
 
     @cached_property
-    def _shared_units(self) -> Tensor | None:
-        return shared_units(map(self._target, row_spans(self.weight)), self.scheme)
+    def _shared_super_scales(self) -> Tensor | None:
+        return shared_super_scales(map(self._target, row_spans(self.weight)), self.scheme)

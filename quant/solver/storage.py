@@ -1,8 +1,8 @@
-"""Which scales and zero points a file can hold, so that nothing is rounded a second time.
+"""Which scales and zero points a format can hold, so that nothing is rounded a second time.
 
-Every grid is Q = scale · (code − zero). Some files hold a scale as a small whole number of a
-*unit*. Units are float32 [m, groups, 2], of the scale and of the offset scale · zero, and are fixed
-before any weight is rounded.
+Some formats hold a group's scale as a small integer times a *super-block scale*, which several
+groups share. These are called `units` in signatures and in the journal: float32 [m, groups, 2], one
+for the scale and one for the offset scale · zero. They are fixed before any weight is rounded.
 """
 
 from dataclasses import dataclass
@@ -20,40 +20,64 @@ def storable(scales: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Storage:
-    """A float16 scale and a whole zero point for each group."""
+    """A float16 scale and an integer zero point for each group."""
 
     signed: bool = False  # a negative scale turns a symmetric grid's longer side upwards
-    offsets: bool = False  # the file holds scale · zero, so the zero need not be whole
+    offsets: bool = False  # scale · zero is stored, so the zero point need not be an integer
     least_zero: int = 0
     bfloat16: bool = False  # scales must be exact in that type too
 
-    shares_rows = False  # whether all rows have the same units, so that none can be rescaled alone
+    has_super_blocks = False  # whether scales are built from the result of `units`
+    restricts_scales = False  # whether they are a type of its own, and not any float16
+    shares_rows = False  # whether a super-block spans all rows, so that none can be rescaled alone
+
+    def __init_subclass__(cls) -> None:
+        """A subclass has these two properties by overriding the methods that they describe."""
+        cls.has_super_blocks = cls.units is not Storage.units
+        cls.restricts_scales = (cls.scales, cls.sizes) != (Storage.scales, Storage.sizes)
+
+    @property
+    def fits_float16(self) -> bool:
+        """Whether every scale and zero point is exact in float16, as the kernels hold them."""
+        return not (self.offsets or self.restricts_scales)
+
+    @property
+    def super_block_groups(self) -> int:
+        """How many consecutive groups of a row share a super-block scale."""
+        return 1
 
     def units(self, scales: Tensor, offsets: Tensor) -> Tensor | None:
-        """Units that reach as far as these positive scales and offsets [m, groups]."""
+        """Super-block scales that reach these positive scales and offsets [m, groups]."""
         return None
 
     def tied(self, changes: Tensor) -> Tensor:
-        """`changes` [m, groups], averaged over the groups that share a unit."""
+        """`changes` [m, groups], averaged over the groups of each super-block."""
         return changes
 
     def scales(self, wanted: Tensor, units: Tensor | None) -> Tensor:
+        """The storable scales nearest to `wanted` [m, groups]."""
         sizes = self.sizes(wanted.abs() if self.signed else wanted, units)
         return sizes.copysign(wanted) if self.signed else sizes
 
     def sizes(self, wanted: Tensor, units: Tensor | None) -> Tensor:
+        """`scales`, without their signs."""
         return storable(wanted.bfloat16().float() if self.bfloat16 else wanted)
 
     def offset(self, wanted: Tensor, units: Tensor | None) -> Tensor:
+        """The storable offsets nearest to `wanted` [m, groups]."""
         return wanted.half().float()
 
 
 @dataclass(frozen=True)
 class Multiples(Storage):
-    """llama.cpp's K-quants: `shared` groups in a row have one pair of float16 units."""
+    """llama.cpp's K-quants: `shared` groups in a row have one pair of super-block scales."""
 
-    most: int = 63  # multiple of a unit
+    most: int = 63  # the largest multiple of a super-block scale
     shared: int = 8
+
+    @property
+    def super_block_groups(self) -> int:
+        return self.shared
 
     def units(self, scales: Tensor, offsets: Tensor) -> Tensor:
         largest = torch.stack([scales, offsets], dim=-1).unflatten(-2, (-1, self.shared)).amax(-2)
@@ -73,7 +97,7 @@ class Multiples(Storage):
 
 @dataclass(frozen=True)
 class Squares(Storage):
-    """EXL2: a scale is 1², 2², ... or 16² of its group's unit, multiplied out in float16."""
+    """EXL2: a scale is 1², 2², ... or 16² times a super-block scale, multiplied in float16."""
 
     shares_rows = True
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from quant_kernels.gemm import add_product
 
-WIDTH, GPU_WIDTH = 384, 1024  # of a strip of a square matrix
+STRIP_SIZE, GPU_STRIP_SIZE = 384, 1024  # of a strip of a square matrix
 _ELEMENTS = {"cpu": 2**22, "cuda": 2**26}  # of a weight matrix, that are solved at once
 
 
@@ -37,7 +37,9 @@ def runs(start: int, stop: int, length: int) -> list[slice]:
 
 def strips(matrix: Tensor) -> list[slice]:
     """Of [..., n, n]. A GPU's are wider, as it waits for launches rather than for its caches."""
-    return runs(0, matrix.shape[-1], GPU_WIDTH if matrix.is_cuda and matrix.dim() == 2 else WIDTH)
+    return runs(
+        0, matrix.shape[-1], GPU_STRIP_SIZE if matrix.is_cuda and matrix.dim() == 2 else STRIP_SIZE
+    )
 
 
 def elements_at_once(device_type: str) -> int:

@@ -12,12 +12,14 @@ from quant.solver.strips import times
 
 
 class Target(Protocol):
+    residual: bool  # whether the statistics include the residual stream's error; False if absent
+
     def shift(self, weight: Tensor, statistics: Statistics, damp: float) -> Tensor | None:
         """T − W in float32 [m, n], for W [m, n]. None leaves W as it is."""
 
 
 @dataclass(frozen=True)
-class CorrectedTarget:
+class CorrectedTarget(Target):
     """T = W + α (W (X − Y) + R_X − R_Y) Yᵀ H⁻¹.
 
     At α = 1, T minimizes ‖(R_X + W X) − (R_Y + T Y)‖² + λ‖W − T‖². This regression is noisy, since

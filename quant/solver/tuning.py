@@ -26,13 +26,13 @@ class _Schedule:
         self, knobs: "dict[str, Trainable]", steps: int
     ) -> tuple[torch.optim.Adam, torch.optim.lr_scheduler.LRScheduler]:
         rates: dict[Tensor, float] = {}  # the matrices of a stage share their factors
-        for knob in knobs.values():
-            rate = self.scale_rate * 2.0 ** (3 - knob.bits)  # errors halve with each bit
-            rates[knob.scales] = rate
-            if knob.factors is not None:
-                rates.setdefault(knob.factors, rate)
-            if knob.codes is not None:
-                rates[knob.codes] = self.code_rate
+        for each in knobs.values():
+            rate = self.scale_rate * 2.0 ** (3 - each.bits)  # errors halve with each bit
+            rates[each.scales] = rate
+            if each.factors is not None:
+                rates.setdefault(each.factors, rate)
+            if each.codes is not None:
+                rates[each.codes] = self.code_rate
         groups = [{"params": [tensor], "lr": rate} for tensor, rate in rates.items()]
         optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-15, fused=True)
         return optimizer, torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
@@ -71,34 +71,35 @@ class Trainable:
 
 
 class TunableMatrix(nn.Module):
-    """A solved matrix as a function of its knobs. Gradients pass straight through the rounding."""
+    """A solved matrix as a function of its trainable tensors, with a straight-through estimator."""
 
     def __init__(
-        self, solution: Solution, scheme: Scheme, knobs: Trainable, bias: Tensor | None
+        self, solution: Solution, scheme: Scheme, trainable: Trainable, bias: Tensor | None
     ) -> None:
         super().__init__()
-        self.solution, self.scheme, self.knobs, self.bias = solution, scheme, knobs, bias
+        self.solution, self.scheme, self.trainable, self.bias = solution, scheme, trainable, bias
         groups = solution.quantized.groups
         self._in_runs = torch.equal(groups, scheme.groups(len(groups), groups.device))
         self._steps = solution.quantized.steps()
 
-    def _code_changes(self) -> Tensor:
-        assert self.knobs.codes is not None
-        codes = self.solution.quantized.codes
-        return (self.knobs.codes.detach().round() + codes).clamp_(0, self.scheme.top).sub_(codes)
+    def _moved_codes(self, changes: Tensor) -> Tensor:
+        """The codes [m, n] as floats. Levels ascend, so the next code is the next level."""
+        return (changes.detach().round() + self.solution.quantized.codes).clamp_(0, self.scheme.top)
 
     def _scale_changes(self) -> Tensor:
-        return self.scheme.storage.tied(self.knobs.scales).exp()
+        return self.scheme.storage.tied(self.trainable.scales).exp()
 
     def _factors(self) -> Tensor | None:
-        if self.solution.factors is None or self.knobs.factors is None:
+        if self.solution.factors is None or self.trainable.factors is None:
             return self.solution.factors
-        return self.solution.factors * self.knobs.factors.exp()[self.knobs.ties]
+        return self.solution.factors * self.trainable.factors.exp()[self.trainable.ties]
 
     def forward(self, x: Tensor) -> Tensor:
         start, steps = self.solution.quantized, self._steps
-        if (changes := self.knobs.codes) is not None:  # rounded in value, but not in gradient
-            steps = changes + self._code_changes().add_(steps).sub_(changes.detach())
+        if (changes := self.trainable.codes) is not None:  # rounded in value, but not in gradient
+            decode = start.codebook.decode
+            moves = decode(self._moved_codes(changes)).sub_(decode(start.codes))
+            steps = changes + moves.add_(steps).sub_(changes.detach())
         scales = start.scales * self._scale_changes()
         if self._in_runs:  # far quicker than indexing, above all in the backward pass
             padded = (self.scheme.grouped(steps) * scales[..., None]).flatten(1)
@@ -111,10 +112,10 @@ class TunableMatrix(nn.Module):
 
     @torch.no_grad()
     def tuned(self) -> Solution:
-        """The solution that the knobs now stand for, as the file can hold it."""
+        """The solution that the trainable tensors now stand for, as the format can hold it."""
         start = self.solution.quantized
         codes = start.codes
-        if self.knobs.codes is not None:
-            codes = (codes + self._code_changes()).byte()
+        if self.trainable.codes is not None:
+            codes = self._moved_codes(self.trainable.codes).byte()
         result = replace(start, codes=codes).rescaled(self._scale_changes(), self.scheme)
         return replace(self.solution, quantized=result, factors=self._factors())

@@ -124,7 +124,7 @@ class LiveBytes(TorchDispatchMode):
 @pytest.mark.parametrize(("method", "hessians"), [("gptq", 1.5), ("plus", 2.5)])
 def test_a_wide_layer_is_factored_in_place(monkeypatch, method, hessians):
     """A 4,096 × 16,384 matrix, with its strips and spans, at a sixteenth of the size."""
-    monkeypatch.setattr(strips, "WIDTH", strips.WIDTH // 16)
+    monkeypatch.setattr(strips, "STRIP_SIZE", strips.STRIP_SIZE // 16)
     monkeypatch.setitem(strips._ELEMENTS, "cpu", strips.elements_at_once("cpu") // 256)
     monkeypatch.setattr("quant.solver.order.PANEL", 8)
     monkeypatch.setattr("quant.solver.curvature.WINDOW", 128)
@@ -159,7 +159,7 @@ def test_solving_in_spans_and_strips_changes_nothing_but_rounding(monkeypatch):
         )[0]
 
     whole = solved()
-    monkeypatch.setattr(strips, "WIDTH", 20)
+    monkeypatch.setattr(strips, "STRIP_SIZE", 20)
     monkeypatch.setitem(strips._ELEMENTS, "cpu", 700)
     cut = solved()
     assert ((whole.weight() - cut.weight()).abs().amax(1) < 1e-3).float().mean() >= 0.9

@@ -36,7 +36,7 @@ def problem_of(outputs, inputs, scheme, seed=0, **changes):
 
 @pytest.mark.parametrize(("rows", "residual"), [(6, True), (6, False), (30, False)])
 def test_the_corrected_target_is_the_least_squares_solution(rows, residual, monkeypatch):
-    monkeypatch.setattr("quant.solver.strips.WIDTH", 8)
+    monkeypatch.setattr("quant.solver.strips.STRIP_SIZE", 8)
     weight, x = layer(rows, 20)
     y, gap, weights = x + 0.2 * torch.randn_like(x), torch.randn(len(x), rows), torch.rand(len(x))
     statistics = solver.Statistics(20, x.device)

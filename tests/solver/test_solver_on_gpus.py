@@ -113,7 +113,7 @@ def experts(count, outputs, inputs):
 )
 @pytest.mark.parametrize("outputs", [24, 140])
 def test_a_batch_of_experts_is_solved_as_each_would_be(name, changes, scheme, outputs, monkeypatch):
-    monkeypatch.setattr("quant.solver.strips.WIDTH", 100)
+    monkeypatch.setattr("quant.solver.strips.STRIP_SIZE", 100)
     method, made, ties = method_of(name, **changes), experts(3, outputs, 256), torch.arange(256)
     matrices = [[(weight, scheme) for weight in weights] for weights, _ in made]
     together = solver.solve_batch(matrices, [each for _, each in made], method, ties)

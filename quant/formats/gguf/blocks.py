@@ -56,7 +56,7 @@ class BlockType:
     @property
     def length(self) -> int:
         """The weights in a block."""
-        return 256 if isinstance(self.scheme.storage, Multiples) else 32
+        return 256 if self.scheme.storage.has_super_blocks else 32
 
     def _places(self, bits: Bits) -> tuple[Tensor, Tensor, Tensor]:
         """The indices of the values that `bits` covers, and the byte and the shift of each."""
@@ -95,10 +95,12 @@ class BlockType:
         # With a single float16, it is read twice, and the second goes unused.
         pairs = [blocks[:, start : start + 2] for start in (self.halves[0], self.halves[-1])]
         halves = torch.cat(pairs, dim=1).view(torch.half).float()
-        if isinstance(scheme.storage, Multiples):
+        if scheme.storage.has_super_blocks:
             scales = halves[:, :1] * (fields["scales"].view(torch.int8) - self.scale_bias)
             offsets = halves[:, 1:] * fields["offsets"]
-            units = halves.repeat_interleave(scheme.storage.shared, dim=0).view(outputs, -1, 2)
+            units = halves.repeat_interleave(scheme.storage.super_block_groups, dim=0).view(
+                outputs, -1, 2
+            )
         else:
             scales = halves[:, :1]
             offsets = -halves[:, 1:]
