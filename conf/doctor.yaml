@@ -5,4 +5,4 @@ defaults:
 checkpoint: ???       # a checkpoint, a run's folder, or a bare .pt or .safetensors state dict
 revision: null        # a branch, a tag or a commit, if that is on the Hub
 reference: null       # the float model that it was made from
-repair: null          # a folder for a mended copy
+repair: null          # a folder for a repaired copy

@@ -1,11 +1,11 @@
 """Say why a quantized model prints garbage. Exits 0 only if it is healthy.
 
   python -m quant.doctor checkpoint=my-run reference=HuggingFaceTB/SmolLM2-135M
-  python -m quant.doctor checkpoint=llama7b-4bit.pt reference=my-llama repair=mended
+  python -m quant.doctor checkpoint=llama7b-4bit.pt reference=my-llama repair=repaired
 
   checkpoint=  a checkpoint from any tool, a run's folder, or a bare .pt state dict
   reference=   the float model; without it, less can be checked
-  repair=      a folder for a mended copy, where the faults can be undone exactly
+  repair=      a folder for a repaired copy, where the faults can be undone exactly
   dtype=       float16 also looks for overflow
   json=        true prints one JSON object
 
@@ -16,7 +16,6 @@ import sys
 
 from quant.cli.command import Command, Results
 from quant.config import DoctorConfig
-from quant.utils.console import printable
 
 
 def _work(config: DoctorConfig) -> Results:
@@ -34,8 +33,8 @@ def _describe(results: Results) -> str:
         lines += ["", _perplexities(results)]
     lines += results["unchecked"]
     if results["repaired"]:
-        lines.append(f"Mended copy: {results['repaired']}")
-    return printable("\n".join(lines))
+        lines.append(f"Repaired copy: {results['repaired']}")
+    return "\n".join(lines)
 
 
 def _heading(finding: Results) -> str:
@@ -51,7 +50,7 @@ def _perplexities(results: Results) -> str:
     scores = results["scores"]
     line = "Perplexity on a short text"
     if any(finding["repairable"] for finding in results["findings"]):
-        line += " with the mends"
+        line += " with the repairs"
     line += f": {scores['perplexity']:.2f}"
     if scores["kl"] is not None:
         line += f", and the reference's {scores['float_perplexity']:.2f}"

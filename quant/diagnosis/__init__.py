@@ -1,5 +1,5 @@
-"""Why a model prints garbage. `examination.py` runs the checks in order.
+"""Find out why a model prints garbage. `examine.py` runs the checks in order.
 
-Each check that finds a fault also mends it in memory where it can, so that later checks see past
-it, and a repair is only a matter of writing the result out.
+A check that finds a fault also repairs it in memory if it can. Later checks then see past that
+fault, and `repair.py` only has to write the result.
 """

@@ -1,4 +1,4 @@
-"""The checkpoint under examination, with the mends that have been made so far."""
+"""The checkpoint under examination, with the repairs that have been made so far."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,17 +20,17 @@ CAST_ERROR = 0.02  # the relative error that a change of float type may leave
 
 @dataclass
 class Checkpoint:
-    folder: Path  # of the config and the tokenizer
+    folder: Path  # holds the config and the tokenizer
     config: PreTrainedConfig
     stated: dict[str, Any]  # the quantization settings as the files give them; empty if none
-    settings: dict[str, Any]  # the same, as mended
+    settings: dict[str, Any]  # the same settings, with the repairs
     tensors: Overlay
     device: str
-    changes: dict[str, Any] = field(default_factory=dict)  # to config.json
-    keys: dict[str, str] = field(default_factory=dict)  # on disk, by the model's own names
+    changes: dict[str, Any] = field(default_factory=dict)  # the repairs to config.json
+    keys: dict[str, str] = field(default_factory=dict)  # each parameter's name on disk
 
     def open(self) -> LazyModel:
-        """The model as it is now. Raises `Refusal` while some fault keeps it from loading."""
+        """The model with the repairs so far. Raises `Refusal` if a fault keeps it from loading."""
         stored = stored_format(self.folder, self.settings)
         reader = Reader(stored, self.tensors, self.settings) if stored else None
         return LazyModel(self.folder, self.config, self.tensors, plain_runtime(self.device), reader)
@@ -42,9 +42,9 @@ class Checkpoint:
         return isinstance(method, dict) and part in method
 
     def is_rescaled(self, reference: LazyModel) -> bool:
-        """Whether the quantizer may have moved factors between tensors, as `plus` and AWQ do.
+        """Whether the quantizer may have folded channel scales, as `plus` and AWQ do.
 
-        One changed norm is damage, so this takes the config's word, or several changed norms.
+        One changed norm is damage, so the config must say so, or several norms must differ.
         """
         if self.was_solved_with("scaling"):
             return True
@@ -56,19 +56,18 @@ class Checkpoint:
         changed = 0
         for name, wanted in reference.weights.read(norms[:8]).items():
             own = self.tensors.one(self.keys[name]).float()
-            if own.shape != wanted.shape or not own.allclose(wanted.float(), CAST_ERROR):
-                changed += 1
+            changed += own.shape != wanted.shape or not own.allclose(wanted.float(), CAST_ERROR)
         return changed > 1
 
     def restore(self, name: str, reference: LazyModel) -> None:
-        """Put the reference's tensor in the place of the one with that name in the model."""
+        """Replace the parameter `name` with the reference's."""
         original = reference.weights.aliases.get(name, name)
         key = self.keys.setdefault(name, name)
         self.tensors.put(key, lambda: reference.weights.read([original])[original])
 
 
 def plain_runtime(device: str) -> Runtime:
-    """float32 and no kernels, so that only the files are on trial."""
+    """float32 on the reference back end, so that any fault lies in the files and in no kernel."""
     return choose_runtime(device, "float32", "reference", torch.float32)
 
 
@@ -91,5 +90,5 @@ def float_tensors(model: LazyModel, names: list[str]) -> dict[str, Tensor]:
 
 
 def stored_module(model: LazyModel, name: str) -> str:
-    """The module under whose name this one's matrix is stored: a tied head's is the embedding."""
-    return model.embedding_name if name == model.head_name and model.shares_embedding else name
+    """The module that stores this one's matrix. For a tied LM head, that is the embedding."""
+    return model.embedding_name if name == model.head_name and model.shares_table else name

@@ -1,4 +1,4 @@
-"""The `doctor` command: the checks in order, from the files inwards, and then the repair."""
+"""The `doctor` command: run the checks in order, the files' first, and then write the repair."""
 
 from pathlib import Path
 from typing import Any
@@ -8,15 +8,15 @@ import torch
 from quant.config import DoctorConfig
 from quant.diagnosis.checkpoint import Checkpoint
 from quant.diagnosis.checks.behaviour import check_behaviour
-from quant.diagnosis.checks.configs import check_second_config
+from quant.diagnosis.checks.configs import check_quantize_config
 from quant.diagnosis.checks.gptq_groups import check_groups
 from quant.diagnosis.checks.gptq_zeros import check_zeros
 from quant.diagnosis.checks.quality import judge_quality
 from quant.diagnosis.checks.rescaling import Factors
 from quant.diagnosis.checks.text import check_text
 from quant.diagnosis.checks.weights import check_weights
-from quant.diagnosis.findings import AGAIN, Findings
-from quant.diagnosis.intake import admit
+from quant.diagnosis.findings import Findings, Remedy
+from quant.diagnosis.loading import open_checkpoint
 from quant.diagnosis.repair import repair
 from quant.errors import Refusal, some
 from quant.evaluation.health import kernel_fault
@@ -43,32 +43,36 @@ def examine(config: DoctorConfig) -> dict[str, Any]:
     out = Path(config.repair).expanduser() if config.repair else None
     if out:
         check_empty(out)
-    chart = Findings()
+    findings = Findings()
     if reference is None:
-        chart.unchecked.append(_WITHOUT_REFERENCE)
+        findings.unchecked.append(_WITHOUT_REFERENCE)
 
-    patient = admit(config.pinned(config.checkpoint), reference, config.device, chart)
-    if patient and out:
-        first_file = patient.tensors.files[0]  # a bare state dict may lie apart from its config
-        source = patient.folder if first_file.parent == patient.folder else first_file
+    checkpoint = open_checkpoint(
+        config.pinned(config.checkpoint), reference, config.device, findings
+    )
+    if checkpoint and out:
+        first_file = checkpoint.tensors.files[0]  # a bare state dict may lie apart from its config
+        source = checkpoint.folder if first_file.parent == checkpoint.folder else first_file
         check_apart(out, source, "repair")
-    if patient and (changed := changed_weights(patient.folder)):
-        chart.unchecked.append(f"{some(changed)} is not as quant wrote it: it fails its checksum.")
+    if checkpoint and (changed := changed_weights(checkpoint.folder)):
+        findings.unchecked.append(
+            f"{some(changed)} is not as quant wrote it: it fails its checksum."
+        )
     scores = None
-    if patient:
+    if checkpoint:
         try:
-            scores = _look_inside(patient, reference, runtime, config.dtype, chart)
+            scores = _check_model(checkpoint, reference, runtime, config.dtype, findings)
         except Refusal as refusal:
-            if not chart.lasting():  # or else it follows from a fault that is known
-                _chart_refusal(refusal, chart)
+            if not findings.unrepaired():  # or else it follows from a fault that is known
+                _add_load_failure(refusal, findings)
     if scores is None:
-        chart.unchecked.append(_NOT_RUN)
-    copy = str(out) if patient and out and repair(patient, reference, out, chart) else None
+        findings.unchecked.append(_NOT_RUN)
+    copy = str(out) if checkpoint and out and repair(checkpoint, reference, out, findings) else None
     return {
-        "healthy": not chart.findings,
-        "verdict": chart.verdict(),
-        "findings": [finding.record(copy) for finding in chart.findings],
-        "unchecked": chart.unchecked,
+        "healthy": not findings.items,
+        "verdict": findings.verdict(),
+        "findings": [finding.to_dict(copy) for finding in findings.items],
+        "unchecked": findings.unchecked,
         "scores": scores,
         "repaired": copy,
     }
@@ -82,35 +86,39 @@ def _open_reference(name: str, device: str) -> LazyModel:
     return reference
 
 
-def _look_inside(
-    patient: Checkpoint, reference: LazyModel | None, runtime: Runtime, dtype: str, chart: Findings
+def _check_model(
+    checkpoint: Checkpoint,
+    reference: LazyModel | None,
+    runtime: Runtime,
+    dtype: str,
+    findings: Findings,
 ) -> dict[str, Any]:
-    """Check the values, the text and the kernels. Returns the scores with every mend in place."""
-    if patient.settings.get("quant_method") == "gptq":
-        check_zeros(patient, reference, chart)
-        check_second_config(patient, chart)
+    """Check the values, the text and the kernels. Returns the scores with the repairs in place."""
+    if checkpoint.settings.get("quant_method") == "gptq":
+        check_zeros(checkpoint, reference, findings)
+        check_quantize_config(checkpoint, findings)
         if reference:
-            check_groups(patient, reference, chart)
-    factors = check_weights(patient, reference, chart) if reference else Factors()
-    model = patient.open()
-    check_text(model, reference, chart)
+            check_groups(checkpoint, reference, findings)
+    factors = check_weights(checkpoint, reference, findings) if reference else Factors()
+    model = checkpoint.open()
+    check_text(model, reference, findings)
     if fault := kernel_fault(model, runtime):
-        module, evidence = fault
-        remedy = "Use backend=reference, and report this with the processor's or the GPU's name."
-        chart.add("kernel", module, evidence, remedy)
-    in_half = dtype == "float16" or (dtype == "auto" and patient.config.dtype == torch.half)
-    scores = check_behaviour(model, reference, factors, in_half, chart)
-    if not chart.lasting():
-        judge_quality(patient, model, scores, chart)
+        findings.add("kernel", *fault, Remedy.OTHER_BACKEND)
+    in_float16 = dtype == "float16" or (dtype == "auto" and checkpoint.config.dtype == torch.half)
+    scores = check_behaviour(model, reference, factors, in_float16, findings)
+    if not findings.unrepaired():
+        judge_quality(checkpoint, model, scores, findings)
     return scores
 
 
-def _chart_refusal(refusal: Refusal, chart: Findings) -> None:
+def _add_load_failure(refusal: Refusal, findings: Findings) -> None:
     """Make a finding of the reason why the model does not load."""
     if isinstance(refusal, WrongKind):
         raise refusal
-    if not isinstance(refusal, InvalidCheckpoint):
-        chart.add("damaged_tensor", None, str(refusal), AGAIN)
+    if not isinstance(refusal, Unsound):
+        findings.add("damaged_tensor", None, str(refusal))
         return
-    remedy = "Restore the config, or else the tensor." if refusal.kind == "wrong_config" else AGAIN
-    chart.add(refusal.kind, refusal.module, f"It does not load: {refusal.problem}.", remedy)
+    remedy = (
+        Remedy.RESTORE_CONFIG_OR_TENSOR if refusal.kind == "wrong_config" else Remedy.COPY_AGAIN
+    )
+    findings.add(refusal.kind, refusal.module, f"It does not load: {refusal.problem}.", remedy)

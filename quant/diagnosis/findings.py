@@ -1,64 +1,92 @@
-"""What the doctor has found so far."""
+"""The faults that the doctor has found, and its report on them."""
 
 from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
 
 from quant.errors import some
 
-# Remedies that many checks give. A check that gives MENDED has undone the fault exactly, in memory.
-MENDED = "Add repair=FOLDER to write a mended copy."
-AGAIN = "Copy the checkpoint again. If the fault stays, quantize the model again."
-CONFIG = "config.json"  # stands for the module, in a finding about a setting
-
+CONFIG = "config.json"  # takes the place of the module in a finding about a setting
 _NOT_IN_THE_FILES = ("too_coarse", "kernel", "float16_overflow")
+
+
+class Remedy(Enum):
+    """What the user should do about a finding. The finding's `detail` replaces `{}`."""
+
+    REPAIR = "Add repair=FOLDER to write a repaired copy."
+    COPY_AGAIN = "Copy the checkpoint again. If the fault stays, quantize the model again."
+    RESTORE_CONFIG = "Restore config.json."
+    RESTORE_CONFIG_OR_TENSOR = "Restore the config, or else the tensor."
+    TENSOR_FROM_REFERENCE = f"Add reference=MODEL, which may have it. Or: {COPY_AGAIN}"
+    G_IDX_FROM_REFERENCE = "With reference=MODEL g_idx can often be recovered. Else quantize again."
+    G_IDX_LOST = "g_idx cannot be recovered. Quantize again."
+    COPY_TOKENIZER = (
+        "Copy the original model's tokenizer files, or add reference=MODEL and repair=FOLDER."
+    )
+    ADD_STOP_TOKEN = "Add {} to eos_token_id in generation_config.json."
+    WIDER_DTYPE = "Run it with dtype=bfloat16 or dtype=float32."
+    OTHER_BACKEND = "Use backend=reference, and report this with the processor's or the GPU's name."
+    ADD_REFERENCE = "Add reference=MODEL, which shows a wrong tokenizer or a damaged tensor."
+    FINER_GRID = "Quantize again with {}."
 
 
 @dataclass
 class Finding:
-    kind: str
+    kind: str  # docs/troubleshooting.md lists the kinds
     modules: list[str]  # the first is where things first go wrong
     evidence: str
-    remedy: str
+    remedy: Remedy
+    repaired: bool = False  # whether a check has undone the fault exactly, in memory
+    detail: object = None
 
-    @property
-    def is_mended(self) -> bool:
-        return self.remedy == MENDED
-
-    def record(self, copy: str | None) -> dict[str, object]:
-        """The finding as the results hold it. `copy` is the mended copy, if one was written."""
+    def to_dict(self, copy: str | None) -> dict[str, Any]:
+        """`copy` is the folder of the repaired checkpoint, if one was written."""
+        is_in_copy = copy and self.repaired
+        remedy = self.remedy.value.format(self.detail)
         return {
             "kind": self.kind,
             "module": self.modules[0] if self.modules else None,
             "modules": self.modules,
             "evidence": self.evidence,
-            "remedy": f"Use the mended copy, {copy}." if copy and self.is_mended else self.remedy,
-            "repairable": self.is_mended,
+            "remedy": f"Use the repaired copy, {copy}." if is_in_copy else remedy,
+            "repairable": self.repaired,
         }
 
 
 @dataclass
 class Findings:
-    findings: list[Finding] = field(default_factory=list)
+    items: list[Finding] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)  # notes on what was not done
 
-    def add(self, kind: str, module: str | None, evidence: str, remedy: str) -> None:
-        """Faults of one kind and remedy make one finding, with the evidence of its first module."""
-        alike = [each for each in self.findings if (each.kind, each.remedy) == (kind, remedy)]
+    def add(
+        self,
+        kind: str,
+        module: str | None,
+        evidence: str,
+        remedy: Remedy = Remedy.COPY_AGAIN,
+        repaired: bool = False,
+    ) -> None:
+        """Record a fault. `remedy` applies only if it has not been `repaired`.
+
+        Faults of one kind and remedy make one finding, with the evidence of its first module.
+        """
+        remedy = Remedy.REPAIR if repaired else remedy
+        alike = [each for each in self.items if each.kind == kind and each.remedy is remedy]
         if module is None or not alike:
-            self.findings.append(Finding(kind, [module] if module else [], evidence, remedy))
+            self.items.append(Finding(kind, [module] if module else [], evidence, remedy, repaired))
         elif module not in alike[0].modules:
             alike[0].modules.append(module)
         elif module == alike[0].modules[0]:
             alike[0].evidence += f" {evidence}"
 
     def has(self, *kinds: str) -> bool:
-        return any(finding.kind in kinds for finding in self.findings)
+        return any(finding.kind in kinds for finding in self.items)
 
-    def lasting(self) -> list[Finding]:
-        """The faults in the files that have not been mended."""
-        in_files = (each for each in self.findings if each.kind not in _NOT_IN_THE_FILES)
-        return [finding for finding in in_files if not finding.is_mended]
+    def unrepaired(self) -> list[Finding]:
+        """The faults in the files that no check could undo."""
+        return [f for f in self.items if not f.repaired and f.kind not in _NOT_IN_THE_FILES]
 
     def verdict(self) -> str:
-        kinds = dict.fromkeys(finding.kind for finding in self.findings)
+        kinds = dict.fromkeys(finding.kind for finding in self.items)
         words = [kind if kind == "g_idx" else kind.replace("_", " ") for kind in kinds]
         return some(words) or "healthy"

@@ -1,6 +1,6 @@
-"""The bare state dicts of early tools, which have no config, read as GPTQ checkpoints.
+"""Read the bare state dicts of early tools, which have no config, as GPTQ checkpoints.
 
-pyllama and the first GPTQ-for-LLaMa hold `scales` [N, 1], and `zeros` already times the scales;
+pyllama and the first GPTQ-for-LLaMa hold `scales` [N, 1], and `zeros` multiplied by the scales;
 those become version 2. Later GPTQ-for-LLaMa is version 1.
 """
 
@@ -25,8 +25,8 @@ class OneFile(Shards):
         return [folder], {}
 
 
-def adopt(tensors: Overlay, shapes: dict[str, Shape]) -> dict[str, Any]:
-    """Give the matrices GPTQ's tensors. Returns settings, less the width and the group size."""
+def convert_to_gptq(tensors: Overlay, shapes: dict[str, Shape]) -> dict[str, Any]:
+    """Convert the tensors. Returns the settings, without the bit-width and the group size."""
     early = [name for name in shapes if f"{name}.zeros" in tensors.stored]
     for name in early:
         _pack_zeros(tensors, name, shapes[name])
@@ -44,7 +44,7 @@ def _pack_zeros(tensors: Overlay, name: str, shape: Shape) -> None:
     scales = tensors.stored.get(scales_key)
     if words and scales and scales.shape == tensors.stored[zeros_key].shape:
         stored_bits = 8 * words.nbytes / (outputs * inputs)
-        bits = min(WIDTHS, key=lambda width: abs(width - stored_bits))
+        bits = min(WIDTHS, key=lambda each: abs(each - stored_bits))
         zeros = (tensors.one(zeros_key) / tensors.one(scales_key)).nan_to_num()
         qzeros = pack(zeros.round().clamp(0, 2**bits - 1).T, bits).T.contiguous()
         tensors.put(f"{name}.qzeros", qzeros.clone)

@@ -1,4 +1,4 @@
-"""Writing out a checkpoint with the mends that the checks have made in memory."""
+"""Write a copy of a checkpoint with the repairs that the checks have made in memory."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -20,30 +20,32 @@ from quant.utils.console import Fallbacks
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
-def repair(patient: Checkpoint, reference: LazyModel | None, out: Path, chart: Findings) -> bool:
-    """Whether a copy was written to `out`. If none was, the chart says why."""
+def repair(
+    checkpoint: Checkpoint, reference: LazyModel | None, out: Path, findings: Findings
+) -> bool:
+    """Whether a copy was written to `out`. If none was, `findings` says why."""
 
     def decline(reason: str) -> bool:
-        chart.unchecked.append(f"No copy was written: {reason}.")
+        findings.unchecked.append(f"No copy was written: {reason}.")
         return False
 
-    if lasting := chart.lasting():
-        return decline(f"the {lasting[0].kind} finding cannot be undone exactly")
-    model = patient.open()
+    if unrepaired := findings.unrepaired():
+        return decline(f"the {unrepaired[0].kind} finding cannot be undone exactly")
+    model = checkpoint.open()
     reader = reader_of(model)
     if reader is None:
         return decline("the model is not packed")
     if reader.is_reordered() and not reader.format.reorders:
         return decline("only GPTQ is written with act-order groups, so export to that first")
 
-    target: Format = replace(reader.format, dtype=patient.config.dtype)
+    target: Format = replace(reader.format, dtype=checkpoint.config.dtype)
     schemes = reader.schemes
     if isinstance(target, Gptq | AwqReading):  # a file's symmetry decides its one convention
         target = Gptq("gptq")
         is_symmetric = reader.is_symmetric
         schemes = {name: replace(own, symmetric=is_symmetric) for name, own in schemes.items()}
-    changes = dict(patient.changes)
-    companion = reference if chart.has(*TEXT_KINDS) else None
+    changes = dict(checkpoint.changes)
+    companion = reference if findings.has(*TEXT_KINDS) else None
     if companion:
         changes |= {key: getattr(companion.skeleton.config, key, None) for key in _TOKEN_IDS}
     contents = contents_of(model, reader, schemes, export_defaults(target.name).max_shard_size)

@@ -1,4 +1,4 @@
-"""Each fault is planted in a sound checkpoint, and must get its own diagnosis and no other."""
+"""Each fault is planted in an intact checkpoint, and must get its own diagnosis and no other."""
 
 import json
 import shutil
@@ -110,17 +110,17 @@ class Fault:
     kind: str
     module: str | None = None
     shows_alone: bool = True  # without a reference
-    mends: bool = True
+    repairs: bool = True
 
 
-def hidden(*arguments, mends=True):
+def hidden(*arguments, repairs=True):
     """A fault that shows only beside the reference."""
-    return Fault(*arguments, shows_alone=False, mends=mends)
+    return Fault(*arguments, shows_alone=False, repairs=repairs)
 
 
-def damaged(checkpoint, key, change, mends=False):
+def damaged(checkpoint, key, change, repairs=False):
     module = key.rpartition(".")[0]
-    return hidden(checkpoint, tensor(key, change), "damaged_tensor", module, mends=mends)
+    return hidden(checkpoint, tensor(key, change), "damaged_tensor", module, repairs=repairs)
 
 
 def changed(checkpoint, key, change, kind, **outcome):
@@ -140,7 +140,7 @@ FAULTS = {
     "v2 read as v1": Fault("plus", version("gptq"), "zero_convention"),
     "v1 read as v2": Fault("sym", version("gptq_v2"), "zero_convention"),
     "no settings": Fault("sym", without_settings, "wrong_config"),
-    "width": Fault("gptq", setting(bits=3), "wrong_bits"),
+    "bit-width": Fault("gptq", setting(bits=3), "wrong_bits"),
     "group size": Fault("plus", setting(group_size=128), "wrong_group_size"),
     "symmetry": Fault("plus", setting(sym=True), "wrong_config"),
     "rules": Fault("sym", setting(dynamic={"+:(": {}}), "wrong_config", "config.json"),
@@ -157,19 +157,19 @@ FAULTS = {
     "a word": damaged("sym", f"{UP}.qweight", lambda w: w.index_fill(0, torch.tensor(2), 0)),
     "scales": damaged("plus", f"{Q}.scales", lambda s: s * 4),
     "three rows": damaged("gptq", f"{Q}.scales", lambda s: s.index_fill(1, torch.arange(3), 0.5)),
-    "norm": damaged("gptq", f"{NORM}.weight", lambda g: g * 3, mends=True),
+    "norm": damaged("gptq", f"{NORM}.weight", lambda g: g * 3, repairs=True),
     "scaled norm": damaged("plus", f"{NORM}.weight", lambda g: g * 3),
     "norms not loaded": hidden("gptq", ones_for_norms, "damaged_tensor"),
     "short norm": changed("sym", "model.norm.weight", lambda g: g[:5], "damaged_tensor"),
-    "missing scales": changed("plus", f"{UP}.scales", lost, "missing_tensor", mends=False),
+    "missing scales": changed("plus", f"{UP}.scales", lost, "missing_tensor", repairs=False),
     "missing norm": changed("plus", "model.norm.weight", lost, "missing_tensor"),
     "transposed": changed("plus", f"{Q}.qweight", torch.t, "transposed_tensor"),
     "head turned": changed("sym", "lm_head.weight", torch.t, "transposed_tensor"),
     "bias dropped": changed("gptq", f"{Q}.bias", lost, "lost_bias"),
     "bias zeroed": changed("plus", f"{Q}.bias", torch.zeros_like, "lost_bias", shows_alone=False),
     "bias added": changed("plus", f"{UP}.bias", lambda _: torch.zeros(96), "spurious_bias"),
-    "NaN": changed("plus", f"{Q}.scales", lambda s: s / 0 * 0, "not_finite", mends=False),
-    "cut short": Fault("plus", cut, "damaged_file", mends=False),
+    "NaN": changed("plus", f"{Q}.scales", lambda s: s / 0 * 0, "not_finite", repairs=False),
+    "cut short": Fault("plus", cut, "damaged_file", repairs=False),
     "tokenizer": hidden("sym", other_tokenizer, "tokenizer"),
     "BOS": hidden("sym", without_bos, "bos"),
     "stop": Fault("sym", edited("generation_config.json", eos_token_id=999), "stop_token"),
@@ -194,35 +194,35 @@ PLANTED = [  # the quick tests take one in eight, and the slow ones the rest
 @pytest.mark.parametrize("fault", PLANTED)
 def test_a_planted_fault(made, fault):
     fault.plant(copy_of(made, fault.checkpoint))
-    results = quant.diagnose("broken", made / "float", repair="mended")
+    results = quant.diagnose("broken", made / "float", repair="repaired")
     assert kinds(results) == [fault.kind], results["findings"]
     [finding] = results["findings"]
     assert fault.module is None or finding["modules"] == [fault.module]
-    assert finding["repairable"] == Path("mended").exists() == fault.mends
-    if fault.mends:
-        assert finding["remedy"] == "Use the mended copy, mended."
-        assert torch.equal(logits("mended"), logits(made / fault.checkpoint))
-    if fault.mends and fault.module is None:
-        assert quant.diagnose("mended", made / "float")["healthy"]
+    assert finding["repairable"] == Path("repaired").exists() == fault.repairs
+    if fault.repairs:
+        assert finding["remedy"] == "Use the repaired copy, repaired."
+        assert torch.equal(logits("repaired"), logits(made / fault.checkpoint))
+    if fault.repairs and fault.module is None:
+        assert quant.diagnose("repaired", made / "float")["healthy"]
     if fault.shows_alone:
         alone = quant.diagnose("broken")
         assert kinds(alone) == [fault.kind] and "Without reference" in alone["unchecked"][0]
 
 
-def test_every_wrong_setting_is_named_and_mended_under_its_older_key_too(made):
+def test_every_wrong_setting_is_named_and_repaired_under_its_older_key_too(made):
     scaling = {"rope_type": "linear", "factor": 4.0}
     edited("config.json", rms_norm_eps=0.1, rope_scaling=scaling)(copy_of(made, "sym"))
-    [finding] = quant.diagnose("broken", made / "float", repair="mended")["findings"]
+    [finding] = quant.diagnose("broken", made / "float", repair="repaired")["findings"]
     assert finding["kind"] == "wrong_config"
     assert "rms_norm_eps=0.1" in finding["evidence"] and "linear" in finding["evidence"]
-    assert torch.equal(logits("mended"), logits(made / "sym"))
+    assert torch.equal(logits("repaired"), logits(made / "sym"))
 
 
-def test_a_mended_tensor_does_not_hide_damage_in_its_module(made):
+def test_a_repaired_tensor_does_not_hide_damage_in_its_module(made):
     folder = copy_of(made, "sym")
     tensor(f"{Q}.bias", lost)(folder)
     tensor(f"{Q}.qweight", scrambled)(folder)
-    results = quant.diagnose("broken", made / "float", repair="mended")
+    results = quant.diagnose("broken", made / "float", repair="repaired")
     assert kinds(results) == ["lost_bias", "damaged_tensor"] and results["repaired"] is None
 
 
@@ -230,24 +230,24 @@ def test_a_rule_may_give_one_matrix_another_symmetry(made):
     folder = copy_of(made, "sym")
     tensor(f"{Q}.qzeros", lambda z: z + 1)(folder)
     setting(dynamic={f"+:{Q}": {"sym": False}})(folder)
-    assert quant.diagnose("broken", repair="mended")["healthy"]
-    assert torch.equal(logits("mended"), logits("broken"))
+    assert quant.diagnose("broken", repair="repaired")["healthy"]
+    assert torch.equal(logits("repaired"), logits("broken"))
 
 
 def test_an_input_that_fits_all_groups_alike_takes_the_free_place():
     sure, unsure = [0.005, 0.06, 0.1], [0.75, 0.9, 0.8]
-    misfits = torch.tensor([sure, unsure, [0.1, 0.1, 0.005]])
+    distances = torch.tensor([sure, unsure, [0.1, 0.1, 0.005]])
     sizes = torch.ones(3, dtype=torch.long)
-    assert balanced(misfits, sizes).tolist() == [0, 1, 2]
-    assert balanced(misfits[[0, 0, 2]], sizes).tolist() == [0, 0, 2]
+    assert balanced(distances, sizes).tolist() == [0, 1, 2]
+    assert balanced(distances[[0, 0, 2]], sizes).tolist() == [0, 0, 2]
 
 
 def test_a_repair_puts_the_right_tokenizer_into_the_runtimes_own_file(run, llama):
     gguf = pytest.importorskip("gguf")
     checkpoint = Path(run(target="gguf_q8_0", method="rtn")["checkpoint"])
     silent_template(checkpoint)
-    assert kinds(quant.diagnose(checkpoint, llama, repair="mended")) == ["chat_template"]
-    fields = gguf.GGUFReader("mended/model.gguf").fields
+    assert kinds(quant.diagnose(checkpoint, llama, repair="repaired")) == ["chat_template"]
+    fields = gguf.GGUFReader("repaired/model.gguf").fields
     assert fields["tokenizer.chat_template"].contents() == tiny.TEMPLATE
 
 
@@ -255,7 +255,7 @@ def test_faults_in_compressed_tensors_are_named_and_its_g_idx_is_never_dropped(r
     checkpoint = Path(run(target="compressed_tensors", method="rtn")["checkpoint"])
     tensor(f"{Q}.weight_g_idx", lambda _: torch.arange(64, dtype=torch.int32) % 2)(checkpoint)
     assert open_model(str(checkpoint)).packed.is_reordered()
-    assert quant.diagnose(checkpoint, repair="mended")["repaired"] is None
+    assert quant.diagnose(checkpoint, repair="repaired")["repaired"] is None
     tensor(f"{UP}.weight_zero_point", lost)(checkpoint)
     [finding] = quant.diagnose(checkpoint)["findings"]
     assert (finding["kind"], finding["module"]) == ("missing_tensor", UP)

@@ -155,8 +155,8 @@ def test_auto_rounds_awq_packing(command):
     assert_loads_as(folder, model)
     assert command(export_command, f"checkpoint={folder}", "out=copy")[0] == 0
     assert_loads_as("copy", model)
-    assert quant.diagnose(folder, repair="mended", device="cpu")["repaired"]
-    assert_loads_as("mended", model)
+    assert quant.diagnose(folder, repair="repaired", device="cpu")["repaired"]
+    assert_loads_as("repaired", model)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A short text through the checkpoint and its reference, one block at a time."""
+"""Run a short text through the checkpoint and its reference, one block at a time."""
 
 import math
 from collections import defaultdict
@@ -16,7 +16,7 @@ from quant.blockwise.activations import BatchStore
 from quant.blockwise.replay import ModelEnds
 from quant.data.named import python_manual
 from quant.diagnosis.checks.rescaling import Factors
-from quant.diagnosis.findings import AGAIN, Findings
+from quant.diagnosis.findings import Findings, Remedy
 from quant.model.lazy import LazyModel
 from quant.model.tokenizer import Tokenizer, encode
 from quant.utils.console import progress
@@ -31,33 +31,37 @@ _HALF_MAX = torch.finfo(torch.half).max
 
 @torch.no_grad()
 def check_behaviour(
-    model: LazyModel, reference: LazyModel | None, factors: Factors, in_half: bool, chart: Findings
+    model: LazyModel,
+    reference: LazyModel | None,
+    factors: Factors,
+    in_float16: bool,
+    findings: Findings,
 ) -> dict[str, Any]:
     """The scores, with each packed matrix's error on the inputs that the reference gives it.
 
-    If `in_half`, an activation that would overflow float16 is a finding.
+    If `in_float16`, an activation that would overflow float16 is a finding.
     """
-    sources = [model, reference] if reference else [model]
-    windows = _probe_windows(sources[-1].tokenizer, model)
+    models = [model, reference] if reference else [model]
+    windows = _probe_windows(models[-1].tokenizer, model)
     device = model.runtime.device
-    streams = [
-        ModelEnds(source, "front").embed(windows, BatchStore(device, device, model.folder))
-        for source in sources
+    activations = [
+        ModelEnds(each, "front").embed(windows, BatchStore(device, device, model.folder))
+        for each in models
     ]
-    watcher = _Watcher(factors, in_half, chart)
+    hooks = _Hooks(factors, in_float16, findings)
     for index, prefix in enumerate(progress(model.block_names, "Behaviour")):
-        blocks = [source.block(index) for source in sources]
-        with watcher.watching(prefix, *blocks):
-            for stream, block in zip(streams, blocks, strict=True):
-                stream.advance(block, index)
+        blocks = [each.block(index) for each in models]
+        with hooks.attached(prefix, *blocks):
+            for each, block in zip(activations, blocks, strict=True):
+                each.advance(block, index)
 
-    shells = [ModelEnds(source, "back") for source in sources]
-    hidden = [torch.cat(list(stream.hidden))[:, :-1] for stream in streams]
+    ends = [ModelEnds(each, "back") for each in models]
+    hidden = [torch.cat(list(each.hidden))[:, :-1] for each in activations]
     scorer = Scorer()
     for number, window in enumerate(windows):
-        wanted: Iterable[Any] = shells[1].logits(hidden[1][number]) if reference else repeat(None)
-        scorer.add_window(window[1:], shells[0].logits(hidden[0][number]), wanted)
-    errors = {name: fmean(batches) for name, batches in watcher.errors.items()}
+        wanted: Iterable[Any] = ends[1].logits(hidden[1][number]) if reference else repeat(None)
+        scorer.add_window(window[1:], ends[0].logits(hidden[0][number]), wanted)
+    errors = {name: fmean(batches) for name, batches in hooks.errors.items()}
     return scorer.result() | {"layer_errors": errors}
 
 
@@ -70,16 +74,16 @@ def _probe_windows(tokenizer: Tokenizer, model: LazyModel) -> Tensor:
     return tokens.view(-1, length) % model.vocab_size
 
 
-class _Watcher:
-    """Hooks that chart the first output out of range, and measure each packed matrix."""
+class _Hooks:
+    """Forward hooks that report the first output out of range, and each packed layer's error."""
 
-    def __init__(self, factors: Factors, in_half: bool, chart: Findings) -> None:
+    def __init__(self, factors: Factors, in_float16: bool, findings: Findings) -> None:
         self.factors = factors
-        self.in_half = in_half
-        self.chart = chart
+        self.in_float16 = in_float16
+        self.findings = findings
         self.errors: dict[str, list[float]] = defaultdict(list)  # ‖ΔY‖² / ‖Y‖², for each batch
 
-    def watching(
+    def attached(
         self, prefix: str, block: nn.Module, original: nn.Module | None = None
     ) -> ExitStack:
         """A context in which the block of that name, and the reference's, are hooked."""
@@ -99,18 +103,17 @@ class _Watcher:
             return
         peak = float(output.abs().max())
         if not math.isfinite(peak):
-            if not self.chart.has("not_finite"):
+            if not self.findings.has("not_finite"):
                 evidence = f"The output of {name} is not finite, even in float32."
-                self.chart.add("not_finite", name, evidence, AGAIN)
-        elif self.in_half and peak > _HALF_MAX and not self.chart.has("float16_overflow"):
+                self.findings.add("not_finite", name, evidence)
+        elif self.in_float16 and peak > _HALF_MAX and not self.findings.has("float16_overflow"):
             evidence = f"The output of {name} reaches {peak:.3g}; float16 ends at {_HALF_MAX:.0f}."
-            remedy = "Run it with dtype=bfloat16 or dtype=float32."
-            self.chart.add("float16_overflow", name, evidence, remedy)
+            self.findings.add("float16_overflow", name, evidence, Remedy.WIDER_DTYPE)
 
     def _measure(
         self, name: str, layer: PackedLinear, original: Any, inputs: Any, _output: Tensor
     ) -> None:
-        x = inputs[0][..., 1:, :]  # the huge values of a window's first token would decide all
+        x = inputs[0][..., 1:, :]  # the first token's massive activations would dominate
         x = x.reshape(-1, layer.in_features)
         if len(x):
             weight = self.factors.undone(name, layer.packed.dequantize().cpu()).to(x)

@@ -1,4 +1,4 @@
-"""config.json against the reference's, and against the checkpoint's own quantize_config.json."""
+"""Compare config.json with the reference's, and with the checkpoint's quantize_config.json."""
 
 import re
 from pathlib import Path
@@ -7,14 +7,13 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from quant.diagnosis.checkpoint import Checkpoint
-from quant.diagnosis.findings import CONFIG, MENDED, Findings
+from quant.diagnosis.findings import CONFIG, Findings
 from quant.errors import Refusal
 from quant.formats.gptq_reading import version_label
 from quant.model.folder import read_config
 from quant.model.lazy import LazyModel
 from quant.utils.files import read_json
 
-_SECOND = "quantize_config.json"
 _IDENTITY = {"model_type", "hidden_size", "n_embd", "d_model", "vocab_size"}
 _HARMLESS = re.compile(  # keys that do not change the logits
     "^(_|architectures|transformers_version|dtype|use_cache|tie_word|auto_map)"
@@ -23,7 +22,7 @@ _HARMLESS = re.compile(  # keys that do not change the logits
 
 
 def check_against(
-    config: PreTrainedConfig, folder: Path, reference: LazyModel, chart: Findings
+    config: PreTrainedConfig, folder: Path, reference: LazyModel, findings: Findings
 ) -> dict[str, Any]:
     """Give `config` the reference's settings. Returns the changes to config.json in `folder`."""
     original, _ = read_config(reference.folder)
@@ -35,15 +34,15 @@ def check_against(
             changes[key] = value
     if changes.keys() & _IDENTITY:
         raise Refusal(
-            f"{reference.folder} differs from the checkpoint in kind, width or vocabulary. "
-            "Name the model that it was made from."
+            f"{reference.folder} differs from the checkpoint in model type, hidden size or "
+            "vocabulary. Name the model that it was made from."
         )
     for key, value in changes.items():
         evidence = f"config.json has {key}={own[key]}, and the reference {value}."
-        chart.add(_kind_of(key, value), CONFIG, evidence, MENDED)
+        findings.add(_kind_of(key, value), CONFIG, evidence, repaired=True)
         setattr(config, key, getattr(original, key))
     if "rope_parameters" in changes:
-        changes |= _older_rotary_keys(read_json(folder / CONFIG), changes["rope_parameters"])
+        changes |= _legacy_rope_keys(read_json(folder / CONFIG), changes["rope_parameters"])
     return changes
 
 
@@ -54,8 +53,8 @@ def _kind_of(key: str, wanted: Any) -> str:
     return "lost_bias" if wants_biases else "spurious_bias"
 
 
-def _older_rotary_keys(document: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any]:
-    """`rope` under the older keys that `document` has, which would otherwise overrule it."""
+def _legacy_rope_keys(document: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any]:
+    """`rope` under the legacy keys that `document` has, which would otherwise overrule it."""
     is_scaled = rope.get("rope_type", "default") != "default"
     older = {"rope_scaling": rope if is_scaled else None}
     if "rope_theta" in rope:
@@ -63,25 +62,25 @@ def _older_rotary_keys(document: dict[str, Any], rope: dict[str, Any]) -> dict[s
     return {key: value for key, value in older.items() if key in document}
 
 
-def check_second_config(patient: Checkpoint, chart: Findings) -> None:
-    """GPTQModel reads quantize_config.json first, so a fault there shows in it alone.
+def check_quantize_config(checkpoint: Checkpoint, findings: Findings) -> None:
+    """GPTQModel reads quantize_config.json first, so a fault there affects GPTQModel alone.
 
-    Call this once the settings are mended. A fault that config.json shares is on the chart by then.
+    Call this after the settings are repaired, when a fault that config.json shares is on record.
     """
-    path = patient.folder / _SECOND
-    if not (patient.stated and path.exists()):
+    path = checkpoint.folder / "quantize_config.json"
+    if not (checkpoint.stated and path.exists()):
         return
     try:
-        second = _grid_settings(read_json(path))
+        found = _grid_settings(read_json(path))
     except Refusal as refusal:
-        chart.add("damaged_file", _SECOND, str(refusal), MENDED)
+        findings.add("damaged_file", path.name, str(refusal), repaired=True)
         return
-    stated = _grid_settings(patient.stated)
-    right = _grid_settings(patient.settings)
-    for key, value in second.items():
+    stated = _grid_settings(checkpoint.stated)
+    right = _grid_settings(checkpoint.settings)
+    for key, value in found.items():
         if key in right and value not in (right[key], stated.get(key)):
-            evidence = f"{_SECOND}, which GPTQModel reads, has {key}={value}, not {right[key]}."
-            chart.add("wrong_config", _SECOND, evidence, MENDED)
+            evidence = f"{path.name}, which GPTQModel reads, has {key}={value}, not {right[key]}."
+            findings.add("wrong_config", path.name, evidence, repaired=True)
 
 
 def _grid_settings(settings: dict[str, Any]) -> dict[str, Any]:

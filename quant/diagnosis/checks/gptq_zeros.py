@@ -1,6 +1,6 @@
-"""GPTQ's two conventions for zero points.
+"""Check which of GPTQ's two conventions the zero points follow.
 
-Version 1 stores each less one. Read as the other version, every weight is one level off.
+Version 1 stores each zero point minus one. In the wrong convention, every weight is a level off.
 """
 
 import math
@@ -8,17 +8,17 @@ import statistics
 from functools import partial
 
 from quant.diagnosis.checkpoint import Checkpoint, float_matrix
-from quant.diagnosis.findings import CONFIG, MENDED, Findings
+from quant.diagnosis.findings import CONFIG, Findings
 from quant.formats.gptq import Gptq, version_settings
 from quant.formats.reader import Reader, reader_of
 from quant.model.lazy import LazyModel
 from quant_eval.diagnosis import zero_offset
 
-_CLEAR = 0.1  # a standard error, in levels, below which a matrix speaks for itself
+_CLEAR = 0.1  # a standard error, in levels, below which a matrix's own offset is trusted
 
 
-def check_zeros(patient: Checkpoint, reference: LazyModel | None, chart: Findings) -> None:
-    model = patient.open()
+def check_zeros(checkpoint: Checkpoint, reference: LazyModel | None, findings: Findings) -> None:
+    model = checkpoint.open()
     reader = reader_of(model)
     assert reader
     offsets = {}  # how many levels too high each matrix lies, and the standard error of that
@@ -33,21 +33,23 @@ def check_zeros(patient: Checkpoint, reference: LazyModel | None, chart: Finding
             constant[name] = reader.schemes[name].middle - int(zeros)
 
     if any(reader.schemes[name].symmetric for name in offsets.keys() - constant.keys()):
-        chart.add("wrong_config", CONFIG, "The config says sym=true, but zero points vary.", MENDED)
-        for settings in (patient.settings, *patient.settings["dynamic"].values()):
+        findings.add(
+            "wrong_config", CONFIG, "The config says sym=true, but zero points vary.", repaired=True
+        )
+        for settings in (checkpoint.settings, *checkpoint.settings["dynamic"].values()):
             settings["sym"] = False
     if len(constant) == len(offsets):  # a symmetric grid has only one right answer
         shifts = {name: shift for name, shift in constant.items() if abs(shift) == 1}
     else:
         shifts = _estimated_shifts(offsets, is_measured=reference is not None)
     if shifts:
-        _mend(patient, model, reader, shifts, chart)
+        _repair(checkpoint, model, reader, shifts, findings)
 
 
 def _estimated_shifts(offsets: dict[str, tuple[float, float]], is_measured: bool) -> dict[str, int]:
     """1 or −1 for each matrix that lies a level too high or too low.
 
-    A matrix goes with the rest if its offset is noisy, or was not measured against a reference.
+    A matrix takes the median offset if its own is noisy, or was measured with no reference.
     """
     means = [mean for mean, _ in offsets.values()]
     usual = _whole_level(statistics.median(means), statistics.pstdev(means) / math.sqrt(len(means)))
@@ -66,10 +68,14 @@ def _whole_level(offset: float, error: float) -> int:
     return round(offset) if is_near_one and is_far_from_zero else 0
 
 
-def _mend(
-    patient: Checkpoint, model: LazyModel, reader: Reader, shifts: dict[str, int], chart: Findings
+def _repair(
+    checkpoint: Checkpoint,
+    model: LazyModel,
+    reader: Reader,
+    shifts: dict[str, int],
+    findings: Findings,
 ) -> None:
-    """Name the other version if that explains every shift, or else shift the zero points."""
+    """Switch to the other version if that explains every shift, or else shift the zero points."""
     format = reader.format
     assert isinstance(format, Gptq)
     other_version, its_shift = (2, -1) if format.version == 1 else (1, 1)
@@ -81,12 +87,12 @@ def _mend(
         f"{direction}. The zero points are read in the wrong convention{cause}."
     )
     for name in shifts:
-        chart.add("zero_convention", name, evidence, MENDED)
+        findings.add("zero_convention", name, evidence, repaired=True)
     if is_mislabelled:
-        patient.settings |= version_settings(other_version)
+        checkpoint.settings |= version_settings(other_version)
         return
     for name, shift in shifts.items():
         outputs, _ = model.shapes[name]
         bits = reader.schemes[name].bits
         shifted = partial(format.shifted_zeros, bits=bits, outputs=outputs, shift=shift)
-        patient.tensors.change(f"{reader.on_disk[name]}.qzeros", shifted)
+        checkpoint.tensors.change(f"{reader.on_disk[name]}.qzeros", shifted)

@@ -1,10 +1,11 @@
-"""The verdict on a model whose files are sound: if it is poor even so, its grid is too coarse."""
+"""Judge a model whose files are intact. If it is still poor, its grid is too coarse."""
 
 from collections import Counter
 from typing import Any
 
 from quant.diagnosis.checkpoint import Checkpoint
-from quant.diagnosis.findings import Finding, Findings
+from quant.diagnosis.findings import Finding, Findings, Remedy
+from quant.evaluation.health import is_poor
 from quant.model.lazy import LazyModel
 from quant.results import Score
 from quant.solver import Scheme
@@ -13,25 +14,24 @@ _WORST = 5  # matrices that a finding lists
 
 
 def judge_quality(
-    patient: Checkpoint, model: LazyModel, scores: dict[str, Any], chart: Findings
+    checkpoint: Checkpoint, model: LazyModel, scores: dict[str, Any], findings: Findings
 ) -> None:
     evidence = _evidence(scores, model.vocab_size)
     if evidence is None:
         return
     schemes = list(model.packed.schemes.values()) if model.packed else []
     has_reference = scores["kl"] is not None
-    is_narrow = any(scheme.bits <= 3 for scheme in schemes)
-    if not (is_narrow or (schemes and has_reference)):
-        remedy = "Add reference=MODEL, which shows a wrong tokenizer or a damaged tensor."
-        chart.add("unexplained", None, evidence, remedy)
+    is_low_bit = any(scheme.bits <= 3 for scheme in schemes)
+    if not (is_low_bit or (schemes and has_reference)):
+        findings.add("unexplained", None, evidence, Remedy.ADD_REFERENCE)
         return
     errors = scores["layer_errors"]
     worst = sorted(errors, key=errors.get, reverse=True)[:_WORST]
     if worst:
         costs = ", ".join(f"{name} ({errors[name]:.0%})" for name in worst)
         evidence += f" The largest errors, as shares of their outputs' energy, are in {costs}."
-    changes = " or ".join(_finer_settings(patient, schemes, worst)) or "wider overrides"
-    chart.findings.append(Finding("too_coarse", worst, evidence, f"Quantize again with {changes}."))
+    changes = " or ".join(_finer_settings(checkpoint, schemes, worst)) or "more bits in overrides"
+    findings.items.append(Finding("too_coarse", worst, evidence, Remedy.FINER_GRID, detail=changes))
 
 
 def _evidence(scores: dict[str, Any], vocabulary: int) -> str | None:
@@ -46,11 +46,11 @@ def _evidence(scores: dict[str, Any], vocabulary: int) -> str | None:
         return None
     return (
         f"Its perplexity is {perplexity:,.1f} against the reference's "
-        f"{scores['float_perplexity']:,.1f}, and KL is {scores['kl']:.2f}, but the file is sound."
+        f"{scores['float_perplexity']:,.1f}, and KL is {scores['kl']:.2f}, but the file is intact."
     )
 
 
-def _finer_settings(patient: Checkpoint, schemes: list[Scheme], worst: list[str]) -> list[str]:
+def _finer_settings(checkpoint: Checkpoint, schemes: list[Scheme], worst: list[str]) -> list[str]:
     """Settings of `quant.run`, any one of which would give a better model."""
     [(usual, _)] = Counter(schemes).most_common(1)
     settings = []
@@ -58,7 +58,7 @@ def _finer_settings(patient: Checkpoint, schemes: list[Scheme], worst: list[str]
         settings.append(f"wbits={usual.bits + 1 if usual.bits < 4 else 8}")
     if usual.group_size == -1 or usual.group_size > 32:
         settings.append("groupsize=32")
-    if not patient.was_solved_with("refinement"):
+    if not checkpoint.was_solved_with("refinement"):
         settings.append("method=plus")
     if worst:
         rules = ",".join(f"{name}:8" for name in worst[:3])

@@ -1,6 +1,6 @@
-"""The factors that `plus` and AWQ move from a matrix's inputs into the module that makes them.
+"""Find the per-channel scales that `plus` and AWQ fold into the module before a linear layer.
 
-They leave the model's function as it was, so they are found and allowed for before any comparison.
+These factors change the weights and not the model's function, so a comparison must allow for them.
 """
 
 from dataclasses import dataclass, field, replace
@@ -24,7 +24,7 @@ class Factors:
     outputs: Tensors = field(default_factory=dict)
 
     def undone(self, name: str, weight: Tensor) -> Tensor:
-        """The checkpoint's matrix [N, K], for the reference's inputs and outputs."""
+        """The checkpoint's matrix [N, K] with the factors taken out, as in the reference."""
         if name in self.inputs:
             weight = weight / self.inputs[name]
         if name in self.outputs:
@@ -33,13 +33,13 @@ class Factors:
 
 
 def rescaling_plans(
-    patient: Checkpoint, model: LazyModel, reference: LazyModel
+    checkpoint: Checkpoint, model: LazyModel, reference: LazyModel
 ) -> list[BlockPlan] | None:
-    """Where factors can lie in each block; None if the quantizer moved none."""
-    if not patient.is_rescaled(reference):
+    """Where each block's factors can be folded; None if the quantizer folded none."""
+    if not checkpoint.is_rescaled(reference):
         return None
     plans = survey(reference, with_folds=True)
-    if patient.was_solved_with("scaling") or _matrices_follow_norms(model, reference, plans[0]):
+    if checkpoint.was_solved_with("scaling") or _matrices_follow_norms(model, reference, plans[0]):
         return plans
     return None
 
@@ -60,7 +60,7 @@ def _matrices_follow_norms(model: LazyModel, reference: LazyModel, plan: BlockPl
 def rescale(
     own: Tensors, original: Tensors, plan: BlockPlan, block: str, factors: Factors
 ) -> Tensors:
-    """Move in `original` the factors that the quantizer moved in `own`, and add them to `factors`.
+    """Fold into `original` the factors that were folded into `own`, and add them to `factors`.
 
     Both hold the tensors of the named block. Returns those that change.
     """
@@ -69,7 +69,7 @@ def rescale(
         return own[f"{block}.{plan.folds[stage].producer}.weight"].dim() > 1
 
     changed: Tensors = {}
-    for stage in sorted(plan.folds, key=is_made_by_matrix):  # a norm's factors are surer: first
+    for stage in sorted(plan.folds, key=is_made_by_matrix):  # norms first: they are not rounded
         fold = plan.folds[stage]
         producer = f"{block}.{fold.producer}"
         readers = [f"{block}.{name}" for name in stage]

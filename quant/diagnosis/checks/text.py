@@ -1,8 +1,8 @@
-"""The tokenizer, the BOS token, the stop tokens and the chat template."""
+"""Check the tokenizer, the BOS token, the stop tokens and the chat template."""
 
 from jinja2 import TemplateError
 
-from quant.diagnosis.findings import MENDED, Findings
+from quant.diagnosis.findings import Finding, Findings, Remedy
 from quant.errors import Refusal
 from quant.formats.gguf.vocabulary import PROBE
 from quant.model.spec import ModelSpec
@@ -11,26 +11,25 @@ from quant_eval.generation import stop_tokens
 
 TEXT_KINDS = ("tokenizer", "bos", "stop_token", "chat_template")
 _CHAT = [{"role": "user", "content": "QUESTION"}, {"role": "assistant", "content": "ANSWER"}]
-_COPY = "Copy the original model's tokenizer files, or add reference=MODEL and repair=FOLDER."
 
 
-def check_text(model: ModelSpec, reference: ModelSpec | None, chart: Findings) -> None:
-    """With a reference every fault counts as mended, since a repair takes that model's files."""
+def check_text(model: ModelSpec, reference: ModelSpec | None, findings: Findings) -> None:
+    """With a reference every fault counts as repaired, since the copy gets that model's files."""
     try:
         tokenizer = model.tokenizer
     except Refusal as refusal:
-        chart.add("tokenizer", None, str(refusal), MENDED if reference else _COPY)
+        findings.add("tokenizer", None, str(refusal), Remedy.COPY_TOKENIZER, bool(reference))
         return
     if reference:
-        _check_against(model, reference, chart)
-    elif not 0.5 * model.vocab_size <= tokenizer.vocab_size <= model.vocab_size:
-        sizes = f"{tokenizer.vocab_size:,} tokens, and the model {model.vocab_size:,}"
-        chart.add("tokenizer", None, f"The tokenizer has {sizes}.", _COPY)
+        _check_against(model, reference, findings)
+    elif not 0.5 * model.vocabulary <= tokenizer.vocab_size <= model.vocabulary:
+        sizes = f"{tokenizer.vocab_size:,} tokens, and the model {model.vocabulary:,}"
+        findings.add("tokenizer", None, f"The tokenizer has {sizes}.", Remedy.COPY_TOKENIZER)
     else:
-        _check_agreement(model, chart)
+        _check_agreement(model, findings)
 
 
-def _check_against(model: ModelSpec, reference: ModelSpec, chart: Findings) -> None:
+def _check_against(model: ModelSpec, reference: ModelSpec, findings: Findings) -> None:
     own, wanted = model.tokenizer, reference.tokenizer
     own_ids = encode(own, PROBE, special=False)
     wanted_ids = encode(wanted, PROBE, special=False)
@@ -41,7 +40,7 @@ def _check_against(model: ModelSpec, reference: ModelSpec, chart: Findings) -> N
             f"Probe text becomes {own_ids[:6]}… here and {wanted_ids[:6]}… in the reference, and "
             f"{moved:,} of its tokens have another id or none."
         )
-        chart.add("tokenizer", None, evidence, MENDED)
+        findings.add("tokenizer", None, evidence, repaired=True)
         return
 
     if (leading_tokens(own), own.bos_token_id) != (leading_tokens(wanted), wanted.bos_token_id):
@@ -49,7 +48,7 @@ def _check_against(model: ModelSpec, reference: ModelSpec, chart: Findings) -> N
             f"Texts start with {leading_tokens(own)} and BOS is {own.bos_token_id}; "
             f"in the reference, with {leading_tokens(wanted)} and {wanted.bos_token_id}."
         )
-        chart.add("bos", None, evidence, MENDED)
+        findings.add("bos", None, evidence, repaired=True)
 
     own_stops = stop_tokens(model.skeleton, own)
     wanted_stops = stop_tokens(reference.skeleton, wanted)
@@ -57,40 +56,45 @@ def _check_against(model: ModelSpec, reference: ModelSpec, chart: Findings) -> N
     stray = set(own_stops) - set(wanted_stops) - set(own.added_tokens_decoder)
     if lost or stray:
         evidence = f"Text stops at the tokens {own_stops}, and the reference's at {wanted_stops}."
-        chart.add("stop_token", None, evidence, MENDED)
+        findings.add("stop_token", None, evidence, repaired=True)
 
     if _rendered(own) != _rendered(wanted):
         evidence = f"A chat becomes {_rendered(own)!r}; in the reference, {_rendered(wanted)!r}."
-        chart.add("chat_template", None, evidence, MENDED)
+        findings.add("chat_template", None, evidence, repaired=True)
 
 
-def _check_agreement(model: ModelSpec, chart: Findings) -> None:
+def _check_agreement(model: ModelSpec, findings: Findings) -> None:
     """Look for files that contradict one another."""
     tokenizer = model.tokenizer
     stated_bos = getattr(model.skeleton.config.get_text_config(), "bos_token_id", None)
     leading = leading_tokens(tokenizer)
     if leading and stated_bos is not None and leading != [stated_bos]:
         evidence = f"Texts start with token {leading[0]}, but config.json says {stated_bos}."
-        chart.add("bos", None, evidence, _COPY)
+        findings.add("bos", None, evidence, Remedy.COPY_TOKENIZER)
 
     stops = stop_tokens(model.skeleton, tokenizer)
     if strays := [stop for stop in stops if not 0 <= stop < model.vocab_size]:
         evidence = f"The stop token {strays[0]} is outside the vocabulary."
-        chart.add("stop_token", None, evidence, _COPY)
+        findings.add("stop_token", None, evidence, Remedy.COPY_TOKENIZER)
 
     chat = _rendered(tokenizer)
     if chat is None:
         return
     if "ANSWER" not in chat:
-        chart.add("chat_template", None, f"A chat becomes {chat!r}, without its messages.", _COPY)
+        findings.add(
+            "chat_template",
+            None,
+            f"A chat becomes {chat!r}, without its messages.",
+            Remedy.COPY_TOKENIZER,
+        )
         return
     ending = encode(tokenizer, chat.partition("ANSWER")[2], special=False)
-    marks = [token for token in ending if token in tokenizer.added_tokens_decoder]
-    if marks and set(ending).isdisjoint(stops):
-        text = tokenizer.convert_ids_to_tokens(marks[0])
+    special = [token for token in ending if token in tokenizer.added_tokens_decoder]
+    if special and set(ending).isdisjoint(stops):
+        text = tokenizer.convert_ids_to_tokens(special[0])
         evidence = f"A reply ends with {text!r}, which is not among the stop tokens {stops}."
-        remedy = f"Add {marks[0]} to eos_token_id in generation_config.json."
-        chart.add("stop_token", None, evidence, remedy)
+        finding = Finding("stop_token", [], evidence, Remedy.ADD_STOP_TOKEN, detail=special[0])
+        findings.items.append(finding)
 
 
 def _rendered(tokenizer: Tokenizer) -> str | None:

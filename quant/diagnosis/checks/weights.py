@@ -1,31 +1,32 @@
-"""Every tensor against the reference's, allowing for rounding and for factors that were moved."""
+"""Compare every tensor with the reference's, allowing for rounding and for folded scales."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from quant.diagnosis.checkpoint import CAST_ERROR, Checkpoint, float_tensors, stored_module
 from quant.diagnosis.checks.rescaling import Factors, rescale, rescaling_plans
-from quant.diagnosis.findings import AGAIN, MENDED, Findings
+from quant.diagnosis.findings import Findings
 from quant.model.lazy import LazyModel
-from quant.solver import MinMaxGrid, round_to_nearest
+from quant.solver import MinMaxGrid, Scheme, round_to_nearest
 from quant.utils.console import progress
 from quant_eval.diagnosis import UNRELATED, cosine, damage, relative_error
 
-_RESCALED_ERROR = 0.3  # that a tensor may have where its factors are only estimated
-_TABLE_ROWS = 4096  # of a vocabulary table that are compared at once
+_RESCALED_ERROR = 0.3  # the relative error allowed where a tensor's factors are only estimated
+_EMBEDDING_ROWS = 4096  # rows of the embedding or the LM head that are compared at once
 
 
-def check_weights(patient: Checkpoint, reference: LazyModel, chart: Findings) -> Factors:
-    """Compare one block at a time. Returns the factors that the quantizer moved."""
-    model = patient.open()
-    comparison = _Comparison(patient, model, reference, chart)
-    plans = rescaling_plans(patient, model, reference)
+def check_weights(checkpoint: Checkpoint, reference: LazyModel, findings: Findings) -> Factors:
+    """Compare one block at a time. Returns the factors that the quantizer folded."""
+    model = checkpoint.open()
+    schemes = model.packed.schemes if model.packed else {}
+    comparison = _Comparison(checkpoint, model, reference, findings, schemes)
+    plans = rescaling_plans(checkpoint, model, reference)
     factors = Factors()
 
-    tied_head = (
-        f"{model.head_name}.weight" if model.shares_embedding and reference.shares_embedding else ""
-    )
-    for name in reference.tensor_names(None):  # the tables are large, so they come one at a time
+    tied_head = f"{model.head_name}.weight" if model.shares_table and reference.shares_table else ""
+    for name in reference.tensor_names(None):  # one at a time, since embeddings are large
         if name != tied_head and not model.in_tower(name):
             own, wanted = float_tensors(model, [name]), float_tensors(reference, [name])
             comparison.compare(name, own[name], wanted[name], is_original=True)
@@ -43,22 +44,20 @@ def check_weights(patient: Checkpoint, reference: LazyModel, chart: Findings) ->
     return factors
 
 
+@dataclass
 class _Comparison:
-    """Charts how a tensor differs from what it should be, and mends it if the reference has it."""
+    """Reports how a tensor differs from what it should be, and restores it from the reference."""
 
-    def __init__(
-        self, patient: Checkpoint, model: LazyModel, reference: LazyModel, chart: Findings
-    ) -> None:
-        self.patient = patient
-        self.model = model
-        self.reference = reference
-        self.chart = chart
-        self.schemes = model.packed.schemes if model.packed else {}
+    checkpoint: Checkpoint
+    model: LazyModel
+    reference: LazyModel
+    findings: Findings
+    schemes: dict[str, Scheme]  # of the packed modules
 
     def compare(self, name: str, own: Tensor, wanted: Tensor, is_original: bool) -> None:
         """`is_original` says that `wanted` is the reference's own tensor, and no estimate."""
         module, _, attribute = name.rpartition(".")
-        if any(module in finding.modules for finding in self.chart.lasting()):
+        if any(module in finding.modules for finding in self.findings.unrepaired()):
             return
         if attribute == "weight" and stored_module(self.model, module) in self.schemes:
             self._compare_packed(module, own, wanted)
@@ -68,7 +67,7 @@ class _Comparison:
     def _compare_packed(self, module: str, own: Tensor, wanted: Tensor) -> None:
         scheme = self.schemes[stored_module(self.model, module)]
         least_bits = min(each.bits for each in self.schemes.values())
-        rows = _TABLE_ROWS if self.model.in_block(module, None) else len(own)
+        rows = _EMBEDDING_ROWS if self.model.in_block(module, None) else len(own)
         for q, w in zip(own.split(rows), wanted.split(rows), strict=True):
             rounded = round_to_nearest(w, MinMaxGrid(), scheme).dequantize()
             reason = damage(q, w, rounded, least_bits)
@@ -79,7 +78,7 @@ class _Comparison:
                 kind = "transposed_tensor"
                 reason = "it holds the reference's transpose"
             evidence = f"{module} is no rounding of its float matrix: {reason}."
-            self.chart.add(kind, module, evidence, AGAIN)
+            self.findings.add(kind, module, evidence)
             return
 
     def _compare_float(self, name: str, own: Tensor, wanted: Tensor, is_original: bool) -> None:
@@ -89,8 +88,8 @@ class _Comparison:
             return
         if _is_square(own) and relative_error(own.T, wanted) <= CAST_ERROR:
             evidence = f"{name} is the reference's transpose."
-            self.chart.add("transposed_tensor", module, evidence, MENDED)
-            self.patient.tensors.change(self.patient.keys[name], torch.t)
+            self.findings.add("transposed_tensor", module, evidence, repaired=True)
+            self.checkpoint.tensors.change(self.checkpoint.keys[name], torch.t)
             return
         if attribute == "bias" and not own.any():
             kind = "lost_bias"
@@ -101,9 +100,9 @@ class _Comparison:
         else:
             kind = "damaged_tensor"
             evidence = f"{name} is {error:.0%} from the reference's, and is not packed."
-        self.chart.add(kind, module, evidence, MENDED if is_original else AGAIN)
+        self.findings.add(kind, module, evidence, repaired=is_original)
         if is_original:
-            self.patient.restore(name, self.reference)
+            self.checkpoint.restore(name, self.reference)
 
 
 def _is_square(tensor: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Opening a checkpoint that `quant.load` may refuse, and running the checks that let it load."""
+"""Open a checkpoint that `quant.load` may refuse, and run the checks that make it loadable."""
 
 from collections.abc import Collection
 from copy import deepcopy
@@ -7,7 +7,7 @@ from pathlib import Path
 from quant.diagnosis import legacy
 from quant.diagnosis.checkpoint import Checkpoint, plain_runtime
 from quant.diagnosis.checks import configs, floats, gptq_headers
-from quant.diagnosis.findings import AGAIN, CONFIG, MENDED, Findings
+from quant.diagnosis.findings import CONFIG, Findings, Remedy
 from quant.errors import Refusal
 from quant.formats import stored_format
 from quant.model.config_checks import BadConfig
@@ -20,67 +20,67 @@ from quant.model.spec import ModelSpec
 from quant.model.store import Shards
 
 
-def admit(
-    checkpoint: str, reference: LazyModel | None, device: str, chart: Findings
+def open_checkpoint(
+    location: str, reference: LazyModel | None, device: str, findings: Findings
 ) -> Checkpoint | None:
     """The checkpoint with its headers checked, or None if its files cannot be read at all."""
-    folder, bare_file = _locate(checkpoint, reference)
+    folder, bare_file = _locate(location, reference)
     try:
         config, settings = read_config(folder)
     except Refusal as refusal:
-        _chart_unreadable(refusal, chart)
+        _add_unreadable(refusal, findings)
         return None
     stated = {} if bare_file or not settings else settings
     stored = stored_format(folder, stated)
     if stated and not stored:
         method = stated.get("quant_method")
-        raise Refusal(f"{checkpoint} is quantized as {method}, which is not read here.")
-    changes = configs.check_against(config, folder, reference, chart) if reference else {}
+        raise Refusal(f"{location} is quantized as {method}, which is not read here.")
+    changes = configs.check_against(config, folder, reference, findings) if reference else {}
     try:
         if bare_file:
             shards: Shards = legacy.OneFile(bare_file)
         else:
             shards = stored.open(folder, config) if stored else Shards(folder)
-        outline = ModelSpec(folder, config, plain_runtime("cpu"), shards.stored)
+        spec = ModelSpec(folder, config, plain_runtime("cpu"), shards.stored)
     except Refusal as refusal:
-        _chart_unreadable(refusal, chart)
+        _add_unreadable(refusal, findings)
         return None
 
     tensors = Overlay(shards)
-    patient = Checkpoint(folder, config, stated, deepcopy(stated), tensors, device, changes)
-    names = Names(outline.skeleton, outline.renamed)
+    checkpoint = Checkpoint(folder, config, stated, deepcopy(stated), tensors, device, changes)
+    names = Names(spec.skeleton, spec.renamed)
     check_no_adapter(folder, tensors.stored)
     check_no_task_head(config, folder, tensors.stored, names.has_place)
-    packed = _packed_modules(tensors, names, stored.suffixes if stored else legacy.PARTS)
-    shapes = {packed[name]: shape for name, shape in outline.shapes.items() if name in packed}
+    packed = _packed_modules(tensors, names, stored.parts if stored else legacy.PARTS)
+    shapes = {packed[name]: shape for name, shape in spec.shapes.items() if name in packed}
     if shapes and not stored:
         if not bare_file:
             evidence = "The tensors are packed, but the config does not say so."
-            chart.add("wrong_config", CONFIG, evidence, MENDED)
-        patient.settings = legacy.adopt(tensors, shapes)
-    if patient.settings.get("quant_method") == "gptq":
-        gptq_headers.check_headers(patient, shapes, chart)
-    patient.keys = {names.of_tensor(key)[0]: key for key in tensors.stored}
-    floats.check_spurious_biases(patient, names, packed, chart)
-    floats.check_parameters(patient, outline, names, packed, reference, chart)
-    floats.check_scales(patient, packed, chart)
-    return patient
+            findings.add("wrong_config", CONFIG, evidence, repaired=True)
+        checkpoint.settings = legacy.convert_to_gptq(tensors, shapes)
+    if checkpoint.settings.get("quant_method") == "gptq":
+        gptq_headers.check_headers(checkpoint, shapes, findings)
+    checkpoint.keys = {names.of_tensor(key)[0]: key for key in tensors.stored}
+    floats.check_spurious_biases(checkpoint, names, packed, findings)
+    floats.check_parameters(checkpoint, spec, names, packed, reference, findings)
+    floats.check_scales(checkpoint, packed, findings)
+    return checkpoint
 
 
-def _chart_unreadable(refusal: Refusal, chart: Findings) -> None:
+def _add_unreadable(refusal: Refusal, findings: Findings) -> None:
     if isinstance(refusal, WrongKind):  # nothing is wrong with it
         raise refusal
     if isinstance(refusal, BadConfig):
-        chart.add("wrong_config", CONFIG, str(refusal), "Restore config.json.")
+        findings.add("wrong_config", CONFIG, str(refusal), Remedy.RESTORE_CONFIG)
     else:
-        chart.add("damaged_file", None, str(refusal), AGAIN)
+        findings.add("damaged_file", None, str(refusal))
 
 
-def _locate(checkpoint: str, reference: LazyModel | None) -> tuple[Path, Path | None]:
+def _locate(location: str, reference: LazyModel | None) -> tuple[Path, Path | None]:
     """The folder that has the config, and the checkpoint's file if it is a bare state dict."""
-    path = Path(checkpoint).expanduser()
+    path = Path(location).expanduser()
     if not (path.is_file() and path.suffix in legacy.SUFFIXES):
-        return locate(checkpoint), None
+        return locate(location), None
     has_config = path.with_name("config.json").exists()
     if has_config and path.name == "model.safetensors":
         return path.parent, None
