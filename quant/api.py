@@ -124,7 +124,7 @@ def diagnose(
 ) -> dict[str, Any]:
     """Do what `python -m quant.doctor` does, and return `healthy`, `findings` and the rest."""
     given = {"checkpoint": checkpoint, "reference": reference}
-    return examine(compose("doctor", DoctorConfig, given | settings))
+    return examine(compose("doctor", DoctorConfig, given | settings)).as_dict()
 
 
 def load_runs(folder: Location) -> list[Setting]:

@@ -14,54 +14,39 @@ docs/troubleshooting.md explains each finding.
 
 import sys
 
-from quant.cli.command import Command, Results
+from quant.cli.command import Command
 from quant.config import DoctorConfig
+from quant.diagnosis.findings import Diagnosis, ReportedFinding
 
 
-def _work(config: DoctorConfig) -> Results:
+def _work(config: DoctorConfig) -> Diagnosis:
     from quant.diagnosis.examine import examine
 
     return examine(config)
 
 
-def _describe(results: Results) -> str:
-    lines = [f"Verdict: {results['verdict']}"]
-    for finding in results["findings"]:
-        lines += ["", _heading(finding)]
-        lines += [f"  {finding['evidence']}", f"  Remedy: {finding['remedy']}"]
-    if results["scores"]:
-        lines += ["", _perplexities(results)]
-    lines += results["unchecked"]
-    if results["repaired"]:
-        lines.append(f"Repaired copy: {results['repaired']}")
+def _describe(diagnosis: Diagnosis) -> str:
+    lines = [f"Verdict: {diagnosis.verdict}"]
+    for finding in diagnosis.findings:
+        lines += ["", _heading(finding), f"  {finding.evidence}", f"  Remedy: {finding.remedy}"]
+    if score := diagnosis.scores:
+        repairs = " with the repairs" if any(f.repairable for f in diagnosis.findings) else ""
+        lines += ["", f"Perplexity on a short text{repairs}: {score.perplexity:.2f}"]
+        if score.kl is not None:
+            lines[-1] += f", and the reference's {score.float_perplexity:.2f}"
+    lines += diagnosis.unchecked
+    if diagnosis.repaired:
+        lines.append(f"Repaired copy: {diagnosis.repaired}")
     return "\n".join(lines)
 
 
-def _heading(finding: Results) -> str:
-    if not finding["modules"]:
-        return finding["kind"]
-    first, *others = finding["modules"]
-    if not others:
-        return f"{finding['kind']}, in {first}"
-    return f"{finding['kind']}, first in {first} (and {len(others)} more)"
+def _heading(finding: ReportedFinding) -> str:
+    if len(finding.modules) > 1:
+        return f"{finding.kind}, first in {finding.module} (and {len(finding.modules) - 1} more)"
+    return f"{finding.kind}, in {finding.module}" if finding.module else finding.kind
 
 
-def _perplexities(results: Results) -> str:
-    scores = results["scores"]
-    line = "Perplexity on a short text"
-    if any(finding["repairable"] for finding in results["findings"]):
-        line += " with the repairs"
-    line += f": {scores['perplexity']:.2f}"
-    if scores["kl"] is not None:
-        line += f", and the reference's {scores['float_perplexity']:.2f}"
-    return line
-
-
-def _is_healthy(results: Results) -> bool:
-    return results["healthy"]
-
-
-COMMAND = Command("doctor", __doc__, DoctorConfig, _work, _describe, _is_healthy)
+COMMAND = Command("doctor", __doc__, DoctorConfig, _work, _describe, lambda found: found.healthy)
 
 if __name__ == "__main__":
     sys.exit(COMMAND.main())

@@ -8,25 +8,26 @@ import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any, Generic, TypeVar
 
 from quant.cli import multirun
 from quant.config import CommonConfig, RunConfig, S
 from quant.errors import Refusal, first_line
+from quant.results import Record
 from quant.utils.console import is_follower, printable, say
 from quant.utils.files import to_json
 
-Results = dict[str, Any]
+R = TypeVar("R")  # a command's results: a `Record`, or plain JSON values
 
 
 @dataclass(frozen=True)
-class Command(Generic[S]):
+class Command(Generic[S, R]):
     name: str  # also the name of its root config
     usage: str
     schema: type[S]
-    work: Callable[[S], Results]
-    describe: Callable[[Results], str]
-    has_passed: Callable[[Results], bool] = lambda _: True  # or else the exit code is 1
+    work: Callable[[S], R]
+    describe: Callable[[R], str]
+    has_passed: Callable[[R], bool] = lambda _: True  # or else the exit code is 1
 
     def main(self, arguments: list[str] | None = None) -> int:
         """Run the command, and return its exit code."""
@@ -93,6 +94,7 @@ class Command(Generic[S]):
         with redirect_stdout(sys.stderr if settings.as_json else sys.stdout), within_cpu_quota():
             results = self.work(settings)
         if not is_follower():
-            text = to_json(results).rstrip() if settings.as_json else self.describe(results)
+            plain = results.as_dict() if isinstance(results, Record) else results
+            text = to_json(plain).rstrip() if settings.as_json else self.describe(results)
             print(printable(text), flush=True)
         return self.has_passed(results)

@@ -91,4 +91,4 @@ def float_tensors(model: LazyModel, names: list[str]) -> dict[str, Tensor]:
 
 def stored_module(model: LazyModel, name: str) -> str:
     """The module that stores this one's matrix. For a tied LM head, that is the embedding."""
-    return model.embedding_name if name == model.head_name and model.shares_table else name
+    return model.embedding_name if name == model.head_name and model.shares_embedding else name

@@ -1,7 +1,6 @@
 """The `doctor` command: run the checks in order, the files' first, and then write the repair."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -15,7 +14,7 @@ from quant.diagnosis.checks.quality import judge_quality
 from quant.diagnosis.checks.rescaling import Factors
 from quant.diagnosis.checks.text import check_text
 from quant.diagnosis.checks.weights import check_weights
-from quant.diagnosis.findings import Findings, Remedy
+from quant.diagnosis.findings import Diagnosis, Findings, ProbeScore, Remedy
 from quant.diagnosis.loading import open_checkpoint
 from quant.diagnosis.repair import repair
 from quant.errors import Refusal, some
@@ -37,7 +36,7 @@ _NOT_RUN = "The model could not be run, so its kernels and its text were not che
 
 
 @torch.no_grad()
-def examine(config: DoctorConfig) -> dict[str, Any]:
+def examine(config: DoctorConfig) -> Diagnosis:
     runtime = choose_runtime(config.device, config.dtype, config.backend, torch.float32)
     reference = _open_reference(config.reference, config.device) if config.reference else None
     out = Path(config.repair).expanduser() if config.repair else None
@@ -68,14 +67,14 @@ def examine(config: DoctorConfig) -> dict[str, Any]:
     if scores is None:
         findings.unchecked.append(_NOT_RUN)
     copy = str(out) if checkpoint and out and repair(checkpoint, reference, out, findings) else None
-    return {
-        "healthy": not findings.items,
-        "verdict": findings.verdict(),
-        "findings": [finding.to_dict(copy) for finding in findings.items],
-        "unchecked": findings.unchecked,
-        "scores": scores,
-        "repaired": copy,
-    }
+    return Diagnosis(
+        healthy=not findings.items,
+        verdict=findings.verdict(),
+        findings=[finding.reported(copy) for finding in findings.items],
+        unchecked=findings.unchecked,
+        scores=scores,
+        repaired=copy,
+    )
 
 
 def _open_reference(name: str, device: str) -> LazyModel:
@@ -92,7 +91,7 @@ def _check_model(
     runtime: Runtime,
     dtype: str,
     findings: Findings,
-) -> dict[str, Any]:
+) -> ProbeScore:
     """Check the values, the text and the kernels. Returns the scores with the repairs in place."""
     if checkpoint.settings.get("quant_method") == "gptq":
         check_zeros(checkpoint, reference, findings)
@@ -115,7 +114,7 @@ def _add_load_failure(refusal: Refusal, findings: Findings) -> None:
     """Make a finding of the reason why the model does not load."""
     if isinstance(refusal, WrongKind):
         raise refusal
-    if not isinstance(refusal, Unsound):
+    if not isinstance(refusal, InvalidCheckpoint):
         findings.add("damaged_tensor", None, str(refusal))
         return
     remedy = (

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
 
 from quant.errors import some
+from quant.results import Record, Score
 
 CONFIG = "config.json"  # takes the place of the module in a finding about a setting
 _NOT_IN_THE_FILES = ("too_coarse", "kernel", "float16_overflow")
@@ -39,18 +39,17 @@ class Finding:
     repaired: bool = False  # whether a check has undone the fault exactly, in memory
     detail: object = None
 
-    def to_dict(self, copy: str | None) -> dict[str, Any]:
+    def reported(self, copy: str | None) -> "ReportedFinding":
         """`copy` is the folder of the repaired checkpoint, if one was written."""
-        is_in_copy = copy and self.repaired
         remedy = self.remedy.value.format(self.detail)
-        return {
-            "kind": self.kind,
-            "module": self.modules[0] if self.modules else None,
-            "modules": self.modules,
-            "evidence": self.evidence,
-            "remedy": f"Use the repaired copy, {copy}." if is_in_copy else remedy,
-            "repairable": self.repaired,
-        }
+        return ReportedFinding(
+            kind=self.kind,
+            module=self.modules[0] if self.modules else None,
+            modules=self.modules,
+            evidence=self.evidence,
+            remedy=f"Use the repaired copy, {copy}." if copy and self.repaired else remedy,
+            repairable=self.repaired,
+        )
 
 
 @dataclass
@@ -90,3 +89,27 @@ class Findings:
         kinds = dict.fromkeys(finding.kind for finding in self.items)
         words = [kind if kind == "g_idx" else kind.replace("_", " ") for kind in kinds]
         return some(words) or "healthy"
+
+
+class ReportedFinding(Record):
+    kind: str
+    module: str | None
+    modules: list[str]
+    evidence: str
+    remedy: str
+    repairable: bool
+
+
+class ProbeScore(Score):
+    layer_errors: dict[str, float]  # ‖ΔY‖² / ‖Y‖² of each packed layer, given a reference
+
+
+class Diagnosis(Record):
+    """What `quant.doctor` prints, and `quant.diagnose` returns."""
+
+    healthy: bool
+    verdict: str
+    findings: list[ReportedFinding]
+    unchecked: list[str]
+    scores: ProbeScore | None  # on a short text, with the repairs in place
+    repaired: str | None  # the folder of the repaired copy

@@ -51,7 +51,7 @@ def open_checkpoint(
     names = Names(spec.skeleton, spec.renamed)
     check_no_adapter(folder, tensors.stored)
     check_no_task_head(config, folder, tensors.stored, names.has_place)
-    packed = _packed_modules(tensors, names, stored.parts if stored else legacy.PARTS)
+    packed = _packed_modules(tensors, names, stored.suffixes if stored else legacy.PARTS)
     shapes = {packed[name]: shape for name, shape in spec.shapes.items() if name in packed}
     if shapes and not stored:
         if not bare_file:

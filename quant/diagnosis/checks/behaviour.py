@@ -16,7 +16,7 @@ from quant.blockwise.activations import BatchStore
 from quant.blockwise.replay import ModelEnds
 from quant.data.named import python_manual
 from quant.diagnosis.checks.rescaling import Factors
-from quant.diagnosis.findings import Findings, Remedy
+from quant.diagnosis.findings import Findings, ProbeScore, Remedy
 from quant.model.lazy import LazyModel
 from quant.model.tokenizer import Tokenizer, encode
 from quant.utils.console import progress
@@ -36,7 +36,7 @@ def check_behaviour(
     factors: Factors,
     in_float16: bool,
     findings: Findings,
-) -> dict[str, Any]:
+) -> ProbeScore:
     """The scores, with each packed matrix's error on the inputs that the reference gives it.
 
     If `in_float16`, an activation that would overflow float16 is a finding.
@@ -62,7 +62,7 @@ def check_behaviour(
         wanted: Iterable[Any] = ends[1].logits(hidden[1][number]) if reference else repeat(None)
         scorer.add_window(window[1:], ends[0].logits(hidden[0][number]), wanted)
     errors = {name: fmean(batches) for name, batches in hooks.errors.items()}
-    return scorer.result() | {"layer_errors": errors}
+    return ProbeScore(**scorer.result(), layer_errors=errors)
 
 
 def _probe_windows(tokenizer: Tokenizer, model: LazyModel) -> Tensor:

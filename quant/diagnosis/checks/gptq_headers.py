@@ -9,7 +9,7 @@ from torch import Tensor
 
 from quant.diagnosis.checkpoint import Checkpoint
 from quant.diagnosis.findings import CONFIG, Findings, Remedy
-from quant.formats.base import Shape, Unsound
+from quant.formats.base import InvalidCheckpoint, Shape
 from quant.formats.gptq import Gptq, exact_rule
 from quant.formats.gptq_reading import module_settings
 from quant.model.overlay import Overlay
@@ -24,14 +24,12 @@ def check_headers(checkpoint: Checkpoint, shapes: dict[str, Shape], findings: Fi
     tensors = checkpoint.tensors
     try:
         stated = {name: module_settings(checkpoint.settings, name) for name in shapes}
-    except Unsound:
-        findings.add(
-            "wrong_config", CONFIG, "The config's `dynamic` rules are malformed.", repaired=True
-        )
+    except InvalidCheckpoint:
+        findings.add("wrong_config", CONFIG, "The `dynamic` rules are malformed.", repaired=True)
         stated = dict.fromkeys(shapes, checkpoint.settings)
     schemes = {}
     for name, shape in shapes.items():
-        needed = (f"{name}.{part}" for part in _GPTQ.suffixes if part not in _GPTQ.optional)
+        needed = (f"{name}.{suffix}" for suffix in _GPTQ.suffixes if suffix not in _GPTQ.optional)
         if lost := [key for key in needed if key not in tensors.stored]:
             findings.add("missing_tensor", name, f"{lost[0]} is not in the file.")
             continue
@@ -62,8 +60,8 @@ def _fitting_scheme(
     for size in _group_sizes(tensors, name, shape[1], stated.get("group_size")):
         for bits in WIDTHS:
             scheme = Scheme(bits, size, bool(stated.get("sym")))
-            layout = _GPTQ.tensor_specs(shape, scheme)
-            if all(math.prod(layout[part][0]) == count for part, count in stored.items()):
+            specs = _GPTQ.tensor_specs(shape, scheme)
+            if all(math.prod(specs[suffix][0]) == count for suffix, count in stored.items()):
                 return scheme
     return None
 
@@ -94,8 +92,8 @@ def _compare_settings(
 def _check_orientation(
     tensors: Overlay, name: str, shape: Shape, scheme: Scheme, findings: Findings
 ) -> None:
-    for part, (sides, _) in _GPTQ.tensor_specs(shape, scheme).items():
-        key = f"{name}.{part}"
+    for suffix, (sides, _) in _GPTQ.tensor_specs(shape, scheme).items():
+        key = f"{name}.{suffix}"
         stored = tensors.stored.get(key)
         if stored and stored.shape != sides and stored.shape == sides[::-1]:
             evidence = f"{key} is {list(stored.shape)}, not {list(sides)}."
@@ -107,26 +105,22 @@ def _check_g_idx(
     tensors: Overlay, name: str, in_order: Tensor, stated: dict[str, Any], findings: Findings
 ) -> None:
     """Replace an impossible `g_idx` with `in_order` [inputs], which is that without act-order."""
-    key = f"{name}.g_idx"
+    key, remedy = f"{name}.g_idx", Remedy.G_IDX_FROM_REFERENCE
     is_reordered = bool(stated.get("desc_act") and in_order.any())
     if key not in tensors.stored:
         tensors.put(key, in_order.clone)
         if is_reordered:
-            findings.add("g_idx", name, f"{key} is missing.", Remedy.G_IDX_FROM_REFERENCE)
+            findings.add("g_idx", name, f"{key} is missing.", remedy)
         return
     g_idx = tensors.one(key)
     if g_idx.shape != in_order.shape or not torch.equal(g_idx.sort().values.int(), in_order):
         tensors.put(key, in_order.clone)
         evidence = f"{key} does not give each group its share of inputs."
-        findings.add(
-            "g_idx", name, evidence, Remedy.G_IDX_FROM_REFERENCE, repaired=not is_reordered
-        )
+        findings.add("g_idx", name, evidence, remedy, repaired=not is_reordered)
         return
     if g_idx.dtype != in_order.dtype:
-        findings.add(
-            "g_idx", name, f"{key} is {g_idx.dtype}, where readers expect int32.", repaired=True
-        )
+        findings.add("g_idx", name, f"{key} is {g_idx.dtype}, and not int32.", repaired=True)
         tensors.change(key, Tensor.int)
     if stated.get("desc_act") is False and not torch.equal(g_idx.int(), in_order):
         evidence = f"{key} scatters its groups, but the config says desc_act=false."
-        findings.add("g_idx", name, evidence, Remedy.G_IDX_FROM_REFERENCE)
+        findings.add("g_idx", name, evidence, remedy)

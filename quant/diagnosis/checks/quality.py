@@ -1,32 +1,29 @@
 """Judge a model whose files are intact. If it is still poor, its grid is too coarse."""
 
 from collections import Counter
-from typing import Any
 
 from quant.diagnosis.checkpoint import Checkpoint
-from quant.diagnosis.findings import Finding, Findings, Remedy
-from quant.evaluation.health import is_poor
+from quant.diagnosis.findings import Finding, Findings, ProbeScore, Remedy
 from quant.model.lazy import LazyModel
-from quant.results import Score
 from quant.solver import Scheme
 
 _WORST = 5  # matrices that a finding lists
 
 
 def judge_quality(
-    checkpoint: Checkpoint, model: LazyModel, scores: dict[str, Any], findings: Findings
+    checkpoint: Checkpoint, model: LazyModel, score: ProbeScore, findings: Findings
 ) -> None:
-    evidence = _evidence(scores, model.vocab_size)
+    evidence = _evidence(score, model.vocab_size)
     if evidence is None:
         return
     schemes = list(model.packed.schemes.values()) if model.packed else []
-    has_reference = scores["kl"] is not None
+    has_reference = score.kl is not None
     is_low_bit = any(scheme.bits <= 3 for scheme in schemes)
     if not (is_low_bit or (schemes and has_reference)):
         findings.add("unexplained", None, evidence, Remedy.ADD_REFERENCE)
         return
-    errors = scores["layer_errors"]
-    worst = sorted(errors, key=errors.get, reverse=True)[:_WORST]
+    errors = score.layer_errors
+    worst = sorted(errors, key=errors.__getitem__, reverse=True)[:_WORST]
     if worst:
         costs = ", ".join(f"{name} ({errors[name]:.0%})" for name in worst)
         evidence += f" The largest errors, as shares of their outputs' energy, are in {costs}."
@@ -34,19 +31,19 @@ def judge_quality(
     findings.items.append(Finding("too_coarse", worst, evidence, Remedy.FINER_GRID, detail=changes))
 
 
-def _evidence(scores: dict[str, Any], vocabulary: int) -> str | None:
+def _evidence(score: ProbeScore, vocab_size: int) -> str | None:
     """Why the model counts as poor, if it does."""
-    perplexity = scores["perplexity"]
-    if scores["kl"] is None:
+    assert score.perplexity is not None
+    if score.kl is None:
         # Trained models stay far below this, and chance is the vocabulary's size.
-        if vocabulary < 1000 or perplexity < vocabulary**0.55:
+        if vocab_size < 1000 or score.perplexity < vocab_size**0.55:
             return None
-        return f"Its perplexity on plain English is {perplexity:,.0f}, and no fault was found."
-    if not Score(**scores).is_poor:
+        return f"Its perplexity on plain English is {score.perplexity:,.0f}, for no known reason."
+    if not score.is_poor:
         return None
     return (
-        f"Its perplexity is {perplexity:,.1f} against the reference's "
-        f"{scores['float_perplexity']:,.1f}, and KL is {scores['kl']:.2f}, but the file is intact."
+        f"Its perplexity is {score.perplexity:,.1f} against the reference's "
+        f"{score.float_perplexity:,.1f}, and KL is {score.kl:.2f}, but the file is intact."
     )
 
 

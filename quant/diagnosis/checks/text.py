@@ -22,8 +22,8 @@ def check_text(model: ModelSpec, reference: ModelSpec | None, findings: Findings
         return
     if reference:
         _check_against(model, reference, findings)
-    elif not 0.5 * model.vocabulary <= tokenizer.vocab_size <= model.vocabulary:
-        sizes = f"{tokenizer.vocab_size:,} tokens, and the model {model.vocabulary:,}"
+    elif not 0.5 * model.vocab_size <= tokenizer.vocab_size <= model.vocab_size:
+        sizes = f"{tokenizer.vocab_size:,} tokens, and the model {model.vocab_size:,}"
         findings.add("tokenizer", None, f"The tokenizer has {sizes}.", Remedy.COPY_TOKENIZER)
     else:
         _check_agreement(model, findings)

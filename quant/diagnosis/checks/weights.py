@@ -25,7 +25,9 @@ def check_weights(checkpoint: Checkpoint, reference: LazyModel, findings: Findin
     plans = rescaling_plans(checkpoint, model, reference)
     factors = Factors()
 
-    tied_head = f"{model.head_name}.weight" if model.shares_table and reference.shares_table else ""
+    tied_head = (
+        f"{model.head_name}.weight" if model.shares_embedding and reference.shares_embedding else ""
+    )
     for name in reference.tensor_names(None):  # one at a time, since embeddings are large
         if name != tied_head and not model.in_tower(name):
             own, wanted = float_tensors(model, [name]), float_tensors(reference, [name])
