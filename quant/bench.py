@@ -14,18 +14,19 @@
 """
 
 import sys
+from typing import Any
 
-from quant.cli.command import Command, Results
+from quant.cli.command import Command
 from quant.config import BenchConfig
 
 
-def _work(config: BenchConfig) -> Results:
+def _work(config: BenchConfig) -> dict[str, Any]:
     from quant.evaluation.bench import run_benchmarks
 
     return run_benchmarks(config)
 
 
-def _describe(results: Results) -> str:
+def _describe(results: dict[str, Any]) -> str:
     from quant_kernels.benchmark import table
 
     lines = [f"{results['hardware']}; {results['backend']} ({results['backend_detail']})"]

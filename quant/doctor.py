@@ -16,7 +16,7 @@ import sys
 
 from quant.cli.command import Command
 from quant.config import DoctorConfig
-from quant.diagnosis.findings import Diagnosis, ReportedFinding
+from quant.diagnosis.findings import Diagnosis, Finding
 
 
 def _work(config: DoctorConfig) -> Diagnosis:
@@ -28,9 +28,10 @@ def _work(config: DoctorConfig) -> Diagnosis:
 def _describe(diagnosis: Diagnosis) -> str:
     lines = [f"Verdict: {diagnosis.verdict}"]
     for finding in diagnosis.findings:
-        lines += ["", _heading(finding), f"  {finding.evidence}", f"  Remedy: {finding.remedy}"]
+        remedy = finding.advice(finding.remedy)
+        lines += ["", _heading(finding), f"  {finding.evidence}", f"  Remedy: {remedy}"]
     if score := diagnosis.scores:
-        repairs = " with the repairs" if any(f.repairable for f in diagnosis.findings) else ""
+        repairs = " with the repairs" if any(f.repaired for f in diagnosis.findings) else ""
         lines += ["", f"Perplexity on a short text{repairs}: {score.perplexity:.2f}"]
         if score.kl is not None:
             lines[-1] += f", and the reference's {score.float_perplexity:.2f}"
@@ -40,10 +41,11 @@ def _describe(diagnosis: Diagnosis) -> str:
     return "\n".join(lines)
 
 
-def _heading(finding: ReportedFinding) -> str:
-    if len(finding.modules) > 1:
-        return f"{finding.kind}, first in {finding.module} (and {len(finding.modules) - 1} more)"
-    return f"{finding.kind}, in {finding.module}" if finding.module else finding.kind
+def _heading(finding: Finding) -> str:
+    kind, modules = finding.kind, finding.modules
+    if len(modules) > 1:
+        return f"{kind}, first in {modules[0]} (and {len(modules) - 1} more)"
+    return f"{kind}, in {modules[0]}" if modules else kind
 
 
 COMMAND = Command("doctor", __doc__, DoctorConfig, _work, _describe, lambda found: found.healthy)

@@ -14,21 +14,19 @@
 
 import sys
 
-from quant.cli.command import Command, Results
+from quant.cli.command import Command
 from quant.config import EvaluateConfig
 from quant.results import Evaluation
 from quant.summary import describe_scores
 
 
-def _work(config: EvaluateConfig) -> Results:
+def _work(config: EvaluateConfig) -> Evaluation:
     from quant.evaluation.scoring import evaluate_checkpoint
 
     return evaluate_checkpoint(config)
 
 
-COMMAND = Command(
-    "evaluate", __doc__, EvaluateConfig, _work, lambda r: describe_scores(Evaluation(**r))
-)
+COMMAND = Command("evaluate", __doc__, EvaluateConfig, _work, describe_scores)
 
 if __name__ == "__main__":
     sys.exit(COMMAND.main())

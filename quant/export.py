@@ -12,20 +12,21 @@
 """
 
 import sys
+from typing import Any
 
-from quant.cli.command import Command, Results
+from quant.cli.command import Command
 from quant.config import ExportConfig
 from quant.results import Runtimes
 from quant.summary import describe_runtimes
 
 
-def _work(config: ExportConfig) -> Results:
+def _work(config: ExportConfig) -> dict[str, Any]:
     from quant.formats.export import export_checkpoint
 
     return export_checkpoint(config)
 
 
-def _describe(results: Results) -> str:
+def _describe(results: dict[str, Any]) -> str:
     line = "Wrote {checkpoint}: {target}, {bits_per_weight:.2f} bits a weight".format(**results)
     return line + describe_runtimes(Runtimes(**results["runtimes"]))
 

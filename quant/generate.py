@@ -14,13 +14,14 @@
 """
 
 import sys
+from typing import Any
 
-from quant.cli.command import Command, Results
+from quant.cli.command import Command
 from quant.config import GenerateConfig
 from quant.utils.console import printable, say
 
 
-def _work(config: GenerateConfig) -> Results:
+def _work(config: GenerateConfig) -> dict[str, Any]:
     from quant.evaluation.generation import generate_from_checkpoint
 
     return generate_from_checkpoint(config, on_text=_stream)
@@ -30,7 +31,7 @@ def _stream(text: str) -> None:
     print(printable(text), end="", flush=True)
 
 
-def _describe(results: Results) -> str:
+def _describe(results: dict[str, Any]) -> str:
     """The text has been streamed, so standard output lacks only its line end."""
     speed = results["tokens_per_second"]
     rate = f", {speed:.1f} a second" if speed else ""

@@ -13,18 +13,19 @@ docs/research.md explains the figures.
 
 import sys
 from itertools import groupby
+from typing import Any
 
-from quant.cli.command import Command, Results
+from quant.cli.command import Command
 from quant.config import ReportConfig
 
 
-def _work(config: ReportConfig) -> Results:
+def _work(config: ReportConfig) -> dict[str, Any]:
     from quant.evaluation.report import write_report
 
     return write_report(config)
 
 
-def _describe(results: Results) -> str:
+def _describe(results: dict[str, Any]) -> str:
     from quant_eval import page, runs
 
     lines = []

@@ -19,15 +19,16 @@
 """
 
 import sys
+from typing import Any
 
-from quant.cli.command import Command, Results
+from quant.cli.command import Command
 from quant.cli.multirun import in_sweep, own_gpu
 from quant.config import RunConfig
 from quant.results import RunResults
 from quant.summary import describe_run
 
 
-def _work(config: RunConfig) -> Results:
+def _work(config: RunConfig) -> dict[str, Any]:
     import torch
 
     from quant.pipeline.run import execute

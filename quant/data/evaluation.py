@@ -16,7 +16,7 @@ from quant.data.windows import check_tokens, first_tokens, window_length
 from quant.errors import Refusal, did_you_mean, some
 from quant.model.spec import ModelSpec
 from quant.model.tokenizer import leading_tokens, tokenizer_digest
-from quant.utils.cache import cache_path, cached
+from quant.utils.cache import cache_path, cached, tensor_digest
 from quant.utils.console import Fallbacks
 
 AUTO_TOKENS = 32 * 1024  # what eval.windows=auto scores
@@ -26,7 +26,21 @@ SCORED_SPLITS = ("test", "validation")  # of a saved dataset, unless one is name
 @dataclass(frozen=True)
 class TestSet:
     windows: Tensor  # int64 [windows, length]
-    protocol: dict[str, Any]  # what a perplexity means nothing without
+    details: dict[str, Any]  # how the text was joined and tokenized
+
+    @property
+    def seqlen(self) -> int:
+        return self.windows.shape[1]
+
+    @property
+    def protocol(self) -> dict[str, Any]:
+        """What two perplexities must share to be comparable."""
+        sizes = {
+            "tokens": self.windows.numel(),
+            "windows": len(self.windows),
+            "seqlen": self.seqlen,
+        }
+        return sizes | {"fingerprint": tensor_digest(self.windows)} | self.details
 
 
 def load_test_sets(

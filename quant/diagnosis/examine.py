@@ -46,19 +46,14 @@ def examine(config: DoctorConfig) -> Diagnosis:
     if reference is None:
         findings.unchecked.append(_WITHOUT_REFERENCE)
 
-    checkpoint = open_checkpoint(
-        config.pinned(config.checkpoint), reference, config.device, findings
-    )
-    if checkpoint and out:
-        first_file = checkpoint.tensors.files[0]  # a bare state dict may lie apart from its config
-        source = checkpoint.folder if first_file.parent == checkpoint.folder else first_file
-        check_apart(out, source, "repair")
-    if checkpoint and (changed := changed_weights(checkpoint.folder)):
-        findings.unchecked.append(
-            f"{some(changed)} is not as quant wrote it: it fails its checksum."
-        )
-    scores = None
-    if checkpoint:
+    location, scores = config.pinned(config.checkpoint), None
+    if checkpoint := open_checkpoint(location, reference, config.device, findings):
+        if out:
+            first_file = checkpoint.tensors.files[0]  # a bare state dict may lie elsewhere
+            is_in_folder = first_file.parent == checkpoint.folder
+            check_apart(out, checkpoint.folder if is_in_folder else first_file, "repair")
+        if changed := changed_weights(checkpoint.folder):
+            findings.unchecked.append(f"{some(changed)} fails its checksum: it has been changed.")
         try:
             scores = _check_model(checkpoint, reference, runtime, config.dtype, findings)
         except Refusal as refusal:
@@ -70,7 +65,7 @@ def examine(config: DoctorConfig) -> Diagnosis:
     return Diagnosis(
         healthy=not findings.items,
         verdict=findings.verdict(),
-        findings=[finding.reported(copy) for finding in findings.items],
+        findings=findings.items,
         unchecked=findings.unchecked,
         scores=scores,
         repaired=copy,
@@ -117,7 +112,5 @@ def _add_load_failure(refusal: Refusal, findings: Findings) -> None:
     if not isinstance(refusal, InvalidCheckpoint):
         findings.add("damaged_tensor", None, str(refusal))
         return
-    remedy = (
-        Remedy.RESTORE_CONFIG_OR_TENSOR if refusal.kind == "wrong_config" else Remedy.COPY_AGAIN
-    )
+    remedy = Remedy.RESTORE_EITHER if refusal.kind == "wrong_config" else Remedy.COPY_AGAIN
     findings.add(refusal.kind, refusal.module, f"It does not load: {refusal.problem}.", remedy)

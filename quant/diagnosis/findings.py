@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from enum import Enum
 
+from pydantic import Field, computed_field, field_serializer
+
 from quant.errors import some
 from quant.results import Record, Score
 
@@ -14,9 +16,10 @@ class Remedy(Enum):
     """What the user should do about a finding. The finding's `detail` replaces `{}`."""
 
     REPAIR = "Add repair=FOLDER to write a repaired copy."
+    USE_COPY = "Use the repaired copy, {}."
     COPY_AGAIN = "Copy the checkpoint again. If the fault stays, quantize the model again."
     RESTORE_CONFIG = "Restore config.json."
-    RESTORE_CONFIG_OR_TENSOR = "Restore the config, or else the tensor."
+    RESTORE_EITHER = "Restore the config, or else the tensor."
     TENSOR_FROM_REFERENCE = f"Add reference=MODEL, which may have it. Or: {COPY_AGAIN}"
     G_IDX_FROM_REFERENCE = "With reference=MODEL g_idx can often be recovered. Else quantize again."
     G_IDX_LOST = "g_idx cannot be recovered. Quantize again."
@@ -30,26 +33,22 @@ class Remedy(Enum):
     FINER_GRID = "Quantize again with {}."
 
 
-@dataclass
-class Finding:
+class Finding(Record):
     kind: str  # docs/troubleshooting.md lists the kinds
     modules: list[str]  # the first is where things first go wrong
     evidence: str
     remedy: Remedy
-    repaired: bool = False  # whether a check has undone the fault exactly, in memory
-    detail: object = None
+    detail: object = Field(default=None, exclude=True)
+    # Whether a check has undone the fault exactly, in memory.
+    repaired: bool = Field(serialization_alias="repairable")
 
-    def reported(self, copy: str | None) -> "ReportedFinding":
-        """`copy` is the folder of the repaired checkpoint, if one was written."""
-        remedy = self.remedy.value.format(self.detail)
-        return ReportedFinding(
-            kind=self.kind,
-            module=self.modules[0] if self.modules else None,
-            modules=self.modules,
-            evidence=self.evidence,
-            remedy=f"Use the repaired copy, {copy}." if copy and self.repaired else remedy,
-            repairable=self.repaired,
-        )
+    @computed_field
+    def module(self) -> str | None:
+        return self.modules[0] if self.modules else None
+
+    @field_serializer("remedy")
+    def advice(self, remedy: Remedy) -> str:
+        return remedy.value.format(self.detail)
 
 
 @dataclass
@@ -64,19 +63,23 @@ class Findings:
         evidence: str,
         remedy: Remedy = Remedy.COPY_AGAIN,
         repaired: bool = False,
-    ) -> None:
+    ) -> Finding:
         """Record a fault. `remedy` applies only if it has not been `repaired`.
 
         Faults of one kind and remedy make one finding, with the evidence of its first module.
         """
         remedy = Remedy.REPAIR if repaired else remedy
-        alike = [each for each in self.items if each.kind == kind and each.remedy is remedy]
-        if module is None or not alike:
-            self.items.append(Finding(kind, [module] if module else [], evidence, remedy, repaired))
-        elif module not in alike[0].modules:
-            alike[0].modules.append(module)
-        elif module == alike[0].modules[0]:
-            alike[0].evidence += f" {evidence}"
+        found = next((f for f in self.items if f.kind == kind and f.remedy is remedy), None)
+        if module is None or found is None:
+            found = Finding(
+                kind=kind, evidence=evidence, remedy=remedy, repaired=repaired, modules=[]
+            )
+            self.items.append(found)
+        elif found.modules[:1] == [module]:
+            found.evidence += f" {evidence}"
+        if module and module not in found.modules:
+            found.modules.append(module)
+        return found
 
     def has(self, *kinds: str) -> bool:
         return any(finding.kind in kinds for finding in self.items)
@@ -91,15 +94,6 @@ class Findings:
         return some(words) or "healthy"
 
 
-class ReportedFinding(Record):
-    kind: str
-    module: str | None
-    modules: list[str]
-    evidence: str
-    remedy: str
-    repairable: bool
-
-
 class ProbeScore(Score):
     layer_errors: dict[str, float]  # ‖ΔY‖² / ‖Y‖² of each packed layer, given a reference
 
@@ -109,7 +103,7 @@ class Diagnosis(Record):
 
     healthy: bool
     verdict: str
-    findings: list[ReportedFinding]
+    findings: list[Finding]
     unchecked: list[str]
     scores: ProbeScore | None  # on a short text, with the repairs in place
     repaired: str | None  # the folder of the repaired copy

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from quant.diagnosis.checkpoint import Checkpoint
 from quant.diagnosis.checks.text import TEXT_KINDS
-from quant.diagnosis.findings import Findings
+from quant.diagnosis.findings import Findings, Remedy
 from quant.formats import open_model
 from quant.formats.awq_reading import AwqReading
 from quant.formats.base import Format
@@ -53,4 +53,7 @@ def repair(
     size = {"bits_per_weight": target.bits_per_weight(model, schemes)}
     runtimes = {"runtimes": destinations(open_model(str(out), "cpu"))}
     write_card(out, target, size | runtimes, (companion or model).can_chat, Fallbacks())
+    for finding in findings.items:
+        if finding.repaired:
+            finding.remedy, finding.detail = Remedy.USE_COPY, out
     return True

@@ -1,10 +1,10 @@
-"""The `bench` command: kernels, and decoding by each route that a checkpoint can take."""
+"""The `bench` command: time the kernels, and each decoder that can run a checkpoint."""
 
 import io
-import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -25,16 +25,15 @@ from quant_eval.plots import plot_benchmarks
 from quant_kernels import benchmark
 
 SCHEMA = 1  # of bench.json
-_ROUNDS = 3
 
 
 def run_benchmarks(config: BenchConfig) -> dict[str, Any]:
     runtime = choose_runtime(config.device, config.dtype, config.backend, torch.bfloat16)
     names = filter(None, (config.checkpoint, config.reference))
-    sources = [open_model(name, config.device, config.dtype, config.backend) for name in names]
-    if not (sources or config.shapes):
+    models = [open_model(name, config.device, config.dtype, config.backend) for name in names]
+    if not (models or config.shapes):
         raise Refusal("There is nothing to time. Give shapes=, or a checkpoint=.")
-    if any(source.context and 2 * config.tokens > source.context for source in sources):
+    if any(model.context and 2 * config.tokens > model.context for model in models):
         raise Refusal(f"tokens={config.tokens} must be at most half of the model's context.")
     folder, threads = Path(config.out), torch.get_num_threads()
     folder.mkdir(parents=True, exist_ok=True)
@@ -48,7 +47,7 @@ def run_benchmarks(config: BenchConfig) -> dict[str, Any]:
             "backend": runtime.backend.name,
             "backend_detail": runtime.backend.detail,
             "kernels": [row for shape in shapes for row in benchmark.measure(shape, *settings)],
-            "decoding": _decoding(sources, config.tokens) if sources else [],
+            "decoding": _decoding(models, config.tokens) if models else [],
             "plot": str(folder / "bench.png"),
         }
     finally:
@@ -60,35 +59,28 @@ def run_benchmarks(config: BenchConfig) -> dict[str, Any]:
     return results
 
 
-def _routes(source: LazyModel) -> Iterator[tuple[str, Any]]:
-    if not native_decoder.obstacle(source):
-        yield "lean", native_decoder.LeanModel(source)
-        if (rounded := native_decoder.LeanModel(source, 8)).rounded_head:
+def _decoders(model: LazyModel) -> Iterator[tuple[str, Any]]:
+    if not native_decoder.obstacle(model):
+        yield "lean", native_decoder.NativeModel(model)
+        if (rounded := native_decoder.NativeModel(model, 8)).rounded_head:
             yield "lean, head in 8 bits", rounded
-    kind = "packed" if source.packed else dtype_name(source.runtime.dtype)
-    yield f"transformers, {kind}", source.whole()
+    kind = "packed" if model.packed else dtype_name(model.runtime.dtype)
+    yield f"transformers, {kind}", model.whole()
 
 
 @torch.no_grad()
-def _decoding(sources: list[LazyModel], count: int) -> list[dict[str, Any]]:
-    """Each route's speeds, and its KL from the first route, on text that this one samples."""
-    routes = [route for source in sources for route in _routes(source)]
-    start = torch.tensor([[sources[0].tokenizer.bos_token_id or 0]])
-    text = torch.stack(list(decode(routes[0][1], start, 2 * count, temperature=1.0)), dim=1)
+def _decoding(models: list[LazyModel], count: int) -> list[dict[str, Any]]:
+    """Each decoder's speeds, and its KL from the first one, on text that the first one samples."""
+    decoders = [decoder for model in models for decoder in _decoders(model)]
+    start = torch.tensor([[models[0].tokenizer.bos_token_id or 0]])
+    text = torch.stack(list(decode(decoders[0][1], start, 2 * count, temperature=1.0)), dim=1)
     rows: list[dict[str, Any]] = []
     first = None
-    for name, model in progress(routes, "Decoding"):
-        runs = [_follow(model, text, count) for _ in range(_ROUNDS)]
-        prompt = statistics.median(run[0] for run in runs)
-        rest = statistics.median(run[1] for run in runs)
-        rows.append(
-            {
-                "name": name,
-                "prompt_tokens_per_second": count / prompt,
-                "tokens_per_second": count / rest,
-            }
-        )
-        found = runs[0][2].log_softmax(-1)
+    for name, decoder in progress(decoders, "Decoding"):
+        prefill, rest, logits = zip(*(_time(decoder, text, count) for _ in range(3)), strict=True)
+        rows.append({"name": name, "prompt_tokens_per_second": count / median(prefill)})
+        rows[-1]["tokens_per_second"] = count / median(rest)
+        found = logits[0].log_softmax(-1)
         if first is None:
             first = found
         elif found.shape == first.shape:
@@ -96,9 +88,9 @@ def _decoding(sources: list[LazyModel], count: int) -> list[dict[str, Any]]:
     return rows
 
 
-def _follow(model: Any, text: Tensor, count: int) -> tuple[float, float, Tensor]:
-    """Seconds for the first `count` tokens at once and for the rest in turn, and those logits."""
-    step, start = stepper(model, text.shape[1]), time.perf_counter()
+def _time(decoder: Any, text: Tensor, count: int) -> tuple[float, float, Tensor]:
+    """The seconds to prefill `count` tokens and to decode the rest, and the rest's logits."""
+    step, start = stepper(decoder, text.shape[1]), time.perf_counter()
     step(text[:, :count]).cpu()
     middle = time.perf_counter()
     logits = [step(token).cpu() for token in text[:, count:].split(1, dim=1)]

@@ -1,4 +1,4 @@
-"""A packed model of the Llama family, run by our own decoders: native, or Triton's."""
+"""Run a packed Llama-family model in the native decoder: in C on a CPU, or in Triton on a GPU."""
 
 from typing import Any
 
@@ -23,75 +23,75 @@ _MATRICES = (
     "mlp.down_proj",
 )
 _NORMS = ("input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm")
-_HEAD_GROUPS = (128, 96, 64)  # a rounded head takes the first that divides its width, or else 32
+_HEAD_GROUPS = (128, 96, 64)  # group sizes for the LM head: the first that fits, or else 32
 
 
-def obstacle(source: LazyModel) -> str | None:
-    """Why the lean decoder cannot run this model, if it cannot."""
-    config = source.skeleton.config
-    if not source.packed or source.runtime.backend.name == "reference":
+def obstacle(model: LazyModel) -> str | None:
+    """Why the native decoder cannot run this model, if it cannot."""
+    config = model.skeleton.config
+    if not model.packed or model.runtime.backend.name == "reference":
         return "it takes a packed model on the cpu or triton back end"
     if config.model_type not in FAMILIES or config.hidden_act != "silu":
         return f"it takes {', '.join(FAMILIES)} models with SiLU"
-    if not source.block_shapes.keys() <= set(source.packed.names):
+    if not model.block_shapes.keys() <= set(model.packed.names):
         return "some matrices in the blocks are not packed"
-    rotary = source.skeleton.model.rotary_emb
-    width = _head_width(source)
-    if rotary.rope_type == "longrope" or 2 * len(rotary.inv_freq) != width:
+    rotary = model.skeleton.model.rotary_emb
+    head_dim = _head_dim(model)
+    if rotary.rope_type == "longrope" or 2 * len(rotary.inv_freq) != head_dim:
         return "it does not know this kind of rotary positions"
-    if width not in HEAD_DIMS:
-        return f"it cannot take heads of width {width}"
+    if head_dim not in HEAD_DIMS:
+        return f"it cannot take a head_dim of {head_dim}"
     return None
 
 
-def cache_bytes(source: LazyModel, length: int) -> int:
-    """A GPU's static cache for a text of `length` tokens. A CPU's takes its pages as it fills."""
-    if source.runtime.device.type == "cpu":
+def kv_cache_bytes(model: LazyModel, length: int) -> int:
+    """The size of a GPU's static KV cache for `length` tokens. A CPU's is allocated as it fills."""
+    if model.runtime.device.type == "cpu":
         return 0
-    keys = sum(m for name, (m, _) in source.block_shapes.items() if name.endswith("k_proj"))
-    return 2 * keys * length * source.runtime.dtype.itemsize
+    keys = sum(m for name, (m, _) in model.block_shapes.items() if name.endswith("k_proj"))
+    return 2 * keys * length * model.runtime.dtype.itemsize
 
 
-def _head_width(source: LazyModel) -> int:
-    return source.skeleton.model.layers[0].self_attn.head_dim
+def _head_dim(model: LazyModel) -> int:
+    return model.skeleton.model.layers[0].self_attn.head_dim
 
 
-class LeanModel:
+class NativeModel:
     """Offers what `quant_eval.generation` needs of a model, for one text at a time.
 
-    A float head is most of what a small model reads for each token, so `head_bits` rounds it.
+    A float LM head is most of what a small model reads for each token, so `head_bits` quantizes it.
     """
 
-    def __init__(self, source: LazyModel, head_bits: int | None = None) -> None:
-        self._source = source
-        self.config = source.skeleton.config
-        self.generation_config = source.skeleton.generation_config
-        self._rotary = source.skeleton.model.rotary_emb
-        gains = source.weights.read(["model.norm.weight"])["model.norm.weight"]
-        blocks = map(self._block, range(len(source.block_names)))
-        runtime, sizes = source.runtime, (_head_width(source), self.config.rms_norm_eps)
+    def __init__(self, model: LazyModel, head_bits: int | None = None) -> None:
+        self._model = model
+        self.config = model.skeleton.config
+        self.generation_config = model.skeleton.generation_config
+        self._rotary = model.skeleton.model.rotary_emb
+        norm = model.weights.read(["model.norm.weight"])["model.norm.weight"]
+        blocks = map(self._block, range(len(model.block_names)))
+        runtime, sizes = model.runtime, (_head_dim(model), self.config.rms_norm_eps)
         self._decoder: Any
         if runtime.backend.name == "cpu":
-            self._decoder = Decoder(blocks, gains, *sizes)
+            self._decoder = Decoder(blocks, norm, *sizes)
         else:
             from quant_kernels.triton_decoder import TritonDecoder
 
-            self._decoder = TritonDecoder(blocks, gains, *sizes, runtime.device, runtime.dtype)
-        table = self._table(source.embedding_name)
-        head = table if source.shares_embedding else self._table(source.head_name)
-        self._embed = table.__getitem__ if isinstance(table, Tensor) else table.look_up
+            self._decoder = TritonDecoder(blocks, norm, *sizes, runtime.device, runtime.dtype)
+        embedding = self._read_matrix(model.embedding_name)
+        head = embedding if model.shares_embedding else self._read_matrix(model.head_name)
+        self._embed = embedding.__getitem__ if isinstance(embedding, Tensor) else embedding.look_up
         self.rounded_head = head_bits if isinstance(head, Tensor) else None
-        self._head = self._product(head, head_bits)
+        self._head = self._lm_head(head, head_bits)
 
     def _block(self, index: int) -> BlockWeights:
-        source = self._source
-        assert source.packed
-        prefix = source.block_names[index]
+        model = self._model
+        assert model.packed
+        prefix = model.block_names[index]
         names = [f"{prefix}.{name}" for name in _MATRICES]
-        packed = source.packed.read(names)
-        floats = source.weights.read(source.tensor_names(index))
+        packed = model.packed.read(names)
+        floats = model.weights.read(model.tensor_names(index))
         # Qwen sets a sliding window for each block, and Mistral one for the model.
-        attention = source.skeleton.get_submodule(prefix).self_attn
+        attention = model.skeleton.get_submodule(prefix).self_attn
         window = self.config.sliding_window if self.config.model_type == "mistral" else None
         return BlockWeights(
             [packed[name] for name in names],
@@ -100,23 +100,23 @@ class LeanModel:
             getattr(attention, "sliding_window", window),
         )
 
-    def _table(self, name: str) -> Tensor | PackedWeight:
-        """[vocabulary, width], on the device. A GPU holds floats in the model's type."""
-        packed, runtime = self._source.packed, self._source.runtime
+    def _read_matrix(self, name: str) -> Tensor | PackedWeight:
+        """The embedding or the LM head [vocab_size, hidden_size], on the device."""
+        packed, runtime = self._model.packed, self._model.runtime
         if packed and name in packed.names:
             return packed.read([name])[name].to(runtime.device)
-        weights = self._source.weights
+        weights = self._model.weights
         stored = weights.aliases.get(f"{name}.weight", f"{name}.weight")
-        table = weights.read([stored])[stored]
-        return table if runtime.device.type == "cpu" else table.to(runtime.device, runtime.dtype)
+        matrix = weights.read([stored])[stored]
+        return matrix if runtime.device.type == "cpu" else matrix.to(runtime.device, runtime.dtype)
 
-    def _product(self, head: Tensor | PackedWeight, bits: int | None) -> Step:
-        """The function from hidden states [tokens, width] to logits [tokens, vocabulary]."""
-        prepare = self._source.runtime.backend.prepare
+    def _lm_head(self, head: Tensor | PackedWeight, bits: int | None) -> Step:
+        """The function from hidden states [tokens, hidden_size] to logits [tokens, vocab_size]."""
+        prepare = self._model.runtime.backend.prepare
         if isinstance(head, PackedWeight):
             return prepare(head.for_kernels())
         if bits is None:
-            weight = head.to(self._source.runtime.dtype)
+            weight = head.to(self._model.runtime.dtype)
             return lambda hidden: dense.linear(hidden.to(weight.dtype), weight).float()
         group_size = next((size for size in _HEAD_GROUPS if head.shape[1] % size == 0), 32)
         scheme = Scheme(bits, group_size, symmetric=False)

@@ -5,62 +5,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
-
 from quant.config import ReportConfig
 from quant.errors import Refusal, some
+from quant.results import RunResults
 from quant.utils.checksums import write_output
 from quant.utils.console import Fallbacks
-from quant.utils.files import read_json
 from quant_eval import page, plots, runs
-
-
-class _Score(BaseModel, strict=True):
-    perplexity: float | None
-    kl: float | None = None
-    float_perplexity: float | None = None
-    window_losses: list[float | None] = []
-    window_kl: list[float | None] | None = None
-    float_window_losses: list[float | None] | None = None
-
-
-class _Layer(BaseModel, strict=True):
-    name: str
-    error: float | None
-
-
-class _Sample(BaseModel, strict=True):
-    prompt: str
-    text: str
-
-
-class _Method(BaseModel, strict=True):
-    name: str
-
-
-class _Config(BaseModel, strict=True):
-    model: str
-    method: _Method
-
-
-class _Seconds(BaseModel, strict=True):
-    quantize: float
-
-
-class _Health(BaseModel, strict=True):
-    verdict: str
-
-
-class _Results(BaseModel, strict=True):
-    """What a report needs of results.json."""
-
-    config: _Config
-    bits_per_weight: float
-    seconds: _Seconds
-    eval: dict[str, _Score]
-    layers: list[_Layer]
-    samples: list[_Sample]
-    health: _Health = _Health(verdict="unmeasured")
 
 
 def read_runs(folder: Path, fallbacks: Fallbacks) -> list[runs.Setting]:
@@ -72,24 +22,12 @@ def read_runs(folder: Path, fallbacks: Fallbacks) -> list[runs.Setting]:
     found = []
     for path in sorted(folder.rglob("results.json")):
         try:
-            found.append(_read_results(path))
+            found.append(RunResults.read(path).as_dict())
         except Refusal as refusal:
             fallbacks.add("report", f"{refusal} It is left out.")
     if not found:
-        raise Refusal(f"There is no finished run under {folder}. Name a sweep's `out` folder.")
+        raise Refusal(f"There is no finished run under {folder}. Name a multirun's `out` folder.")
     return runs.group(found)
-
-
-def _read_results(path: Path) -> dict[str, Any]:
-    results = read_json(path)
-    if results.get("schema") != runs.SCHEMA:
-        raise Refusal(f"{path} is from another tool, or from a newer release.")
-    try:
-        _Results.model_validate(results)
-    except ValidationError as error:
-        key = ".".join(map(str, error.errors()[0]["loc"]))
-        raise Refusal(f"{path} has no usable {key}.") from None
-    return results
 
 
 def _baseline(settings: list[runs.Setting], words: str) -> runs.Setting:
@@ -117,11 +55,7 @@ def write_report(config: ReportConfig) -> dict[str, Any]:
     contents = {name: text.encode("utf-8", "replace") for name, text in texts.items()}
     for dataset in datasets:
         plots.save_pdf(plots.plot_quality(settings, dataset), figure := io.BytesIO())
-        contents[_figure_name(dataset)] = figure.getvalue()
+        stem = re.sub(r"[\W_]+", "-", dataset)
+        contents[f"quality-{stem}.pdf"] = figure.getvalue()
     files = [str(write_output(out, name, data, fallbacks)) for name, data in contents.items()]
     return {"rows": rows, "files": files, "fallbacks": fallbacks.records}
-
-
-def _figure_name(dataset: str) -> str:
-    stem = re.sub(r"[\W_]+", "-", dataset)
-    return f"quality-{stem}.pdf"

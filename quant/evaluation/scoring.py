@@ -1,6 +1,8 @@
-"""Scoring a folder beside its float model, one block and one chunk of logits at a time."""
+"""Score a checkpoint against its float model, one block and one chunk of logits at a time."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,7 @@ from quant.memory.budget import Budget
 from quant.memory.oom import retry_on_oom
 from quant.memory.placement import hold_next_block
 from quant.model.lazy import LazyModel
+from quant.results import Evaluation, Score
 from quant.utils.cache import cached, tensor_digest
 from quant.utils.checksums import note_changed_weights
 from quant.utils.console import Fallbacks, progress
@@ -33,14 +36,11 @@ from quant_eval.perplexity import Scorer
 from quant_kernels.precision import float32_products, int16_products
 
 MAX_CACHED_BYTES = 2**27  # of a float baseline: the last block's outputs, from which logits follow
-_CHUNK_TOKENS = {
-    "cpu": 256,
-    "cuda": 1024,
-}  # enough to keep the head's product from waiting for memory
+_CHUNK_TOKENS = {"cpu": 256, "cuda": 1024}  # enough that the LM head is not bound by bandwidth
 
 
 @float32_products()
-def evaluate_checkpoint(config: EvaluateConfig) -> dict[str, Any]:
+def evaluate_checkpoint(config: EvaluateConfig) -> Evaluation:
     """The `evaluate` command."""
     fallbacks, runtime = Fallbacks(), (config.device, config.dtype, config.backend)
     model = open_model(config.pinned(config.checkpoint), *runtime)
@@ -60,13 +60,13 @@ def evaluate_checkpoint(config: EvaluateConfig) -> dict[str, Any]:
         encode_prompt(model, prompt, config.eval.chat)
     prepare_tasks(config.eval)
     with return_freed_memory(bool(config.max_memory)), int16_products(model.runtime.int16_products):
-        return {
+        measured = {
             "eval": score_all(model, reference, test_sets, config, cache_folder(), fallbacks),
             "samples": samples(model, reference, config.eval, config, fallbacks),
             "tasks": task_scores(model, reference, config.eval, config, fallbacks),
-            **model.backend_record,
             "fallbacks": fallbacks.records,
         }
+    return Evaluation.model_validate(measured | model.backend_record)
 
 
 @torch.no_grad()
@@ -77,57 +77,37 @@ def score_all(
     config: CommonConfig,
     scratch: Path,
     fallbacks: Fallbacks,
-) -> dict[str, dict[str, Any]]:
-    """Each test set's scores, with its protocol. Activations that do not fit go under `scratch`."""
-    results = {}
-    for name, test_set in test_sets.items():
-        windows = test_set.windows
+) -> dict[str, Score]:
+    """Each test set's score, with its protocol. Activations that do not fit go under `scratch`."""
 
-        def score(runtime: Runtime, name: str = name, windows: Tensor = windows) -> dict[str, Any]:
-            theirs = reference and reference.on(replace(runtime, dtype=reference.runtime.dtype))
-            return _score(model.on(runtime), theirs, windows, name, config, scratch, fallbacks)
+    def score(name: str, runtime: Runtime) -> Score:
+        release()
+        windows, tested = test_sets[name].windows, model.on(runtime)
+        original = reference and reference.on(replace(runtime, dtype=reference.runtime.dtype))
+        budget, size = Budget.measure(config, runtime), estimates.hidden(tested, windows)
+        budget.reserve(estimates.scoring(tested, windows), "Scoring")
+        own, theirs = (BatchStore(budget.place(size), runtime.device, scratch) for _ in range(2))
+        reads_ahead = hold_next_block(original or tested, replace(budget))
+        with tested.reading_ahead(reads_ahead):
+            _run_blocks(tested, windows, own, name)
+        if original:
+            with original.reading_ahead(reads_ahead):
+                _run_reference(original, windows, theirs, f"{name}, reference", fallbacks)
+        release()
+        length = _chunk_length(tested, windows, budget)
+        wanted = _logits(original, theirs, length) if original else repeat(repeat(None))
+        figures = _compare(windows, _logits(tested, own, length), wanted, runtime.device, name)
+        return Score(**figures, **test_sets[name].protocol)
 
-        scores = retry_on_oom(score, model.runtime, windows.shape[1], "Scoring", fallbacks)
-        results[name] = {
-            **scores,
-            "tokens": windows.numel(),
-            "windows": len(windows),
-            "seqlen": windows.shape[1],
-            "fingerprint": tensor_digest(windows),
-            **test_set.protocol,
-        }
-    return results
-
-
-def _score(
-    model: LazyModel,
-    reference: LazyModel | None,
-    windows: Tensor,
-    name: str,
-    config: CommonConfig,
-    scratch: Path,
-    fallbacks: Fallbacks,
-) -> dict[str, Any]:
-    release()
-    budget, device = Budget.measure(config, model.runtime), model.runtime.device
-    budget.reserve(estimates.scoring(model, windows), "Scoring")
-    size = estimates.hidden(model, windows)
-    own = BatchStore(budget.place(size), device, scratch)
-    theirs = BatchStore(budget.place(size), device, scratch)
-    reads_ahead = hold_next_block(reference or model, replace(budget))
-    with model.reading_ahead(reads_ahead):
-        _run_blocks(model, windows, own, name)
-    if reference:
-        with reference.reading_ahead(reads_ahead):
-            _baseline(reference, windows, theirs, f"{name}, reference", fallbacks)
-    release()
-    length = _chunk_length(model, windows, budget)
-    return _compare(windows, (model, own), (reference, theirs) if reference else None, length, name)
+    return {
+        name: retry_on_oom(partial(score, name), model.runtime, each.seqlen, "Scoring", fallbacks)
+        for name, each in test_sets.items()
+    }
 
 
 def _chunk_length(model: LazyModel, windows: Tensor, budget: Budget) -> int:
-    """Tokens whose logits are formed at once: those that `estimates.scoring` counts, or more if
-    there is room. A GPU scores such a chunk whole, and a CPU in pieces."""
+    """Tokens whose logits are computed at once: what `estimates.scoring` counts, or more if
+    memory allows. A GPU scores such a chunk whole, and a CPU in pieces."""
     kind, least = model.runtime.device.type, max(16, LOGITS_AT_ONCE // model.vocab_size)
     each = model.vocab_size * (6 * 4 if kind == "cuda" else 4 * model.runtime.dtype.itemsize)
     wanted = min(_CHUNK_TOKENS[kind], windows.shape[1])
@@ -136,12 +116,12 @@ def _chunk_length(model: LazyModel, windows: Tensor, budget: Budget) -> int:
 
 def _run_blocks(model: LazyModel, windows: Tensor, store: BatchStore, label: str) -> None:
     """Leave the last block's outputs in `store`."""
-    stream = ModelEnds(model, "front").embed(windows, store)
+    activations = ModelEnds(model, "front").embed(windows, store)
     for index in progress(range(len(model.block_names)), label):
-        stream.advance(model.block(index), index)
+        activations.advance(model.block(index), index)
 
 
-def _baseline(
+def _run_reference(
     model: LazyModel, windows: Tensor, store: BatchStore, label: str, fallbacks: Fallbacks
 ) -> None:
     """`_run_blocks`, through the cache where the outputs are small."""
@@ -152,36 +132,28 @@ def _baseline(
         _run_blocks(model, windows, store, label)
         return torch.cat([batch.cpu() for batch in store])
 
-    key = [
-        model.fingerprint,
-        tensor_digest(windows),
-        model.runtime.dtype,
-        store.device.type,
-        model.runtime.batch_tokens,
-    ]
+    runtime, tokens = model.runtime, tensor_digest(windows)
+    key = [model.fingerprint, tokens, runtime.dtype, store.device.type, runtime.batch_tokens]
     outputs = cached("baselines", key, compute, fallbacks)
     if not len(store):
-        for batch in outputs.split(model.runtime.batch_size(windows.shape[1])):
+        for batch in outputs.split(runtime.batch_size(windows.shape[1])):
             store.append(batch)
 
 
-def _compare(
-    windows: Tensor,
-    model: tuple[LazyModel, BatchStore],
-    reference: tuple[LazyModel, BatchStore] | None,
-    length: int,
-    label: str,
-) -> dict[str, Any]:
-    def logits(source: LazyModel, store: BatchStore) -> Any:
-        shell = ModelEnds(source, "back")
-        for hidden in chain.from_iterable(store):
-            chunks = shell.logits(hidden[:-1], length)
-            if hidden.is_cpu:  # larger temporaries would each take fresh pages from the system
-                chunks = (piece for chunk in chunks for piece in chunk.split(shell.chunk_length))
-            yield chunks
+def _logits(model: LazyModel, store: BatchStore, length: int) -> Iterator[Iterable[Tensor]]:
+    """Each window's logits, in chunks of `length` tokens, from the last block's outputs."""
+    ends = ModelEnds(model, "back")
+    for hidden in chain.from_iterable(store):
+        chunks = ends.logits(hidden[:-1], length)
+        if hidden.is_cpu:  # larger temporaries would each take fresh pages from the system
+            chunks = (piece for chunk in chunks for piece in chunk.split(ends.chunk_length))
+        yield chunks
 
+
+def _compare(
+    windows: Tensor, own: Iterable[Any], wanted: Iterable[Any], device: torch.device, label: str
+) -> dict[str, Any]:
     scorer = Scorer()
-    targets = progress(upload(windows[:, 1:], model[0].runtime.device), f"{label}, logits")
-    theirs = logits(*reference) if reference else repeat(repeat(None))
-    scorer.add_windows(zip(targets, logits(*model), theirs, strict=False))
+    next_tokens = progress(upload(windows[:, 1:], device), f"{label}, logits")
+    scorer.add_windows(zip(next_tokens, own, wanted, strict=False))
     return scorer.result()

@@ -1,4 +1,4 @@
-"""`eval.tasks`: loaded before the work, and scored on the packed model and on the float one."""
+"""Load `eval.tasks` before the run, and score the packed and the float model on them."""
 
 import importlib.util
 from functools import lru_cache
@@ -35,15 +35,15 @@ def task_scores(
         return {}
     loaded = _loaded(tuple(settings.tasks))
     scores: dict[str, dict[str, Any]] = {}
-    for prefix, source in (("", model), ("float_", reference)):
-        if source is None:
+    for prefix, each in (("", model), ("float_", reference)):
+        if each is None:
             continue
         release()
-        if not Budget.measure(config, source.runtime).hold(estimates.model_bytes(source), 1):
-            note = f"Tasks need a whole model in memory, so {source.folder} has no task scores."
+        if not Budget.measure(config, each.runtime).hold(estimates.model_bytes(each), 1):
+            note = f"Tasks need a whole model in memory, so {each.folder} has no task scores."
             fallbacks.add("tasks", note)
             continue
-        found = tasks.score_tasks(source.whole(), source.tokenizer, loaded, settings.task_limit)
+        found = tasks.score_tasks(each.whole(), each.tokenizer, loaded, settings.task_limit)
         for name, metrics in found.items():
             prefixed = {prefix + key: value for key, value in metrics.items()}
             scores.setdefault(name, {}).update(prefixed)
@@ -53,13 +53,11 @@ def task_scores(
 @lru_cache(maxsize=1)
 def _loaded(names: tuple[str, ...]) -> list[Any]:
     if importlib.util.find_spec("lm_eval") is None:
-        raise Refusal(
-            "eval.tasks needs lm-evaluation-harness. Install it with `pip install lm-eval`."
-        )
+        raise Refusal("eval.tasks needs lm-evaluation-harness. Run `pip install lm-eval`.")
     from datasets.exceptions import DatasetsError
 
     try:
-        return tasks.load_tasks(names, _find_data)
+        return tasks.load_tasks(names, lambda name: str(in_mirror(name) or name))
     except tasks.UnknownTask as error:
         raise Refusal(f"There is no task {error}. `lm-eval ls tasks` lists them.") from None
     except (DatasetsError, KeyError, ValueError, RuntimeError, *HUB_ERRORS) as error:
@@ -67,8 +65,3 @@ def _loaded(names: tuple[str, ...]) -> list[Any]:
             f"Cannot get the data of {', '.join(names)} ({first_line(error)}). "
             "Put it under $QUANT_DATA_DIR, or leave eval.tasks unset."
         ) from error
-
-
-def _find_data(name: str) -> str:
-    """Where a task's dataset is: in the mirror, or else where the task says."""
-    return str(in_mirror(name) or name)

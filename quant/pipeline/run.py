@@ -153,11 +153,12 @@ def _evaluate(plan: Plan, results: Results, tracker: Tracker, fallbacks: Fallbac
 
     dtype = dtype_name(plan.source.runtime.dtype)
     packed = open_model(str(plan.journal.checkpoint), config.device, dtype, config.backend)
-    results["eval"] |= score_all(packed, plan.source, plan.test_sets, config, out, fallbacks)
+    scores = score_all(packed, plan.source, plan.test_sets, config, out, fallbacks)
+    results["eval"] |= {name: score.as_dict() for name, score in scores.items()}
     written = samples(packed, plan.source, config.eval, config, fallbacks)
-    results["samples"] = written or results["samples"]
+    results["samples"] = [sample.as_dict() for sample in written] or results["samples"]
     results["tasks"] |= task_scores(packed, plan.source, config.eval, config, fallbacks)
-    results["health"] = assess(packed, results["eval"])
+    results["health"] = assess(packed, RunResults(**results).eval).as_dict()
     results["seconds"]["evaluate"] = time.perf_counter() - start
     results["peak_memory_bytes"] = peak_resident_bytes()
     target = plan.choice.target

@@ -61,7 +61,7 @@ def triton_error(checkpoint, device, dtype, parts):
     """Against transformers in float32, on a text that comes in `parts` of those lengths."""
     tokens, ends = torch.randint(tiny.VOCABULARY, (1, sum(parts))), torch.tensor(parts).cumsum(0)
     exact = quant.load(checkpoint, "cpu", "float32", "reference")(tokens).logits[0, ends - 1]
-    step = native_decoder.LeanModel(open_model(checkpoint, device, dtype, "triton")).stepper(
+    step = native_decoder.NativeModel(open_model(checkpoint, device, dtype, "triton")).stepper(
         sum(parts)
     )
     found = torch.cat([step(part) for part in tokens.split(parts, dim=1)])
@@ -98,7 +98,7 @@ def test_a_step_is_one_graph_whose_position_moves(run):
     with fake_cuda() as gpu, pytest.MonkeyPatch.context() as patch:
         patch.setattr("quant_kernels.triton_decoder.MOST_SPLITS", 1)
         model, tokens = (
-            native_decoder.LeanModel(open_model(checkpoint, "cuda", "float16")),
+            native_decoder.NativeModel(open_model(checkpoint, "cuda", "float16")),
             tokens.cuda(),
         )
         with gpu.counting() as warming:
@@ -151,7 +151,7 @@ def test_logits_are_those_of_transformers(checkpoint, monkeypatch):
     for isa in native.supported():
         monkeypatch.setenv("QUANT_CPU_ISA", isa)
         found = follow(
-            native_decoder.LeanModel(open_model(checkpoint, "cpu", "float32")), tokens, 270
+            native_decoder.NativeModel(open_model(checkpoint, "cpu", "float32")), tokens, 270
         )
         # Both round activations to int8, and that is all that may part them from exact arithmetic.
         assert distance(found, exact) < 1.3 * distance(packed, exact) < 0.05
@@ -159,7 +159,7 @@ def test_logits_are_those_of_transformers(checkpoint, monkeypatch):
 
 @needs_native
 def test_threads_change_nothing_and_the_cache_has_an_end(run):
-    model = native_decoder.LeanModel(open_model(run()["checkpoint"], "cpu"), 8)
+    model = native_decoder.NativeModel(open_model(run()["checkpoint"], "cpu"), 8)
     tokens = torch.randint(tiny.VOCABULARY, (1, 90))
     alone = follow(model, tokens, 70)
     torch.set_num_threads(3)
@@ -244,7 +244,7 @@ def test_a_70b_at_4_bits_generates_from_the_memory_of_an_80_gb_card(run, monkeyp
     assert size < estimates.model_bytes(source) < 1.08 * size
     gpu = replace(source.runtime, device=torch.device("cuda"), backend=Backend("triton", ""))
     monkeypatch.setattr(Budget, "measure", lambda *_: Budget(gpu, 2**34, 80 * 10**9, 0))
-    monkeypatch.setattr(native_decoder, "LeanModel", lambda *_: "lean")
+    monkeypatch.setattr(native_decoder, "NativeModel", lambda *_: "lean")
     monkeypatch.setattr(source, "whole", lambda: "transformers")
     for length, route in {8192: "lean", 131072: "transformers"}.items():  # that cache takes 43 GB
         assert generation._runnable(source.on(gpu), None, Fallbacks(), length) == (route, True)

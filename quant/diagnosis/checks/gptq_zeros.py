@@ -33,9 +33,7 @@ def check_zeros(checkpoint: Checkpoint, reference: LazyModel | None, findings: F
             constant[name] = reader.schemes[name].middle - int(zeros)
 
     if any(reader.schemes[name].symmetric for name in offsets.keys() - constant.keys()):
-        findings.add(
-            "wrong_config", CONFIG, "The config says sym=true, but zero points vary.", repaired=True
-        )
+        findings.add("wrong_config", CONFIG, "sym is true, but zero points vary.", repaired=True)
         for settings in (checkpoint.settings, *checkpoint.settings["dynamic"].values()):
             settings["sym"] = False
     if len(constant) == len(offsets):  # a symmetric grid has only one right answer
@@ -43,7 +41,7 @@ def check_zeros(checkpoint: Checkpoint, reference: LazyModel | None, findings: F
     else:
         shifts = _estimated_shifts(offsets, is_measured=reference is not None)
     if shifts:
-        _repair(checkpoint, model, reader, shifts, findings)
+        _repair(checkpoint, reader, shifts, findings)
 
 
 def _estimated_shifts(offsets: dict[str, tuple[float, float]], is_measured: bool) -> dict[str, int]:
@@ -69,11 +67,7 @@ def _whole_level(offset: float, error: float) -> int:
 
 
 def _repair(
-    checkpoint: Checkpoint,
-    model: LazyModel,
-    reader: Reader,
-    shifts: dict[str, int],
-    findings: Findings,
+    checkpoint: Checkpoint, reader: Reader, shifts: dict[str, int], findings: Findings
 ) -> None:
     """Switch to the other version if that explains every shift, or else shift the zero points."""
     format = reader.format
@@ -92,7 +86,7 @@ def _repair(
         checkpoint.settings |= version_settings(other_version)
         return
     for name, shift in shifts.items():
-        outputs, _ = model.shapes[name]
+        outputs = checkpoint.tensors.stored[f"{reader.on_disk[name]}.scales"].shape[1]
         bits = reader.schemes[name].bits
         shifted = partial(format.shifted_zeros, bits=bits, outputs=outputs, shift=shift)
         checkpoint.tensors.change(f"{reader.on_disk[name]}.qzeros", shifted)

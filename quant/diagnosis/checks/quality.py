@@ -3,7 +3,7 @@
 from collections import Counter
 
 from quant.diagnosis.checkpoint import Checkpoint
-from quant.diagnosis.findings import Finding, Findings, ProbeScore, Remedy
+from quant.diagnosis.findings import Findings, ProbeScore, Remedy
 from quant.model.lazy import LazyModel
 from quant.solver import Scheme
 
@@ -28,7 +28,8 @@ def judge_quality(
         costs = ", ".join(f"{name} ({errors[name]:.0%})" for name in worst)
         evidence += f" The largest errors, as shares of their outputs' energy, are in {costs}."
     changes = " or ".join(_finer_settings(checkpoint, schemes, worst)) or "more bits in overrides"
-    findings.items.append(Finding("too_coarse", worst, evidence, Remedy.FINER_GRID, detail=changes))
+    finding = findings.add("too_coarse", None, evidence, Remedy.FINER_GRID)
+    finding.modules, finding.detail = worst, changes
 
 
 def _evidence(score: ProbeScore, vocab_size: int) -> str | None:

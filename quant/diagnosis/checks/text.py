@@ -2,7 +2,7 @@
 
 from jinja2 import TemplateError
 
-from quant.diagnosis.findings import Finding, Findings, Remedy
+from quant.diagnosis.findings import Findings, Remedy
 from quant.errors import Refusal
 from quant.formats.gguf.vocabulary import PROBE
 from quant.model.spec import ModelSpec
@@ -81,20 +81,15 @@ def _check_agreement(model: ModelSpec, findings: Findings) -> None:
     if chat is None:
         return
     if "ANSWER" not in chat:
-        findings.add(
-            "chat_template",
-            None,
-            f"A chat becomes {chat!r}, without its messages.",
-            Remedy.COPY_TOKENIZER,
-        )
+        evidence = f"A chat becomes {chat!r}, without its messages."
+        findings.add("chat_template", None, evidence, Remedy.COPY_TOKENIZER)
         return
     ending = encode(tokenizer, chat.partition("ANSWER")[2], special=False)
     special = [token for token in ending if token in tokenizer.added_tokens_decoder]
     if special and set(ending).isdisjoint(stops):
         text = tokenizer.convert_ids_to_tokens(special[0])
         evidence = f"A reply ends with {text!r}, which is not among the stop tokens {stops}."
-        finding = Finding("stop_token", [], evidence, Remedy.ADD_STOP_TOKEN, detail=special[0])
-        findings.items.append(finding)
+        findings.add("stop_token", None, evidence, Remedy.ADD_STOP_TOKEN).detail = special[0]
 
 
 def _rendered(tokenizer: Tokenizer) -> str | None:

@@ -1,5 +1,6 @@
 """Compare every tensor with the reference's, allowing for rounding and for folded scales."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -54,7 +55,7 @@ class _Comparison:
     model: LazyModel
     reference: LazyModel
     findings: Findings
-    schemes: dict[str, Scheme]  # of the packed modules
+    schemes: Mapping[str, Scheme]  # of the packed modules
 
     def compare(self, name: str, own: Tensor, wanted: Tensor, is_original: bool) -> None:
         """`is_original` says that `wanted` is the reference's own tensor, and no estimate."""
