@@ -26,6 +26,7 @@ from quant.cli.overrides import compose
 from quant.config import RunConfig
 from quant.pipeline import run, tracking
 from quant.pipeline.phases import sequential
+from quant.results import Evaluation
 from quant.utils.console import Fallbacks
 from quant_eval import plots, runs, tasks, uncertainty
 from quant_eval.generation import repetition
@@ -141,7 +142,7 @@ def test_a_model_is_poor_by_either_measure(perplexity, kl, is_poor):
     score |= {"top1_agreement": 0.5, "windows": 1, "seqlen": 8}
     results = {"eval": {"text": score}, "samples": [], "tasks": {}, "fallbacks": []}
     results |= {"backend": "cpu", "backend_detail": "portable"}
-    assert ("is poor" in summary.describe_scores(results)) == is_poor
+    assert ("is poor" in summary.describe_scores(Evaluation(**results))) == is_poor
 
 
 def test_a_spreadsheet_gets_text_and_not_formulas():
