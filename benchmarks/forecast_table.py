@@ -11,12 +11,14 @@ from transformers import LlamaConfig
 
 from quant.cli.overrides import compose
 from quant.config import RunConfig
+from quant.data.calibration import Calibration
 from quant.memory import estimates
 from quant.memory.budget import GPU_SLACK, Budget
 from quant.methods import build_method
 from quant.model.spec import ModelSpec
-from quant.pipeline import duration, forecast
-from quant.solver import Scheme
+from quant.pipeline import Workload, duration
+from quant.pipeline.schemes import choose_schemes
+from quant.utils.console import Fallbacks
 from quant.utils.devices import Runtime
 from quant_kernels import Backend
 
@@ -31,18 +33,19 @@ def main() -> None:
         sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": blocks}
         heads = {"num_attention_heads": width // 128, "num_key_value_heads": 8}
         model = ModelSpec(Path(), LlamaConfig(**sizes, **heads, vocab_size=128256), CARD)
-        schemes = dict.fromkeys(model.block_shapes, Scheme(4, 128, False))
+        windows = torch.zeros(128, 2048)
         for kind in ("gptq", "plus"):
-            method, cells = build_method(compose("run", RunConfig, {"method": kind})), []
+            config, cells = compose("run", RunConfig, {"method": kind}), []
+            method, schemes = build_method(config), choose_schemes(config, model, Fallbacks())
             for cards in (1, 8):
-                windows = torch.zeros(128 // cards, 2048)
-                budget = Budget(CARD, 2**40, CARD_BYTES - GPU_SLACK, math.inf)
-                layout = forecast.place_activations(model, windows, method, budget)
-                seconds = duration.walk_seconds(
-                    model, windows, method, schemes, layout, cards, SPEEDS
+                work = Workload(
+                    config, model, method, schemes, Calibration.of("", windows), {}, cards
                 )
+                budget = Budget(CARD, 2**40, CARD_BYTES - GPU_SLACK, math.inf)
+                seconds = duration.sequential_seconds(work, budget, SPEEDS)
                 cells.append(f"{seconds / 60:.{int(seconds < 600)}f} min")
-            least = estimates.quantizing(model, windows, method, CARD_BYTES)["cuda"] + GPU_SLACK
+            peaks = estimates.sequential_bytes(model, work.rank_windows, method, CARD_BYTES)
+            least = peaks["cuda"] + GPU_SLACK
             print(f"| {name} | `{kind}` | {least / 2**30:.1f} GiB | {' | '.join(cells)} |")
 
 

@@ -25,6 +25,7 @@ from quant.config import RunConfig
 from quant.memory import allocator
 from quant.methods import build_method
 from quant.model.generated import generate
+from quant.pipeline.block.solving import WIDE
 
 GIB, LENGTH = 2**30, 1024
 
@@ -82,7 +83,7 @@ def solve_wide(name: str, outputs: int = 4096, inputs: int = 16384) -> str:
     before, start = allocator.resident_bytes(), time.perf_counter()
     statistics = solver.Statistics(inputs, y.device)
     statistics.add(y, None, gap)
-    with allocator.solving_sparingly(inputs):
+    with allocator.return_freed_memory(inputs >= WIDE):
         solver.solve(
             [(weight, solver.Scheme(4, 128, False))], statistics, method, torch.arange(inputs)
         )

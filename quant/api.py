@@ -115,7 +115,7 @@ def quantize(
         settings = dict(flatten(settings))
         if twice := given.keys() & settings.keys():
             raise Refusal(f"{', '.join(twice)} is given twice: as an argument and as a setting.")
-        return execute(compose("run", RunConfig, given | settings))
+        return execute(compose("run", RunConfig, given | settings)).as_dict()
 
 
 @within_cpu_quota()

@@ -1,5 +1,6 @@
 """The settings, typed and checked. Their defaults are in conf/."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
@@ -163,6 +164,7 @@ class RunConfig(ModelConfig):
     target: TargetConfig
     eval: EvalConfig
     wandb: WandbConfig
+    phases: dict[str, Part] = {}
     _released_method: dict[str, Any] | None = None  # see released.py
 
     def with_released_method(self, method: dict[str, Any]) -> Self:
@@ -183,6 +185,14 @@ class RunConfig(ModelConfig):
         if isinstance(size, int) and not is_group_size(size):
             raise ValueError("impossible group size")
         return size
+
+
+@dataclass(frozen=True)
+class Multirun:
+    """What a job is told of the Hydra multirun that it belongs to."""
+
+    name: str  # the same for all of its jobs, wherever they run
+    varies_eval: bool  # if so, each job's `out` is a folder of its own, beside the other jobs'
 
 
 class EvaluateConfig(ModelConfig):

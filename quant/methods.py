@@ -1,17 +1,18 @@
-"""From a method's config to the solver's parts."""
+"""From a run's config to objects: the solver's parts, and the user's own phases."""
 
 import re
+from collections.abc import Iterator
 from inspect import signature
-from typing import Any
+from typing import Any, TypeVar
 
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 
 from quant.config import Part, RunConfig
 from quant.errors import Refusal, did_you_mean, first_line
-from quant.pipeline.schemes import Choice
-from quant.solver import Distillation, Method, Nearest
+from quant.solver import Method, Nearest
 
+T = TypeVar("T")
 _DUTIES = {  # each part, and the method that it must have
     "weighting": "weights",
     "scaling": "factors",
@@ -47,27 +48,46 @@ def build_method(config: RunConfig) -> Method:
     parts = {name: _build(name, getattr(config.method, name)) for name in _DUTIES}
     if parts["rounding"] is None:
         parts = {"grid": parts["grid"]}
-    knobs = config.model_dump(include={"damp", "static_groups", "true_sequential"})
+    settings = config.model_dump(include={"damp", "static_groups", "true_sequential"})
     if not config.act_order:
         parts["order"] = None
     if type(parts.get("rounding")) is Nearest:
-        parts["order"], knobs["static_groups"] = None, True
-    return Method(**parts, **knobs)
+        parts["order"], settings["static_groups"] = None, True
+    return Method(**parts, **settings)
+
+
+def build_phases(config: RunConfig, base: type[T]) -> dict[str, T]:
+    """The phases that the `phases` key adds, which must derive from `base`."""
+    phases = {name: _instantiate(f"phases.{name}", each) for name, each in config.phases.items()}
+    if wrong := [name for name, phase in phases.items() if not isinstance(phase, base)]:
+        raise Refusal(f"phases.{wrong[0]}._target_ must name a subclass of quant.pipeline.Phase.")
+    return phases
 
 
 def _build(name: str, settings: Part | None) -> Any:
     if settings is None:
         return None
-    try:
-        part = instantiate(settings, _convert_="all")
-    except InstantiationException as error:
-        reason = _reason(settings, error.__cause__ or error)
-        raise Refusal(
-            f"Cannot build method.{name} from {settings.get('_target_')}: {reason}"
-        ) from error
+    part = _instantiate(f"method.{name}", settings)
     if not callable(getattr(part, _DUTIES[name], None)):
         raise Refusal(f"method.{name}._target_ must name a class with a `{_DUTIES[name]}` method.")
     return part
+
+
+def _instantiate(key: str, settings: Part) -> Any:
+    try:
+        return instantiate(settings, _convert_="all")
+    except InstantiationException as error:
+        reason = _reason(settings, error.__cause__ or error)
+        raise Refusal(f"Cannot build {key} from {settings.get('_target_')}: {reason}") from error
+
+
+def named_classes(settings: Any) -> Iterator[Any]:
+    """What each `_target_` in a part's settings names, at any depth."""
+    if isinstance(settings, dict) and "_target_" in settings:
+        yield get_object(settings["_target_"])
+    if isinstance(settings, dict | list):
+        for inner in settings.values() if isinstance(settings, dict) else settings:
+            yield from named_classes(inner)
 
 
 def _reason(settings: Part, cause: BaseException) -> str:
@@ -79,9 +99,3 @@ def _reason(settings: Part, cause: BaseException) -> str:
     if mistyped := re.search(r"unexpected keyword argument '(\w+)'", str(cause)):
         hint = did_you_mean(mistyped[1], signature(get_object(settings["_target_"])).parameters)
     return f"{first_line(cause)}. {hint}".strip()
-
-
-def distillation(method: Method, choice: Choice) -> Distillation | None:
-    """The method's distillation, if these widths call for it."""
-    part, least = method.distillation, min(scheme.bits for scheme in choice.schemes.values())
-    return part if part and least <= getattr(part, "up_to_bits", least) else None

@@ -137,7 +137,14 @@ class ModuleSummary(Record):
     blocks: list[int]
 
 
-class PlanSummary(Record):
+class Forecast(Record):
+    memory_bytes: int
+    memory_is_tight: bool  # whether the run cannot afford the allocator's usual waste
+    gpu_memory_bytes: int
+    seconds: dict[str, float]  # to `quantize` and to `evaluate`
+
+
+class PlanSummary(Forecast):
     """What will be quantized, and the forecast of what that costs."""
 
     blocks: int
@@ -149,10 +156,6 @@ class PlanSummary(Record):
     float_share: float
     checkpoint_bytes: int
     modules: list[ModuleSummary]
-    memory_bytes: int
-    memory_is_tight: bool
-    gpu_memory_bytes: int
-    seconds: dict[str, float]
 
     @property
     def bit_widths(self) -> str:
@@ -186,7 +189,7 @@ def _with_names(config: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
-class RunResults(Evaluation):
+class RunResults(Evaluation, validate_assignment=True):
     """A run's results.json. The fields with defaults are absent until the work is done."""
 
     schema_version: int = Field(alias="schema")

@@ -19,25 +19,24 @@
 """
 
 import sys
-from typing import Any
 
 from quant.cli.command import Command
-from quant.cli.multirun import in_sweep, own_gpu
+from quant.cli.multirun import current, own_gpu
 from quant.config import RunConfig
 from quant.results import RunResults
 from quant.summary import describe_run
 
 
-def _work(config: RunConfig) -> dict[str, Any]:
+def _work(config: RunConfig) -> RunResults:
     import torch
 
     from quant.pipeline.run import execute
 
     with own_gpu(config.device, torch.cuda.device_count()) as device:
-        return execute(config.model_copy(update={"device": device}), out_is_parent=in_sweep())
+        return execute(config.model_copy(update={"device": device}), current(config))
 
 
-COMMAND = Command("run", __doc__, RunConfig, _work, lambda r: describe_run(RunResults(**r)))
+COMMAND = Command("run", __doc__, RunConfig, _work, describe_run)
 
 if __name__ == "__main__":
     sys.exit(COMMAND.main())

@@ -1,8 +1,6 @@
-"""The rules on what may import what."""
+"""The solver is pure. `lint-imports` checks the other rules on what may import what."""
 
 import ast
-
-import pytest
 
 from sources import nodes
 
@@ -12,21 +10,6 @@ PURE = {"collections", "dataclasses", "functools", "itertools", "math", "typing"
 def imports(folder):
     found = {n.module for n in nodes(folder) if isinstance(n, ast.ImportFrom)}
     return found | {a.name for n in nodes(folder) if isinstance(n, ast.Import) for a in n.names}
-
-
-@pytest.mark.parametrize(
-    ("folder", "banned"),
-    [
-        ("kernels", ["quant", "quant_eval", "transformers", "hydra"]),
-        ("eval", ["quant", "hydra"]),
-        ("quant/source", ["quant.formats", "quant.pipeline", "quant.diagnosis"]),
-        ("quant/formats", ["quant.pipeline", "quant.diagnosis"]),
-        ("quant/pipeline", ["quant.diagnosis"]),
-    ],
-)
-def test_lower_layers_do_not_know_higher_ones(folder, banned):
-    prefixes = tuple(f"{name}." for name in banned)
-    assert [name for name in imports(folder) if f"{name}.".startswith(prefixes)] == []
 
 
 def test_the_solver_does_no_input_or_output():

@@ -112,7 +112,7 @@ class _InFile:
         self._end = 0
 
     def write(self, index: int, tensor: Tensor) -> None:
-        # A block may change the width or the type.
+        # A block may change the hidden size or the type.
         if index not in self._spans or self._spans[index][1] != tensor.nbytes:
             self._spans[index] = self._end, tensor.nbytes
             self._end += tensor.nbytes
@@ -127,7 +127,7 @@ class _InFile:
 
 
 class Rows:
-    """A matrix of up to `capacity` rows, kept as a `BatchStore` keeps it, from which any are taken."""
+    """A matrix of up to `capacity` rows, kept in memory or in a file, from which any are taken."""
 
     def __init__(
         self, capacity: int, place: torch.device | None, device: torch.device, folder: Path

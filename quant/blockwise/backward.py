@@ -24,60 +24,62 @@ class Tape:
     """Each block's inputs, kept on the way forward so that the way back can run it again."""
 
     def __init__(
-        self, shell: ModelEnds, windows: Tensor, new_store: Callable[[], BatchStore]
+        self, ends: ModelEnds, windows: Tensor, new_store: Callable[[], BatchStore]
     ) -> None:
-        self.shell, self._new_store = shell, new_store
-        self.stream = shell.embed(windows, new_store())  # hidden states; on the way back, gradients
+        self.ends, self._new_store = ends, new_store
+        self.activations = ends.embed(
+            windows, new_store()
+        )  # hidden states; on the way back, gradients
         self._inputs: list[Activations] = []
 
     @torch.no_grad()
     def forward(self, blocks: Iterable[nn.Module]) -> None:
         for index, block in enumerate(blocks):
-            self._inputs.append(Activations(self._new_store(), self.stream.calls))
-            for hidden in self.stream.hidden:
+            self._inputs.append(Activations(self._new_store(), self.activations.calls))
+            for hidden in self.activations.hidden:
                 self._inputs[-1].hidden.append(hidden)
-            self.stream.advance(block, index)
+            self.activations.advance(block, index)
 
-    def turn(self, gradient_of: LogitGradient) -> None:
+    def seed_gradient(self, gradient_of: LogitGradient) -> None:
         """Replace the last block's outputs by the gradient there."""
 
         def through_head(chunk: Tensor) -> Tensor:
             with torch.enable_grad():
                 chunk = chunk.detach().requires_grad_()
-                logits = self.shell.leave(chunk[None])[0]
+                logits = self.ends.logits(chunk[None])[0]
             at_logits = gradient_of(logits.detach()).to(logits.dtype)
             return torch.autograd.grad(logits, chunk, at_logits)[0]
 
-        for batch, hidden in enumerate(self.stream.hidden):
-            chunks = [chunk for window in hidden for chunk in window.split(self.shell.chunk_length)]
-            self.stream.hidden[batch] = torch.cat([*map(through_head, chunks)]).view_as(hidden)
+        for batch, hidden in enumerate(self.activations.hidden):
+            chunks = [chunk for window in hidden for chunk in window.split(self.ends.chunk_length)]
+            self.activations.hidden[batch] = torch.cat([*map(through_head, chunks)]).view_as(hidden)
 
     def backward(self, block: nn.Module) -> Iterator[Tensor]:
         """Step back through the last block not yet done. After each batch, yields the gradient
         that was at its output."""
         inputs = self._inputs.pop()
         for batch in range(len(inputs)):
-            gradient = self.stream.hidden[batch]
+            gradient = self.activations.hidden[batch]
             with torch.enable_grad():
                 hidden = inputs.hidden[batch].requires_grad_()
                 inputs.call(batch, len(self._inputs)).run(block, hidden.clone()).backward(gradient)
             assert hidden.grad is not None
-            self.stream.hidden[batch] = hidden.grad
+            self.activations.hidden[batch] = hidden.grad
             yield gradient
 
 
 @dataclass(frozen=True)
 class InputsAndGradient:
-    """One batch at one matrix."""
+    """What one matrix sees of one batch."""
 
     inputs: Tensor  # [tokens, n]
     gradient: Tensor  # [tokens, m], at its output
 
 
-def fisher_flows(
+def fisher_gradients(
     source: LazyModel, windows: Tensor, scratch: Path, label: str
 ) -> Iterator[tuple[int, Iterator[dict[str, InputsAndGradient]]]]:
-    """For each float block from last to first: its index, and each batch's flows by matrix.
+    """For each float block from last to first: its index, and each batch's gradients by matrix.
 
     The gradients are those of a random loss whose mean square is the Fisher information, which is
     the curvature of the KL divergence from the model. Use up a block's batches before the next.
@@ -85,40 +87,40 @@ def fisher_flows(
     device, count = source.runtime.device, len(source.block_names)
     tape = Tape(ModelEnds(source), windows, partial(BatchStore, None, device, scratch))
     tape.forward(map(source.block, progress(range(count), f"{label}, forward")))
-    tape.turn(_FisherProbe(tape.shell.chunk_length, source.vocab_size, device))
+    tape.seed_gradient(_FisherProbe(tape.ends.chunk_length, source.vocab_size, device))
 
     def batches(index: int) -> Iterator[dict[str, InputsAndGradient]]:
         block = source.block(index)
-        with _watching(block, source.matrices(index)) as flows:
+        with _watching(block, source.matrices(index)) as seen:
             for gradient in tape.backward(block):
                 gradient = gradient.flatten(0, -2)
-                yield flows | {OUTPUT: InputsAndGradient(gradient[:, :0], gradient)}
-                flows.clear()
+                yield seen | {OUTPUT: InputsAndGradient(gradient[:, :0], gradient)}
+                seen.clear()
 
     for index in progress(range(count)[::-1], f"{label}, backward"):
         yield index, batches(index)
 
 
 def check_gradients(source: LazyModel, index: int, sums: Iterable[Tensor]) -> None:
-    """Refuse if anything that was summed from a block's flows has overflowed."""
+    """Refuse if anything that was accumulated from a block's gradients has overflowed."""
     if not all(map(is_finite, sums)):
         raise Refusal(f"The gradients in {source.block_names[index]} overflow. Use dtype=float32.")
 
 
 @contextmanager
 def _watching(block: nn.Module, names: Iterable[str]) -> Iterator[dict[str, InputsAndGradient]]:
-    flows: dict[str, InputsAndGradient] = {}
+    seen: dict[str, InputsAndGradient] = {}
 
     def watch(name: str, _: nn.Module, args: tuple[Tensor], output: Tensor) -> None:
         inputs = args[0].detach().flatten(0, -2)
         output.register_hook(
-            lambda g: flows.update({name: InputsAndGradient(inputs, g.flatten(0, -2))})
+            lambda g: seen.update({name: InputsAndGradient(inputs, g.flatten(0, -2))})
         )
 
     hooks = [
         block.get_submodule(name).register_forward_hook(partial(watch, name)) for name in names
     ]
-    yield flows
+    yield seen
     for hook in hooks:
         hook.remove()
 

@@ -14,13 +14,13 @@ from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
 from quant.blockwise.replay import Activations
-from quant.blockwise.structure import BlockPlan
+from quant.blockwise.structure import BlockStructure
 
 
 class _Pass(greenlet):
     stop_at: str | None = None
     entered: Tensor | None = None  # the block's input, if fetching it again would be slow
-    written: tuple[Tensor, ...] = ()  # what the block has added to the residual stream so far
+    additions: tuple[Tensor, ...] = ()  # what the block has added to the residual stream so far
 
 
 def _pause_if_wanted(name: str, _: nn.Module, args: tuple[Tensor, ...], *__: Tensor) -> None:
@@ -32,11 +32,11 @@ def _pause_if_wanted(name: str, _: nn.Module, args: tuple[Tensor, ...], *__: Ten
 def _note_addition(_: nn.Module, __: tuple[Tensor, ...], output: Tensor) -> None:
     current = getcurrent()
     if isinstance(current, _Pass) and current.stop_at is not None:
-        current.written += (output.clone(),)
+        current.additions += (output.clone(),)
 
 
 class InputCapture:
-    """A stream's passes through one block. The first `keep` batches stay paused between stages.
+    """The forward passes through one block. The first `keep` batches stay paused between stages.
 
     With `past`, a pass pauses just after a matrix, which suits a block whose weights stay the same.
     """
@@ -45,16 +45,18 @@ class InputCapture:
         self,
         block: nn.Module,
         index: int,
-        layout: BlockPlan,
-        stream: Activations,
+        structure: BlockStructure,
+        activations: Activations,
         keep: int,
         past: bool = False,
     ) -> None:
-        self.block, self.index, self.layout = block, index, layout
-        self.stream, self.keep = stream, keep
+        self.block, self.index, self.structure = block, index, structure
+        self.activations, self.keep = activations, keep
         self._paused: dict[int, _Pass] = {}
         self._follows_residual = False
-        taps = (f"{m}.tap" if (m := layout.mixtures.get(s)) else s[0] for s in layout.stages)
+        taps = (
+            f"{m}.tap" if (m := structure.moe_layers.get(s)) else s[0] for s in structure.stages
+        )
         for name in dict.fromkeys(taps):
             layer = block.get_submodule(name)
             register = layer.register_forward_hook if past else layer.register_forward_pre_hook
@@ -64,16 +66,18 @@ class InputCapture:
         """Note what the block adds to the residual stream from now on, which `residual` needs."""
         if not self._follows_residual:
             self._follows_residual = True
-            for name in self.layout.writers:
+            for name in self.structure.writers:
                 layer = self.block.get_submodule(name)
                 layer.register_forward_hook(_note_addition, prepend=True)  # ahead of a pause
 
     def residual(self, batch: int) -> Tensor:
         """The residual stream where the batch is paused, in float32 [tokens, width]."""
         current = self._paused[batch]
-        entered = self.stream.hidden.peek(batch) if current.entered is None else current.entered
+        entered = (
+            self.activations.hidden.peek(batch) if current.entered is None else current.entered
+        )
         total = entered.flatten(0, -2).to(torch.float32, copy=True)
-        for addition in current.written:
+        for addition in current.additions:
             total += addition.view_as(total)
         return total
 
@@ -101,16 +105,16 @@ class InputCapture:
             self._paused.popitem()[1].throw()
 
     def finish(self) -> None:
-        """Run every pass to its end, which moves the stream on to the next block."""
-        for batch in range(len(self.stream)):
-            self.stream.hidden[batch] = self._run(batch, None)
+        """Run every pass to its end, which moves the activations on to the next block."""
+        for batch in range(len(self.activations)):
+            self.activations.hidden[batch] = self._run(batch, None)
 
     def _run(self, batch: int, stop_at: str | None) -> Any:
         current = self._paused.pop(batch, None)
         arguments: tuple[Any, ...] = ()
         if current is None:
-            store = self.stream.hidden
-            current, hidden = _Pass(self.stream.call(batch, self.index).run), store[batch]
+            store = self.activations.hidden
+            current, hidden = _Pass(self.activations.call(batch, self.index).run), store[batch]
             arguments = self.block, hidden
             is_brief = batch >= self.keep and stop_at is not None
             if self._follows_residual and is_brief and store.place != store.device:

@@ -54,7 +54,7 @@ class Activations:
 
     hidden: BatchStore
     calls: dict[torch.Size, list[Call]]  # each block's arguments, by the shape of the batch
-    expert_place: torch.device | None = None  # where a MoE's inputs wait; None is a file
+    expert_place: torch.device | None = None  # where a MoE layer's inputs wait; None is a file
 
     def __len__(self) -> int:
         return len(self.hidden)
@@ -67,7 +67,7 @@ class Activations:
         counts = (self.hidden.shape(batch)[:-1].numel() for batch in range(len(self)))
         return [slice(*ends) for ends in pairwise(accumulate(counts, initial=0))]
 
-    def holds_openings(self, batch: int) -> bool:
+    def holds_first_tokens(self, batch: int) -> bool:
         return self.hidden.shape(batch)[1] == 1
 
     def advance(self, block: nn.Module, index: int) -> None:
@@ -79,7 +79,7 @@ class Activations:
 class ModelEnds:
     """The parts of a model before and after its blocks. Holds their weights while it lives.
 
-    With only the `front` it can `enter` and `embed`; with only the `back` it gives logits.
+    With only the `front` it can embed tokens; with only the `back` it gives logits.
     """
 
     def __init__(self, source: LazyModel, end: str = "both") -> None:
@@ -115,7 +115,7 @@ class ModelEnds:
                 self.run(torch.zeros(1, 2, dtype=torch.int64), first_block)
         return _EXTRAS[self.source.skeleton]
 
-    def enter(self, tokens: Tensor) -> tuple[Tensor, list[Call]]:
+    def embed_batch(self, tokens: Tensor) -> tuple[Tensor, list[Call]]:
         """The first block's input for `tokens` [windows, length], and each block's arguments."""
         inputs, calls, extras = [], [], self._extras
 
@@ -132,23 +132,23 @@ class ModelEnds:
         return inputs[0], calls
 
     def embed(
-        self, windows: Tensor, store: BatchStore, openings: Tensor | None = None
+        self, windows: Tensor, store: BatchStore, first_tokens: Tensor | None = None
     ) -> Activations:
         """Fill `store` with the first block's inputs for `windows` [windows, length].
 
-        `openings` [count] become a last batch, of windows of one token.
+        `first_tokens` [count] become a last batch, of windows of one token.
         """
-        stream = Activations(store, {})
+        activations = Activations(store, {})
         batches = [*windows.split(self.source.runtime.batch_size(windows.shape[1]))]
-        if openings is not None and len(openings):
-            batches.append(openings[:, None])
+        if first_tokens is not None and len(first_tokens):
+            batches.append(first_tokens[:, None])
         for tokens in batches:
-            hidden, calls = self.enter(tokens)
+            hidden, calls = self.embed_batch(tokens)
             store.append(hidden)
-            stream.calls.setdefault(tokens.shape, calls)
-        return stream
+            activations.calls.setdefault(tokens.shape, calls)
+        return activations
 
-    def logits(self, hidden: Tensor, length: int | None = None) -> Iterator[Tensor]:
+    def logit_chunks(self, hidden: Tensor, length: int | None = None) -> Iterator[Tensor]:
         """The logits [tokens, vocabulary] of the last block's output [tokens, width], in chunks
         of `length` tokens."""
         length = length or self.chunk_length
@@ -157,7 +157,7 @@ class ModelEnds:
         if len(hidden) > length and self._head_is_last:
             head = self.model.get_output_embeddings()
             return map(head, self.head_inputs(hidden[None]).split(length))
-        return (self.leave(chunk[None])[0] for chunk in hidden.split(length))
+        return (self.logits(chunk[None])[0] for chunk in hidden.split(length))
 
     def _ends_with_head(self, hidden: Tensor) -> bool:
         """Whether the head's outputs are the logits, with no scale or cap behind it.
@@ -172,14 +172,14 @@ class ModelEnds:
             return given[-1].clone()
 
         with self.model.get_output_embeddings().register_forward_hook(replace):
-            logits = self.leave(hidden)
+            logits = self.logits(hidden)
         return len(given) == 1 and torch.equal(logits.float(), given[0].float())
 
     @property
     def chunk_length(self) -> int:
         return max(16, LOGITS_AT_ONCE // self.source.vocab_size)
 
-    def leave(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor) -> Tensor:
         """All the logits of the last block's output [windows, length, width]."""
         output = _as_output(hidden, self._extras)
         return self.run(torch.zeros(hidden.shape[:2], dtype=torch.int64), lambda *_, **__: output)
@@ -196,7 +196,7 @@ class ModelEnds:
             self.model.get_output_embeddings().register_forward_pre_hook(capture),
             suppress(_Captured),
         ):
-            self.leave(hidden)
+            self.logits(hidden)
         return seen[0].flatten(0, -2)
 
 

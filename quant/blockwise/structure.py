@@ -43,12 +43,14 @@ class Fold:
 
 
 @dataclass(frozen=True)
-class BlockPlan:
+class BlockStructure:
+    """How a block's matrices are wired, as far as the probes have confirmed it."""
+
     stages: list[Stage]  # in the order in which they run
     writers: list[str]  # matrices whose outputs are added straight into the residual stream
     folds: dict[Stage, Fold]
     bypassed: list[str]  # matrices whose weights the block reads itself
-    mixtures: dict[Stage, str]  # for each expert's stages, the name of its `Experts`
+    moe_layers: dict[Stage, str]  # for each expert's stages, the name of its `Experts`
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,8 @@ class _Trace:
     added: Tensor  # the block's output less its input
 
 
-def probe(block: nn.Module, call: Call, hidden: Tensor, with_folds: bool) -> BlockPlan:
-    """Learn the plan of `block`, which is used up, from one batch `hidden`."""
+def probe(block: nn.Module, call: Call, hidden: Tensor, with_folds: bool) -> BlockStructure:
+    """Learn the structure of `block`, which is used up, from one batch `hidden`."""
     dense = {name: layer for name, layer in block.named_modules() if isinstance(layer, Dense)}
     for layer in dense.values():
         if layer.weight.numel() <= elements_at_once("cpu") // 4:  # a block may read it directly
@@ -92,7 +94,7 @@ def probe(block: nn.Module, call: Call, hidden: Tensor, with_folds: bool) -> Blo
         stages += found
         folds |= {each: fold for each, fold in found.items() if fold and with_folds}
     writers = [name for name in _writers(seen) if (name,) in by_input.values()]
-    return BlockPlan(stages, writers, folds, sorted(bypassed), owners)
+    return BlockStructure(stages, writers, folds, sorted(bypassed), owners)
 
 
 def _find_fold(

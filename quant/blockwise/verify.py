@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from quant.blockwise.replay import Call, ModelEnds, hidden_of
-from quant.blockwise.structure import BlockPlan, probe, watching_weights
+from quant.blockwise.structure import BlockStructure, probe, watching_weights
 from quant.errors import Refusal, some
 from quant.model.experts import find_experts
 from quant.model.lazy import LazyModel
@@ -18,28 +18,30 @@ TOKENS = 16
 
 
 @torch.no_grad()
-def survey(source: LazyModel, with_folds: bool) -> list[BlockPlan]:
-    """Each block's plan. Refuses a model whose replay is not its forward pass."""
-    shell, dtype = ModelEnds(source), source.runtime.dtype
-    _check_finite(shell.model, "", source.in_tower)
+def verify(source: LazyModel, with_folds: bool) -> list[BlockStructure]:
+    """Each block's structure. Refuses a model whose replay is not its forward pass."""
+    ends, dtype = ModelEnds(source), source.runtime.dtype
+    _check_finite(ends.model, "", source.in_tower)
     shape = (2, 2, min(TOKENS, source.context or TOKENS))
     count = max(2, source.vocab_size * 9 // 10)  # special tokens, as for images, come last
     tokens, others = torch.randint(count, shape, generator=torch.Generator().manual_seed(0))
-    with watching_weights(shell.model, source.block_shapes) as read:
-        expected, _ = shell.enter(tokens)
+    with watching_weights(ends.model, source.block_shapes) as read:
+        expected, _ = ends.embed_batch(tokens)
     if read:
         raise Refusal(
             f"This model reads the weights of {some(sorted(read))} from outside their blocks. "
             "This architecture cannot be quantized yet."
         )
-    _, calls = shell.enter(others)  # a run reuses one batch's arguments for all
-    plans: list[BlockPlan] = []
-    by_kind: dict[str, BlockPlan] = {}  # blocks that are built alike are probed once
+    _, calls = ends.embed_batch(others)  # a run reuses one batch's arguments for all
+    structures: list[BlockStructure] = []
+    by_kind: dict[str, BlockStructure] = {}  # blocks that are built alike are probed once
 
     def watch(index: int, *args: Any, **kwargs: Any) -> Any:
         nonlocal expected
         name, (hidden, call) = source.block_names[index], Call.split(args, kwargs)
-        _check_same(expected, hidden, dtype, f"the input of {name}", in_order=index == len(plans))
+        _check_same(
+            expected, hidden, dtype, f"the input of {name}", in_order=index == len(structures)
+        )
         block = source.load_block(index)
         _check_finite(block, f"{name}.")
         _check_experts(block, hidden, dtype, name)
@@ -51,14 +53,14 @@ def survey(source: LazyModel, with_folds: bool) -> list[BlockPlan]:
         _check_same(expected, replayed, dtype, f"the output of {name}")
         if (kind := repr(block) + repr(source.matrices(index))) not in by_kind:
             by_kind[kind] = probe(block, calls[index], hidden, with_folds)
-        plans.append(by_kind[kind])
+        structures.append(by_kind[kind])
         return output
 
-    logits = shell.run(tokens, watch)
-    replayed = torch.stack([torch.cat(list(shell.logits(window))) for window in expected])
-    has_all = len(plans) == len(source.block_names)
+    logits = ends.run(tokens, watch)
+    replayed = torch.stack([torch.cat(list(ends.logit_chunks(window))) for window in expected])
+    has_all = len(structures) == len(source.block_names)
     _check_same(logits, replayed, dtype, "the logits", in_order=has_all)
-    return plans
+    return structures
 
 
 def _check_experts(block: nn.Module, hidden: Tensor, dtype: torch.dtype, prefix: str) -> None:

@@ -4,14 +4,13 @@ Functions import Hydra themselves, so that `--help` answers at once.
 """
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from quant.config import RunConfig
+from quant.config import Multirun, RunConfig
 from quant.utils.files import cache_folder, digest
 
 
@@ -33,9 +32,16 @@ def job_number() -> int:
     return _sweep().job.num
 
 
-def sweep_name() -> str | None:
-    """What all jobs of one sweep have in common, wherever they run."""
-    return f"sweep-{Path(_sweep().sweep.dir).name}" if in_sweep() else None
+def current(config: RunConfig) -> Multirun | None:
+    """The multirun of the job with this `config`; None outside one."""
+    if not in_sweep():
+        return None
+    varies_eval = Path(config.out or "").name == _eval_folder(config)
+    return Multirun(f"sweep-{Path(_sweep().sweep.dir).name}", varies_eval)
+
+
+def _eval_folder(config: RunConfig) -> str:
+    return f"eval-{digest(config.eval.model_dump())[:8]}"
 
 
 def apart_by_eval(config: RunConfig, overrides: list[str]) -> RunConfig:
@@ -52,14 +58,9 @@ def apart_by_eval(config: RunConfig, overrides: list[str]) -> RunConfig:
     axes = [*overrides, *(f"{key}={values}" for key, values in in_experiment.items())]
     for axis in OverridesParser.create().parse_overrides(axes):
         if axis.is_sweep_override() and axis.key_or_group.partition(".")[0] == "eval":
-            out = Path(config.out or "outputs", f"eval-{digest(config.eval.model_dump())[:8]}")
+            out = Path(config.out or "outputs", _eval_folder(config))
             return config.model_copy(update={"out": str(out)})
     return config
-
-
-def is_apart_by_eval(out: Path) -> bool:
-    """Whether this is the folder of a job that `apart_by_eval` has moved."""
-    return in_sweep() and re.fullmatch(r"eval-[0-9a-f]{8}", out.parent.name) is not None
 
 
 @contextmanager

@@ -55,7 +55,7 @@ def evaluate_checkpoint(config: EvaluateConfig) -> Evaluation:
     for name, test_set in test_sets.items():
         check_tokens(test_set.windows, reference or model, name)
         budget = Budget.measure(config, model.runtime, fresh=True)
-        budget.reserve(estimates.scoring(model, test_set.windows), "Scoring")
+        budget.reserve(estimates.scoring_bytes(model, test_set.windows), "Scoring")
     for prompt in config.eval.prompts:
         encode_prompt(model, prompt, config.eval.chat)
     prepare_tasks(config.eval)
@@ -84,8 +84,8 @@ def score_all(
         release()
         windows, tested = test_sets[name].windows, model.on(runtime)
         original = reference and reference.on(replace(runtime, dtype=reference.runtime.dtype))
-        budget, size = Budget.measure(config, runtime), estimates.hidden(tested, windows)
-        budget.reserve(estimates.scoring(tested, windows), "Scoring")
+        budget, size = Budget.measure(config, runtime), estimates.hidden_bytes(tested, windows)
+        budget.reserve(estimates.scoring_bytes(tested, windows), "Scoring")
         own, theirs = (BatchStore(budget.place(size), runtime.device, scratch) for _ in range(2))
         reads_ahead = hold_next_block(original or tested, replace(budget))
         with tested.reading_ahead(reads_ahead):
@@ -106,7 +106,7 @@ def score_all(
 
 
 def _chunk_length(model: LazyModel, windows: Tensor, budget: Budget) -> int:
-    """Tokens whose logits are computed at once: what `estimates.scoring` counts, or more if
+    """Tokens whose logits are computed at once: what `estimates.scoring_bytes` counts, or more if
     memory allows. A GPU scores such a chunk whole, and a CPU in pieces."""
     kind, least = model.runtime.device.type, max(16, LOGITS_AT_ONCE // model.vocab_size)
     each = model.vocab_size * (6 * 4 if kind == "cuda" else 4 * model.runtime.dtype.itemsize)
@@ -125,7 +125,11 @@ def _run_reference(
     model: LazyModel, windows: Tensor, store: BatchStore, label: str, fallbacks: Fallbacks
 ) -> None:
     """`_run_blocks`, through the cache where the outputs are small."""
-    if store.place is None or model.packed or estimates.hidden(model, windows) > MAX_CACHED_BYTES:
+    if (
+        store.place is None
+        or model.packed
+        or estimates.hidden_bytes(model, windows) > MAX_CACHED_BYTES
+    ):
         return _run_blocks(model, windows, store, label)
 
     def compute() -> Tensor:
@@ -144,7 +148,7 @@ def _logits(model: LazyModel, store: BatchStore, length: int) -> Iterator[Iterab
     """Each window's logits, in chunks of `length` tokens, from the last block's outputs."""
     ends = ModelEnds(model, "back")
     for hidden in chain.from_iterable(store):
-        chunks = ends.logits(hidden[:-1], length)
+        chunks = ends.logit_chunks(hidden[:-1], length)
         if hidden.is_cpu:  # larger temporaries would each take fresh pages from the system
             chunks = (piece for chunk in chunks for piece in chunk.split(ends.chunk_length))
         yield chunks

@@ -63,7 +63,7 @@ def _quantize(model: Path, windows: tuple[int, int], **settings: Any) -> Record:
         "eval.datasets": [str(scratch / "test.npy")],
         "eval.prompts": [],
     }
-    return execute(compose("run", RunConfig, given | settings))
+    return execute(compose("run", RunConfig, given | settings)).as_dict()
 
 
 def _kl(results: Record) -> float:

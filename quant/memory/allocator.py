@@ -5,7 +5,7 @@ import platform
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
@@ -84,11 +84,6 @@ def reusing_memory() -> Iterator[None]:
     finally:
         if glibc:
             glibc.mallopt(_TRIM_THRESHOLD, 2**26)
-
-
-def solving_sparingly(inputs: int) -> AbstractContextManager[None]:
-    """A wide matrix's scratch grows step by step, which would leave a Hessian's worth of holes."""
-    return return_freed_memory(inputs >= 8192)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Memory budgets, and where activations go under them."""
+"""The memory that is free, and how much of it a step may take."""
 
 import math
 import os
@@ -78,6 +78,12 @@ class Budget:
             self.gpu -= count
         else:
             self.host -= count
+
+    def reserve_if_it_fits(self, count: int, instead_of: int = 0) -> bool:
+        """For work that has a slower way, which takes the `instead_of` bytes reserved already."""
+        if fits := count <= HEADROOM * (self.on_device + instead_of):
+            self.reserve(max(count - instead_of, 0), "Keeping the model in memory")
+        return fits
 
     def place(self, count: int) -> torch.device | None:
         """The fastest place with room for `count` bytes of activations; None is the disk."""

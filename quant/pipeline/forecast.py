@@ -1,74 +1,51 @@
-"""How a run will spend its memory, and its peak, worked out before it starts."""
+"""A run's peak memory, disk space and time, from its phases, before it starts."""
 
+import shutil
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
-from torch import Tensor
-
-from quant.config import RunConfig
-from quant.data import self_sampled
-from quant.data.calibration import Calibration
+from quant.errors import Refusal
 from quant.memory import estimates
 from quant.memory.allocator import resident_bytes
-from quant.memory.budget import GPU_SLACK, HEADROOM, LIBRARIES, Budget
-from quant.memory.placement import place_activations
-from quant.model.spec import ModelSpec
-from quant.pipeline.schemes import Choice
-from quant.solver import Method
-from quant.utils import distributed
+from quant.memory.budget import GPU_SLACK, LIBRARIES, Budget
+from quant.pipeline.phase import Phase
+from quant.pipeline.plan import Workload
+from quant.results import Forecast
+from quant.utils.console import size
 
 WASTE, MOST_WASTE = 0.42, 2**30  # what the allocator holds beyond what is in use
 
 
-def memory(
-    config: RunConfig,
-    model: ModelSpec,
-    method: Method,
-    calibration: Calibration,
-    tests: list[Tensor],
-    choice: Choice,
-) -> dict[str, int]:
-    """The peak of `memory_bytes` and of `gpu_memory_bytes`. Refuses a run that would not fit.
+def forecast(work: Workload, phases: Sequence[Phase]) -> Forecast:
+    """Refuses a run that would not fit in memory."""
+    start = Budget.measure(work.config, work.source.runtime, fresh=True)
+    left = [replace(start) for _ in phases]
+    for phase, budget in zip(phases, left, strict=True):
+        phase.memory(work, budget)
+    left.append(replace(start))
+    left[-1].reserve(estimates.verification_bytes(work.source), "Checking the model")
 
-    `memory_is_tight` says that the run cannot afford the allocator's usual waste.
-    """
-    start = Budget.measure(config, model.runtime, fresh=True)
-    windows = calibration.windows[distributed.shard(len(calibration.windows))]
-    ends = [place_activations(model, windows, method, start, choice.packs_tables(model)).left]
-
-    def step(count: int, purpose: str, *activations: int) -> None:
-        budget = replace(start)
-        ends.append(budget)
-        budget.reserve(count, purpose)
-        for each in activations:
-            budget.place(each)
-
-    step(estimates.surveying(model), "Checking the model")
-    if method.guidance:
-        step(estimates.differentiating(model, windows), "Measuring gradients")
-    if method.distillation:  # for each scale a knob, its gradient and Adam's two moments
-        scales = 0
-        for name, scheme in choice.schemes.items():
-            outputs, inputs = model.shapes[name]
-            scales += outputs * scheme.group_count(inputs)
-        step(estimates.differentiating(model, windows) + 16 * scales, "Distilling")
-    if config.bpw:
-        step(estimates.measuring_widths(model, windows), "Measuring widths")
-    for each in tests:
-        step(estimates.scoring(model, each), "Scoring", *[estimates.hidden(model, each)] * 2)
-    loaded = estimates.shell(model) + estimates.block(model) + choice.stored_bits(model) // 4
-    for count, wanted in [  # steps that go another way if they do not fit
-        (self_sampled.memory_needed(model), len(calibration.own)),
-        (estimates.distilling(model), method.distillation),
-        (loaded, config.eval.prompts),
-    ]:
-        if wanted and count <= HEADROOM * start.on_device:
-            step(count, "")
-    host = start.host - min(end.host for end in ends)
-    on_gpu = model.runtime.device.type == "cuda"
+    host = start.host - min(budget.host for budget in left)
+    gpu = GPU_SLACK + start.gpu - min(budget.gpu for budget in left)
     is_tight = 2 * host > start.host
     host += 0 if is_tight else min(int(WASTE * host), MOST_WASTE)
-    return {
-        "memory_bytes": resident_bytes() + LIBRARIES + host,
-        "memory_is_tight": is_tight,
-        "gpu_memory_bytes": on_gpu * (GPU_SLACK + start.gpu - min(e.gpu for e in ends)),
-    }
+    *quantizing, evaluating = (phase.seconds(work) for phase in phases)
+    return Forecast(
+        memory_bytes=resident_bytes() + LIBRARIES + host,
+        memory_is_tight=is_tight,
+        gpu_memory_bytes=gpu if work.source.runtime.device.type == "cuda" else 0,
+        seconds={"quantize": sum(quantizing), "evaluate": evaluating},
+    )
+
+
+def check_disk(work: Workload, phases: Sequence[Phase], out: Path) -> None:
+    uses = [phase.disk(work) for phase in phases]
+    needed = sum(use.kept for use in uses) + max(use.scratch for use in uses)
+    nearest = next(path for path in (out.absolute(), *out.absolute().parents) if path.exists())
+    written = sum(file.stat().st_size for file in out.glob("journal/*.safetensors"))
+    if (free := shutil.disk_usage(nearest).free) < needed - written:
+        raise Refusal(
+            f"The run needs {size(needed)} at {out}, and {size(free)} is free. "
+            "Make room, or choose another out."
+        )

@@ -6,22 +6,21 @@ default. That default must therefore be the behaviour from before the field exis
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
-from hydra.utils import get_object
-
 from quant.config import MethodConfig, RunConfig
 from quant.data.calibration import Calibration
+from quant.methods import named_classes
 from quant.pipeline.provenance import source_digest
 from quant.solver import Method, Scheme
 from quant.utils.files import digest
 
 Identity = dict[str, Any]
 
-_WIDTH_KEYS = {"bpw", "overrides", "skip", "head_bits", "embedding_bits"}
+_BIT_WIDTH_KEYS = {"bpw", "overrides", "skip", "head_bits", "embedding_bits"}
 _TARGET_KEYS = {"name", "shards", "version"}
 _RELEASED_FIELDS = {  # by class of quant.solver; subclasses inherit them. Never add to this.
     "Scheme": ("bits", "group_size", "symmetric", "storage"),
@@ -50,23 +49,26 @@ def identity_of(
     scheme: Scheme,
     calibration: Calibration,
     as_released: bool = False,
+    phases: Mapping[str, object] | None = None,
 ) -> Identity:
     """Of a run on the model with that `fingerprint`, whose default scheme is `scheme`.
 
     `as_released` leaves out what the first release did not record: an outside part's source, and
     the arguments that a part does not keep as plain attributes.
     """
-    sources = {} if as_released else _sources(method, config.method)
+    sources = {} if as_released else _sources(vars(method), dict(config.method))
+    added = [(name, _part(phase, config.phases[name])) for name, phase in (phases or {}).items()]
     return {
         "model": fingerprint,
         "calibration": calibration.fingerprint,
         "seed": config.seed if len(calibration.own) else None,
         "scheme": _record(scheme),
-        **config.model_dump(include=_WIDTH_KEYS),
+        **config.model_dump(include=_BIT_WIDTH_KEYS),
         "method": _method(method, None if as_released else config.method),
         "target": config.target.model_dump(include=_TARGET_KEYS),
         "dtype": config.dtype,
         **({"part_sources": sources} if sources else {}),
+        **({"phases": added, "phase_sources": _sources(phases, config.phases)} if phases else {}),
     }
 
 
@@ -120,7 +122,7 @@ def _record(value: Any) -> Any:
 
 
 def _method(method: Method, settings: MethodConfig | None) -> dict[str, Any]:
-    """The parts and knobs. A part that is switched off is left out."""
+    """The parts and settings. A part that is switched off is left out."""
     described = {}
     for name in (field.name for field in fields(method) if field.name not in _unwritten(method)):
         value = getattr(method, name)
@@ -148,28 +150,20 @@ def _part(part: Any, configured: dict[str, Any]) -> dict[str, Any]:
 def _is_plain(value: Any) -> bool:
     """Whether JSON holds it as it is."""
     if isinstance(value, list | tuple):
-        return all(each is None or _is_plain(each) or _is_table(each) for each in value)
+        return all(each is None or _is_plain(each) or _is_mapping(each) for each in value)
     return isinstance(value, bool | int | float | str)
 
 
-def _is_table(value: Any) -> bool:
+def _is_mapping(value: Any) -> bool:
     return isinstance(value, dict) and _is_plain([*value, *value.values()])
 
 
-def _sources(method: Method, settings: MethodConfig) -> dict[str, str]:
-    """By slot, a hash of any outside code: the part's class, and what its config names."""
+def _sources(parts: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, str]:
+    """By key, a hash of any outside code: the part's class, and what its config names."""
     sources = {}
-    for slot, configured in settings:
-        if (part := getattr(method, slot, None)) is not None:
-            definitions = [type(part), *map(get_object, _targets(configured))]
+    for key, configured in settings.items():
+        if (part := parts.get(key)) is not None:
+            definitions = [type(part), *named_classes(configured)]
             if digests := sorted({each for each in map(source_digest, definitions) if each}):
-                sources[slot] = digest(digests)
+                sources[key] = digest(digests)
     return sources
-
-
-def _targets(value: Any) -> Iterator[str]:
-    if isinstance(value, dict) and "_target_" in value:
-        yield value["_target_"]
-    if isinstance(value, dict | list):
-        for inner in value.values() if isinstance(value, dict) else value:
-            yield from _targets(inner)

@@ -1,7 +1,7 @@
 """What a run is made from, and the earlier run that the same command may have begun."""
 
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,26 +14,33 @@ from quant.model.lazy import LazyModel
 from quant.model.spec import ModelSpec
 from quant.pipeline.identity import differences, folder_name, identity_of
 from quant.pipeline.journal import Journal, begun_runs
-from quant.pipeline.schemes import Choice
+from quant.pipeline.phase import Phase
+from quant.pipeline.plan import Workload
+from quant.pipeline.schemes import Schemes
 from quant.solver import Method
-from quant.utils import distributed
 from quant.utils.cache import tensor_digest
 from quant.utils.console import Fallbacks
+from quant.utils.distributed import ProcessGroup
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """Whatever was refused is None."""
+    """What preflight has opened so far. Whatever was refused is None."""
 
     config: RunConfig
     method: Method | None
+    phases: dict[str, Phase]  # those that the user adds
     out_is_parent: bool  # whether the run gets a folder of its own within `out`
+    group: ProcessGroup
     model: ModelSpec | None = None  # the source, or what is known of it without its weights
-    source: LazyModel | None = None
-    choice: Choice | None = None
+    schemes: Schemes | None = None
     calibration: Calibration | None = None
-    test_sets: dict[str, TestSet] | None = None
+    test_sets: dict[str, TestSet] = field(default_factory=dict)
     is_released: bool = False  # whether the identity is written as the first release wrote it
+
+    @property
+    def source(self) -> LazyModel | None:
+        return self.model if isinstance(self.model, LazyModel) else None
 
     @property
     def out(self) -> Path:
@@ -41,39 +48,49 @@ class Inputs:
 
     def load_calibration(self, fallbacks: Fallbacks) -> Calibration:
         assert self.model is not None
-        shapes = self.model.shapes
-        widest = max(shapes[name][1] for name in (self.choice.schemes if self.choice else shapes))
+        shapes, ranks = self.model.shapes, self.group.world_size
+        widest = max(shapes[name][1] for name in (self.schemes.by_name if self.schemes else shapes))
         calibration = load_calibration(self.config, self.model, widest, fallbacks, self.is_released)
-        if 0 < (count := len(calibration.windows)) < distributed.world_size():
-            raise Refusal(
-                f"{distributed.world_size()} processes cannot share {count} windows. Raise nsamples."
-            )
+        if 0 < (count := len(calibration.windows)) < ranks:
+            raise Refusal(f"{ranks} ranks cannot share {count} windows. Raise nsamples.")
         return calibration
 
+    def workload(self) -> Workload | None:
+        """Without a calibration it has none, so that memory and disk can still be checked."""
+        if not (self.model and self.method and self.schemes):
+            return None
+        data = self.augmented() or Calibration.empty(), self.test_sets
+        ranks = self.group.world_size
+        return Workload(self.config, self.model, self.method, self.schemes, *data, ranks)
+
     def augmented(self) -> Calibration | None:
-        """The calibration, with room for the windows that the method has the model write."""
+        """The calibration, with room for the windows that the method has the model generate."""
         calibration, part = self.calibration, self.method and self.method.augmentation
         if calibration and part and len(calibration.given):
             return calibration.with_room(part.added(*calibration.given.shape))
         return calibration
 
     def journal(self) -> Journal | None:
-        if not (self.source and self.method and self.choice and (tokens := self.augmented())):
+        if not (self.source and self.method and self.schemes and (tokens := self.augmented())):
             return None
-        model, scheme = self.source.fingerprint, self.choice.default
-        identity = identity_of(self.config, model, self.method, scheme, tokens, self.is_released)
+        model, scheme = self.source.fingerprint, self.schemes.default
+        identity = identity_of(
+            self.config, model, self.method, scheme, tokens, self.is_released, self.phases
+        )
         name = folder_name(self.config.model, identity) if self._has_subfolder else ""
-        return Journal(self.out / name, identity)
+        return Journal(self.out / name, identity, self.group)
 
     @property
     def _has_subfolder(self) -> bool:
         return self.out_is_parent or self.config.out is None
 
-    def begun_on_any_text(self) -> list[Journal]:
-        """The runs under `out` that have this identity, whatever their calibration is."""
+    def begun_runs(self) -> list[Journal]:
+        return [*begun_runs(sorted(self.out.glob("*/")) if self._has_subfolder else [self.out])]
+
+    def matching(self, found: list[Journal]) -> list[Journal]:
+        """The runs that have this identity, whatever their calibration is."""
         if not (own := replace(self, calibration=Calibration.empty()).journal()):
             return []
-        found = begun_runs(sorted(self.out.glob("*/")) if self._has_subfolder else [self.out])
         ignored = dict.fromkeys(("calibration", "seed"))
         return [each for each in found if each.identity | ignored == own.identity | ignored]
 
@@ -85,7 +102,7 @@ def as_begun(inputs: Inputs, given: RunConfig, fallbacks: Fallbacks) -> Inputs:
     releases, and finished blocks hold only for the method and the tokens that they were solved on.
     """
     released = _released(inputs, given)
-    found = distributed.on_rank_zero(lambda: _find(inputs, released))
+    found = inputs.group.on_rank_zero(lambda: _find(inputs, released))
     base = released if found and found["is_released"] else inputs
     if not (found and base):
         return inputs
@@ -114,29 +131,30 @@ def _released(inputs: Inputs, given: RunConfig) -> Inputs | None:
     with suppress(Refusal):
         if config := given.as_released():
             method = methods.build_method(config)
-            model, own = inputs.model, inputs.choice
-            choice = own.as_released(model) if own and model else None
-            return replace(inputs, config=config, method=method, choice=choice, is_released=True)
+            model, own = inputs.model, inputs.schemes
+            schemes = own.as_released(model) if own and model else None
+            return replace(inputs, config=config, method=method, schemes=schemes, is_released=True)
     return None
 
 
 def _find(inputs: Inputs, released: Inputs | None) -> dict[str, Any] | None:
     """Which release began the run, and its calibration's fields. Only plain values go to ranks."""
     candidates = []
-    old = released.begun_on_any_text() if released else []
+    begun = inputs.begun_runs()
+    old = released.matching(begun) if released else []
     old = [journal for journal in old if journal.is_from_first_release()]
     if released and old:  # only then is the text worth reading a second time
         with suppress(Refusal):
             calibration = released.load_calibration(Fallbacks(quiet=True))
             candidates += [(released, journal, calibration) for journal in old]
     if today := inputs.calibration:
-        for journal in inputs.begun_on_any_text():
+        for journal in inputs.matching(begun):
             if (given := journal.stored_tokens(today.recipe)) is not None:
                 stored = replace(today, given=given, fingerprint=tensor_digest(given))
                 candidates.append((inputs, journal, stored))
     for base, journal, calibration in candidates:
         own = replace(base, calibration=calibration).journal()
         if own and (own.out, own.identity) == (journal.out, journal.identity):
-            values = {field.name: getattr(calibration, field.name) for field in fields(calibration)}
+            values = {each.name: getattr(calibration, each.name) for each in fields(calibration)}
             return {"is_released": base.is_released, "calibration": values}
     return None

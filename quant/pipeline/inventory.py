@@ -47,7 +47,7 @@ def take_inventory(source: LazyModel, fallbacks: Fallbacks) -> None:
     if mended := repaired_files(source.folder):
         fallbacks.add(
             "tokenizer",
-            f"{some(mended)}: an old class name or empty special tokens are mended, here and in "
+            f"{some(mended)}: an old class name or empty special tokens are repaired, here and in "
             "the checkpoint.",
         )
     for kind, message in folder_notes(source):

@@ -1,115 +1,59 @@
-"""What a run will do, as preflight has settled it."""
+"""What a run will do. Preflight settles all of it, and nothing changes it afterwards."""
 
-import math
-import re
-from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from quant.blockwise.structure import BlockPlan, Fold, Stage
+from quant.blockwise.structure import BlockStructure
 from quant.config import RunConfig
 from quant.data.calibration import Calibration
 from quant.data.evaluation import TestSet
 from quant.model.lazy import LazyModel
-from quant.pipeline.journal import Journal
-from quant.pipeline.schemes import Choice
-from quant.solver import Method, Scheme
-from quant.utils import distributed
-from quant.utils.devices import Runtime
+from quant.model.spec import ModelSpec
+from quant.pipeline.schemes import Schemes
+from quant.results import Forecast
+from quant.solver import Method
+from quant_kernels import Backend
+
+if TYPE_CHECKING:
+    from quant.pipeline.phase import Phase
 
 
 @dataclass(frozen=True)
-class Plan:
+class Workload:
+    """The size of a run, from which phases estimate their costs. It needs no weights."""
+
     config: RunConfig
-    source: LazyModel
+    source: ModelSpec
     method: Method
-    choice: Choice
-    blocks: list[BlockPlan]  # empty until the survey has run
-    calibration: Calibration
+    schemes: Schemes  # with `bpw`, a stand-in of about the right size
+    calibration: Calibration  # zeros stand for the windows that the model will generate
     test_sets: dict[str, TestSet]
-    journal: Journal
-    forecast: dict[str, Any]  # of memory and time; see forecast.py
-
-    def on(self, runtime: Runtime) -> "Plan":
-        return replace(self, source=self.source.on(runtime))
+    world_size: int = 1
 
     @property
-    def own_windows(self) -> Tensor:
-        """This process's share of the calibration."""
-        return self.calibration.windows[distributed.shard(len(self.calibration.windows))]
+    def seqlen(self) -> int:
+        return max(self.calibration.windows.shape[1], 1)
 
     @property
-    def schemes(self) -> dict[str, Scheme]:
-        """Of each matrix to quantize, by full name."""
-        return self.choice.schemes
+    def backend(self) -> Backend:
+        """The one that was asked for, unless it has no kernels for these codebooks."""
+        codebooks = (scheme.codebook for scheme in self.schemes.by_name.values())
+        return self.source.runtime.backend.for_codebooks(*codebooks)
 
-    def fold(self, index: int, stage: Stage) -> Fold | None:
-        """Where a stage's inputs are scaled. A matrix that is left in float is left untouched."""
-        fold = self.blocks[index].folds.get(stage)
-        if fold is None:
-            return None
-        touched = {*stage, fold.producer} & self.source.matrices(index).keys()
-        if fold.producer in touched and self.choice.default.storage.shares_rows:
-            return None
-        prefix = self.source.block_names[index]
-        return fold if all(f"{prefix}.{name}" in self.schemes for name in touched) else None
+    @property
+    def rank_windows(self) -> Tensor:
+        """As many calibration windows [windows, length] as the busiest rank gets."""
+        return self.calibration.windows[: -(-len(self.calibration.windows) // self.world_size)]
 
-    def unties(self) -> bool:
-        """Whether a head that shares the embedding's weights gets its own."""
-        return self.source.is_tied and self.source.head_name in self.schemes
 
-    def float_names(self) -> set[str]:
-        """The tensors that the checkpoint holds in float."""
-        weights = self.source.weights
-        packed = {f"{name}.weight" for name in self.schemes}
-        return weights.expected.keys() - weights.aliases - packed
-
-    def stored_bits(self) -> int:
-        return self.choice.stored_bits(self.source)
-
-    def weight_count(self) -> int:
-        return sum(math.prod(self.source.shapes[name]) for name in self.schemes)
-
-    def summary(self) -> dict[str, Any]:
-        weights = self.source.weights
-        floats = sum(weights.expected[name].numel() for name in self.float_names())
-        itemsize = max(weights.store.stored.values(), key=lambda s: s.nbytes).dtype.itemsize
-        packed = self.choice.stored_bits(self.source, with_indices=True) // 8
-        widths = Counter(scheme.bits for scheme in self.schemes.values())
-        return {
-            "blocks": len(self.source.block_names),
-            "matrices": len(self.schemes),
-            "groupsize": self.choice.default.group_size,
-            "symmetric": self.choice.default.symmetric,
-            "widths": {str(bits): count for bits, count in sorted(widths.items())},
-            "skipped": [name for name in self.source.block_shapes if name not in self.schemes],
-            "float_share": floats / (floats + self.weight_count()),
-            "checkpoint_bytes": packed + floats * itemsize,
-            "modules": self._modules(),
-            **self.forecast,
-        }
-
-    def _modules(self) -> list[dict[str, Any]]:
-        """The matrices, with those that differ only in their numbers as one entry."""
-        source, found = self.source, defaultdict(list)
-        for name in source.block_shapes | self.schemes:
-            scheme, pattern = self.schemes.get(name), re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
-            grid = (scheme.bits, scheme.group_size) if scheme else (None, None)
-            found[pattern, source.shapes[name], *grid].append(name)
-        numbers = {
-            name: int(re.findall(r"\d+", name.removeprefix(source.block_names[0][:-1]))[0])
-            for name in source.block_shapes
-        }
-        return [
-            {
-                "name": pattern,
-                "shape": list(shape),
-                "bits": bits,
-                "groupsize": group_size,
-                "count": len(names),
-                "blocks": sorted({numbers[name] for name in names if name in numbers}),
-            }
-            for (pattern, shape, bits, group_size), names in found.items()
-        ]
+@dataclass(frozen=True, kw_only=True)
+class Plan(Workload):
+    source: LazyModel
+    phases: "tuple[Phase, ...]"  # in order; the last one evaluates
+    structures: list[BlockStructure]  # of each block; empty if nothing will be quantized
+    identity: dict[str, Any]  # all that decides the weights
+    out: Path
+    forecast: Forecast

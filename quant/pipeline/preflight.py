@@ -1,15 +1,13 @@
-"""Everything that can be known before the first block: checked, and gathered into a plan."""
+"""Everything that can be known before the first block: checked, and gathered into a `Plan`."""
 
-import shutil
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 from quant import methods
-from quant.blockwise.verify import survey
+from quant.blockwise.structure import BlockStructure
+from quant.blockwise.verify import verify
 from quant.config import RunConfig
 from quant.data import readers
-from quant.data.calibration import Calibration
 from quant.data.evaluation import load_test_sets
 from quant.errors import Problems, Refusal, some
 from quant.evaluation.generation import encode_prompt
@@ -22,51 +20,70 @@ from quant.memory import estimates
 from quant.memory.oom import retry_on_oom
 from quant.model.lazy import LazyModel
 from quant.model.spec import ModelSpec
-from quant.pipeline import duration, forecast
+from quant.pipeline.forecast import check_disk, forecast
 from quant.pipeline.inputs import Inputs, as_begun
 from quant.pipeline.inventory import take_inventory
-from quant.pipeline.phases import mixed_precision
-from quant.pipeline.phases.gradients import MAX_ROWS
-from quant.pipeline.phases.self_calibration import check_own_text
-from quant.pipeline.plan import Plan
-from quant.pipeline.schemes import Choice, choose_schemes
+from quant.pipeline.phase import Phase
+from quant.pipeline.phases import phases_of
+from quant.pipeline.phases.mixed_precision import provisional
+from quant.pipeline.plan import Plan, Workload
+from quant.pipeline.schemes import Schemes, choose_schemes
 from quant.pipeline.unapplied import note_unapplied
-from quant.utils import distributed
-from quant.utils.console import Fallbacks, say, size
+from quant.utils.console import Fallbacks, say
 from quant.utils.devices import idle_gpu_note
+from quant.utils.distributed import ProcessGroup, SharedRefusal
 from quant.utils.files import check_apart, digest
 
 QUICK_BYTES = 2**30  # a dry run reads the weights of a model up to this size
 
 
-def preflight(config: RunConfig, out_is_parent: bool, fallbacks: Fallbacks) -> Plan:
+def preflight(
+    config: RunConfig, out_is_parent: bool, group: ProcessGroup, fallbacks: Fallbacks
+) -> Plan:
     """One refusal names all that the quick checks find. Nothing is written but the cache."""
     problems = Problems()
-    inputs = _read(config, out_is_parent, problems, fallbacks)
-    plan = _planned(inputs, problems, fallbacks)
-    identities = distributed.all_gather(plan and digest(plan.journal.identity))
-    problems.found = [
-        problem for found in distributed.all_gather(problems.found) for problem in found
-    ]
-    if not problems.found and len(set(identities)) > 1:
-        problems.found = [
-            "The processes see different models, data or settings. Give each the same."
-        ]
-    if problems.found:
-        raise distributed.SharedRefusal(problems.message())
-    assert plan is not None
-    plan.journal.check()
-    if config.bpw is None:  # an early warning; a run records these at its end, with its widths
-        note_unapplied(plan, [], fallbacks if config.dry_run else Fallbacks())
-    return plan if plan.journal.finished() else _surveyed(plan, fallbacks)
+    attempt = problems.attempt
+    inputs = _read(config, out_is_parent, group, problems, fallbacks)
+    source, journal = inputs.source, inputs.journal()
+    work = inputs.workload()
+    if work:
+        attempt(_check_codebooks, work, fallbacks)
+    phases = work and attempt(phases_of, work, inputs.phases)
+    costs = attempt(forecast, work, phases) if work and phases else None
+    if work and phases and group.rank == 0 and not (journal and journal.checkpoint.exists()):
+        attempt(check_disk, work, phases, journal.out if journal else inputs.out)
+        for phase in phases if journal else ():
+            attempt(phase.check, work, journal)
+    if source and journal:
+        attempt(take_inventory, source, fallbacks)
+    _raise_together(problems, digest(journal.identity) if journal else None, group)
+    assert work and phases and costs and source and journal
+
+    journal.check()
+    if config.bpw is None:  # an early warning; a run records these at its end, with its bit-widths
+        note_unapplied(work, [], fallbacks if config.dry_run else Fallbacks())
+    return Plan(
+        **vars(work),
+        phases=phases,
+        structures=[] if journal.finished() else _verified(source, work, group, fallbacks),
+        identity=journal.identity,
+        out=journal.out,
+        forecast=costs,
+    )
 
 
 def _read(
-    given: RunConfig, out_is_parent: bool, problems: Problems, fallbacks: Fallbacks
+    given: RunConfig,
+    out_is_parent: bool,
+    group: ProcessGroup,
+    problems: Problems,
+    fallbacks: Fallbacks,
 ) -> Inputs:
     """Open and check all that the failures so far leave possible."""
     attempt, config = problems.attempt, methods.with_rounding(given)
-    inputs = Inputs(config, attempt(methods.build_method, config), out_is_parent)
+    method = attempt(methods.build_method, config)
+    phases = attempt(methods.build_phases, config, Phase) or {}
+    inputs = Inputs(config, method, phases, out_is_parent, group)
     runtime = config.device, config.dtype, config.backend
     source = attempt(open_float, config.pinned(config.model), *runtime, config.dequantize)
     if source and (note := idle_gpu_note(config.device)):
@@ -75,13 +92,13 @@ def _read(
     if config.dataset.path and config.dataset.name in ("auto", "file"):
         attempt(readers.existing_file, config.dataset.path)
     if model is None:
-        return as_begun(inputs, given, fallbacks)
+        return inputs
 
     attempt(check_apart, inputs.out, model.folder)
-    choice = attempt(_schemes, config, model, fallbacks)
-    inputs, on_text = replace(inputs, model=model, source=source, choice=choice), Problems()
+    schemes = attempt(_schemes, config, model, fallbacks)
+    inputs, on_text = replace(inputs, model=model, schemes=schemes), Problems()
     if attempt(getattr, model, "tokenizer") is not None:
-        test_sets = attempt(load_test_sets, config.eval, model, fallbacks)
+        test_sets = attempt(load_test_sets, config.eval, model, fallbacks) or {}
         for prompt in config.eval.prompts:
             attempt(encode_prompt, model, prompt, config.eval.chat)
         calibration = on_text.attempt(inputs.load_calibration, fallbacks)
@@ -93,91 +110,56 @@ def _read(
     return inputs
 
 
-def _planned(inputs: Inputs, problems: Problems, fallbacks: Fallbacks) -> Plan | None:
-    """Check memory, disk and time, as far as the failures so far allow."""
-    config, method, model, source = inputs.config, inputs.method, inputs.model, inputs.source
-    choice, calibration, test_sets = inputs.choice, inputs.augmented(), inputs.test_sets
-    attempt = problems.attempt
-    if not (model and method and choice):
-        return None
-
-    expected = method  # with `bpw`, the widths are not known yet
-    if not config.bpw:
-        expected = replace(method, distillation=methods.distillation(method, choice))
-    tests = [each.windows for each in (test_sets or {}).values()]
-    tokens = calibration or Calibration.empty()
-    peaks = attempt(forecast.memory, config, model, expected, tokens, tests, choice)
-    journal = inputs.journal()
-    if not (source and calibration and journal and test_sets is not None):
-        packed = choice.stored_bits(model) // 8
-        attempt(_check_disk, inputs.out, 2 * packed)
-        return None
-    plan = Plan(config, source, method, choice, [], calibration, test_sets, journal, {})
-    if distributed.rank() == 0 and not journal.checkpoint.exists():
-        attempt(_check_disk, journal.out, _disk_needed(plan))
-        attempt(check_own_text, plan)
-    if peaks is None:
-        return None
-    times = attempt(duration.seconds, config, source, expected, calibration, tests, choice)
-    attempt(take_inventory, source, fallbacks)
-    return replace(plan, forecast=peaks | {"seconds": times})
-
-
-def _schemes(config: RunConfig, model: ModelSpec, fallbacks: Fallbacks) -> Choice:
-    choice = choose_schemes(config, model, fallbacks)
-    choice = (
-        choice if config.bpw is None else mixed_precision.provisional(choice, model, config.bpw)
-    )
-    choice.target.check(model, choice.schemes, fallbacks)
+def _schemes(config: RunConfig, model: ModelSpec, fallbacks: Fallbacks) -> Schemes:
+    schemes = choose_schemes(config, model, fallbacks)
+    schemes = schemes if config.bpw is None else provisional(schemes, model, config.bpw)
+    schemes.format.check(model, schemes.by_name, fallbacks)
     if isinstance(model, LazyModel):
         check_copied_tokenizer(model)
-        planned = Contents(model, choice.default, choice.schemes, list, False, {}, 0)
-        check_destination(choice.target, planned, fallbacks)
-    return choice
+        planned = Contents(model, schemes.default, schemes.by_name, list, False, {}, 0)
+        check_destination(schemes.format, planned, fallbacks)
+    return schemes
 
 
-def _disk_needed(plan: Plan) -> int:
-    """The checkpoint, the journal, activations that wait in files, and what gradients leave."""
-    source, hidden = plan.source, estimates.hidden(plan.source, plan.calibration.windows)
-    needed = plan.summary()["checkpoint_bytes"] + plan.stored_bits() // 8 + 2 * hidden
-    if plan.method.guidance:
-        needed += len(source.block_names) * hidden
-        needed += sum(
-            4 * m * m for m, _ in source.block_shapes.values() if m <= MAX_ROWS * source.hidden_size
-        )
-    elif plan.config.bpw:
-        measured = mixed_precision.measured_windows(source, plan.calibration.windows)
-        needed += len(source.block_names) * estimates.hidden(source, measured)
-    return needed
+def _check_codebooks(work: Workload, fallbacks: Fallbacks) -> None:
+    for scheme in dict.fromkeys(work.schemes.by_name.values()):
+        if obstacle := work.method.obstacle(scheme):
+            raise Refusal(obstacle)
+    if work.backend != work.source.runtime.backend:
+        fallbacks.add("backend", f"The back end is {work.backend.name}: {work.backend.detail}.")
 
 
-def _check_disk(out: Path, needed: int) -> None:
-    nearest = next(path for path in (out.absolute(), *out.absolute().parents) if path.exists())
-    written = sum(file.stat().st_size for file in out.glob("journal/*.safetensors"))
-    if (free := shutil.disk_usage(nearest).free) < needed - written:
-        raise Refusal(
-            f"The run needs {size(needed)} at {out}, and {size(free)} is free. "
-            "Make room, or choose another out."
-        )
+def _raise_together(problems: Problems, identity: str | None, group: ProcessGroup) -> None:
+    """Every rank raises the problems of all."""
+    identities = group.all_gather(identity)
+    problems.found = [problem for found in group.all_gather(problems.found) for problem in found]
+    if not problems.found and len(set(identities)) > 1:
+        problems.found = ["The ranks see different models, data or settings. Give each the same."]
+    if problems.found:
+        raise SharedRefusal(problems.message())
 
 
-def _surveyed(plan: Plan, fallbacks: Fallbacks) -> Plan:
-    """The plan with its blocks' structure. This is the one check that reads every weight."""
-    source, with_folds = plan.source, bool(plan.method.scaling)
-    if plan.config.dry_run and estimates.model_bytes(source) > QUICK_BYTES:
+def _verified(
+    source: LazyModel, work: Workload, group: ProcessGroup, fallbacks: Fallbacks
+) -> list[BlockStructure]:
+    """Each block's structure. This is the one check that reads every weight."""
+    if work.config.dry_run and estimates.model_bytes(source) > QUICK_BYTES:
         say("A run first checks every weight and the replay of every block; this dry run has not.")
-        return plan
-    blocks = retry_on_oom(
-        lambda runtime: survey(source.on(runtime), with_folds),
+        return []
+    structures = retry_on_oom(
+        lambda runtime: verify(source.on(runtime), with_folds=bool(work.method.scaling)),
         source.runtime,
         sys.maxsize,
-        "The survey",
+        "Checking the model",
         fallbacks,
+        group,
     )
-    for prefix, block in zip(source.block_names, blocks, strict=True):
-        if bypassed := [name for name in block.bypassed if f"{prefix}.{name}" in plan.schemes]:
+    for prefix, structure in zip(source.block_names, structures, strict=True):
+        if read := [
+            name for name in structure.bypassed if f"{prefix}.{name}" in work.schemes.by_name
+        ]:
             raise Refusal(
-                f"{prefix} reads the weights of {some(bypassed)} directly, so they cannot be "
-                f"packed. Add skip=[{','.join(bypassed)}]."
+                f"{prefix} reads the weights of {some(read)} directly, so they cannot be "
+                f"packed. Add skip=[{','.join(read)}]."
             )
-    return replace(plan, blocks=blocks)
+    return structures

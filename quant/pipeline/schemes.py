@@ -1,4 +1,4 @@
-"""Which matrices are quantized, and to which width and group size."""
+"""Which matrices are quantized, and to which bit-width and group size."""
 
 import re
 from dataclasses import dataclass, replace
@@ -7,53 +7,75 @@ from quant.config import RunConfig, is_group_size
 from quant.errors import Refusal, some
 from quant.formats import format_of
 from quant.formats.base import Format
+from quant.model.lazy import LazyModel
 from quant.model.spec import ModelSpec
-from quant.solver import Scheme
+from quant.solver import Distillation, Scheme
 from quant.utils.console import Fallbacks
 
 
 @dataclass(frozen=True)
-class Choice:
+class Schemes:
+    """The scheme of each matrix, and the format that will store them."""
+
     default: Scheme  # what the checkpoint's config states; other schemes are its exceptions
-    schemes: dict[str, Scheme]  # by full name; a skipped matrix is absent
-    free: list[str]  # the matrices whose width no rule has fixed, which `bpw` may choose
-    target: Format
+    by_name: dict[str, Scheme]  # by module name; a matrix that stays in float is absent
+    free: list[str]  # the matrices whose bit-width no rule has fixed, which `bpw` may choose
+    format: Format
 
     def stored_bits(self, model: ModelSpec, with_indices: bool = False) -> int:
-        sizes = ((model.shapes[name], scheme) for name, scheme in self.schemes.items())
-        return sum(self.target.stored_bits(*each, with_indices) for each in sizes)
+        sizes = ((model.shapes[name], scheme) for name, scheme in self.by_name.items())
+        return sum(self.format.stored_bits(*each, with_indices) for each in sizes)
 
-    def packs_tables(self, model: ModelSpec) -> bool:
-        return not self.schemes.keys() <= model.block_shapes.keys()
+    def float_names(self, model: LazyModel) -> set[str]:
+        """The tensors that the checkpoint holds in float."""
+        packed = {f"{name}.weight" for name in self.by_name}
+        return model.weights.expected.keys() - model.weights.aliases - packed
 
-    def at_width(self, bits: int) -> Scheme:
-        return self.target.scheme(bits, self.default.group_size, self.default.symmetric)
+    def checkpoint_bytes(self, model: ModelSpec) -> int:
+        """Of its tensors. Without the model's weights, only the packed ones are counted."""
+        packed = self.stored_bits(model, with_indices=True) // 8
+        if not isinstance(model, LazyModel):
+            return packed
+        floats = sum(model.weights.expected[name].numel() for name in self.float_names(model))
+        largest = max(model.weights.store.stored.values(), key=lambda stored: stored.nbytes)
+        return packed + floats * largest.dtype.itemsize
 
-    def as_released(self, model: ModelSpec) -> "Choice":
-        """The first release took the type that a run computes in for the model's own."""
-        target = replace(self.target, dtype=model.runtime.dtype)
+    def packs_embedding_or_head(self, model: ModelSpec) -> bool:
+        return not self.by_name.keys() <= model.block_shapes.keys()
+
+    def call_for(self, distillation: Distillation) -> bool:
+        """Whether any matrix has few enough bits for it."""
+        least = min(scheme.bits for scheme in self.by_name.values())
+        return least <= getattr(distillation, "up_to_bits", least)
+
+    def at_bits(self, bits: int) -> Scheme:
+        return self.format.scheme(bits, self.default.group_size, self.default.symmetric)
+
+    def as_released(self, model: ModelSpec) -> "Schemes":
+        """The first release took the dtype that a run computes in for the model's own."""
+        format_ = replace(self.format, dtype=model.runtime.dtype)
 
         def moved(scheme: Scheme) -> Scheme:
-            return target.scheme(scheme.bits, scheme.group_size, scheme.symmetric)
+            return format_.scheme(scheme.bits, scheme.group_size, scheme.symmetric)
 
-        schemes = {name: moved(scheme) for name, scheme in self.schemes.items()}
-        return Choice(moved(self.default), schemes, self.free, target)
+        by_name = {name: moved(scheme) for name, scheme in self.by_name.items()}
+        return Schemes(moved(self.default), by_name, self.free, format_)
 
 
-def choose_schemes(config: RunConfig, source: ModelSpec, fallbacks: Fallbacks) -> Choice:
-    names, target = list(source.block_shapes), format_of(config.target, source)
+def choose_schemes(config: RunConfig, source: ModelSpec, fallbacks: Fallbacks) -> Schemes:
+    names, format_ = list(source.block_shapes), format_of(config.target, source)
     skipped = {name for pattern in config.skip for name in _matching(pattern, names, "skip")}
     names = [name for name in names if name not in skipped]
-    outer = _outer_widths(config, source, target, fallbacks)
+    outer = _outer_bits(config, source, format_, fallbacks)
     if not names:
         raise Refusal(f"No matrix in the blocks of {config.model} is left to quantize.")
-    widths = [source.shapes[name][1] for name in [*names, *outer]]
-    default = target.scheme(config.wbits, _group_size(config.groupsize, widths), config.sym)
-    _check_request(config, target, default)
+    in_features = [source.shapes[name][1] for name in [*names, *outer]]
+    default = format_.scheme(config.wbits, _group_size(config.groupsize, in_features), config.sym)
+    _check_request(config, format_, default)
 
     ruled: dict[str, Scheme] = {}
     for rule in config.overrides:
-        pattern, scheme = _parse(rule, default, target)
+        pattern, scheme = _parse(rule, default, format_)
         matched = _matching(pattern, list(source.block_shapes), "overrides")
         if not (fresh := [name for name in matched if name not in ruled and name not in skipped]):
             raise Refusal(
@@ -62,22 +84,22 @@ def choose_schemes(config: RunConfig, source: ModelSpec, fallbacks: Fallbacks) -
         ruled |= dict.fromkeys(fresh, scheme)
     schemes = {name: ruled.get(name, default) for name in names}
     schemes |= {
-        name: target.scheme(bits, default.group_size, config.sym) for name, bits in outer.items()
+        name: format_.scheme(bits, default.group_size, config.sym) for name, bits in outer.items()
     }
-    return Choice(default, schemes, [name for name in names if name not in ruled], target)
+    return Schemes(default, schemes, [name for name in names if name not in ruled], format_)
 
 
-def _check_request(config: RunConfig, target: Format, default: Scheme) -> None:
-    """Refuse settings that the target would otherwise have to ignore."""
+def _check_request(config: RunConfig, format_: Format, default: Scheme) -> None:
+    """Refuse settings that the format would otherwise have to ignore."""
     needed = {
         "wbits": config.target.bits or config.wbits,
         "groupsize": "auto" if config.groupsize == "auto" else default.group_size,
         "sym": default.symmetric,
-        "static_groups": config.static_groups or not target.reorders,
+        "static_groups": config.static_groups or not format_.reorders,
     }
     if wrong := {key: value for key, value in needed.items() if getattr(config, key) != value}:
         wanted = " and ".join(f"{key}={str(value).lower()}" for key, value in wrong.items())
-        raise Refusal(f"target={target.name} needs {wanted}. Leave {some(wrong)} unset.")
+        raise Refusal(f"target={format_.name} needs {wanted}. Leave {some(wrong)} unset.")
 
 
 def _matching(pattern: str, names: list[str], key: str) -> list[str]:
@@ -92,27 +114,27 @@ def _matching(pattern: str, names: list[str], key: str) -> list[str]:
     return found
 
 
-def _parse(rule: str, default: Scheme, target: Format) -> tuple[str, Scheme]:
+def _parse(rule: str, default: Scheme, format_: Format) -> tuple[str, Scheme]:
     match = re.fullmatch(r"([^:]+):(\d)(?::(-?\d{1,9}))?", rule.replace(" ", ""))
     size = int(match[3]) if match and match[3] else default.group_size
-    if not match or int(match[2]) not in target.bit_widths or not is_group_size(size):
+    if not match or int(match[2]) not in format_.bit_widths or not is_group_size(size):
         raise Refusal(
             f"Cannot use `{rule}` in overrides. Write PATTERN:BITS or PATTERN:BITS:GROUPSIZE, as "
-            f"in overrides=[down_proj:8,layers.0:4:32], with bits from {target.bit_widths}."
+            f"in overrides=[down_proj:8,layers.0:4:32], with bits from {format_.bit_widths}."
         )
-    scheme = target.scheme(int(match[2]), size, default.symmetric)
+    scheme = format_.scheme(int(match[2]), size, default.symmetric)
     if match[3] and scheme.group_size != size:
         raise Refusal(
-            f"target={target.name} chooses the group size itself: take it out of `{rule}`."
+            f"target={format_.name} chooses the group size itself: take it out of `{rule}`."
         )
     return match[1], scheme
 
 
-def _outer_widths(
-    config: RunConfig, source: ModelSpec, target: Format, fallbacks: Fallbacks
+def _outer_bits(
+    config: RunConfig, source: ModelSpec, format_: Format, fallbacks: Fallbacks
 ) -> dict[str, int]:
-    """The embedding's and the head's widths. Tied ones of one width stay one matrix."""
-    usual = target.default_outer_bits(source)
+    """The bit-widths of the embeddings and the LM head. Tied ones that agree stay one matrix."""
+    usual = format_.default_outer_bits(source)
     head = config.head_bits or usual.pop(source.head_name, None)
     embedding = config.embedding_bits or usual.pop(source.embedding_name, None)
     if source.is_tied and embedding and head in (None, embedding):
@@ -127,12 +149,12 @@ def _outer_widths(
     return {name: bits for name, bits in wanted.items() if bits}
 
 
-def _group_size(wanted: int | str, widths: list[int]) -> int:
+def _group_size(wanted: int | str, in_features: list[int]) -> int:
     if isinstance(wanted, str):
-        return next((n for n in (128, 64, 32) if all(width % n == 0 for width in widths)), 128)
-    if wanted > max(*widths, 1024):  # other tools take sizes up to 1,024 on any model
+        return next((n for n in (128, 64, 32) if all(count % n == 0 for count in in_features)), 128)
+    if wanted > max(*in_features, 1024):  # other tools take sizes up to 1,024 on any model
         raise Refusal(
-            f"groupsize={wanted} is more than the widest layer's {max(widths)} inputs. "
+            f"groupsize={wanted} is more than the widest layer's {max(in_features)} inputs. "
             "Use groupsize=-1 for whole rows."
         )
     return wanted

@@ -3,14 +3,13 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any
 
-from quant.cli.multirun import sweep_name
 from quant.config import RunConfig
 from quant.errors import first_line
 from quant.memory.allocator import resident_bytes
-from quant.pipeline.journal import Journal
-from quant.utils import distributed
+from quant.pipeline.journal import EntryRecord, Journal
+from quant.results import RunResults
 from quant.utils.console import Fallbacks
 from quant.utils.files import digest, flatten
 
@@ -19,64 +18,69 @@ _FIGURES = ("eval", "tasks", "health", "bits_per_weight", "peak_memory_bytes", "
 
 
 class Tracker:
-    """Does nothing unless `wandb.mode` is set. Of several processes, only the first logs."""
+    """Does nothing unless `wandb.mode` is set."""
 
-    def __init__(self, config: RunConfig, journal: Journal, fallbacks: Fallbacks) -> None:
-        self._fallbacks = fallbacks
-        self._layers_seen = 0
-        self._blocks_seen = 0
+    def __init__(self, config: RunConfig, fallbacks: Fallbacks, is_logging: bool = True) -> None:
+        self._config, self._fallbacks = config, fallbacks
+        self._is_wanted = is_logging and config.wandb.mode != "disabled"
+        self._layers_seen = self._blocks_seen = 0
         self._has_failed = False
         self._run: Any = None
-        if config.wandb.mode != "disabled" and distributed.rank() == 0:
-            with self._guarded():
-                self._start(config, journal)
 
-    def block(self, record: dict[str, Any], was_done: bool) -> None:
-        """Log a finished block. One that `was_done` before a resume is only counted."""
-        if self._is_on and not was_done and record["layers"]:
+    @contextmanager
+    def started(self, journal: Journal, group: str | None) -> Iterator[None]:
+        """wandb's run ends as failed if ours does: a multirun's later jobs share this process."""
+        if self._is_wanted:
             with self._guarded():
-                for index, layer in enumerate(record["layers"], self._layers_seen):
-                    self._log("layer", layer | {"index": index})
-                cost = {"seconds": record["seconds"], "memory_bytes": resident_bytes()}
+                self._start(journal, group)
+        exit_code = 1
+        try:
+            yield
+            exit_code = 0
+        finally:
+            if self._run is not None:
+                with self._guarded():
+                    self._run.finish(exit_code=exit_code)
+
+    def block(self, record: EntryRecord, is_resumed: bool) -> None:
+        """Log a finished block. One that an earlier process finished is only counted."""
+        if self._is_on and not is_resumed and record.layers:
+            with self._guarded():
+                for index, layer in enumerate(record.layers, self._layers_seen):
+                    self._log("layer", layer.as_dict() | {"index": index})
+                cost = {"seconds": record.seconds, "memory_bytes": resident_bytes()}
                 self._log("block", cost | {"index": self._blocks_seen})
-        self._layers_seen += len(record["layers"])
+        self._layers_seen += len(record.layers)
         self._blocks_seen += 1
 
-    def results(self, results: dict[str, Any]) -> None:
+    def results(self, results: RunResults) -> None:
         """Log the final figures, and the samples as a table."""
         if not self._is_on:
             return
         with self._guarded():
             import wandb
 
-            figures = flatten({key: results[key] for key in _FIGURES}, separator="/")
+            values = results.as_dict()
+            figures = flatten({key: values[key] for key in _FIGURES}, separator="/")
             scalars = {key: value for key, value in figures if not isinstance(value, list | dict)}
-            rows = [[sample.get(key) for key in _SAMPLE_KEYS] for sample in results["samples"]]
+            rows = [[sample.get(key) for key in _SAMPLE_KEYS] for sample in values["samples"]]
             self._run.log(scalars | {"samples": wandb.Table(list(_SAMPLE_KEYS), rows)})
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        """Finish wandb's run, as failed if ours has: a sweep's later jobs share this process."""
-        if self._run is not None:
-            with self._guarded():
-                self._run.finish(exit_code=int(failure is not None))
 
     @property
     def _is_on(self) -> bool:
         return self._run is not None and not self._has_failed
 
-    def _start(self, config: RunConfig, journal: Journal) -> None:
+    def _start(self, journal: Journal, group: str | None) -> None:
         import wandb
 
+        config = self._config
         # The same folder has the same id, so that a resumed run goes on. An agent gives its own.
         own_id = digest(journal.identity, journal.out.resolve())[:16]
         self._run = wandb.init(
             mode=config.wandb.mode,
             project=config.wandb.project,
             entity=config.wandb.entity,
-            group=config.wandb.group or sweep_name(),
+            group=config.wandb.group or group,
             id=os.environ.get("WANDB_RUN_ID") or own_id,
             resume="allow" if config.wandb.mode == "online" else None,
             name=journal.out.name,

@@ -1,11 +1,10 @@
 """Notes on the parts and settings of a method that have no effect in this run."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from quant import methods
 from quant.config import MethodConfig
-from quant.pipeline.plan import Plan
+from quant.pipeline.plan import Workload
+from quant.results import Layer
 from quant.solver import ActOrder, Method, MinMaxGrid, Nearest, TrialSweep
 from quant.utils.console import Fallbacks
 from quant_kernels.sweep import BLOCK
@@ -24,64 +23,66 @@ _DEFAULTS = {
 }
 
 
-def note_unapplied(plan: Plan, layers: list[dict[str, Any]], fallbacks: Fallbacks) -> None:
+def note_unapplied(work: Workload, layers: list[Layer], fallbacks: Fallbacks) -> None:
     """`layers` are the run's records. Before there are any, only the plan is judged."""
-    found = _without_rounding(plan) if plan.method.rounding is None else _with_rounding(plan)
-    for keys, reason in (*found, *_by_outcome(plan, layers)):
-        if given := [key for key in keys if _is_given(plan, key)]:
+    found = _without_rounding(work) if work.method.rounding is None else _with_rounding(work)
+    for keys, reason in (*found, *_by_outcome(work, layers)):
+        if given := [key for key in keys if _is_given(work, key)]:
             verb = "is" if len(given) == 1 else "are"
             fallbacks.add("setting", f"{', '.join(given)} {verb} not applied: {reason}.")
 
 
-def _is_given(plan: Plan, key: str) -> bool:
-    """Whether a knob is off its default, a part is on, or a part's argument is set."""
+def _is_given(work: Workload, key: str) -> bool:
+    """Whether a setting is off its default, a part is on, or a part's argument is set."""
     if key in _DEFAULTS:
-        return getattr(plan.config, key) != _DEFAULTS[key]
+        return getattr(work.config, key) != _DEFAULTS[key]
     _, slot, *argument = key.split(".")
-    part = getattr(plan.config.method, slot)
+    part = getattr(work.config.method, slot)
     return part is not None and all(part.get(name) for name in argument)
 
 
-def _without_rounding(plan: Plan) -> Unapplied:
-    knobs = ["damp", "act_order", "static_groups", "true_sequential"]
-    keys = [*(f"method.{slot}" for slot in _SLOTS), *knobs]
-    if plan.calibration.windows.numel():
+def _without_rounding(work: Workload) -> Unapplied:
+    settings = ["damp", "act_order", "static_groups", "true_sequential"]
+    keys = [*(f"method.{slot}" for slot in _SLOTS), *settings]
+    if work.calibration.windows.numel():
         yield keys, "each weight is rounded to nearest, without the Hessian"
     else:
         keys += ["nsamples", "seqlen", "seed"]
         yield keys, "each weight is rounded to nearest, without calibration"
 
 
-def _with_rounding(plan: Plan) -> Unapplied:
-    method, shapes = plan.method, plan.source.shapes
-    lengths = {name: scheme.group_length(shapes[name][1]) for name, scheme in plan.schemes.items()}
+def _with_rounding(work: Workload) -> Unapplied:
+    method, shapes = work.method, work.source.shapes
+    lengths = {
+        name: scheme.group_length(shapes[name][1]) for name, scheme in work.schemes.by_name.items()
+    }
     if type(method.rounding) is Nearest:
         yield from _with_nearest(method)
     elif all(length >= shapes[name][1] for name, length in lengths.items()):
         yield ["static_groups"], "each row is one group"
-    if not plan.config.act_order:
-        order = plan.config.method.order
+    if not work.config.act_order:
+        order = work.config.method.order
         if order is None:
             yield ["act_order"], "the method has no order to switch off"
         elif order["_target_"] != f"quant.solver.{ActOrder.__name__}":
             yield ["method.order"], "act_order=false switches any order off"
     if type(method.rounding) is TrialSweep:
         plain = "so a plain sweep takes the place of its trials"
-        if not hasattr(method.grid, "candidates"):
+        if not method.searches_grids:
             yield ["method.rounding"], f"method.grid proposes no candidates, {plain}"
         elif min(lengths.values()) > BLOCK:
             yield ["method.rounding"], f"the groups have more than {BLOCK} inputs, {plain}"
-    if plan.choice.default.storage.shares_rows:
-        yield ["method.gain"], f"target={plan.choice.target.name} shares its scales among rows"
+    if work.schemes.default.storage.shares_rows:
+        yield ["method.gain"], f"target={work.schemes.format.name} shares its scales among rows"
     if getattr(method.refinement, "rounds", None) == 0:
         yield ["method.refinement.refit"], "method.refinement.rounds is 0"
     if getattr(method.guidance, "row_sets", None) == 1:
         yield ["method.guidance.damp"], "method.guidance.row_sets is 1"
-    if method.distillation and not methods.distillation(method, plan.choice):
+    if method.distillation and not work.schemes.call_for(method.distillation):
         most = method.distillation.up_to_bits
         yield ["method.distillation"], f"every matrix has more bits than its up_to_bits={most}"
     yield ["method.distillation.code_rate"], "distillation trains scales, and leaves the codes"
-    yield from _on_text(plan)
+    yield from _on_text(work)
 
 
 def _with_nearest(method: Method) -> Unapplied:
@@ -96,8 +97,8 @@ def _with_nearest(method: Method) -> Unapplied:
     yield keys, "no part of the method reads the Hessian that it changes"
 
 
-def _on_text(plan: Plan) -> Unapplied:
-    method, calibration = plan.method, plan.calibration
+def _on_text(work: Workload) -> Unapplied:
+    method, calibration = work.method, work.calibration
     if augmentation := method.augmentation:
         count, length = calibration.given.shape
         if not count:
@@ -109,11 +110,13 @@ def _on_text(plan: Plan) -> Unapplied:
             yield ["method.augmentation.times"], reason
 
 
-def _by_outcome(plan: Plan, layers: list[dict[str, Any]]) -> Unapplied:
+def _by_outcome(work: Workload, layers: list[Layer]) -> Unapplied:
     def never(key: str) -> bool:
-        return bool(layers and plan.method.rounding) and not any(each.get(key) for each in layers)
+        return bool(layers and work.method.rounding) and not any(
+            getattr(each, key) for each in layers
+        )
 
-    weighting, calibration = plan.method.weighting, plan.calibration
+    weighting, calibration = work.method.weighting, work.calibration
     if weighting and (layers or not len(calibration.own)):  # self-generated windows come later
         found = len(weighting.openings(calibration.windows)[0])
         if found < getattr(weighting, "samples", 0):

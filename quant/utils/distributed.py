@@ -1,7 +1,7 @@
 """The processes that `torchrun` or `accelerate launch` started for one run. Usually there is one.
 
-Every process makes the same calls here in the same order. Only tensors and plain values travel, and
-they arrive on the host. Only the leader touches the run's folder, so no disk need be shared.
+Every rank makes the same calls here in the same order. Only tensors and plain values travel, and
+they arrive on the host. Only rank zero touches the run's folder, so no disk need be shared.
 """
 
 import atexit
@@ -11,8 +11,6 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -24,165 +22,142 @@ from quant.errors import Refusal, first_line
 from quant.utils.console import say
 
 T = TypeVar("T")
-PATIENCE = timedelta(days=7)  # the others wait while the leader samples, saves and evaluates
-_BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
-_together = ContextVar("together", default=False)
+TIMEOUT = timedelta(days=7)  # the others wait while rank zero samples, saves and evaluates
 
 
 class SharedRefusal(Refusal):
-    """One that every process raises at the same point, so that they can go on to another run."""
+    """One that every rank raises at the same point, so that none is left waiting."""
 
 
-@dataclass
-class _Link:
-    groups: dict[str, Any] = field(default_factory=dict)  # our own, by the type of device
-    is_broken: bool = False
+class ProcessGroup:
+    """The ranks of one run. `ProcessGroup()` is a single process; see `process_group`."""
 
+    def __init__(self, groups: dict[str, Any] | None = None) -> None:
+        """`groups` are torch's, by the type of device whose tensors they carry."""
+        self._groups = groups or {}
 
-_link = _Link()
+    @property
+    def world_size(self) -> int:
+        return dist.get_world_size() if self._groups else 1
 
+    @property
+    def rank(self) -> int:
+        return dist.get_rank() if self._groups else 0
 
-def _meet() -> bool:
-    """Whether there are other processes. The first call connects to them."""
-    if _link.is_broken:
-        raise Refusal("An earlier run failed in one of the processes. Start them again.")
-    if not dist.is_available():
-        return False
-    try:
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
-            dist.init_process_group("gloo", timeout=PATIENCE)
-            atexit.register(dist.destroy_process_group)
-        if dist.is_initialized() and dist.get_world_size() > 1:
-            _group("cpu")
-    except (ValueError, RuntimeError) as error:
-        raise Refusal(
-            f"WORLD_SIZE is set, but the processes cannot meet: {first_line(error)}. "
-            "Start them with torchrun, or unset it."
-        ) from error
-    return bool(_link.groups)
+    def shard(self, count: int) -> slice:
+        """This rank's part of `count` items."""
+        rank, ranks = self.rank, self.world_size
+        return slice(count * rank // ranks, count * (rank + 1) // ranks)
 
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
+        """Have rank zero do `work` as a single process. Its result or refusal comes to all."""
+        if self.world_size == 1:
+            return work()
+        outcome: dict[str, Any] = {}
+        if self.rank == 0:
+            groups, self._groups = self._groups, {}
+            try:
+                outcome = {"value": work()}
+            except Refusal as refusal:
+                outcome = {"refusal": str(refusal)}
+            finally:
+                self._groups = groups
+        found = self._broadcast(outcome, 0)
+        if "refusal" in found:
+            raise SharedRefusal(found["refusal"])
+        return found["value"]
 
-def _group(kind: str) -> Any:
-    """The caller's own group may lack a back end for the host, or the patience."""
-    if kind not in _link.groups:
-        _link.groups[kind] = dist.new_group(backend=_BACKENDS[kind], timeout=PATIENCE)
-    return _link.groups[kind]
+    def all_gather(self, value: T) -> list[T]:
+        """Each rank's `value`, in order of rank."""
+        if self.world_size == 1:
+            return [value]
+        return [self._broadcast(value, sender) for sender in range(self.world_size)]
 
-
-@contextmanager
-def joined() -> Iterator[None]:
-    """The scope of a run. Outside it, each process works for itself."""
-    token = _together.set(_meet())
-    try:
-        yield
-    except SharedRefusal:
-        raise
-    except BaseException as error:
-        if _link.groups:
-            _report(error)
-            _break_off()
-        raise
-    finally:
-        _together.reset(token)
-
-
-def _report(error: BaseException) -> None:
-    """Say it at once: when the others fail in turn, the launcher kills this process too."""
-    if isinstance(error, Exception):
-        is_expected = isinstance(error, Refusal | OSError)
-        text = str(error) if is_expected else "".join(traceback.format_exception(error)).rstrip()
-        say(f"Rank {rank()} of {world_size()} has failed: {text}", always=True)
-        sys.stderr.flush()
-
-
-def _break_off() -> None:
-    """Close our groups, which makes the processes that wait for this one fail too.
-
-    NCCL's group is aborted: destroying it would wait for peers that are waiting in a collective.
-    """
-    _link.is_broken = True
-    dist.destroy_process_group(_link.groups.pop("cpu"))
-    if "cuda" in _link.groups:
-        # Unlike the group's own `abort`, this also keeps it from being destroyed at exit.
-        dist.distributed_c10d._abort_process_group(_link.groups.pop("cuda"))
-
-
-def world_size() -> int:
-    return dist.get_world_size() if _together.get() else 1
-
-
-def rank() -> int:
-    return dist.get_rank() if _together.get() else 0
-
-
-def shard(count: int) -> slice:
-    """This process's run of `count` items."""
-    return slice(count * rank() // world_size(), count * (rank() + 1) // world_size())
-
-
-def on_rank_zero(work: Callable[[], T]) -> T:
-    """Have the leader do `work` by itself. Its result, or its refusal, comes to everyone."""
-    if world_size() == 1:
-        return work()
-    outcome: dict[str, Any] = {}
-    if rank() == 0:
-        token = _together.set(False)
-        try:
-            outcome = {"value": work()}
-        except Refusal as refusal:
-            outcome = {"refusal": str(refusal)}
-        finally:
-            _together.reset(token)
-    found = _broadcast(outcome, 0)
-    if "refusal" in found:
-        raise SharedRefusal(found["refusal"])
-    return found["value"]
-
-
-def all_gather(value: T) -> list[T]:
-    """Each process's `value`, in order of rank."""
-    return (
-        [value]
-        if world_size() == 1
-        else [_broadcast(value, sender) for sender in range(world_size())]
-    )
-
-
-def all_reduce(tensor: Tensor) -> None:
-    """Replace `tensor` by its sum over all processes."""
-    if world_size() > 1:
-        with _connection(), torch.cuda.device_of(tensor):
-            dist.all_reduce(tensor, group=_group(tensor.device.type))
-
-
-class Workers:
-    """The team, as the solver takes it."""
+    def all_reduce(self, tensor: Tensor) -> None:
+        """Replace `tensor` by its sum over all ranks."""
+        if self.world_size > 1:
+            with _refusing_lost_peers(), torch.cuda.device_of(tensor):
+                dist.all_reduce(tensor, group=self._groups[tensor.device.type])
 
     def size(self) -> int:
-        return world_size()
+        """With `map`, this makes the group the solver's `Workers`."""
+        return self.world_size
 
     def map(self, work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-        return [each for own in all_gather([*map(work, items[shard(len(items))])]) for each in own]
+        """`work` on every item. Each rank does its shard, and gets all the results."""
+        shards = self.all_gather([*map(work, items[self.shard(len(items))])])
+        return [result for shard in shards for result in shard]
 
+    def _broadcast(self, value: Any, sender: int) -> Any:
+        """torch's own collectives for objects would unpickle without `weights_only`."""
+        buffer, is_sender = io.BytesIO(), self.rank == sender
+        if is_sender:
+            torch.save(value, buffer)
+        length = torch.tensor(buffer.tell())
+        with _refusing_lost_peers():
+            dist.broadcast(length, sender, self._groups["cpu"])
+            data = bytearray(buffer.getbuffer()) if is_sender else bytearray(int(length))
+            dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), sender, self._groups["cpu"])
+        return torch.load(io.BytesIO(data), "cpu", weights_only=True)
 
-def _broadcast(value: Any, sender: int) -> Any:
-    buffer = io.BytesIO()
-    if rank() == sender:
-        torch.save(value, buffer)
-    length = torch.tensor(buffer.tell())
-    with _connection():
-        dist.broadcast(length, sender, _group("cpu"))
-        data = bytearray(buffer.getbuffer()) if rank() == sender else bytearray(int(length))
-        dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), sender, _group("cpu"))
-    return torch.load(io.BytesIO(data), "cpu", weights_only=True)
+    def close(self, failure: BaseException | None) -> None:
+        """After a `failure` of this rank alone, the ranks that wait for it fail too."""
+        if not self._groups:
+            return
+        if isinstance(failure, Exception):  # said at once: the launcher soon kills this process
+            is_expected = isinstance(failure, Refusal | OSError)
+            text = str(failure) if is_expected else "".join(traceback.format_exception(failure))
+            say(f"Rank {self.rank} of {self.world_size} has failed: {text.rstrip()}", always=True)
+            sys.stderr.flush()
+        dist.destroy_process_group(self._groups.pop("cpu"))
+        if "cuda" in self._groups:
+            # Destroying NCCL's group would wait for peers that are waiting in a collective. Unlike
+            # the group's own `abort`, this one also keeps it from being destroyed at exit.
+            abort = dist.distributed_c10d._abort_process_group
+            (abort if failure else dist.destroy_process_group)(self._groups.pop("cuda"))
 
 
 @contextmanager
-def _connection() -> Iterator[None]:
+def process_group() -> Iterator[ProcessGroup]:
+    """The ranks that the launcher started, for the length of one run."""
+    group, failure = ProcessGroup(_connect()), None
+    try:
+        yield group
+    except BaseException as error:
+        failure = None if isinstance(error, SharedRefusal) else error
+        raise
+    finally:
+        group.close(failure)
+
+
+def _connect() -> dict[str, Any]:
+    """New groups, since the caller's own may lack a back end for the host, or a long timeout."""
+    if not dist.is_available():
+        return {}
+    try:
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+            dist.init_process_group("gloo", timeout=TIMEOUT)
+            atexit.register(dist.destroy_process_group)
+        if not dist.is_initialized() or dist.get_world_size() == 1:
+            return {}
+        groups = {"cpu": dist.new_group(backend="gloo", timeout=TIMEOUT)}
+        has_nccl = dist.is_nccl_available() and torch.cuda.is_available()
+        if all(ProcessGroup(groups).all_gather(has_nccl)):  # it connects only when first used
+            groups["cuda"] = dist.new_group(backend="nccl", timeout=TIMEOUT)
+        return groups
+    except (ValueError, RuntimeError) as error:
+        raise Refusal(
+            f"WORLD_SIZE is set, but the processes cannot connect: {first_line(error)}. "
+            "Start them with torchrun, or unset it."
+        ) from error
+
+
+@contextmanager
+def _refusing_lost_peers() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:  # gloo has no class of its own for a lost peer
         raise Refusal(
-            f"The processes have lost touch ({first_line(error)}), most likely because one has "
-            "failed. Finished blocks are kept: mend what it reported, and run again."
+            f"The ranks have lost their connection ({first_line(error)}), most likely because one "
+            "has failed. Finished blocks are kept: fix what it reported, and run again."
         ) from error

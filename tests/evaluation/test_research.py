@@ -24,8 +24,8 @@ from quant import run as run_command
 from quant.cli import multirun
 from quant.cli.overrides import compose
 from quant.config import RunConfig
-from quant.pipeline import run, tracking
-from quant.pipeline.phases import sequential
+from quant.pipeline import tracking
+from quant.pipeline.phases import evaluate, sequential
 from quant.results import Evaluation
 from quant.utils.console import Fallbacks
 from quant_eval import plots, runs, tasks, uncertainty
@@ -53,7 +53,7 @@ def test_a_sweep_shares_its_work_and_is_reported(command, small, monkeypatch):
     arguments = "-m", *small, "method=gptq", "wbits=2,4", "seed=0,1", f"eval.prompts={prompt}"
     assert command(run_command, *arguments)[0] == 0
     assert len(list(Path("cache/baselines").iterdir())) == 1
-    monkeypatch.setattr(run, "score_all", None)
+    monkeypatch.setattr(evaluate, "score_all", None)
     code, _, err = command(run_command, *arguments)
     assert code == 0 and err.count("is finished already") == 4
 
@@ -239,7 +239,7 @@ def logged_values(record):
 
 def test_wandb_gets_everything_and_a_resumed_run_goes_on(run, monkeypatch):
     settings = {"wandb": {"mode": "offline", "group": "g"}, "eval.prompts": ["a"], **SCORED}
-    work = sequential._block_entry
+    work = sequential._quantize
 
     def fail_after_one_block(plan, index, *rest):
         if index:
@@ -247,7 +247,7 @@ def test_wandb_gets_everything_and_a_resumed_run_goes_on(run, monkeypatch):
         return work(plan, index, *rest)
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(sequential, "_block_entry", fail_after_one_block)
+        patch.setattr(sequential, "_quantize", fail_after_one_block)
         run(**settings)
     [first] = Path("out/wandb").glob("offline-run-*/*.wandb")
     records = list(wandb_records(first))
@@ -285,11 +285,10 @@ def test_a_wandb_run_is_finished_after_its_logging_has_failed(monkeypatch):
     logger = Mock(**{"log.side_effect": OSError("no room")})
     monkeypatch.setattr("wandb.init", lambda **_: logger)
     config = compose("run", RunConfig, {"wandb.mode": "offline"})
-    tracker = tracking.Tracker(config, Mock(identity={}, out=Path("out")), Fallbacks())
-    for _ in range(2):
-        tracker.block({"layers": [{}], "seconds": 1}, was_done=False)
-    with tracker:
-        pass
+    tracker = tracking.Tracker(config, Fallbacks())
+    with tracker.started(Mock(identity={}, out=Path("out")), None):
+        for _ in range(2):
+            tracker.block(Mock(layers=[Mock(as_dict=dict)]), is_resumed=False)
     assert (logger.log.call_count, logger.finish.call_count) == (1, 1)
 
 

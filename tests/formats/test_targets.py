@@ -33,7 +33,7 @@ def wide(tmp_path_factory):
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_file_holds_what_the_solver_chose(run, wide, monkeypatch, target):
     solved, to_tensors = {}, entries.to_tensors
-    monkeypatch.setattr(entries, "to_tensors", lambda p, s: solved.update(s) or to_tensors(p, s))
+    monkeypatch.setattr(entries, "to_tensors", lambda s, *a: solved.update(s) or to_tensors(s, *a))
     results = run(wide, target=target, groupsize="auto", method="plus", max_shard_size=100_000)
     stored = matrices(results["checkpoint"])
     assert stored.keys() == solved.keys()

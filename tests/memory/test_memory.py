@@ -6,6 +6,7 @@ benchmarks/large_models.py measures real peaks.
 import itertools
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -24,8 +25,11 @@ from quant.config import RunConfig
 from quant.data.calibration import Calibration
 from quant.evaluation import scoring
 from quant.memory import budget, estimates, oom
+from quant.memory.placement import place_activations
 from quant.model.spec import ModelSpec
-from quant.pipeline import forecast
+from quant.pipeline import Workload
+from quant.pipeline.forecast import forecast
+from quant.pipeline.phases import phases_of
 from quant.pipeline.schemes import choose_schemes
 from quant.solver import strips
 from quant.utils import devices
@@ -49,30 +53,27 @@ def planned(monkeypatch, card_bytes, family, sizes, **settings):
         ModelSpec(Path(), AutoConfig.for_model(family, **sizes), CARD),
         methods.build_method(config),
     )
-    peaks = forecast.memory(
-        config,
-        model,
-        method,
-        Calibration.of("c4", WINDOWS),
-        [WINDOWS],
-        choose_schemes(config, model, Fallbacks()),
-    )
-    return (
-        peaks,
-        model,
-        method,
-        forecast.place_activations(model, WINDOWS, method, budget.Budget.measure(config, CARD)),
-    )
+    schemes, tests = choose_schemes(config, model, Fallbacks()), {"c4": Mock(windows=WINDOWS)}
+    work = Workload(config, model, method, schemes, Calibration.of("c4", WINDOWS), tests)
+    monkeypatch.setattr("quant.pipeline.duration.product_speed", lambda *_: 1e12)
+    peaks = forecast(work, phases_of(work, {})).as_dict()
+    placement = place_activations(model, WINDOWS, method, budget.Budget.measure(config, CARD))
+    return peaks, model, method, placement
 
 
 @pytest.mark.parametrize("method", ["gptq", "plus"])
 def test_a_7b_llama_fits_a_6_gb_card(monkeypatch, method):
-    peaks, model, parts, layout = planned(
+    peaks, model, parts, placement = planned(
         monkeypatch, 6 * GIB, "llama", {}, method=method, max_gpu_memory="5.5GiB"
     )
     assert sum(parameter.numel() for parameter in model.skeleton.parameters()) > 6.7e9
     assert 1.5 * GIB < peaks["gpu_memory_bytes"] <= 5.5 * GIB
-    assert estimates.placement(model, (4096, 11008), parts, layout.room).solving == CARD.device
+    assert (
+        estimates.solver_devices(
+            model.runtime, (4096, 11008), parts, placement.solver_bytes
+        ).solving
+        == CARD.device
+    )
     with pytest.raises(Refusal, match="max_gpu_memory"):
         planned(monkeypatch, 6 * GIB, "llama", {}, method=method, max_gpu_memory="1GiB")
 
@@ -96,8 +97,8 @@ def test_49152_inputs_fit_a_24_gb_card(monkeypatch, method, solved_on):
         "num_attention_heads": 64,
         "num_hidden_layers": 2,
     }
-    peaks, model, parts, layout = planned(monkeypatch, 24 * 10**9, "llama", sizes, method=method)
-    where = estimates.placement(model, (8192, 49152), parts, layout.room)
+    peaks, model, parts, placement = planned(monkeypatch, 24 * 10**9, "llama", sizes, method=method)
+    where = estimates.solver_devices(model.runtime, (8192, 49152), parts, placement.solver_bytes)
     assert (where.summing.type, where.solving.type) == ("cuda", solved_on)
     assert 4 * 49152**2 < peaks["gpu_memory_bytes"] <= 24 * 10**9
 

@@ -61,12 +61,12 @@ def as_one_of_two():
     seen["again"] = attempt(out="resumed", **RUNS["gptq"])["resumed_blocks"]
     seen["planned"] = attempt(out="dry", model="llama", dry_run=True)["environment"]["world_size"]
     seen["rtn"] = len(attempt(out="rtn", model="llama", method="rtn", calibration=None)["layers"])
+    solve = solver.solve
     if rank == 1:
         solver.solve = lambda *_: torch.empty(2**60, dtype=torch.uint8)
-    seen["last"] = []
-    for out in ("failing", "next"):
-        attempt(out=out, **RUNS["gptq"])
-        seen["last"].append(seen["refusals"].pop())
+    attempt(out="failing", **RUNS["gptq"])
+    seen["last"], solver.solve = seen["refusals"].pop(), solve
+    seen["next"] = attempt(out="failing", **RUNS["gptq"])["environment"]["world_size"]
     Path(f"seen-{rank}.json").write_text(json.dumps(seen))
 
 
@@ -112,10 +112,10 @@ def test_under_torchrun(inputs):
     assert (sum(first["tokens"]), sum(second["tokens"])) == (8 * 2200, 8 * 2300)  # 8 stages
     assert first["rows"][:7] == second["rows"][:7] == [32, 16, 16, 32, 48, 48, 32]
     assert (first["again"], first["planned"], first["rtn"]) == (2, 2, 14)
-    assert "lost touch" in first["last"][0] and "ran out of memory" in second["last"][0]
+    assert "lost their connection" in first["last"] and "ran out of memory" in second["last"]
     reports = re.findall(r"Rank (\d) of 2 has failed: (.*)", done.stderr)
-    assert reports == [("1", second["last"][0]), ("0", first["last"][0])]
-    assert all("earlier run failed" in seen["last"][1] for seen in (first, second))
+    assert reports == [("1", second["last"]), ("0", first["last"])]
+    assert first["next"] == second["next"] == 2
     assert first["refusals"] == second["refusals"]
     assert "see different" in first["refusals"][1] and "cannot share" in first["refusals"][2]
 
@@ -137,7 +137,7 @@ def with_nccl(monkeypatch):
     dist = torch.distributed
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     groups = {kind: dist.new_group(backend="gloo") for kind in ("cpu", "cuda")}
-    monkeypatch.setattr(distributed, "_link", distributed._Link(dict(groups)))
+    monkeypatch.setattr(distributed, "_connect", groups.copy)
     yield groups
     dist.distributed_c10d.destroy_process_group()
 
@@ -160,7 +160,7 @@ def test_a_failing_rank_speaks_and_then_aborts_nccl(with_nccl, monkeypatch, caps
 
     watch(torch.distributed, "destroy_process_group")
     watch(c10d, "_abort_process_group")
-    with pytest.raises(type(error)), distributed.joined():
+    with pytest.raises(type(error)), distributed.process_group():
         raise error
     assert [step[:2] for step in steps] == [
         ("destroy_process_group", with_nccl["cpu"]),
@@ -170,10 +170,10 @@ def test_a_failing_rank_speaks_and_then_aborts_nccl(with_nccl, monkeypatch, caps
     assert with_nccl["cuda"] not in c10d._world.pg_map  # or the exit would destroy it
 
 
-def test_a_refusal_that_all_share_leaves_the_groups_open(with_nccl, capsys):
-    with pytest.raises(distributed.SharedRefusal), distributed.joined():
+def test_a_refusal_that_all_share_is_no_failure_of_one_rank(with_nccl, capsys):
+    with pytest.raises(distributed.SharedRefusal), distributed.process_group():
         raise distributed.SharedRefusal("no such file")
-    assert distributed._link.groups == with_nccl and not capsys.readouterr().err
+    assert not capsys.readouterr().err
 
 
 if __name__ == "__main__":

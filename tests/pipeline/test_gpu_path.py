@@ -13,8 +13,8 @@ from quant.blockwise.replay import ModelEnds
 from quant.formats import open_model
 from quant.memory import budget
 from quant.model.experts import find_experts
+from quant.pipeline.block.hessians import Accumulator, Routing
 from quant.pipeline.journal import Journal
-from quant.pipeline.phases.hessians import Gatherer, Routing
 from quant.utils import devices
 from quant.utils.transfers import Background
 
@@ -193,10 +193,10 @@ def test_scoring_takes_large_chunks_and_does_not_wait_for_each(command, tmp_path
 @pytest.mark.parametrize("family", ["llama", "gemma2", "cohere"])  # the last two change the logits
 def test_logits_in_chunks_are_the_models_own(tmp_path, family):
     source = open_model(str(tiny.save(family, tmp_path)), "cpu", "auto", "auto")
-    shell, hidden = ModelEnds(source, "back"), 30 * torch.randn(10, 64)
-    chunks = list(shell.logits(hidden, 4))
-    assert len(chunks) == 3 and shell._head_is_last == (family == "llama")
-    torch.testing.assert_close(torch.cat(chunks), shell.leave(hidden[None])[0])
+    ends, hidden = ModelEnds(source, "back"), 30 * torch.randn(10, 64)
+    chunks = list(ends.logit_chunks(hidden, 4))
+    assert len(chunks) == 3 and ends._head_is_last == (family == "llama")
+    torch.testing.assert_close(torch.cat(chunks), ends.logits(hidden[None])[0])
 
 
 def test_experts_wait_once_and_launch_little(moe):
@@ -212,12 +212,12 @@ def test_experts_wait_once_and_launch_little(moe):
 
 
 def test_an_experts_hessian_sums_its_tokens_of_all_batches(run, moe, monkeypatch):
-    routing, stage, seen, checked = Gatherer.routing, Routing.stage, [], []
+    routing, stage, seen, checked = Accumulator.routing, Routing.stage, [], []
 
-    def watched(gatherer, mixture):
-        tap = gatherer.own.block.get_submodule(f"{mixture}.tap")
+    def watched(accumulator, mixture):
+        tap = accumulator.own.block.get_submodule(f"{mixture}.tap")
         with tap.register_forward_pre_hook(lambda _, args: seen.append(args), prepend=True):
-            return routing(gatherer, mixture)
+            return routing(accumulator, mixture)
 
     def compared(self, names, place):
         found = stage(self, names, place)
@@ -228,7 +228,7 @@ def test_an_experts_hessian_sums_its_tokens_of_all_batches(run, moe, monkeypatch
             checked.append(self.y.place)
         return found
 
-    monkeypatch.setattr(Gatherer, "routing", watched)
+    monkeypatch.setattr(Accumulator, "routing", watched)
     monkeypatch.setattr(Routing, "stage", compared)
     monkeypatch.setattr(budget, "ALLOWANCE", 0)  # the hidden states go to a file
     run(moe)

@@ -17,7 +17,7 @@ import tiny
 from outcomes import TOKENS, interrupt_after_first_block, same_weights, scored_on_tokens
 from quant import Refusal
 from quant import run as run_command
-from quant.blockwise.verify import survey
+from quant.blockwise.verify import verify
 from quant.formats import open_model
 from quant.memory import budget
 from quant.pipeline.phases import mixed_precision
@@ -60,7 +60,7 @@ def test_probes_find_the_structure_and_folding_keeps_the_model(
 ):
     folder = tiny.save(family, tmp_path / "source", **changes)
     with torch.no_grad():
-        [plan, _] = survey(open_model(str(folder), "cpu"), with_folds=True)
+        [plan, _] = verify(open_model(str(folder), "cpu"), with_folds=True)
     assert [name.split(".")[-1] for name in plan.writers] == writers.split()
     assert [fold.producer.split(".")[-1] for fold in plan.folds.values()] == producers.split()
 
@@ -113,7 +113,7 @@ def test_tuning_resumes_and_offloads_to_the_same_weights(run, monkeypatch, setti
     assert kl(straight) < 0.1
     monkeypatch.setattr(budget.Budget, "place", lambda *_: None)
     monkeypatch.setattr(budget, "ALLOWANCE", 0)
-    monkeypatch.setattr("quant.memory.estimates.distilling", lambda _: 2**60)
+    monkeypatch.setattr("quant.pipeline.phases.distillation.resident_bytes", lambda _: 2**60)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         interrupt_after_first_block(patch)
         run(**settings)

@@ -142,7 +142,9 @@ def test_text_that_the_model_wrote_is_kept_for_the_run(run, monkeypatch):
 
 def test_blocks_after_a_lost_one_are_dropped(run, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("quant.pipeline.run.save_checkpoint", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(
+            "quant.pipeline.phases.save.save_checkpoint", Mock(side_effect=KeyboardInterrupt)
+        )
         run()
     Path("out/journal/block-0000.safetensors").unlink()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

@@ -23,10 +23,10 @@ def interrupted(run, monkeypatch):
     """Runs until the first block is journaled."""
 
     def begin(**settings):
-        def first_only(plan, index, *rest):
-            if index:
+        def first_only(block, *rest):
+            if block.index:
                 raise KeyboardInterrupt
-            return original(plan, index, *rest)
+            return original(block, *rest)
 
         original = sequential.quantize_block
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

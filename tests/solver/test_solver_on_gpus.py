@@ -74,7 +74,7 @@ def test_an_8b_block_takes_under_20000_launches(name, size, changes):
 def test_the_solvers_memory_is_forecast_at_any_group_size(name, size, changes):
     method, (inputs, outputs) = method_of(name, **changes), LLAMA_3_8B[2]
     peak = block_counts(method, size, [(inputs, outputs)]).peak - 2 * inputs * sum(outputs)
-    forecast = estimates.solving((outputs[0], inputs), method, torch.device("cuda"))
+    forecast = estimates.solver_bytes((outputs[0], inputs), method, torch.device("cuda"))
     assert forecast == pytest.approx(peak, rel=0.25)
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from quant.blockwise.structure import BlockPlan, Fold
-from quant.blockwise.verify import survey
+from quant.blockwise.structure import BlockStructure, Fold
+from quant.blockwise.verify import verify
 from quant.diagnosis.checkpoint import Checkpoint, float_tensors
 from quant.model.lazy import LazyModel
 from quant_eval.diagnosis import UNRELATED, cosine
@@ -34,17 +34,17 @@ class Factors:
 
 def rescaling_plans(
     checkpoint: Checkpoint, model: LazyModel, reference: LazyModel
-) -> list[BlockPlan] | None:
+) -> list[BlockStructure] | None:
     """Where each block's factors can be folded; None if the quantizer folded none."""
     if not checkpoint.is_rescaled(reference):
         return None
-    plans = survey(reference, with_folds=True)
+    plans = verify(reference, with_folds=True)
     if checkpoint.was_solved_with("scaling") or _matrices_follow_norms(model, reference, plans[0]):
         return plans
     return None
 
 
-def _matrices_follow_norms(model: LazyModel, reference: LazyModel, plan: BlockPlan) -> bool:
+def _matrices_follow_norms(model: LazyModel, reference: LazyModel, plan: BlockStructure) -> bool:
     """Whether a changed norm of the first block has matching factors in a matrix that reads it."""
     names = reference.tensor_names(0)
     own = float_tensors(model, names)
@@ -58,7 +58,7 @@ def _matrices_follow_norms(model: LazyModel, reference: LazyModel, plan: BlockPl
 
 
 def rescale(
-    own: Tensors, original: Tensors, plan: BlockPlan, block: str, factors: Factors
+    own: Tensors, original: Tensors, plan: BlockStructure, block: str, factors: Factors
 ) -> Tensors:
     """Fold into `original` the factors that were folded into `own`, and add them to `factors`.
 

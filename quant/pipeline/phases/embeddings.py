@@ -1,37 +1,54 @@
-"""Quantizing the embedding and the head, once the blocks are done."""
+"""Quantizing the embeddings and the LM head, once the blocks are done."""
 
-from quant import solver
-from quant.blockwise.replay import Activations, ModelEnds
+from quant.blockwise.replay import ModelEnds
 from quant.memory import estimates
 from quant.memory.budget import Budget
-from quant.pipeline.phases.pooling import pooled
-from quant.pipeline.phases.solving import Task, solve_stage
-from quant.pipeline.plan import Plan
-from quant.utils.console import Fallbacks
+from quant.pipeline import entries
+from quant.pipeline.block.hessians import all_reduced
+from quant.pipeline.block.solving import Task
+from quant.pipeline.journal import Entry
+from quant.pipeline.phase import Phase
+from quant.pipeline.state import Run
+from quant.solver import Solution, Statistics
 
 
-def quantize_outer(
-    plan: Plan, stream: Activations | None, fallbacks: Fallbacks
-) -> dict[str, solver.Solution]:
-    """A head, or an embedding that is also the head, is solved on the head's inputs.
+class Embeddings(Phase):
+    """Leaves one entry after the last block's, which is empty if all these stay in float.
 
-    An embedding of its own has no inputs but its rows' numbers, so it is rounded to nearest.
+    Its memory counts as the sequential pass's, whose activations it holds.
     """
-    source, device = plan.source, plan.source.runtime.device
-    solutions: dict[str, solver.Solution] = {}
-    tables = source.embedding_name, *source.other_embeddings, source.head_name
-    for name in filter(plan.schemes.__contains__, tables):
-        shell = ModelEnds(source, "back" if name == source.head_name else "front")
-        weight = shell.model.get_parameter(f"{name}.weight").data
-        found = {}
-        is_shared = name == source.embedding_name and source.is_tied and not plan.unties()
-        if stream and (name == source.head_name or is_shared):
-            room = Budget.measure(plan.config, source.runtime).gpu
-            where = estimates.placement(source, *estimates.table(source, plan.method), room)
-            found[name] = solver.Statistics(weight.shape[1], where.solving)
-            for hidden in stream.hidden:
-                found[name].add(shell.head_inputs(hidden))
-        task = Task({name: weight}, pooled(found, device).get(name))
-        solutions |= solve_stage(plan, task, fallbacks)
-        del shell, weight, task
-    return solutions
+
+    name = "embeddings"
+
+    def run(self, run: Run) -> None:
+        source, schemes, index = run.source, run.schemes.by_name, len(run.source.block_names)
+        entry = resumed = run.journal.read(index)
+        if entry is None:
+            run.journal.forget(first_block=index)
+            solutions: dict[str, Solution] = {}
+            for name in (source.embedding_name, *source.other_embeddings, source.head_name):
+                solutions |= _solve(run, name) if name in schemes else {}
+            record = run.new_record(entries.to_layers(solutions, schemes))
+            entry = Entry(entries.to_tensors(solutions, schemes), record)
+            run.journal.write(index, entry)
+        run.log(index, entry.record, resumed is not None)
+
+
+def _solve(run: Run, name: str) -> dict[str, Solution]:
+    """An LM head, or an embedding that is also the head, is solved on the head's inputs.
+
+    An embedding of its own has no inputs but the token ids, so it is rounded to nearest.
+    """
+    source, runtime, schemes = run.source, run.source.runtime, run.schemes.by_name
+    ends = ModelEnds(source, "back" if name == source.head_name else "front")
+    weight = ends.model.get_parameter(f"{name}.weight").data
+    is_tied = source.is_tied and source.head_name not in schemes
+    found = {}
+    if run.activations and name == (source.embedding_name if is_tied else source.head_name):
+        room = Budget.measure(run.plan.config, runtime).gpu
+        devices = estimates.solver_devices(runtime, *estimates.head(source, run.plan.method), room)
+        found[name] = Statistics(weight.shape[1], devices.solving)
+        for hidden in run.activations.quantized.hidden:
+            found[name].add(ends.head_inputs(hidden))
+    statistics = all_reduced(found, run.group, runtime.device).get(name)
+    return run.solver.solve(Task({name: (weight, schemes[name])}, statistics))

@@ -1,93 +1,89 @@
-"""The end loss's view of each block, measured in one backward pass before the walk."""
+"""One backward pass through the float model, for the `GradientStats` of each block."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from quant import solver
-from quant.blockwise.backward import InputsAndGradient, check_gradients, fisher_flows
-from quant.blockwise.structure import Stage
+from quant.blockwise.backward import InputsAndGradient, check_gradients, fisher_gradients
+from quant.memory import estimates
+from quant.memory.budget import Budget
+from quant.pipeline import duration
+from quant.pipeline.block import GradientStats
+from quant.pipeline.block.hessians import all_reduced
 from quant.pipeline.journal import Entry
-from quant.pipeline.phases.pooling import pooled
-from quant.pipeline.plan import Plan
-from quant.utils import distributed
+from quant.pipeline.phase import Disk, Phase
+from quant.pipeline.plan import Workload
+from quant.pipeline.state import Run
+from quant.solver import Statistics
 
-MAX_ROWS = 2  # in widths of the model: taller matrices feed an elementwise gate, so S is diagonal
-
-
-@dataclass(frozen=True)
-class GradientStats:
-    """`norms.NAME` [tokens] and `fisher.NAME` [m, m], for each matrix and for `OUTPUT`."""
-
-    method: solver.Method
-    tensors: dict[str, Tensor]
-
-    def token_weights(self, stage: Stage, tokens: slice, base: Tensor | None) -> Tensor | None:
-        """Factors on some tokens' errors at a stage: the weighting's `base`, and the gradients."""
-        guidance = self.method.guidance
-        found = [self.tensors.get(f"norms.{name}") for name in stage]
-        norms = [norm[tokens] for norm in found if norm is not None]
-        if not (guidance and norms):
-            return base
-        return guidance.weights(torch.stack(norms).norm(dim=0), base)
-
-    def fisher(self, name: str) -> Tensor | None:
-        return self.tensors.get(f"fisher.{name}")
+MAX_ROWS = 2  # times the hidden size: taller matrices feed an elementwise gate, so S is diagonal
+_KIND = "guide"  # the entries' name in the journal
 
 
-def measure_guides(plan: Plan) -> None:
-    """Journal a guide for each block, unless an earlier run has."""
-    guidance, journal = plan.method.guidance, plan.journal
-    if guidance is None:
-        return
-    if distributed.on_rank_zero(
-        lambda: all(journal.holds(index, "guide") for index in range(len(plan.blocks)))
-    ):
-        return
-    for index, batches in fisher_flows(plan.source, plan.own_windows, journal.scratch, "Gradients"):
-        tensors = _measure_block(plan, index, batches, guidance.power)
-        check_gradients(plan.source, index, tensors.values())
-        journal.write(index, Entry(tensors, {}), "guide")
+class Gradients(Phase):
+    name = "gradients"
+
+    def applies(self, work: Workload) -> bool:
+        return work.method.guidance is not None
+
+    def memory(self, work: Workload, budget: Budget) -> None:
+        needed = estimates.backward_bytes(work.source, work.rank_windows)
+        budget.reserve(needed, "Measuring gradients")
+
+    def disk(self, work: Workload) -> Disk:
+        source = work.source
+        sides = [m for m, _ in source.block_shapes.values() if m <= MAX_ROWS * source.hidden_size]
+        inputs = len(source.block_names) * estimates.hidden_bytes(source, work.calibration.windows)
+        return Disk(kept=sum(4 * m * m for m in sides), scratch=inputs)
+
+    def seconds(self, work: Workload) -> float:
+        return 3.5 * duration.forward_seconds(work.source, work.rank_windows)
+
+    def run(self, run: Run) -> None:
+        source, journal, guidance = run.source, run.journal, run.plan.method.guidance
+        if guidance is None or journal.holds_all(len(source.block_names), _KIND):
+            return
+        for index, batches in fisher_gradients(source, run.windows, journal.scratch, "Gradients"):
+            tensors = _measure_block(run, index, batches, guidance.power)
+            check_gradients(source, index, tensors.values())
+            journal.write(index, Entry(tensors, {}), _KIND)
 
 
 def _measure_block(
-    plan: Plan, index: int, batches: Iterable[dict[str, InputsAndGradient]], power: float
+    run: Run, index: int, batches: Iterable[dict[str, InputsAndGradient]], power: float
 ) -> dict[str, Tensor]:
-    """The tensors of a block's `GradientStats`, from all processes' windows."""
-    experts = {name for stage in plan.blocks[index].mixtures for name in stage}
+    """The tensors of a block's `GradientStats`, from all ranks' windows."""
+    experts = {name for stage in run.plan.structures[index].moe_layers for name in stage}
     norms: dict[str, list[Tensor]] = {}
-    sums: dict[str, solver.Statistics] = {}
-    for flows in batches:
-        for name in [name for name in flows if name not in experts]:
-            gradient = flows[name].gradient
+    fishers: dict[str, Statistics] = {}
+    for batch in batches:
+        for name in [name for name in batch if name not in experts]:
+            gradient = batch[name].gradient
             norm = gradient.float().norm(dim=1)
             norms.setdefault(name, []).append(norm)
-            if gradient.shape[1] <= MAX_ROWS * plan.source.hidden_size:
-                if name not in sums:
-                    sums[name] = solver.Statistics(gradient.shape[1], gradient.device)
-                sums[name].add(gradient, weights=norm.clamp(min=1e-12) ** (power - 1))
+            if gradient.shape[1] <= MAX_ROWS * run.source.hidden_size:
+                if name not in fishers:
+                    fishers[name] = Statistics(gradient.shape[1], gradient.device)
+                fishers[name].add(gradient, weights=norm.clamp(min=1e-12) ** (power - 1))
 
     tensors = {}
-    shares = distributed.all_gather({name: torch.cat(parts) for name, parts in norms.items()})
-    for name in shares[0]:
-        joined = torch.cat([share[name] for share in shares if name in share])
+    shards = run.group.all_gather({name: torch.cat(parts) for name, parts in norms.items()})
+    for name in shards[0]:
+        joined = torch.cat([shard[name] for shard in shards if name in shard])
         # A matrix that sees only some tokens will see others once quantized: no weights for it.
-        if len(joined) == plan.calibration.windows.numel():
+        if len(joined) == run.calibration.windows.numel():
             tensors[f"norms.{name}"] = joined
-    for name, statistics in pooled(sums, plan.source.runtime.device).items():
+    for name, statistics in all_reduced(fishers, run.group, run.source.runtime.device).items():
         tensors[f"fisher.{name}"] = statistics.hessian()
     return tensors
 
 
-def read_guide(plan: Plan, index: int) -> GradientStats:
-    """A block's guide, which is empty if the method has no guidance."""
-    entry = plan.journal.read(index, "guide") if plan.method.guidance else None
-    tensors = entry.tensors if entry else {}
-    count, length = plan.calibration.windows.shape
+def read_gradients(run: Run, index: int) -> GradientStats:
+    """A block's statistics, with the norms of this rank's tokens."""
+    guidance, device = run.plan.method.guidance, run.source.runtime.device
+    tensors = run.journal.read_finished(index, _KIND).tensors if guidance else {}
+    count, length = run.calibration.windows.shape
     for name in [name for name in tensors if name.startswith("norms.")]:
-        tensors[name] = tensors[name].view(count, length)[distributed.shard(count)].flatten()
-    return GradientStats(
-        plan.method, {k: v.to(plan.source.runtime.device) for k, v in tensors.items()}
-    )
+        tensors[name] = tensors[name].view(count, length)[run.group.shard(count)].flatten()
+    return GradientStats(guidance, {name: each.to(device) for name, each in tensors.items()})

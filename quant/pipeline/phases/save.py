@@ -1,10 +1,11 @@
-"""The checkpoint, made from the journal's entries and the source's other tensors.
+"""Saving the checkpoint, from the journal's entries and the source's other tensors.
 
 Input factors are folded into the norms and matrices that make those inputs only here, so that a
 resumed run sees exactly the numbers that the first one did.
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 import xxhash
@@ -13,60 +14,76 @@ from torch import Tensor
 from quant.errors import some
 from quant.formats.base import Contents, TensorGroup
 from quant.formats.side_files import side_contents
-from quant.pipeline.entries import FACTORS, packed_weight, read_entry
-from quant.pipeline.plan import Plan
+from quant.memory.allocator import release
+from quant.pipeline.block import Block
+from quant.pipeline.entries import FACTORS, to_packed
+from quant.pipeline.phase import Disk, Phase
+from quant.pipeline.plan import Workload
+from quant.pipeline.state import Run
 from quant.solver import Quantized, Scheme
 from quant.utils import checksums
-from quant.utils.console import Fallbacks, command
+from quant.utils.console import command
 from quant_kernels import PackedWeight
 
 
-def save_checkpoint(plan: Plan) -> None:
-    source, method, floats = plan.source, plan.method, plan.float_names()
-    last = read_entry(plan, len(plan.blocks)).tensors
+class Save(Phase):
+    name, always_runs = "save", True
 
-    def packed(tensors: dict[str, Tensor]) -> TensorGroup:
-        names = (name for name in plan.schemes if f"{name}.qweight" in tensors)
-        return {name: packed_weight(plan, name, tensors) for name in names}
+    def disk(self, work: Workload) -> Disk:
+        return Disk(kept=work.schemes.checkpoint_bytes(work.source))
 
-    def parts() -> Iterator[TensorGroup]:
+    def run(self, run: Run) -> None:
+        run.activations = None
+        if records := run.journal.finished():
+            for number, record in enumerate(records):
+                run.log(number, record, is_resumed=True)
+        else:
+            release()
+            run.journal.close(run.records, partial(save_checkpoint, run))
+        run.group.on_rank_zero(partial(_follow_side_files, run))
+
+
+def save_checkpoint(run: Run) -> None:
+    source, method, schemes = run.source, run.plan.method, run.schemes.by_name
+    floats, count = run.schemes.float_names(source), len(source.block_names)
+
+    def tensor_groups() -> Iterator[TensorGroup]:
         for name in filter(floats.__contains__, source.tensor_names(None)):
             yield {**source.weights.read([name])}
-        yield packed(last)
-        for index in range(len(plan.blocks)):
-            tensors = read_entry(plan, index).tensors
-            tensors |= {k: tensor for k, tensor in last.items() if source.in_block(k, index)}
-            part = packed(tensors)
-            part |= source.weights.read(floats.intersection(source.tensor_names(index)))
-            _fold(plan, index, tensors, part)
-            yield part
+        outer = {k: v for k, v in run.packed_tensors(count).items() if source.in_block(k, None)}
+        yield {**to_packed(outer, schemes)}
+        for index in range(count):
+            packed = run.packed_tensors(index)
+            tensors: TensorGroup = {**to_packed(packed, schemes)}
+            tensors |= source.weights.read(floats.intersection(source.tensor_names(index)))
+            _fold(run.block(index), packed, tensors)
+            yield tensors
 
-    grouped = any(scheme.group_size != -1 for scheme in plan.schemes.values())
+    grouped = any(scheme.group_size != -1 for scheme in schemes.values())
     contents = Contents(
         source,
-        plan.choice.default,
-        plan.schemes,
-        parts,
+        run.schemes.default,
+        schemes,
+        tensor_groups,
         reordered=bool(method.order and not method.static_groups and grouped),
-        details={"method": plan.journal.identity["method"], "calibration": plan.calibration.record},
-        max_shard_size=plan.config.max_shard_size,
+        details={"method": run.plan.identity["method"], "calibration": run.calibration.record},
+        max_shard_size=run.plan.config.max_shard_size,
     )
-    plan.choice.target.write(plan.journal.checkpoint, contents)
+    run.schemes.format.write(run.journal.checkpoint, contents)
 
 
-def _fold(plan: Plan, index: int, entry: dict[str, Tensor], part: TensorGroup) -> None:
+def _fold(block: Block, packed: dict[str, Tensor], tensors: TensorGroup) -> None:
     """Divide the outputs of the module that makes each stage's inputs by the stage's factors."""
-    prefix = plan.source.block_names[index]
-    for stage, fold in plan.blocks[index].folds.items():
-        if (factors := entry.get(f"{prefix}.{stage[0]}.{FACTORS}")) is None:
+    for stage, fold in block.structure.folds.items():
+        if (factors := packed.get(f"{block.full_name(stage[0])}.{FACTORS}")) is None:
             continue
-        producer = f"{prefix}.{fold.producer}"
+        producer = block.full_name(fold.producer)
         for attribute in ("weight", "bias"):
-            if isinstance(tensor := part.get(key := f"{producer}.{attribute}"), Tensor):
-                part[key] = fold.divided(attribute, tensor, factors)
-        if isinstance(weight := part.get(producer), PackedWeight):
+            if isinstance(tensor := tensors.get(key := f"{producer}.{attribute}"), Tensor):
+                tensors[key] = fold.divided(attribute, tensor, factors)
+        if isinstance(weight := tensors.get(producer), PackedWeight):
             gains = 1 / fold.spread(factors, weight.outputs)
-            part[producer] = _rescaled(weight, gains, plan.schemes[producer])
+            tensors[producer] = _rescaled(weight, gains, block.schemes[fold.producer])
 
 
 def _rescaled(weight: PackedWeight, gains: Tensor, scheme: Scheme) -> PackedWeight:
@@ -77,25 +94,25 @@ def _rescaled(weight: PackedWeight, gains: Tensor, scheme: Scheme) -> PackedWeig
     return weight.with_grids(new.scales, new.zeros, new.units)
 
 
-def follow_side_files(plan: Plan, fallbacks: Fallbacks) -> None:
+def _follow_side_files(run: Run) -> None:
     """Pass on to a finished checkpoint the changes to the source's tokenizer, stop tokens and such.
 
     They do not affect the weights, so they need not cost the run.
     """
-    contents = side_contents(plan.source)
+    contents, fallbacks = side_contents(run.source), run.fallbacks
     digests = {name: xxhash.xxh3_128_hexdigest(data) for name, data in contents.items()}
-    earlier = plan.journal.remembered("files", lambda: digests, dict[str, str])
+    earlier = run.journal.remembered("files", lambda: digests, dict[str, str])
     changed = [name for name in digests if digests[name] != earlier.get(name)]
     if not changed:
         return
-    folder = plan.journal.checkpoint
+    folder = run.journal.checkpoint
     checksums.adopt(folder, earlier)
     for name in changed:
         checksums.write_output(folder, name, contents[name], fallbacks)
-    plan.journal.remember("files", digests)
+    run.journal.remember("files", digests)
     fallbacks.add("files", f"{some(changed)} changed in the source, and so in the checkpoint.")
-    if (target := plan.choice.target).holds_tokenizer:
-        export = command("export", checkpoint=plan.journal.out, target=target.name, out="FOLDER")
+    if (format_ := run.schemes.format).holds_tokenizer:
+        export = command("export", checkpoint=run.journal.out, target=format_.name, out="FOLDER")
         fallbacks.add(
             "files",
             f"The runtime's own file still has the old tokenizer and stop tokens. {export} writes "

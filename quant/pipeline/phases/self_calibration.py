@@ -1,4 +1,4 @@
-"""Having the model write its share of the calibration, once for a run."""
+"""The model generates its part of the calibration: all of it, or more beside the dataset's."""
 
 from dataclasses import replace
 from functools import partial
@@ -8,49 +8,58 @@ from torch import Tensor
 from quant.data import self_sampled
 from quant.errors import Refusal
 from quant.memory.budget import Budget
-from quant.pipeline.journal import Entry
-from quant.pipeline.plan import Plan
-from quant.utils import distributed
+from quant.model.spec import ModelSpec
+from quant.pipeline.journal import Entry, Journal
+from quant.pipeline.phase import Phase
+from quant.pipeline.plan import Workload
+from quant.pipeline.state import Run
 from quant.utils.cache import cached
-from quant.utils.console import Fallbacks
 
 
-def check_own_text(plan: Plan) -> None:
-    """Refuse `dataset=self` if the text is still to be written, and cannot be."""
-    if plan.calibration.dataset != "self" or plan.journal.holds(0, "text"):
-        return
-    if reason := _obstacle(plan):
-        raise Refusal(
-            f"dataset=self {reason}. Use dataset=c4, dataset=wikitext2, or your own text with "
-            "dataset.path=FILE."
-        )
+class SelfCalibration(Phase):
+    """The journal keeps the windows, since other hardware would sample other tokens."""
+
+    name, always_runs = "self_calibration", True
+
+    def applies(self, work: Workload) -> bool:
+        return len(work.calibration.own) > 0
+
+    def check(self, work: Workload, journal: Journal) -> None:
+        is_needed = work.calibration.dataset == "self" and not journal.holds(0, "text")
+        if is_needed and (reason := _obstacle(work, work.source)):
+            raise Refusal(
+                f"dataset=self {reason}. Use dataset=c4, dataset=wikitext2, or your own text with "
+                "dataset.path=FILE."
+            )
+
+    def memory(self, work: Workload, budget: Budget) -> None:
+        budget.reserve_if_it_fits(self_sampled.memory_needed(work.source))
+
+    def seconds(self, work: Workload) -> float:
+        return self_sampled.seconds_needed(work.source, work.calibration.own.numel())
+
+    def run(self, run: Run) -> None:
+        if (entry := run.journal.read(0, "text")) is None:
+            earlier = len(run.fallbacks.records)
+            windows = run.group.on_rank_zero(partial(_sample, run))
+            entry = Entry({"windows": windows}, {"notes": run.fallbacks.records[earlier:]})
+            run.journal.write(0, entry, "text")
+        for note in entry.record["notes"]:
+            run.fallbacks.add(**note)
+        run.calibration = replace(run.calibration, own=entry.tensors["windows"])
 
 
-def _obstacle(plan: Plan) -> str | None:
-    free = Budget.measure(plan.config, plan.source.runtime).on_device
-    return self_sampled.obstacle(plan.source, plan.calibration.own.numel(), free)
+def _obstacle(work: Workload, source: ModelSpec) -> str | None:
+    free = Budget.measure(work.config, source.runtime).on_device
+    return self_sampled.obstacle(source, work.calibration.own.numel(), free)
 
 
-def with_own_text(plan: Plan, fallbacks: Fallbacks) -> Plan:
-    """The plan with its sampled windows. The journal keeps them, as other hardware draws others."""
-    if not len(plan.calibration.own):
-        return plan
-    if (entry := plan.journal.read(0, "text")) is None:
-        earlier = len(fallbacks.records)
-        windows = distributed.on_rank_zero(partial(_sample, plan, fallbacks))
-        entry = Entry({"windows": windows}, {"notes": fallbacks.records[earlier:]})
-        plan.journal.write(0, entry, "text")
-    for note in entry.record["notes"]:
-        fallbacks.add(**note)
-    return replace(plan, calibration=replace(plan.calibration, own=entry.tensors["windows"]))
-
-
-def _sample(plan: Plan, fallbacks: Fallbacks) -> Tensor:
-    source, calibration, seed = plan.source, plan.calibration, plan.config.seed
+def _sample(run: Run) -> Tensor:
+    source, calibration, seed = run.source, run.calibration, run.plan.config.seed
     given, own = calibration.given, calibration.own
-    if len(given) and (reason := _obstacle(plan)):
-        fallbacks.add("dataset", f"No text is added to the calibration: the model {reason}.")
+    if len(given) and (reason := _obstacle(run.plan, source)):
+        run.fallbacks.add("dataset", f"No text is added to the calibration: the model {reason}.")
         return own[:0]
     key = [source.fingerprint, calibration.fingerprint, len(own), seed]
     sample = partial(self_sampled.self_sampled_windows, source, given, len(own), seed)
-    return cached("tokens", key, sample, fallbacks)
+    return cached("tokens", key, sample, run.fallbacks)
