@@ -20,7 +20,7 @@ from quant.diagnosis.examine import examine
 from quant.errors import Refusal, some
 from quant.formats import open_model
 from quant.formats.gptq import exact_rule, version_settings
-from quant.formats.reader import Reader, reader_of
+from quant.formats.reader import Reader
 from quant.model.kinds import check_no_adapter
 from quant.model.lazy import LazyModel
 from quant.model.tokenizer import Tokenizer, load_tokenizer
@@ -49,7 +49,7 @@ def load(
     location = at_revision(os.fspath(path), revision)
     source = open_model(location, str(device), dtype_name(dtype), backend)
     model = source.whole()
-    if reader := reader_of(source):
+    if reader := source.packed:
         _make_saving_safe(model, source, reader)
     for name, module in model.named_modules():
         if isinstance(module, PackedLinear) and not name.endswith(".table"):

@@ -13,7 +13,7 @@ from quant.formats.card import write_card
 from quant.formats.destinations import destinations
 from quant.formats.gptq import Gptq
 from quant.formats.moves import contents_of, export_defaults
-from quant.formats.reader import reader_of
+from quant.formats.reader import Reader
 from quant.model.lazy import LazyModel
 from quant.utils.console import Fallbacks
 
@@ -32,7 +32,7 @@ def repair(
     if unrepaired := findings.unrepaired():
         return decline(f"the {unrepaired[0].kind} finding cannot be undone exactly")
     model = checkpoint.open()
-    reader = reader_of(model)
+    reader = model.packed
     if reader is None:
         return decline("the model is not packed")
     if reader.is_reordered() and not reader.format.reorders:

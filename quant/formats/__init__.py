@@ -1,6 +1,7 @@
-"""Checkpoint formats, one module each, and the opening of a folder in any of them."""
+"""Checkpoint formats, one module each, and the functions that open a folder in any of them."""
 
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -9,137 +10,144 @@ from transformers import PreTrainedConfig
 
 from quant.config import TargetConfig
 from quant.errors import Refusal, some
-from quant.formats.awq_reading import AwqReading
-from quant.formats.base import Format
-from quant.formats.compressed_tensors import CompressedTensors
+from quant.formats.base import Contents, Format, InvalidCheckpoint, Shape, TensorSpecs
 from quant.formats.dequantized import FromFloat8, FromPacked
-from quant.formats.exl2 import Exl2
-from quant.formats.gguf import Gguf
 from quant.formats.gptq import Gptq
-from quant.formats.mlc import Mlc
-from quant.formats.reader import Reader, reader_of
-from quant.formats.vllm import Vllm
-from quant.model.folder import locate, read_config
-from quant.model.kinds import (
-    WrongKind,
-    check_not_embedding_model,
-    needs_own_code,
-    own_code_refusal,
-)
+from quant.formats.reader import Reader, lazy_model, packed_keys
+from quant.formats.registry import READERS, TARGETS, register_format
+from quant.model import folder as model_folder
+from quant.model import kinds
 from quant.model.lazy import LazyModel
 from quant.model.quantization import quantized_as
 from quant.model.spec import ModelSpec
-from quant.model.store import Shards
+from quant.model.store import Shards, TensorStore
 from quant.utils.devices import choose_runtime
+from quant.utils.files import read_json
 
-_KINDS: tuple[type[Format], ...] = (Gptq, Vllm, CompressedTensors, Gguf, Mlc, Exl2)
-TARGETS = {name: kind for kind in _KINDS for name in kind.targets}
-_READ: tuple[type[Format], ...] = (AwqReading, *_KINDS)
-_READERS = {kind.method: kind for kind in reversed(_READ)}  # of one method, the first listed
+__all__ = [
+    "TARGETS",
+    "Contents",
+    "Format",
+    "InvalidCheckpoint",
+    "Shape",
+    "TensorSpecs",
+    "format_of",
+    "open_float",
+    "open_model",
+    "open_spec",
+    "read_config",
+    "register_format",
+    "stored_format",
+]
 
 
 def format_of(target: TargetConfig, model: ModelSpec) -> Format:
-    """The format that writes `model` for a target."""
+    """The format that the `target` settings ask for, set up to write `model`."""
     kind = TARGETS.get(target.name)
     if kind is None:
         raise Refusal(f"There is no target {target.name}. Choose from {', '.join(TARGETS)}.")
-    if target.shards > 1 and not kind.splits:
+    if target.shards > 1 and not kind.is_tensor_parallel:
         raise Refusal(f"target.shards is for vllm and the mlc targets, not for {target.name}.")
     if target.version != "auto" and kind is not Gptq:
         raise Refusal(f"target.version is for target=gptq, not for {target.name}.")
-    stored = (
-        _main_dtype(model.weights.store, reader_of(model)) if isinstance(model, LazyModel) else None
-    )
-    return kind(target.name, target.shards, target.version, model.stated_dtype or stored)
+    dtype = model.stated_dtype
+    if dtype is None and isinstance(model, LazyModel):
+        dtype = _main_dtype(model.weights.store, model.packed.keys if model.packed else ())
+    return kind(target.name, target.shards, target.version, dtype)
+
+
+def read_config(folder: Path) -> tuple[PreTrainedConfig, dict[str, Any] | None]:
+    """The model's config, and its quantization settings under any format's `config_key`."""
+    config, settings = model_folder.read_config(folder)
+    for kind in READERS.values():
+        if kind.config_key != Format.config_key:
+            own = read_json(folder / "config.json").get(kind.config_key)
+            if isinstance(own, dict) and own.get("quant_method", kind.method) == kind.method:
+                return config, own | {"quant_method": kind.method}
+    return config, settings
 
 
 def stored_format(folder: Path, settings: dict[str, Any] | None) -> Format | None:
-    """The format that a config's `quantization_config` names, if it is one that is read here."""
-    if not settings or _method(settings) not in _READERS:
-        return None
-    return _READERS[_method(settings)].of_settings(settings, folder)
+    """The registered format that a config's quantization settings name, if there is one."""
+    kind = _reader_class(settings)
+    return kind.of_settings(settings, folder) if kind and settings else None
 
 
 def open_model(
     name: str, device: str = "auto", dtype: str = "auto", backend: str = "auto"
-) -> LazyModel:
+) -> LazyModel[Reader]:
     """Check a float model or a checkpoint, given by folder or Hub id, without loading it."""
-    folder = locate(name)
+    folder = model_folder.locate(name)
     config, settings = read_config(folder)
-    stored, shards, kind = _open_shards(folder, config, settings)
-    if kind and not stored:
-        raise WrongKind(
-            f"{name} is already quantized, as {kind}, which is not run here. "
-            f"Name its float original, or a checkpoint in one of {', '.join(_READERS)}."
+    format = stored_format(folder, settings)
+    store = format.open(folder, config) if format else Shards(folder)
+    keys = packed_keys(format, store) if format else set()
+    quantization = quantized_as(settings, store)
+    if quantization and not format:
+        raise kinds.WrongKind(
+            f"{name} is already quantized, as {quantization}, which is not run here. Name its "
+            f"float original, or a checkpoint in one of {', '.join(READERS)}. For a format of "
+            "your own, import its module first, or add plugins=MODULE."
         )
-    reader = Reader(stored, shards, settings) if stored and settings else None
-    runtime = choose_runtime(device, dtype, backend, _main_dtype(shards, reader))
-    return LazyModel(folder, config, shards, runtime, reader)
+    if not (quantization or keys):  # the settings are stale, and the weights are floats
+        format = None
+    runtime = choose_runtime(device, dtype, backend, _main_dtype(store, keys))
+    return lazy_model(ModelSpec(folder, config, runtime, store.stored), store, format, settings)
 
 
 def open_float(name: str, device: str, dtype: str, backend: str, dequantize: bool) -> LazyModel:
-    """A float model. With `dequantize`, a packed or FP8 one is read as floats."""
-    folder = locate(name)
+    """A float model. With `dequantize`, a packed or FP8 model is read as floats."""
+    folder = model_folder.locate(name)
     config, settings = read_config(folder)
-    check_not_embedding_model(folder)
-    shards = _float_shards(name, folder, settings, dequantize)
-    runtime = choose_runtime(device, dtype, backend, _main_dtype(shards))
-    source = LazyModel(folder, config, shards, runtime, None)
-    if needs_own_code(source.skeleton) and (unused := source.weights.unused):
-        built = type(source.skeleton).__name__
-        raise own_code_refusal(folder, f"transformers' {built} has no place for {some(unused, 3)}")
+    kinds.check_not_embedding_model(folder)
+    store = _float_store(name, folder, settings, dequantize)
+    runtime = choose_runtime(device, dtype, backend, _main_dtype(store))
+    source = lazy_model(ModelSpec(folder, config, runtime, store.stored), store)
+    if kinds.needs_own_code(source.skeleton) and (unused := source.weights.unused):
+        evidence = f"{type(source.skeleton).__name__} has no place for {some(unused, 3)}"
+        raise kinds.own_code_refusal(folder, f"transformers' {evidence}")
     return source
 
 
 def open_spec(name: str) -> ModelSpec:
-    """What can still be checked of a model whose weights cannot be opened."""
-    folder = locate(name)
+    """The spec alone, which can be checked even if the weights cannot be opened."""
+    folder = model_folder.locate(name)
     config, _ = read_config(folder)
-    stored = config.dtype or torch.float32  # as transformers takes a config that names none
+    stored = config.dtype or torch.float32  # transformers' default for a config that names none
     return ModelSpec(folder, config, choose_runtime("cpu", "auto", "auto", stored))
 
 
-def _open_shards(
-    folder: Path, config: PreTrainedConfig, settings: dict[str, Any] | None
-) -> tuple[Format | None, Shards, str | None]:
-    """The format if it is read here, the tensors, and how they are quantized if they are."""
-    stored = stored_format(folder, settings)
-    shards = stored.open(folder, config) if stored else Shards(folder)
-    kind = quantized_as(settings, shards.dtypes)
-    return stored if kind else None, shards, kind
+def _reader_class(settings: dict[str, Any] | None) -> type[Format] | None:
+    return READERS.get(str(settings.get("quant_method"))) if settings else None
 
 
-def _float_shards(
+def _float_store(
     name: str, folder: Path, settings: dict[str, Any] | None, dequantize: bool
-) -> Shards:
-    kind: str | None = _method(settings or {})
-    if kind not in _READERS or kind in (Gptq.method, AwqReading.method, CompressedTensors.method):
-        shards = Shards(folder)  # it may hold FP8, or floats beside stale settings
-        kind = quantized_as(settings, shards.dtypes)
-        if kind is None:
+) -> TensorStore:
+    kind = _reader_class(settings)
+    quantization = kind.method if kind else None
+    if kind is None or kind.open is Format.open:
+        shards = Shards(folder)  # these may hold FP8, or floats beside stale settings
+        quantization = quantized_as(settings, shards)
+        if quantization is None:
             return shards
-    refusal = f"{name} is already quantized, as {kind}. Name its float original"
-    if kind != "fp8" and kind not in _READERS:
+    refusal = f"{name} is already quantized, as {quantization}. Name its float original"
+    if quantization != "fp8" and quantization not in READERS:
         raise Refusal(f"{refusal}.")
     if not dequantize:
         raise Refusal(f"{refusal}, or add dequantize=true to round it again.")
-    if kind == "fp8":
-        return FromFloat8(folder, settings or {})
+    if quantization == "fp8":
+        return FromFloat8(Shards(folder), settings or {})
     model = open_model(name, "cpu")
-    reader = reader_of(model)
+    reader = model.packed
     assert reader
-    return FromPacked(reader, model.skeleton, _main_dtype(reader.store, reader))
+    return FromPacked(reader, model.skeleton, _main_dtype(reader.store, reader.keys))
 
 
-def _method(settings: dict[str, Any]) -> str:
-    return str(settings.get("quant_method"))
-
-
-def _main_dtype(shards: Shards, reader: Reader | None = None) -> torch.dtype:
-    """The type of most float weights, which a config often misstates."""
-    packed_keys = reader.keys if reader else set()
+def _main_dtype(store: TensorStore, packed: Collection[str] = ()) -> torch.dtype:
+    """The dtype of most float weights, which a config often misstates."""
     sizes: Counter[torch.dtype] = Counter()
-    for key, stored in shards.stored.items():
-        if stored.dtype.is_floating_point and key not in packed_keys:
+    for key, stored in store.stored.items():
+        if stored.dtype.is_floating_point and key not in packed:
             sizes[stored.dtype] += stored.nbytes
     return sizes.most_common(1)[0][0] if sizes else torch.float32

@@ -38,14 +38,14 @@ class AwqReading(Format):
             "scales": ((groups, outputs), torch.float16),
         }
 
-    def decode(self, parts: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> PackedWeight:
+    def decode(self, tensors: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> PackedWeight:
         outputs, inputs = shape
-        codes, zeros = (_by_output(parts[name])[:outputs] for name in ("qweight", "qzeros"))
-        scales = parts["scales"].T.float()
+        codes, zeros = (_by_output(tensors[name])[:outputs] for name in ("qweight", "qzeros"))
+        scales = tensors["scales"].T.float()
         return PackedWeight.from_codes(codes, scales, zeros, scheme.groups(inputs), _BITS)
 
     def stored_scheme(
-        self, settings: dict[str, Any], name: str, parts: Mapping[str, Stored], shape: Shape
+        self, settings: dict[str, Any], name: str, headers: Mapping[str, Stored], shape: Shape
     ) -> Scheme:
         own = module_settings(settings, name)
         return checked_scheme(own.get("bits"), own.get("group_size"), own.get("sym"), (_BITS,))

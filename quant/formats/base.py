@@ -1,4 +1,4 @@
-"""What every format offers: grids, constraints, and a matrix's tensors in both directions."""
+"""The base class of formats: their grids and constraints, and how they write and read a matrix."""
 
 import math
 import os
@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from quant.config import TargetConfig, validate
 from quant.errors import Problems, Refusal, some
 from quant.formats.safetensors_writer import write_safetensors
 from quant.formats.side_files import carried_config, json_bytes, side_contents
 from quant.model.lazy import LazyModel
 from quant.model.spec import ModelSpec
-from quant.model.store import Shards, Stored
+from quant.model.store import Shards, Stored, TensorStore
 from quant.solver import Scheme
 from quant.utils.checksums import record_all
 from quant.utils.console import Fallbacks
@@ -26,14 +27,12 @@ from quant.utils.files import written_aside
 from quant_kernels import PackedWeight
 
 Shape = tuple[int, int]  # outputs and inputs
-TensorSpecs = dict[str, tuple[tuple[int, ...], torch.dtype]]  # the shape and type of each part
-TensorGroup = dict[
-    str, Tensor | PackedWeight
-]  # floats by their own names, matrices by their modules'
+TensorSpecs = dict[str, tuple[tuple[int, ...], torch.dtype]]  # shapes and dtypes, by suffix
+TensorGroup = dict[str, Tensor | PackedWeight]  # floats by tensor name, matrices by module name
 
 
 class InvalidCheckpoint(Refusal):
-    """A stored matrix or its settings make no sense.
+    """A stored matrix or its settings are damaged or inconsistent.
 
     A format gives the `problem`, and its `kind` among the doctor's findings. The reader adds the
     `module` and the `folder`.
@@ -49,7 +48,7 @@ class InvalidCheckpoint(Refusal):
     def __str__(self) -> str:
         return (
             f"Cannot load {self.folder}: {self.problem}. Copy or quantize it again; "
-            "quant.doctor may be able to mend it."
+            "quant.doctor may be able to repair it."
         )
 
 
@@ -60,9 +59,9 @@ class Contents:
     source: LazyModel  # gives the structure, the config and the other files
     default: Scheme
     schemes: dict[str, Scheme]  # of the packed matrices
-    parts: Callable[[], Iterable[TensorGroup]]  # a block at a time; may be called twice
-    reordered: bool  # whether some groups are not runs of inputs
-    details: dict[str, Any]  # on how it was made
+    blocks: Callable[[], Iterable[TensorGroup]]  # yields a block at a time; may be called twice
+    reordered: bool  # whether some matrix has act-order groups
+    details: dict[str, Any]  # the method and the calibration, to be recorded in the config
     max_shard_size: int
     changes: dict[str, Any] = field(default_factory=dict)  # to config.json
     companion: LazyModel | None = None  # gives the tokenizer and other files in place of `source`
@@ -74,53 +73,67 @@ class Contents:
 
     @property
     def is_untied(self) -> bool:
-        """Whether the source's config ties tables that are stored apart."""
+        """Whether the source's config ties an embedding and an LM head that are stored apart."""
         source = self.source
         return source.weights.untied or (source.is_tied and source.head_name in self.schemes)
 
 
 @dataclass(frozen=True)
 class Format:
-    """One target. A subclass gives the methods that raise `NotImplementedError` here."""
+    """A file format. A subclass sets the first three class variables, and implements the four
+    methods that raise `NotImplementedError` here. `register_format` makes it available."""
 
     name: str  # one of `targets`
-    shards: int = 1  # the GPUs that the runtime splits each matrix over
+    shards: int = 1  # the number of GPUs over which the runtime splits each matrix
     version: int | str = "auto"  # of GPTQ's zero points
-    dtype: torch.dtype | None = None  # that the model's config names
+    dtype: torch.dtype | None = None  # the one that the model's config names
 
-    targets: ClassVar[tuple[str, ...]]
-    method: ClassVar[str]  # the config's `quant_method`
-    suffixes: ClassVar[tuple[str, ...]]  # the endings of a matrix's tensors' names
-    indices: ClassVar[tuple[str, ...]] = ()  # those that do not count as bits of the weights
-    optional: ClassVar[tuple[str, ...]] = ()  # those that other tools may leave out
-    any_float: ClassVar[tuple[str, ...]] = ()  # those that they may hold in another float type
-    reorders: ClassVar[bool] = False  # whether groups may be other than runs of inputs
+    targets: ClassVar[tuple[str, ...]]  # the values of `target=` that choose this class
+    method: ClassVar[str]  # the `quant_method` in the checkpoint's config
+    suffixes: ClassVar[tuple[str, ...]]  # a matrix is stored as the tensors MODULE.SUFFIX
+    indices: ClassVar[tuple[str, ...]] = ()  # suffixes that do not count towards bits per weight
+    optional: ClassVar[tuple[str, ...]] = ()  # suffixes that other tools may leave out
+    any_float: ClassVar[tuple[str, ...]] = ()  # suffixes that they may store in another float dtype
+    config_key: ClassVar[str] = "quantization_config"  # where config.json holds the `settings`
+    reorders: ClassVar[bool] = False  # whether it can store act-order groups
     holds_tokenizer: ClassVar[bool] = False  # whether its own files repeat the tokenizer's
-    splits: ClassVar[bool] = False  # whether `shards` means anything
+    is_tensor_parallel: ClassVar[bool] = False  # whether `shards` may be more than 1
 
-    # Grids and constraints
+    # Defaults, grids and constraints
 
     @property
     def bit_widths(self) -> tuple[int, ...]:
+        """In ascending order."""
         return (2, 3, 4, 8)
 
+    @property
+    def implied_bits(self) -> int | None:
+        """The bit-width that the format's name implies; None if `wbits` chooses it."""
+        return self.bit_widths[0] if len(self.bit_widths) == 1 else None
+
+    def defaults(self) -> TargetConfig:
+        """The settings that `target=NAME` stands for."""
+        is_symmetric = self.grid(self.implied_bits or self.bit_widths[0], 128, False).symmetric
+        own = {"name": self.name, "bits": self.implied_bits, "sym": is_symmetric}
+        return validate(TargetConfig, own | {"shards": 1, "version": "auto"})
+
     def scheme(self, bits: int, group_size: int, symmetric: bool) -> Scheme:
-        """The grid of that width. A format may have its own group size and symmetry."""
+        """The `grid` of that bit-width, or a refusal if the format has none."""
         if bits not in self.bit_widths:
             choices = ", ".join(map(str, self.bit_widths))
             raise Refusal(f"target={self.name} has no {bits}-bit grid. Choose from {choices}.")
         return self.grid(bits, group_size, symmetric)
 
     def grid(self, bits: int, group_size: int, symmetric: bool) -> Scheme:
-        """`scheme`, for a width that the format has."""
+        """The scheme to solve on. A format may impose its own group size and symmetry."""
         return Scheme(bits, group_size, symmetric)
 
     def default_outer_bits(self, model: ModelSpec) -> dict[str, int]:
-        """The widths of the tables outside the blocks that this target packs by default."""
+        """The bit-widths of the embeddings and the LM head, if the format packs them by default."""
         return {}
 
     def fused_name(self, name: str) -> str:
-        """The runtime's matrix that this one is a part of. Its parts must share a scheme."""
+        """The runtime's fused matrix that includes this one. Its members must share a scheme."""
         return name
 
     def obstacle(self, model: ModelSpec, name: str, scheme: Scheme | None) -> str | None:
@@ -133,20 +146,20 @@ class Format:
     def check(self, model: ModelSpec, schemes: Mapping[str, Scheme], fallbacks: Fallbacks) -> None:
         """Refuse with every constraint that is not met."""
         self.check_model(model, fallbacks)
-        hindered: dict[str, list[str]] = defaultdict(list)  # matrices, by their obstacle
+        blocked: dict[str, list[str]] = defaultdict(list)  # matrices, by their obstacle
         fused: dict[str, list[str]] = defaultdict(list)
         for name in model.shapes:
             if obstacle := self.obstacle(model, name, schemes.get(name)):
-                hindered[obstacle].append(name)
+                blocked[obstacle].append(name)
             fused[self.fused_name(name)].append(name)
         problems = Problems()
-        for obstacle, names in hindered.items():
+        for obstacle, names in blocked.items():
             problems.found.append(f"{some(names, 1)}: {obstacle}")
         mixed = [names for names in fused.values() if len(set(map(schemes.get, names))) > 1]
         if mixed:
             problems.found.append(
-                f"target={self.name} fuses {some(mixed[0])}, so they need one width and group "
-                "size. Give all of them the same override, or skip them all."
+                f"target={self.name} fuses {some(mixed[0])}, so they need one bit-width and "
+                "group size. Give all of them the same override, or skip them all."
             )
         if problems.found:
             raise Refusal(problems.message())
@@ -154,23 +167,23 @@ class Format:
     # One matrix
 
     def tensor_specs(self, shape: Shape, scheme: Scheme) -> TensorSpecs:
-        """The shape and type of each tensor that `encode` returns."""
+        """The shape and dtype of each tensor that `encode` returns."""
         raise NotImplementedError
 
     def encode(self, weight: PackedWeight, scheme: Scheme) -> dict[str, Tensor]:
-        """The matrix's stored tensors, by the endings of their names."""
+        """The matrix's stored tensors, by their suffixes."""
         raise NotImplementedError
 
-    def decode(self, parts: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> PackedWeight:
+    def decode(self, tensors: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> PackedWeight:
         """The inverse of `encode`. May raise `InvalidCheckpoint`."""
         raise NotImplementedError
 
     def stored_bits(self, shape: Shape, scheme: Scheme, with_indices: bool = False) -> int:
-        """The size of a matrix's codes and grids."""
+        """The size of a matrix's codes, scales and zero points."""
         return sum(
             8 * dtype.itemsize * math.prod(sides)
-            for part, (sides, dtype) in self.tensor_specs(shape, scheme).items()
-            if with_indices or part not in self.indices
+            for suffix, (sides, dtype) in self.tensor_specs(shape, scheme).items()
+            if with_indices or suffix not in self.indices
         )
 
     def bits_per_weight(self, model: ModelSpec, schemes: Mapping[str, Scheme]) -> float:
@@ -180,11 +193,11 @@ class Format:
     # Writing a folder
 
     def settings(self, contents: Contents) -> dict[str, Any]:
-        """The config's `quantization_config`."""
+        """What config.json holds under `config_key`."""
         return {"quant_method": self.method, "target": self.name, "meta": contents.details}
 
     def documents(self, contents: Contents) -> dict[str, bytes]:
-        """The format's further files."""
+        """The format's further files, by name."""
         return {}
 
     def unusable_documents(self, folder: Path) -> list[str]:
@@ -196,15 +209,15 @@ class Format:
         return {}
 
     def stored_bias(self, bias: Tensor) -> Tensor:
-        """A packed matrix's bias, in the type that the format's runtimes take."""
+        """A packed matrix's bias, in the dtype that the format's runtimes take."""
         return bias
 
     def tensors(self, contents: Contents) -> Iterator[dict[str, Tensor]]:
         """The contents a block at a time, with each matrix encoded."""
-        for part in contents.parts():
+        for block in contents.blocks():
             tensors: dict[str, Tensor] = {}
-            while part:  # emptied as it goes, so that no block is held twice
-                name, value = part.popitem()
+            while block:  # emptied as it goes, so that no block is held twice
+                name, value = block.popitem()
                 if isinstance(value, Tensor):
                     is_bias = name.removesuffix(".bias") in contents.schemes
                     tensors[name] = self.stored_bias(value) if is_bias else value
@@ -239,14 +252,14 @@ class Format:
     def config(self, contents: Contents) -> dict[str, Any]:
         """What config.json will hold."""
         config = carried_config(contents.source) | contents.changes | self.config_changes(contents)
-        config["quantization_config"] = self.settings(contents)
+        config[self.config_key] = self.settings(contents)
         if contents.is_untied:
             config["tie_word_embeddings"] = False
             if isinstance(config.get("text_config"), dict):
                 config["text_config"]["tie_word_embeddings"] = False
         return config
 
-    # Reading one
+    # Reading a folder
 
     @classmethod
     def of_settings(cls, settings: dict[str, Any], folder: Path) -> Self:
@@ -256,26 +269,31 @@ class Format:
             raise Refusal(f"The config in {folder} names no known target: {name}. Restore it.")
         return cls(name)
 
-    def open(self, folder: Path, config: PreTrainedConfig) -> Shards:
+    def open(self, folder: Path, config: PreTrainedConfig) -> TensorStore:
         """The tensors, under the names that `tensors` gave them."""
         return Shards(folder)
 
     def stored_scheme(
-        self, settings: dict[str, Any], name: str, parts: Mapping[str, Stored], shape: Shape
+        self, settings: dict[str, Any], name: str, headers: Mapping[str, Stored], shape: Shape
     ) -> Scheme:
-        """A stored matrix's scheme, from the config and the headers. May raise `InvalidCheckpoint`."""
+        """A stored matrix's scheme. May raise `InvalidCheckpoint`."""
         raise NotImplementedError
+
+
+def is_fixed_folder(path: Path) -> bool:
+    """Whether a rename cannot replace it, since it is the current folder or a mount point."""
+    return path == Path.cwd() or os.path.ismount(path)
 
 
 @contextmanager
 def _new_folder(path: Path) -> Iterator[Path]:
     """A folder whose files appear at `path`, which is absent or empty, once all are written.
 
-    The current folder and a mount point cannot be replaced. So the files are moved into those, and
-    config.json, without which nothing loads them, comes last.
+    Into a fixed folder the files are moved one by one. config.json, without which nothing loads
+    them, comes last.
     """
     path = path.resolve()
-    stays = path == Path.cwd() or os.path.ismount(path)
+    stays = is_fixed_folder(path)
     whole = path / ".checkpoint" if stays else path
     with written_aside(whole) as aside:
         aside.mkdir()
@@ -286,10 +304,10 @@ def _new_folder(path: Path) -> Iterator[Path]:
         whole.rmdir()
 
 
-def checked_scheme(bits: Any, size: Any, symmetric: Any, widths: tuple[int, ...]) -> Scheme:
+def checked_scheme(bits: Any, size: Any, symmetric: Any, bit_widths: tuple[int, ...]) -> Scheme:
     """A scheme from the values in a config."""
-    if type(bits) is not int or bits not in widths:
-        raise InvalidCheckpoint(f"its config has bits={bits}, not one of {widths}")
+    if type(bits) is not int or bits not in bit_widths:
+        raise InvalidCheckpoint(f"its config has bits={bits}, not one of {bit_widths}")
     if type(size) is not int or not (size > 0 or size == -1):
         raise InvalidCheckpoint(f"its config has group_size={size}")
     return Scheme(bits, size, bool(symmetric))

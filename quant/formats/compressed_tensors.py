@@ -41,10 +41,7 @@ class CompressedTensors(Format):
     )
     indices = optional = ("weight_shape", "weight_g_idx")
     any_float = ("weight_scale",)
-
-    @property
-    def bit_widths(self) -> tuple[int, ...]:
-        return (2, 3, 4, 5, 6, 8)
+    bit_widths = (2, 3, 4, 5, 6, 8)
 
     def grid(self, bits: int, group_size: int, symmetric: bool) -> Scheme:
         """Runtimes hold the scales in the model's type."""
@@ -93,12 +90,12 @@ class CompressedTensors(Format):
             parts["weight_zero_point"] = weight.qzeros.T
         return parts
 
-    def decode(self, parts: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> PackedWeight:
-        g_idx = parts.get("weight_g_idx", scheme.groups(shape[1])).flatten()
-        weight = symmetric_weight(parts["weight_packed"].T, parts["weight_scale"], g_idx, scheme)
+    def decode(self, tensors: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> PackedWeight:
+        g_idx = tensors.get("weight_g_idx", scheme.groups(shape[1])).flatten()
+        weight = symmetric_weight(tensors["weight_packed"].T, tensors["weight_scale"], g_idx, scheme)
         if scheme.symmetric:
             return weight
-        return replace(weight, qzeros=parts["weight_zero_point"].T.contiguous())
+        return replace(weight, qzeros=tensors["weight_zero_point"].T.contiguous())
 
     def settings(self, contents: Contents) -> dict[str, Any]:
         members = defaultdict(list)
@@ -127,7 +124,7 @@ class CompressedTensors(Format):
         return cls(cls.targets[0])
 
     def stored_scheme(
-        self, settings: dict[str, Any], name: str, parts: Mapping[str, Stored], shape: Shape
+        self, settings: dict[str, Any], name: str, headers: Mapping[str, Stored], shape: Shape
     ) -> Scheme:
         try:
             group = _group_of(settings["config_groups"], name)

@@ -1,9 +1,8 @@
-"""A quantized folder's tensors, presented as the float weights that they stand for."""
+"""`TensorStore`s that present a quantized model's tensors as the float weights they stand for."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,34 +12,34 @@ from transformers.pytorch_utils import Conv1D
 from quant.errors import Refusal
 from quant.formats.reader import Reader
 from quant.model.quantization import is_float8
-from quant.model.store import Shards, Stored
+from quant.model.store import Stored, TensorStore
 
 _SCALES = ("weight_scale_inv", "weight_scale")  # both multiply, whatever their names say
 
 
-class FromFloat8(Shards):
-    """Weights in 8-bit floats, with one scale for the matrix, for each row or for each tile."""
+class FromFloat8:
+    """FP8 weights, with one scale for the matrix, for each row or for each tile."""
 
-    def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
-        self._plain = Shards(folder)
+    def __init__(self, fp8: TensorStore, settings: dict[str, Any]) -> None:
+        self._fp8 = fp8
         self._tile = _tile_shape(settings)
         self._scale_keys: dict[str, str] = {}  # by the weights' keys
-        self.files = self._plain.files
-        self.stored = dict(self._plain.stored)
-        for key, stored in self._plain.stored.items():
+        self.files = self._fp8.files
+        self.stored = dict(self._fp8.stored)
+        for key, stored in self._fp8.stored.items():
             if not is_float8(stored.dtype):
                 continue
             module = key.removesuffix(".weight")
-            found = [f"{module}.{part}" for part in _SCALES if f"{module}.{part}" in self.stored]
+            found = [f"{module}.{end}" for end in _SCALES if f"{module}.{end}" in self.stored]
             if len(stored.shape) != 2 or not found:
                 raise Refusal(f"Cannot find the scales of {key}. Name the float original.")
             self._scale_keys[key] = found[0]
-            self.stored[key] = replace(stored, dtype=torch.bfloat16, nbytes=2 * stored.nbytes)
+            self.stored[key] = replace(stored, dtype=torch.bfloat16)
             del self.stored[found[0]]
             self.stored.pop(f"{module}.input_scale", None)
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
-        tensors = self._plain.read(names)
+        tensors = self._fp8.read(names)
         for key in tensors.keys() & self._scale_keys.keys():
             weight = tensors[key].float()
             tensors[key] = weight.mul_(self._scales(key, weight.shape)).bfloat16()
@@ -48,7 +47,7 @@ class FromFloat8(Shards):
 
     def _scales(self, key: str, shape: torch.Size) -> Tensor:
         """The scale of each weight: float32 [outputs, inputs]."""
-        [scales] = self._plain.read([self._scale_keys[key]]).values()
+        [scales] = self._fp8.read([self._scale_keys[key]]).values()
         scales = torch.atleast_1d(scales).float()
         scales = scales.reshape(len(scales), -1)
         for axis, length in enumerate(shape):
@@ -72,8 +71,8 @@ def _tile_shape(settings: dict[str, Any]) -> list[int] | None:
     return settings.get("weight_block_size")
 
 
-class FromPacked(Shards):
-    """The matrices of a checked `reader`, in `dtype` and laid out as the `skeleton` holds them."""
+class FromPacked:
+    """The matrices of a `reader`, in `dtype` and laid out as the `skeleton` holds them."""
 
     def __init__(self, reader: Reader, skeleton: nn.Module, dtype: torch.dtype) -> None:
         self._reader = reader
@@ -82,11 +81,8 @@ class FromPacked(Shards):
         self.files = reader.store.files
         self.stored = {k: v for k, v in reader.store.stored.items() if k not in reader.keys}
         for name in reader.names:
-            weight = skeleton.get_parameter(f"{name}.weight")
-            nbytes = weight.numel() * dtype.itemsize
-            self.stored[f"{name}.weight"] = Stored(
-                self.files[0], tuple(weight.shape), dtype, nbytes
-            )
+            shape = tuple(skeleton.get_parameter(f"{name}.weight").shape)
+            self.stored[f"{name}.weight"] = Stored(self.files[0], shape, dtype)
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
         keys = set(names)

@@ -10,7 +10,7 @@ from quant.errors import Refusal
 from quant.formats.base import Contents, Format
 from quant.formats.conversion import Lossy
 from quant.formats.moves import Move, contents_of
-from quant.formats.reader import Reader, reader_of
+from quant.formats.reader import Reader
 from quant.formats.runtimes import Verdict, verdicts
 from quant.formats.traits import Files
 from quant.model.lazy import LazyModel
@@ -25,7 +25,7 @@ _USUAL_SHARD_BYTES = 2**32
 
 def destinations(model: LazyModel, shards: int = 1) -> dict[str, Any]:
     """What the results hold under `runtimes`, judged by the files of a checkpoint of ours."""
-    reader = reader_of(model)
+    reader = model.packed
     assert reader is not None
     names = [path.name for path in model.folder.iterdir()]
     config = read_json(model.folder / "config.json")

@@ -37,10 +37,7 @@ class Exl2(Format):
     method = "exl2"
     suffixes = ("q_weight", "q_scale", "q_scale_max", "q_groups", "q_invperm")
     indices = ("q_groups", "q_invperm")
-
-    @property
-    def bit_widths(self) -> tuple[int, ...]:
-        return (2, 3, 4, 5, 6, 8)
+    bit_widths = (2, 3, 4, 5, 6, 8)
 
     def grid(self, bits: int, group_size: int, symmetric: bool) -> Scheme:
         return Scheme(bits, group_size, True, Squares())
@@ -97,16 +94,16 @@ class Exl2(Format):
             "q_invperm": torch.arange(weight.inputs, dtype=torch.int32),
         }
 
-    def decode(self, parts: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> PackedWeight:
+    def decode(self, tensors: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> PackedWeight:
         outputs, inputs = shape
-        in_order = torch.equal(parts["q_invperm"].long(), torch.arange(inputs))
-        if not (in_order and torch.equal(parts["q_groups"], _groups(inputs, scheme))):
+        in_order = torch.equal(tensors["q_invperm"].long(), torch.arange(inputs))
+        if not (in_order and torch.equal(tensors["q_groups"], _groups(inputs, scheme))):
             problem = "a matrix has reordered inputs or several widths, which is not run here"
             raise InvalidCheckpoint(problem, "damaged_tensor")
-        units = parts["q_scale_max"] / 256
-        roots = unpack(parts["q_scale"].T, 4, outputs).half() + 1
+        units = tensors["q_scale_max"] / 256
+        roots = unpack(tensors["q_scale"].T, 4, outputs).half() + 1
         return symmetric_weight(
-            parts["q_weight"][:, :outputs],
+            tensors["q_weight"][:, :outputs],
             roots.square() * units,
             scheme.groups(inputs),
             scheme,
@@ -142,7 +139,7 @@ class Exl2(Format):
         return half_bias(bias)
 
     def stored_scheme(
-        self, settings: dict[str, Any], name: str, parts: Mapping[str, Stored], shape: Shape
+        self, settings: dict[str, Any], name: str, headers: Mapping[str, Stored], shape: Shape
     ) -> Scheme:
         sizes = settings.get("group_sizes")
         size = sizes.get(name) if isinstance(sizes, dict) else None
@@ -150,12 +147,12 @@ class Exl2(Format):
             raise InvalidCheckpoint(
                 "it is an EXL2 model from another tool, and only our own are run here"
             )
-        if "q_weight" not in parts:
+        if "q_weight" not in headers:
             raise InvalidCheckpoint(f"{name}.q_weight is missing", "missing_tensor")
         for bits in self.bit_widths:
             scheme = self.grid(bits, size, True)
             sides, _ = self.tensor_specs(shape, scheme)["q_weight"]
-            if parts["q_weight"].shape == sides:
+            if headers["q_weight"].shape == sides:
                 return scheme
         raise InvalidCheckpoint(f"{name}.q_weight has the shape of no width", "damaged_tensor")
 

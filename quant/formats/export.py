@@ -11,7 +11,7 @@ from quant.formats.card import write_card
 from quant.formats.conversion import Lossy, convert
 from quant.formats.destinations import check_destination, destinations
 from quant.formats.moves import Move, contents_of
-from quant.formats.reader import Reader, reader_of
+from quant.formats.reader import Reader
 from quant.model.lazy import LazyModel
 from quant.utils.checksums import note_changed_weights
 from quant.utils.console import Fallbacks, command, progress
@@ -23,7 +23,7 @@ from quant_kernels import PackedWeight
 def export_checkpoint(config: ExportConfig) -> dict[str, Any]:
     """Check that every matrix fits the target exactly, and only then write."""
     source = open_model(config.pinned(config.checkpoint), "cpu")
-    reader = reader_of(source)
+    reader = source.packed
     if reader is None:
         instead = _run_command({"model": config.checkpoint}, config.target)
         raise Refusal(f"{config.checkpoint} is a float model. Use {instead}.")

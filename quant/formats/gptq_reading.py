@@ -55,15 +55,15 @@ class GptqReading(Format):
         zeros = (unpack(qzeros.T, bits, outputs).int() + shift) % 2**bits
         return pack(zeros, bits).T.contiguous()
 
-    def decode(self, parts: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> PackedWeight:
+    def decode(self, tensors: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> PackedWeight:
         outputs, inputs = shape
-        qzeros, scales = parts["qzeros"], parts["scales"]
+        qzeros, scales = tensors["qzeros"], tensors["scales"]
         if self._version_for(scheme) == 1:
             qzeros = self.shifted_zeros(qzeros, scheme.bits, outputs, 1)
         if scales.dtype != torch.float16:
             scales = scales.float()
-        g_idx = parts.get("g_idx", scheme.groups(inputs).int())
-        return PackedWeight(parts["qweight"], qzeros, scales, g_idx, scheme.bits)
+        g_idx = tensors.get("g_idx", scheme.groups(inputs).int())
+        return PackedWeight(tensors["qweight"], qzeros, scales, g_idx, scheme.bits)
 
     @classmethod
     def of_settings(cls, settings: dict[str, Any], folder: Path) -> Self:
@@ -75,13 +75,13 @@ class GptqReading(Format):
         return cls("gptq", version=1 if label == "gptq" else 2, borrows=borrows)
 
     def stored_scheme(
-        self, settings: dict[str, Any], name: str, parts: Mapping[str, Stored], shape: Shape
+        self, settings: dict[str, Any], name: str, headers: Mapping[str, Stored], shape: Shape
     ) -> Scheme:
         own = module_settings(settings, name)
         scheme = checked_scheme(
             own.get("bits"), own.get("group_size"), own.get("sym"), self.bit_widths
         )
-        if own.get("desc_act") and "g_idx" not in parts and scheme.group_count(shape[1]) > 1:
+        if own.get("desc_act") and "g_idx" not in headers and scheme.group_count(shape[1]) > 1:
             raise InvalidCheckpoint(f"{name}.g_idx is missing", "g_idx")
         return scheme
 

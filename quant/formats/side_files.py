@@ -32,7 +32,8 @@ _WRITTEN_ANEW = {
     "mlc-chat-config.json",
     "tensor-cache.json",
 }
-_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
+# Keys of config.json that describe a quantization. `register_format` adds each format's own.
+QUANTIZATION_KEYS = {"quantization_config", "compression_config", "quantization"}
 
 
 def side_files(source: LazyModel) -> tuple[list[Path], list[str]]:
@@ -110,7 +111,7 @@ def carried_config(source: LazyModel) -> dict[str, Any]:
     config = read_json(source.folder / "config.json")
     for part in (config, config.get("text_config")):
         if isinstance(part, dict):
-            for key in _QUANTIZATION_KEYS:
+            for key in QUANTIZATION_KEYS:
                 part.pop(key, None)
     if not _keeps_model_code(source):
         config.pop("auto_map", None)
@@ -123,7 +124,7 @@ def folder_notes(source: LazyModel) -> list[tuple[str, str]]:
     """The kind and the message of a note on each thing in a run's source that is passed over."""
     folder, model = source.folder, source.skeleton
     notes = [("tokenizer", conflict.note()) for conflict in source.tokenizer_conflicts]
-    if type(source.weights.store) is Shards and (settings := read_settings(folder)):
+    if isinstance(source.weights.store, Shards) and (settings := read_settings(folder)):
         stale = f"The folder's quantization settings ({settings['quant_method']}) are stale"
         notes.append(("files", f"{stale}, and are ignored: its weights are plain floats."))
     if classes := own_model_classes(model.config):

@@ -37,11 +37,8 @@ def splits_inputs(model: ModelSpec, name: str) -> bool:
 class Vllm(Gptq):
     targets = ("vllm",)
     reorders = False
-    splits = True
-
-    @property
-    def bit_widths(self) -> tuple[int, ...]:
-        return (4, 8)
+    is_tensor_parallel = True
+    bit_widths = (4, 8)
 
     def grid(self, bits: int, group_size: int, symmetric: bool) -> Scheme:
         return Scheme(bits, group_size, True)

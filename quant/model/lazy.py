@@ -1,25 +1,24 @@
-"""A model folder, from which one part at a time is brought into memory."""
+"""A model on disk, from which one block at a time is brought into memory."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from copy import copy, deepcopy
 from functools import cached_property, partial
 from itertools import chain
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, Self
 
 import torch
 from accelerate.utils import set_module_tensor_to_device
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
+from typing_extensions import TypeVar
 
 from quant.model import skeleton
 from quant.model.attention import use_fast_attention
-from quant.model.names import Names
 from quant.model.spec import ModelSpec
-from quant.model.store import Shards
 from quant.model.weights import Weights
+from quant.solver import Scheme
 from quant.utils.devices import Runtime
 from quant.utils.files import digest, read_json, remembered_digest
 from quant.utils.transfers import Background, upload
@@ -27,65 +26,41 @@ from quant_kernels import PackedEmbedding, PackedLinear, PackedWeight
 
 
 class PackedReader(Protocol):
-    """What a format offers for the matrices that it stores packed."""
+    """Reads the matrices that a checkpoint stores packed, by their modules' names."""
+
+    keys: set[str]  # the stored tensors that make them up
+    schemes: dict[str, Scheme]
 
     @property
-    def schemes(self) -> Mapping[str, Any]:
-        """Each matrix's width and groups, by its module's name."""
-
-    @property
-    def names(self) -> Collection[str]:
-        """The modules that are stored packed."""
-
-    def rename(self, module_name: Callable[[str], str]) -> None:
-        """Go by the model's names from now on. `module_name` gives one for a name on disk."""
-
-    def check(self, matrices: dict[str, tuple[int, int]], unused: list[str]) -> None:
-        """Refuse unless it fits the model's (outputs, inputs), and explains `unused` tensors."""
+    def names(self) -> Collection[str]: ...
 
     def read(self, names: Iterable[str]) -> dict[str, PackedWeight]: ...
 
 
-class LazyModel(ModelSpec):
+R = TypeVar("R", bound=PackedReader, default=PackedReader, covariant=True)
+
+
+class LazyModel(ModelSpec, Generic[R]):
     """A float model or a packed checkpoint. Nothing but its structure stays in memory."""
 
-    def __init__(
-        self,
-        folder: Path,
-        config: PreTrainedConfig,
-        shards: Shards,
-        runtime: Runtime,
-        packed: PackedReader | None,
-    ) -> None:
-        super().__init__(folder, config, runtime, shards.stored)
+    def __init__(self, spec: ModelSpec, weights: Weights, packed: R | None) -> None:
+        vars(self).update(vars(spec))  # shares the skeleton, which is slow to build again
+        self.weights = weights
         self.packed = packed
+        self.is_tied = spec.is_tied and not weights.untied
         self._ahead: _ReadAhead | None = None
-        names = Names(self.skeleton, self.renamed)
-        not_float: set[str] = set()
-        if packed:
-            packed.rename(names.of_module)
-            not_float.update(packed.names)
-        self._head_is_packed_embedding = (
-            self.is_tied and self.embedding_name in not_float and self.head_name not in not_float
-        )
-        if self._head_is_packed_embedding:
-            not_float.add(self.head_name)
-        self.weights = Weights(names, shards, not_float)
-        self.is_tied = self.is_tied and not self.weights.untied
-        if packed:
-            packed.check(self.shapes, self.weights.unused)
 
     @property
     def shares_embedding(self) -> bool:
-        """Whether the head and the embedding are one matrix, packed or not."""
-        packed = self.packed.names if self.packed else ()
-        return self._head_is_packed_embedding or (self.is_tied and self.head_name not in packed)
+        """Whether the LM head and the embedding are one matrix, packed or not."""
+        is_head_packed = self.packed is not None and self.head_name in self.packed.names
+        return self.weights.head_is_packed_embedding or (self.is_tied and not is_head_packed)
 
-    def on(self, runtime: Runtime) -> "LazyModel":
+    def on(self, runtime: Runtime) -> Self:
         """The same model on another device, back end or batch size. The dtype must stay."""
-        twin = copy(self)
-        twin.runtime, twin._ahead = runtime, None
-        return twin
+        moved = copy(self)
+        moved.runtime, moved._ahead = runtime, None
+        return moved
 
     @cached_property
     def fingerprint(self) -> str:
@@ -116,7 +91,7 @@ class LazyModel(ModelSpec):
 
     @contextmanager
     def reading_ahead(self, wanted: bool) -> Iterator[None]:
-        """Within this, asking for a block sends the next one on its way to the GPU."""
+        """Within this, asking for a block starts copying the next one to the GPU."""
         if not wanted:
             yield
             return
@@ -129,11 +104,11 @@ class LazyModel(ModelSpec):
                 self._ahead = None
 
     def block(self, index: int) -> nn.Module:
-        """`load_block`, with each float matrix as a `Dense`, which can be tapped and replaced."""
+        """A block whose float matrices are `Dense` layers, which can be hooked and replaced."""
         return self.with_dense_layers(self.load_block(index))
 
     def with_dense_layers(self, block: nn.Module) -> nn.Module:
-        """Turn an `load_block` into a `block`."""
+        """Replace each linear layer with a `Dense`, in place."""
         for name in skeleton.find_matrices(block):
             block.set_submodule(name, skeleton.Dense(block.get_submodule(name)))
         use_fast_attention(block, self.skeleton)
@@ -145,7 +120,7 @@ class LazyModel(ModelSpec):
         return _copy(block, shared=[layer.weight for layer in layers])
 
     def without_blocks(self, run_block: Callable[..., Any], end: str = "both") -> PreTrainedModel:
-        """The model around its blocks: it calls `run_block(index, *args, **kwargs)` for each.
+        """The model, calling `run_block(index, *args, **kwargs)` in place of each block.
 
         It holds the `outer_tensors` of that `end`. NaNs that take no memory stand for the others.
         """
@@ -177,8 +152,8 @@ class LazyModel(ModelSpec):
     ) -> None:
         """Give a copy of block `index`, or for None of the model, its weights on the device.
 
-        It gets the float tensors in `names`, and all of its packed matrices. Memory that was
-        `pinned` for the way stays with torch, which pays only for what is read again and again.
+        It gets the float tensors in `names`, and all of its packed matrices. torch never releases
+        `pinned` memory, so pinning pays only for the blocks, which all reuse it.
         """
         prefix = "" if index is None else f"{self.block_names[index]}."
         device = self.runtime.device
@@ -216,7 +191,7 @@ class LazyModel(ModelSpec):
             return {}
         names = [name for name in self.packed.names if self.in_block(name, index)]
         weights = self.packed.read(names)
-        if self._head_is_packed_embedding and index is None:
+        if self.weights.head_is_packed_embedding and index is None:
             weights[self.head_name] = weights[self.embedding_name]
         return weights
 
@@ -228,7 +203,7 @@ class LazyModel(ModelSpec):
 
 
 class _ReadAhead:
-    """Reads the block behind the furthest that was asked for, in the background."""
+    """Reads the block after the furthest that was asked for, in the background."""
 
     def __init__(
         self, read: Callable[[int], nn.Module], count: int, background: Background

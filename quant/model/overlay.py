@@ -1,18 +1,18 @@
-"""A checkpoint's tensors, with mends laid over them. The files are never touched."""
+"""A `TensorStore` that replaces some of another store's tensors, and never touches the files."""
 
 from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
-from quant.model.store import Shards, Stored
+from quant.model.store import Stored, TensorStore
 
 Maker = Callable[[], Tensor]
 
 
-class Overlay(Shards):
-    """A mend is kept as a function that makes the tensor, so that large ones take no memory."""
+class Overlay:
+    """A replacement is kept as a function that makes the tensor, so that it takes no memory."""
 
-    def __init__(self, base: Shards) -> None:
+    def __init__(self, base: TensorStore) -> None:
         self.files = base.files
         self.stored = dict(base.stored)
         self._base = base
@@ -20,7 +20,7 @@ class Overlay(Shards):
 
     def put(self, key: str, make: Maker) -> None:
         like = make()
-        self.stored[key] = Stored(self.files[0], tuple(like.shape), like.dtype, like.nbytes)
+        self.stored[key] = Stored(self.files[0], tuple(like.shape), like.dtype)
         self._makers[key] = make
 
     def change(self, key: str, how: Callable[[Tensor], Tensor]) -> None:
@@ -39,5 +39,5 @@ class Overlay(Shards):
         return made | self._base.read(name for name in names if name not in made)
 
     def _maker(self, key: str) -> Maker:
-        """Reads the tensor as it is now, whatever is laid over it later."""
+        """Reads the tensor as it is now, whatever replaces it later."""
         return self._makers.get(key) or (lambda: self._base.read([key])[key])

@@ -1,14 +1,16 @@
-"""What a folder says of its quantization, in the spellings of other tools, and what it holds."""
+"""A folder's quantization settings, however a tool spells them, and whether its tensors agree."""
 
 import re
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from quant.errors import Refusal
 from quant.utils.files import read_json
+
+if TYPE_CHECKING:
+    from quant.model.store import TensorStore
 
 Settings = dict[str, Any]
 
@@ -68,7 +70,7 @@ def _from_auto_round(settings: Settings) -> Settings:
     """In GPTQ's keys, where the grids are GPTQ's; or else a method that says what they are.
 
     AutoRound's own packing, and the one for GPTQModel, hold the zero points themselves (version
-    2). The one for AutoGPTQ holds them less one. Early releases name the packing in `backend`.
+    2). The one for AutoGPTQ holds them minus one. Early releases name the packing in `backend`.
     """
     packing = str(settings.get("packing_format") or settings.get("backend") or "auto")
     layers = settings.get("extra_config") or {}
@@ -119,11 +121,12 @@ def is_float8(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize == 1
 
 
-def quantized_as(settings: Settings | None, dtypes: Mapping[str, torch.dtype]) -> str | None:
-    """How tensors of these `dtypes` are quantized, in words for a refusal; None for floats.
+def quantized_as(settings: Settings | None, store: "TensorStore") -> str | None:
+    """How the stored tensors are quantized, in words for a refusal; None for floats.
 
     Settings outlive the packing when a model is dequantized, or is merged with a QLoRA adapter.
     """
+    dtypes = {key: stored.dtype for key, stored in store.stored.items()}
     if any(map(is_float8, dtypes.values())):
         return "fp8"
     if settings is None:
@@ -134,10 +137,6 @@ def quantized_as(settings: Settings | None, dtypes: Mapping[str, torch.dtype]) -
         _QUANTIZED_PART.search(key) or (key.endswith(".weight") and not dtype.is_floating_point)
         for key, dtype in dtypes.items()
     )
-    is_stale = is_plain and _PACKING_METHODS.match(method) and not _is_transformed(settings)
+    # compressed-tensors may rotate activations at run time, which float weights would need too.
+    is_stale = is_plain and _PACKING_METHODS.match(method) and not settings.get("transform_config")
     return None if is_stale else method
-
-
-def _is_transformed(settings: Settings) -> bool:
-    """Whether compressed-tensors rotates activations at run time, which float weights need too."""
-    return bool(settings.get("transform_config"))

@@ -1,4 +1,4 @@
-"""What a model folder says of its model before any weight is read."""
+"""A model's structure and tokenizer, which are known before any weight is read."""
 
 from collections.abc import Collection
 from functools import cached_property
@@ -13,7 +13,7 @@ from quant.model.config_checks import check_config
 from quant.model.experts import split_experts
 from quant.model.folder import read_generation_config
 from quant.model.kinds import check_causal
-from quant.model.names import unwrapped
+from quant.model.names import Names, unwrapped
 from quant.model.tokenizer import Tokenizer, load_tokenizer
 from quant.model.tokenizer_conflicts import Conflict, find_conflicts
 from quant.utils.devices import Runtime
@@ -21,7 +21,7 @@ from quant_eval.generation import stop_tokens
 
 
 class ModelSpec:
-    """The structure and the tokenizer: enough to choose data and widths, and to plan memory."""
+    """Enough to choose the data and the bit-widths, and to plan memory."""
 
     def __init__(
         self, folder: Path, config: PreTrainedConfig, runtime: Runtime, stored: Collection[str] = ()
@@ -50,19 +50,23 @@ class ModelSpec:
         self.head_name = names.get(model.get_output_embeddings(), "the head")
         self.is_tied = f"{self.head_name}.weight" in model.all_tied_weights_keys
 
-        # Shapes are (outputs, inputs), or a table's (rows, width), by the module's full name.
+        # Shapes are (outputs, inputs), or an embedding's (rows, columns), by the module's full name.
         self.shapes = skeleton.find_matrices(model)
         self.block_shapes = {
             name: shape for name, shape in self.shapes.items() if not self.in_block(name, None)
         }
         if isinstance(embedding, nn.Embedding):
             self.shapes[self.embedding_name] = embedding.num_embeddings, embedding.embedding_dim
-        self.other_embeddings = {  # other tables, such as one of learned positions
+        self.other_embeddings = {  # such as learned positions
             name: (module.num_embeddings, module.embedding_dim)
             for module, name in names.items()
             if type(module) is nn.Embedding and module is not embedding and self._is_outer(name)
         }
         self.shapes |= self.other_embeddings
+
+    @cached_property
+    def names(self) -> Names:
+        return Names(self.skeleton, self.renamed)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -112,8 +116,8 @@ class ModelSpec:
         """
         state = self.skeleton.state_dict()
         tensors = {name: tensor for name, tensor in state.items() if self._is_outer(name)}
-        has_two_tables = self.head_name in self.shapes and not self.is_tied
-        if has_two_tables and end != "both":
+        has_own_head = self.head_name in self.shapes and not self.is_tied
+        if has_own_head and end != "both":
             unneeded = self.head_name if end == "front" else self.embedding_name
             tensors.pop(f"{unneeded}.weight", None)
         return tensors

@@ -1,17 +1,17 @@
-"""The tensors in a folder's safetensors or `.bin` shards: checked at once, read on demand."""
+"""`TensorStore`, and its implementation for safetensors and `.bin` shards."""
 
 import json
+import math
 import pickle
 import zipfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import IO, Any
+from typing import Protocol
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from quant.errors import Refusal, first_line, some
@@ -32,7 +32,31 @@ class Stored:
     file: Path
     shape: tuple[int, ...]
     dtype: torch.dtype
-    nbytes: int
+    offset: int = 0  # of its first byte, in a file that `read_raw` can read it from
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class TensorStore(Protocol):
+    """Named tensors that are read on demand. A store may wrap another and transform its tensors."""
+
+    files: list[Path]  # the files behind it, whose hashes identify the weights
+    stored: dict[str, Stored]  # what `read` will return, without the values
+
+    def read(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """The named tensors, on the CPU. The caller may change them."""
+
+
+def read_raw(stored: Stored) -> Tensor:
+    """safetensors' own reading holds the GIL, and so would stall the thread that feeds a GPU."""
+    tensor = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
+    with stored.file.open("rb") as handle:
+        handle.seek(stored.offset)
+        if handle.readinto(tensor.view(-1).view(torch.uint8).numpy().data) != stored.nbytes:
+            raise Refusal(f"{stored.file} is cut short. Copy the model again.")
+    return tensor
 
 
 def _weight_map(index: Path) -> dict[str, str]:
@@ -49,10 +73,8 @@ def shard_names(index: Path) -> list[str]:
     return sorted(set(_weight_map(index).values()))
 
 
-def _mapped(file: Path) -> dict[str, Tensor]:
-    """A shard's tensors, mapped and not read. Touched pages stay resident until all are dropped."""
-    if file.suffix == ".safetensors":
-        return load_file(file)
+def _state_dict(file: Path) -> dict[str, Tensor]:
+    """A `.bin` shard's tensors, memory-mapped. Touched pages stay resident until all are freed."""
     state = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     if not isinstance(state, dict):
         raise ValueError("it does not hold a state dict")
@@ -66,6 +88,20 @@ def _mapped(file: Path) -> dict[str, Tensor]:
     return tensors
 
 
+def _headers(file: Path) -> dict[str, Stored]:
+    if file.suffix != ".safetensors":
+        return {key: Stored(file, tuple(t.shape), t.dtype) for key, t in _state_dict(file).items()}
+    with safe_open(file, "pt") as shard:
+        mapped = {key: shard.get_tensor(key) for key in shard.offset_keys()}
+    # The library has checked that the tensors fill the file up to its end, with no gaps.
+    offset = file.stat().st_size - sum(tensor.nbytes for tensor in mapped.values())
+    headers = {}
+    for key, tensor in mapped.items():
+        headers[key] = Stored(file, tuple(tensor.shape), tensor.dtype, offset)
+        offset += tensor.nbytes
+    return headers
+
+
 def _inspect(file: Path) -> dict[str, Stored] | str:
     """What a shard holds, or what is wrong with it."""
     if not file.is_file():
@@ -74,10 +110,7 @@ def _inspect(file: Path) -> dict[str, Stored] | str:
         with file.open("rb") as handle:
             if handle.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 return "is a Git LFS pointer (run `git lfs pull`)"
-        return {
-            name: Stored(file, tuple(tensor.shape), tensor.dtype, tensor.nbytes)
-            for name, tensor in _mapped(file).items()
-        }
+        return _headers(file)
     except pickle.UnpicklingError as error:
         if "Unsupported global" in str(error):
             raise WrongKind(
@@ -91,20 +124,15 @@ def _inspect(file: Path) -> dict[str, Stored] | str:
         return f"is damaged or cut short ({reason})"
 
 
-def _header(handle: IO[bytes]) -> dict[str, Any]:
-    """Read a safetensors file up to its data. The header is JSON, after 8 bytes of its length."""
-    header_bytes = int.from_bytes(handle.read(8), "little")
-    return json.loads(handle.read(min(header_bytes, _MAX_HEADER_BYTES)))
-
-
 def _cut_off(file: Path) -> list[str]:
     """The tensors that a truncated safetensors file has lost, in order, if its header is whole.
 
-    safetensors itself opens no such file.
+    safetensors opens no such file. The header is JSON, after 8 bytes that give its length.
     """
     try:
         with file.open("rb") as handle:
-            header = _header(handle)
+            length = int.from_bytes(handle.read(8), "little")
+            header = json.loads(handle.read(min(length, _MAX_HEADER_BYTES)))
             data_bytes = file.stat().st_size - handle.tell()
         header.pop("__metadata__", None)
         ends = {name: entry["data_offsets"][1] for name, entry in header.items()}
@@ -115,10 +143,15 @@ def _cut_off(file: Path) -> list[str]:
 
 
 class Shards:
-    """A folder's `files` of weights. `stored` describes every tensor, under its name on disk."""
+    """The `TensorStore` of a folder's shards, or of one file. All headers are checked at once."""
 
-    def __init__(self, folder: Path) -> None:
-        self.files, promised = self._find(folder)
+    def __init__(self, path: Path) -> None:
+        main = path
+        if path.is_dir():
+            main /= main_weight_file(path, [file.name for file in path.iterdir()], path)
+        is_index = main.name.endswith(INDEX)
+        promised = _weight_map(main) if is_index else {}
+        self.files = [path / name for name in shard_names(main)] if is_index else [main]
         self.stored: dict[str, Stored] = {}
         self._stamps = {file: file_stamp(file) for file in self.files}
         problems = []
@@ -132,19 +165,7 @@ class Shards:
             if lost := [name for name in expected if name not in found]:
                 problems.append(f"{file.name} lacks {some(lost)}")
         if problems:
-            raise Refusal(f"In {folder}, {'; '.join(problems)}. Download or copy the model again.")
-
-    @staticmethod
-    def _find(folder: Path) -> tuple[list[Path], dict[str, str]]:
-        """The shards, and the name of the one that the index promises each tensor in."""
-        main = folder / main_weight_file(folder, [path.name for path in folder.iterdir()], folder)
-        if not main.name.endswith(INDEX):
-            return [main], {}
-        return [folder / name for name in shard_names(main)], _weight_map(main)
-
-    @property
-    def dtypes(self) -> dict[str, torch.dtype]:
-        return {key: stored.dtype for key, stored in self.stored.items()}
+            raise Refusal(f"In {path}, {'; '.join(problems)}. Download or copy the model again.")
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
         """Copies of the named tensors: no shard stays mapped. A shard may not change meanwhile."""
@@ -165,16 +186,7 @@ class Shards:
 
 
 def _copies(file: Path, wanted: dict[str, Stored]) -> dict[str, Tensor]:
-    """safetensors' own reading holds the GIL, and so would stop the thread that feeds a GPU."""
-    if file.suffix != ".safetensors":
-        mapped = _mapped(file)
-        return {name: mapped[name].detach().clone() for name in wanted}
-    tensors = {}
-    with file.open("rb") as handle:
-        header = _header(handle)
-        start = handle.tell()
-        for name, stored in wanted.items():
-            tensors[name] = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
-            handle.seek(start + header[name]["data_offsets"][0])
-            handle.readinto(tensors[name].view(-1).view(torch.uint8).numpy().data)
-    return tensors
+    if file.suffix == ".safetensors":
+        return {name: read_raw(stored) for name, stored in wanted.items()}
+    mapped = _state_dict(file)
+    return {name: mapped[name].detach().clone() for name in wanted}

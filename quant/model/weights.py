@@ -11,8 +11,8 @@ from transformers.core_model_loading import dot_natural_key
 
 from quant.errors import Refusal, some
 from quant.model import kinds
-from quant.model.names import Names
-from quant.model.store import Shards
+from quant.model.spec import ModelSpec
+from quant.model.store import TensorStore
 from quant.utils.cache import tensor_digest
 from quant.utils.files import digest
 
@@ -27,15 +27,20 @@ class Weights:
     then goes by the name of the first.
     """
 
-    def __init__(self, names: Names, shards: Shards, packed: Collection[str]) -> None:
+    def __init__(self, spec: ModelSpec, store: TensorStore, packed: Collection[str] = ()) -> None:
         """`packed` names the modules that are stored packed, and so have no float weight."""
-        self.model = names.model
-        self.store = shards
-        self._names = names
-        self._folder = shards.files[0].parent
-        kinds.check_no_adapter(self._folder, shards.stored)
-        kinds.check_no_task_head(self.model.config, self._folder, shards.stored, names.has_place)
+        self.model = spec.skeleton
+        self.store = store
+        self._names = names = spec.names
+        self._folder = store.files[0].parent
+        kinds.check_no_adapter(self._folder, store.stored)
+        kinds.check_no_task_head(self.model.config, self._folder, store.stored, names.has_place)
+        self.head_is_packed_embedding = (
+            spec.is_tied and spec.embedding_name in packed and spec.head_name not in packed
+        )
         absent = {f"{name}.weight" for name in packed}
+        if self.head_is_packed_embedding:
+            absent.add(f"{spec.head_name}.weight")
         # The tensors that the model needs, without their values.
         self.expected = {key: like for key, like in names.parameters.items() if key not in absent}
         self.unused: list[str] = []  # stored tensors that the model has no place for
@@ -43,7 +48,7 @@ class Weights:
         self.untied = False  # whether tensors that the config ties are stored with other values
 
         self._recipes: dict[str, list[tuple[str, str | None]]] = defaultdict(list)
-        for key in sorted(shards.stored, key=dot_natural_key):  # expert 2 comes before expert 10
+        for key in sorted(store.stored, key=dot_natural_key):  # expert 2 comes before expert 10
             name, pattern = names.of_tensor(key)
             if name in names.known and name not in absent:
                 self._recipes[name].append((key, pattern))
@@ -126,9 +131,9 @@ class Weights:
                 self.aliases[copy] = original
 
     def _digest(self, name: str) -> str:
-        """A hash of a table's values, whatever their type. Two tables need not fit in memory."""
-        table = self.read([name])[name]
-        return digest([tensor_digest(rows.float()) for rows in table.split(1024)])
+        """A hash of a matrix's values, whatever their dtype, so that two need not fit in memory."""
+        matrix = self.read([name])[name]
+        return digest([tensor_digest(rows.float()) for rows in matrix.split(1024)])
 
     def _check_complete(self, faults: list[str]) -> None:
         """Refuse if there are `faults`, or if a tensor is missing."""

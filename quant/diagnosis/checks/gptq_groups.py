@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from quant.diagnosis.checkpoint import Checkpoint, float_matrix
 from quant.diagnosis.findings import Findings, Remedy
-from quant.formats.reader import reader_of
+from quant.formats.reader import Reader
 from quant.model.lazy import LazyModel
 from quant_kernels import PackedWeight
 
@@ -19,7 +19,7 @@ _SURE = 2  # an input is sure of its group if others fit this many times worse; 
 def check_groups(checkpoint: Checkpoint, reference: LazyModel, findings: Findings) -> None:
     """Compare each `g_idx` with the one that fits best, and settle the header check's doubts."""
     model = checkpoint.open()
-    reader = reader_of(model)
+    reader = model.packed
     assert reader
     doubted = [each for each in findings.items if each.remedy is Remedy.G_IDX_FROM_REFERENCE]
     doubts = {}  # the evidence, by the modules' names on disk

@@ -10,7 +10,7 @@ from functools import partial
 from quant.diagnosis.checkpoint import Checkpoint, float_matrix
 from quant.diagnosis.findings import CONFIG, Findings
 from quant.formats.gptq import Gptq, version_settings
-from quant.formats.reader import Reader, reader_of
+from quant.formats.reader import Reader
 from quant.model.lazy import LazyModel
 from quant_eval.diagnosis import zero_offset
 
@@ -19,7 +19,7 @@ _CLEAR = 0.1  # a standard error, in levels, below which a matrix's own offset i
 
 def check_zeros(checkpoint: Checkpoint, reference: LazyModel | None, findings: Findings) -> None:
     model = checkpoint.open()
-    reader = reader_of(model)
+    reader = model.packed
     assert reader
     offsets = {}  # how many levels too high each matrix lies, and the standard error of that
     constant = {}  # the same, exactly, for a matrix whose zero points are all alike

@@ -14,9 +14,9 @@ from quant.formats.base import Contents, Format, InvalidCheckpoint, Shape, Tenso
 from quant.formats.gguf import architectures, container, metadata, modelfile
 from quant.formats.gguf.blocks import BY_SCHEME, TYPES, BlockType
 from quant.formats.gguf.vocabulary import vocabulary
-from quant.formats.views import Translated, View
+from quant.formats.views import ViewStore, View
 from quant.model.spec import ModelSpec
-from quant.model.store import Shards, Stored
+from quant.model.store import Stored, TensorStore
 from quant.solver import Scheme
 from quant.utils.console import Fallbacks
 from quant_kernels import PackedWeight
@@ -32,10 +32,11 @@ class Gguf(Format):
     method = "gguf"
     suffixes = tuple(TYPES)
     holds_tokenizer = True
+    bit_widths = (2, 3, 4, 5, 6, 8)
 
     @property
-    def bit_widths(self) -> tuple[int, ...]:
-        return (2, 3, 4, 5, 6, 8)
+    def implied_bits(self) -> int:
+        return self._own_type.scheme.bits
 
     @property
     def _own_type(self) -> BlockType:
@@ -86,9 +87,9 @@ class Gguf(Format):
         kind = BY_SCHEME[scheme]
         return {kind.name: torch.cat([kind.encode(rows) for rows in weight.row_runs()])}
 
-    def decode(self, parts: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> PackedWeight:
+    def decode(self, tensors: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> PackedWeight:
         kind = BY_SCHEME[scheme]
-        runs = parts[kind.name].split(PackedWeight.run_length(shape[1]))
+        runs = tensors[kind.name].split(PackedWeight.run_length(shape[1]))
         return PackedWeight.join([kind.decode(run) for run in runs])
 
     def write_weights(self, folder: Path, contents: Contents) -> None:
@@ -125,7 +126,7 @@ class Gguf(Format):
         """Ollama reads no model that is split into several files."""
         return [] if (folder / "model.gguf").exists() else [modelfile.NAME]
 
-    def open(self, folder: Path, config: PreTrainedConfig) -> Shards:
+    def open(self, folder: Path, config: PreTrainedConfig) -> TensorStore:
         architecture = architectures.architecture_of(config)
         files = sorted(folder.glob("model*.gguf"))
         if not files:
@@ -138,12 +139,12 @@ class Gguf(Format):
                 stored, _, part = name.rpartition(".")
                 key = f"{architecture.module_name(stored)}.{kind if kind in TYPES else part}"
                 views[key] = place, partial(architecture.arrange, key, config=config, back=True)
-        return Translated(files, views)
+        return ViewStore(files, views)
 
     def stored_scheme(
-        self, settings: dict[str, Any], name: str, parts: Mapping[str, Stored], shape: Shape
+        self, settings: dict[str, Any], name: str, headers: Mapping[str, Stored], shape: Shape
     ) -> Scheme:
-        kind, *others = parts
+        kind, *others = headers
         if others or shape[1] % TYPES[kind].length:
             raise InvalidCheckpoint(f"{name} cannot be of type {kind}")
         return TYPES[kind].scheme

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from quant.errors import Refusal, first_line
 from quant.formats.gguf.blocks import TYPES
-from quant.formats.views import Place
+from quant.model.store import Stored
 
 FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 FLOAT_NAMES = {dtype: name for name, dtype in FLOATS.items()}
@@ -95,7 +95,7 @@ def _errors_only(logger: logging.Logger) -> Iterator[None]:
         logger.setLevel(level)
 
 
-def read_places(file: Path) -> dict[str, tuple[Place, str]]:
+def read_places(file: Path) -> dict[str, tuple[Stored, str]]:
     """Each tensor's place, and the name of its type. Blocks are uint8 [rows, bytes]."""
     try:
         tensors = _read_header(file).tensors
@@ -112,7 +112,7 @@ def read_places(file: Path) -> dict[str, tuple[Place, str]]:
             shape = tuple(tensor.data.shape)
         else:
             raise Refusal(f"{tensor.name} in {file} is {kind}, which is not run here.")
-        place = Place(file, tensor.data_offset, shape, FLOATS.get(kind, torch.uint8))
+        place = Stored(file, shape, FLOATS.get(kind, torch.uint8), tensor.data_offset)
         places[tensor.name] = place, kind
     return places
 

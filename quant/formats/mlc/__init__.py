@@ -21,10 +21,10 @@ from quant.formats.mlc import cache
 from quant.formats.mlc.chat import chat_config
 from quant.formats.side_files import json_bytes
 from quant.formats.tokenizer_checks import bare_tokenizer_files
-from quant.formats.views import Translated, View
+from quant.formats.views import ViewStore, View
 from quant.formats.vllm import splits_inputs
 from quant.model.spec import ModelSpec
-from quant.model.store import Shards, Stored
+from quant.model.store import Stored, TensorStore
 from quant.solver import Scheme, Storage
 from quant.utils.console import Fallbacks
 from quant_kernels import PackedWeight
@@ -61,7 +61,7 @@ class Mlc(Format):
     method = "mlc"
     suffixes = ("q_weight", "q_scale")
     holds_tokenizer = True
-    splits = True
+    is_tensor_parallel = True
 
     @property
     def _mode_name(self) -> str:
@@ -152,13 +152,13 @@ class Mlc(Format):
             words.append(fields.sum(2, dtype=torch.int32))
         return {"q_weight": torch.cat(words), "q_scale": -weight.scales.T.to(self._mode.dtype)}
 
-    def decode(self, parts: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> PackedWeight:
+    def decode(self, tensors: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> PackedWeight:
         _, inputs = shape
         g_idx = scheme.groups(inputs)
         length = PackedWeight.run_length(inputs)
         runs = []
         for words, scales in zip(
-            *(parts[part].split(length) for part in self.suffixes), strict=True
+            *(tensors[part].split(length) for part in self.suffixes), strict=True
         ):
             mirrored = (words[..., None] >> _shifts(scheme)) & scheme.top
             codes = scheme.top - mirrored.flatten(1)[:, :inputs]
@@ -199,7 +199,7 @@ class Mlc(Format):
         chat = chat_config(model, self._mode_name, self.shards, is_tied, Fallbacks(quiet=True))
         return {"mlc-chat-config.json": json_bytes(chat)} | bare_tokenizer_files(model, "MLC")
 
-    def open(self, folder: Path, config: PreTrainedConfig) -> Shards:
+    def open(self, folder: Path, config: PreTrainedConfig) -> TensorStore:
         def take(key: str, rows: slice, tensor: Tensor) -> Tensor:
             return self._oriented(key, tensor)[rows]
 
@@ -210,10 +210,10 @@ class Mlc(Format):
                 continue
             for own_key, rows in _unfused(key, config).items():
                 views[own_key] = place, partial(take, key, rows)
-        return Translated(sorted({place.file for place in places.values()}), views)
+        return ViewStore(sorted({place.file for place in places.values()}), views)
 
     def stored_scheme(
-        self, settings: dict[str, Any], name: str, parts: Mapping[str, Stored], shape: Shape
+        self, settings: dict[str, Any], name: str, headers: Mapping[str, Stored], shape: Shape
     ) -> Scheme:
         return self.grid(self._mode.bits, self._mode.group, True)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from quant.errors import Refusal, first_line
-from quant.formats.views import Place
+from quant.model.store import Stored
 from quant.utils.files import read_json, to_json
 
 INDEX = "tensor-cache.json"
@@ -55,7 +55,7 @@ def write(folder: Path, tensors: Iterable[tuple[str, Tensor]], limit: int, weigh
     (folder / INDEX).write_text(to_json(index), encoding="utf-8")
 
 
-def read_places(folder: Path) -> dict[str, Place]:
+def read_places(folder: Path) -> dict[str, Stored]:
     """Where each tensor lies, by the index."""
     places = {}
     try:
@@ -68,7 +68,7 @@ def read_places(folder: Path) -> dict[str, Place]:
                     raise ValueError(f"{record['name']} is stored as {record['format']}")
                 shape = tuple(map(int, record["shape"]))
                 dtype = _TYPES[record["dtype"]]
-                places[record["name"]] = Place(file, int(record["byteOffset"]), shape, dtype)
+                places[record["name"]] = Stored(file, shape, dtype, int(record["byteOffset"]))
         if not places:
             raise ValueError("it lists no tensors")
     except (KeyError, TypeError, ValueError) as error:
