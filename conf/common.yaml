@@ -10,6 +10,7 @@ backend: auto         # triton, cpu or reference
 max_memory: null      # a budget for the process, such as 2GiB; null is what is free
 max_gpu_memory: null
 json: false           # print one JSON object on standard output, and all else on standard error
+plugins: []           # modules of your own that register a format; see docs/formats.md
 
 hydra:                # commands choose their own folders, and do their own printing
   output_subdir: null

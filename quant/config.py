@@ -120,6 +120,7 @@ class CommonConfig(Settings):
     max_memory: Budget = _expects("a size such as 2GiB")
     max_gpu_memory: Budget = _expects("a size such as 5.5GiB")
     as_json: bool = Field(alias="json")
+    plugins: Texts = []  # modules to import, which register formats
 
 
 class ModelConfig(CommonConfig):

@@ -55,6 +55,7 @@ class Command(Generic[S, R]):
         from hydra.core.hydra_config import HydraConfig
 
         from quant.cli.overrides import CONFIGS, explained, split_arguments, to_settings
+        from quant.cli.plugins import offer_formats
 
         overrides, options = split_arguments(self.schema, arguments)
         refusals: list[Refusal] = []
@@ -79,6 +80,7 @@ class Command(Generic[S, R]):
         sys.argv = [f"quant.{self.name}", *overrides, *options]
         try:
             with explained(self.schema, overrides):
+                offer_formats(overrides)
                 hydra.main(CONFIGS, self.name, version_base="1.3")(task)()
         finally:
             sys.argv = original

@@ -18,6 +18,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from yaml import YAMLError
 
 from quant.cli.first_release import reconciled, released_method
+from quant.cli.plugins import import_plugins, offer_formats
 from quant.config import RunConfig, S, Settings, validate
 from quant.errors import Refusal, did_you_mean, first_line
 from quant.utils.files import cache_folder, flatten
@@ -42,7 +43,7 @@ TEXT_KEYS = {
     "wandb.group",
     "wandb.project",
 }
-TEXT_LIST_KEYS = {"eval.datasets", "eval.prompts", "eval.tasks", "overrides", "skip"}
+TEXT_LIST_KEYS = {"eval.datasets", "eval.prompts", "eval.tasks", "overrides", "skip", "plugins"}
 _RUN_PRESETS = ("experiment", "without")  # config groups that leave no key of their own
 _SWEEP_WORDS = ("-m", "--multirun", "hydra.mode=MULTIRUN")
 _ITEM = re.compile(
@@ -83,6 +84,7 @@ def compose(command: str, schema: type[S], settings: Mapping[str, Any]) -> S:
     overrides = [f"{_settable(key)}={_literal(value)}" for key, value in flatten(settings)]
     loader = ConfigLoaderImpl(create_config_search_path(CONFIGS))
     with explained(schema, overrides):
+        offer_formats(overrides)
         config = loader.load_configuration(command, overrides, RunMode.RUN, from_shell=False)
     own_keys = [str(key) for key in config if key != "hydra"]
     return to_settings(schema, OmegaConf.masked_copy(config, own_keys), config.hydra)
@@ -104,6 +106,7 @@ def to_settings(schema: type[S], config: DictConfig, hydra: Any) -> S:
             raise _no_such_key(schema, key)
         if inner := [each for each in keys if each.startswith(f"{key}.")]:
             raise Refusal(f"{key}={value} will not do: set one of {', '.join(inner)}.")
+    import_plugins(values.get("plugins", []))  # a multirun's job may be in another process
     if schema is RunConfig and (released := released_method(config, hydra, CONFIGS)):
         values["method"] = reconciled(values["method"], released, CONFIGS)
         settings: Any = validate(schema, values)

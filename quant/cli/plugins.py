@@ -1,8 +1,8 @@
 """The `plugins` setting: the user's modules that register formats, which `target=` then offers."""
 
 import sys
-from collections.abc import Iterable
 from importlib import import_module
+from typing import Any
 
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -10,8 +10,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from quant.errors import Refusal, first_line
 
 
-def import_plugins(modules: Iterable[str]) -> None:
-    for module in modules:
+def import_plugins(modules: Any) -> None:
+    """`modules` is the setting's value: one name, or a list."""
+    for module in map(str, modules if isinstance(modules, list) else [modules]):
         if not all(part.isidentifier() for part in module.split(".")) or module.endswith(".py"):
             raise Refusal(f"plugins takes the names of modules, such as my_format, not {module}.")
         try:
@@ -30,8 +31,7 @@ def offer_formats(overrides: list[str]) -> None:
     """
     given = [override for override in overrides if override.startswith("plugins=")]
     for override in OverridesParser.create().parse_overrides(given):
-        value = override.value()
-        import_plugins(map(str, value if isinstance(value, list) else filter(None, [value])))
+        import_plugins(override.value())
     # Nothing is registered before this module is imported, which takes seconds.
     if registry := sys.modules.get("quant.formats.registry"):
         for name, kind in registry.TARGETS.items():

@@ -10,9 +10,10 @@ from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from quant.formats import stored_format
-from quant.formats.reader import Reader
+from quant.formats.reader import Reader, lazy_model
 from quant.model.lazy import LazyModel
 from quant.model.overlay import Overlay
+from quant.model.spec import ModelSpec
 from quant.utils.devices import Runtime, choose_runtime
 
 CAST_ERROR = 0.02  # the relative error that a change of float type may leave
@@ -29,11 +30,11 @@ class Checkpoint:
     changes: dict[str, Any] = field(default_factory=dict)  # the repairs to config.json
     keys: dict[str, str] = field(default_factory=dict)  # each parameter's name on disk
 
-    def open(self) -> LazyModel:
+    def open(self) -> LazyModel[Reader]:
         """The model with the repairs so far. Raises `Refusal` if a fault keeps it from loading."""
         stored = stored_format(self.folder, self.settings)
-        reader = Reader(stored, self.tensors, self.settings) if stored else None
-        return LazyModel(self.folder, self.config, self.tensors, plain_runtime(self.device), reader)
+        spec = ModelSpec(self.folder, self.config, plain_runtime(self.device), self.tensors.stored)
+        return lazy_model(spec, self.tensors, stored, self.settings)
 
     def was_solved_with(self, part: str) -> bool:
         """Whether the config lists that part of our solver, such as `scaling`."""

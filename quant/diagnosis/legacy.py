@@ -4,25 +4,15 @@ pyllama and the first GPTQ-for-LLaMa hold `scales` [N, 1], and `zeros` multiplie
 those become version 2. Later GPTQ-for-LLaMa is version 1.
 """
 
-from pathlib import Path
 from typing import Any
 
 from quant.formats.base import Shape
 from quant.formats.gptq import Gptq, version_settings
 from quant.model.overlay import Overlay
-from quant.model.store import Shards
 from quant_kernels import WIDTHS, pack
 
 SUFFIXES = (".pt", ".pth", ".bin", ".safetensors")
 PARTS = (*Gptq.suffixes, "zeros")
-
-
-class OneFile(Shards):
-    """The tensors of a single file, which is given in place of a folder."""
-
-    @staticmethod
-    def _find(folder: Path) -> tuple[list[Path], dict[str, str]]:
-        return [folder], {}
 
 
 def convert_to_gptq(tensors: Overlay, shapes: dict[str, Shape]) -> dict[str, Any]:

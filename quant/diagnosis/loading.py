@@ -9,15 +9,15 @@ from quant.diagnosis.checkpoint import Checkpoint, plain_runtime
 from quant.diagnosis.checks import configs, floats, gptq_headers
 from quant.diagnosis.findings import CONFIG, Findings, Remedy
 from quant.errors import Refusal
-from quant.formats import stored_format
+from quant.formats import read_config, stored_format
 from quant.model.config_checks import BadConfig
-from quant.model.folder import locate, read_config
+from quant.model.folder import locate
 from quant.model.kinds import WrongKind, check_no_adapter, check_no_task_head
 from quant.model.lazy import LazyModel
 from quant.model.names import Names
 from quant.model.overlay import Overlay
 from quant.model.spec import ModelSpec
-from quant.model.store import Shards
+from quant.model.store import Shards, TensorStore
 
 
 def open_checkpoint(
@@ -38,7 +38,7 @@ def open_checkpoint(
     changes = configs.check_against(config, folder, reference, findings) if reference else {}
     try:
         if bare_file:
-            shards: Shards = legacy.OneFile(bare_file)
+            shards: TensorStore = Shards(bare_file)
         else:
             shards = stored.open(folder, config) if stored else Shards(folder)
         spec = ModelSpec(folder, config, plain_runtime("cpu"), shards.stored)
@@ -48,7 +48,7 @@ def open_checkpoint(
 
     tensors = Overlay(shards)
     checkpoint = Checkpoint(folder, config, stated, deepcopy(stated), tensors, device, changes)
-    names = Names(spec.skeleton, spec.renamed)
+    names = spec.names
     check_no_adapter(folder, tensors.stored)
     check_no_task_head(config, folder, tensors.stored, names.has_place)
     packed = _packed_modules(tensors, names, stored.suffixes if stored else legacy.PARTS)
@@ -91,7 +91,7 @@ def _locate(location: str, reference: LazyModel | None) -> tuple[Path, Path | No
     raise Refusal(f"{path} has no config. Add reference=MODEL, the model that it was made from.")
 
 
-def _packed_modules(tensors: Shards, names: Names, parts: Collection[str]) -> dict[str, str]:
+def _packed_modules(tensors: TensorStore, names: Names, parts: Collection[str]) -> dict[str, str]:
     """The name on disk of each module that has one of the `parts`, by its name in the model."""
     modules = {}
     for key in tensors.stored:

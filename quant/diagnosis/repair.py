@@ -9,11 +9,10 @@ from quant.diagnosis.findings import Findings, Remedy
 from quant.formats import open_model
 from quant.formats.awq_reading import AwqReading
 from quant.formats.base import Format
-from quant.formats.card import write_card
+from quant.formats.card import Converted, write_card
+from quant.formats.converter import contents_of
 from quant.formats.destinations import destinations
 from quant.formats.gptq import Gptq
-from quant.formats.moves import contents_of, export_defaults
-from quant.formats.reader import Reader
 from quant.model.lazy import LazyModel
 from quant.utils.console import Fallbacks
 
@@ -48,11 +47,11 @@ def repair(
     companion = reference if findings.has(*TEXT_KINDS) else None
     if companion:
         changes |= {key: getattr(companion.skeleton.config, key, None) for key in _TOKEN_IDS}
-    contents = contents_of(model, reader, schemes, export_defaults(target.name).max_shard_size)
+    contents = contents_of(model, reader, schemes)
     target.write(out, replace(contents, changes=changes, companion=companion))
-    size = {"bits_per_weight": target.bits_per_weight(model, schemes)}
-    runtimes = {"runtimes": destinations(open_model(str(out), "cpu"))}
-    write_card(out, target, size | runtimes, (companion or model).can_chat, Fallbacks())
+    runtimes = destinations(open_model(str(out), "cpu"))
+    card = Converted(bits_per_weight=target.bits_per_weight(model, schemes), runtimes=runtimes)
+    write_card(out, target, card, (companion or model).can_chat, Fallbacks())
     for finding in findings.items:
         if finding.repaired:
             finding.remedy, finding.detail = Remedy.USE_COPY, out

@@ -89,8 +89,8 @@ def open_model(
             f"float original, or a checkpoint in one of {', '.join(READERS)}. For a format of "
             "your own, import its module first, or add plugins=MODULE."
         )
-    if not (quantization or keys):  # the settings are stale, and the weights are floats
-        format = None
+    if format and not (quantization or any(key.endswith(format.suffixes[0]) for key in keys)):
+        format = None  # the settings are stale, and the weights are floats
     runtime = choose_runtime(device, dtype, backend, _main_dtype(store, keys))
     return lazy_model(ModelSpec(folder, config, runtime, store.stored), store, format, settings)
 

@@ -26,6 +26,8 @@ from quant.utils.console import Fallbacks
 from quant.utils.files import written_aside
 from quant_kernels import PackedWeight
 
+DEFAULT_SHARD_BYTES = 2**32  # the commands' `max_shard_size`
+
 Shape = tuple[int, int]  # outputs and inputs
 TensorSpecs = dict[str, tuple[tuple[int, ...], torch.dtype]]  # shapes and dtypes, by suffix
 TensorGroup = dict[str, Tensor | PackedWeight]  # floats by tensor name, matrices by module name

@@ -1,44 +1,54 @@
-"""A checkpoint's model card: its settings, its measured quality, and the command that runs it."""
+"""A checkpoint's model card: its settings, its measured quality, and the commands that run it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from tabulate import tabulate
+
 from quant.formats.base import Format
 from quant.formats.side_files import CARD_MARK
-from quant.results import RunResults
+from quant.results import Record, RunResults, Runtimes, Score
 from quant.summary import describe_calibration, runtime_names
 from quant.utils.checksums import is_replaceable, write_output
 from quant.utils.console import Fallbacks, command
 
 _NAME = "README.md"
-_FIGURES = {"perplexity": ".2f", "float_perplexity": ".2f", "kl": ".4f", "top1_agreement": ".1%"}
 _OWN_COMMAND = "quant generate checkpoint=. prompt=Hello"
 
 
+class Converted(Record):
+    """What is known of a checkpoint that export or the doctor wrote, without a run's results."""
+
+    bits_per_weight: float
+    runtimes: Runtimes
+
+
 def write_card(
-    folder: Path, target: Format, results: dict[str, Any], can_chat: bool, fallbacks: Fallbacks
+    folder: Path,
+    format: Format,
+    results: RunResults | Converted,
+    can_chat: bool,
+    fallbacks: Fallbacks,
 ) -> None:
-    """`results` are a run's. A converted checkpoint needs only `bits_per_weight` and `runtimes`."""
-    model = results.get("config", {}).get("model", "")
-    front_matter = ["---", CARD_MARK.strip()]
-    if re.fullmatch(r"[\w.-]+/[\w.-]+", model) and not Path(model).exists():  # a Hub id
-        title = model
-        front_matter.append(f"base_model: {model}")
-    else:
-        title = Path(model).name or "A language model"
-    own_command = _OWN_COMMAND + " chat=true" * can_chat
+    assert results.runtimes
+    run = results if isinstance(results, RunResults) else None
+    model = run.config["model"] if run else ""
+    is_hub_id = re.fullmatch(r"[\w.-]+/[\w.-]+", model) and not Path(model).exists()
+    title = model if is_hub_id else Path(model).name or "A language model"
+    base_model = f"base_model: {model}\n" if is_hub_id else ""
+    settings = {"Format": format.name, "Bits per weight": f"{results.bits_per_weight:.2f}"}
     sections = [
-        [*front_matter, "---"],
-        [f"# {_escaped(title)}, quantized"],
-        _settings_table(target, results),
-        ["## Quality"],
-        _quality_table(results.get("eval", {})),
-        ["## Running it"],
-        *_running(results["runtimes"], own_command),
+        f"---\n{CARD_MARK}{base_model}---",
+        f"# {_escaped(title)}, quantized",
+        _table(["Setting", "Value"], (settings | (_solver_settings(run) if run else {})).items()),
+        "## Quality",
+        _quality(run.eval if run else {}),
+        "## Running it",
+        *_running(results.runtimes, _OWN_COMMAND + " chat=true" * can_chat),
     ]
-    data = ("\n\n".join("\n".join(lines) for lines in sections) + "\n").encode()
+    data = ("\n\n".join(sections) + "\n").encode()
     if is_replaceable(folder, _NAME, data):
         write_output(folder, _NAME, data, fallbacks)
     else:
@@ -49,52 +59,54 @@ def write_card(
         )
 
 
-def _running(runtimes: dict[str, Any], own_command: str) -> Iterator[list[str]]:
-    """Commands go by relative paths, since cards are published."""
-    yield ["In this folder, with quant:"]
-    yield ["```sh", own_command, "```"]
+def _running(runtimes: Runtimes, own_command: str) -> Iterator[str]:
+    """Commands use relative paths, since cards are published."""
+    yield _shell("In this folder, with quant", own_command)
     refusals = []
-    for verdict in runtimes["verdicts"]:
-        name, reason = verdict["runtime"], verdict["reason"]
-        if verdict["status"] == "no":
-            refusals.append(f"- Not in {name}: {reason}.")
-            continue
-        caveat = f" (only its rules were checked: {reason})" if reason else ""
-        yield [f"In {name}{caveat}:"]
-        yield ["```sh", verdict["command"], "```"]
+    for verdict in runtimes.verdicts:
+        if verdict.status == "no":
+            refusals.append(f"- Not in {verdict.runtime}: {verdict.reason}.")
+        else:
+            caveat = f" (only its rules were checked: {verdict.reason})" if verdict.reason else ""
+            yield _shell(f"In {verdict.runtime}{caveat}", verdict.command)
     if refusals:
-        yield refusals
-    if conversion := runtimes["conversion"]:
-        settings = conversion["settings"]
+        yield "\n".join(refusals)
+    if conversion := runtimes.conversion:
+        settings = conversion.settings
         line = command("export", checkpoint=".", **settings, out=f"../{settings['target']}")
-        yield [f"For {runtime_names(conversion['runtimes'])}, convert it without loss:"]
-        yield ["```sh", line.strip("`"), "```"]
+        names = runtime_names(conversion.runtimes)
+        yield _shell(f"For {names}, convert it without loss", line.strip("`"))
 
 
-def _settings_table(target: Format, results: dict[str, Any]) -> list[str]:
-    rows = {"Target": target.name, "Bits a weight": f"{results['bits_per_weight']:.2f}"}
-    if config := results.get("config"):
-        plan = results["plan"]
-        widths = ", ".join(f"{count} at {bits} bits" for bits, count in plan["widths"].items())
-        rows["Method"] = config["method"]["name"]
-        rows["Solved for"] = f"{config['target']['name']}, with matrices: {widths}"
-        rows["Solved in groups of"] = plan["groupsize"]
-        rows["Solved on a symmetric grid"] = plan["symmetric"]
-        rows["Calibration"] = describe_calibration(RunResults(**results))
-    lines = [f"| {key} | {_escaped(value)} |" for key, value in rows.items()]
-    return ["| Setting | Value |", "|---|---|", *lines]
+def _shell(introduction: str, line: str | None) -> str:
+    return f"{introduction}:\n\n```sh\n{line}\n```"
 
 
-def _quality_table(scores: dict[str, Any]) -> list[str]:
+def _solver_settings(run: RunResults) -> dict[str, Any]:
+    return {
+        "Method": run.method_name,
+        "Solved for": f"{run.format_name}, with matrices: {run.plan.bit_widths}",
+        "Solved in groups of": run.plan.groupsize,
+        "Solved on a symmetric grid": run.plan.symmetric,
+        "Calibration": describe_calibration(run),
+    }
+
+
+def _quality(scores: dict[str, Score]) -> str:
     if not scores:
-        return ["Not measured. `quant evaluate checkpoint=. reference=MODEL` does so."]
-    lines = ["| Text | Tokens | Perplexity | In float | KL | Top-1 agreement |", "|---" * 6 + "|"]
+        return "Not measured. `quant evaluate checkpoint=. reference=MODEL` does so."
+    styles = {"perplexity": ".2f", "float_perplexity": ".2f", "kl": ".4f", "top1_agreement": ".1%"}
+    rows = []
     for name, score in scores.items():
-        cells = [_escaped(name), f"{score['windows']} × {score['seqlen']:,}"]
-        for key, style in _FIGURES.items():
-            cells.append("" if score[key] is None else format(score[key], style))
-        lines.append(f"| {' | '.join(cells)} |")
-    return lines
+        figures = ((getattr(score, key), style) for key, style in styles.items())
+        cells = ["" if value is None else f"{value:{style}}" for value, style in figures]
+        rows.append([name, f"{score.windows} × {score.seqlen:,}", *cells])
+    return _table(["Text", "Tokens", "Perplexity", "In float", "KL", "Top-1 agreement"], rows)
+
+
+def _table(headers: list[str], rows: Iterable[Iterable[Any]]) -> str:
+    cells = [list(map(_escaped, row)) for row in rows]
+    return tabulate(cells, headers, "github", disable_numparse=True)
 
 
 def _escaped(value: Any) -> str:

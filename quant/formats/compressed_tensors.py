@@ -92,7 +92,9 @@ class CompressedTensors(Format):
 
     def decode(self, tensors: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> PackedWeight:
         g_idx = tensors.get("weight_g_idx", scheme.groups(shape[1])).flatten()
-        weight = symmetric_weight(tensors["weight_packed"].T, tensors["weight_scale"], g_idx, scheme)
+        weight = symmetric_weight(
+            tensors["weight_packed"].T, tensors["weight_scale"], g_idx, scheme
+        )
         if scheme.symmetric:
             return weight
         return replace(weight, qzeros=tensors["weight_zero_point"].T.contiguous())

@@ -1,117 +1,110 @@
-"""Where a checkpoint runs, and the conversion that takes it to more runtimes."""
+"""Where a checkpoint runs, and the lossless export that takes it to more runtimes."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from quant.errors import Refusal
-from quant.formats.base import Contents, Format
+from quant.formats.base import DEFAULT_SHARD_BYTES, Contents, Format
 from quant.formats.conversion import Lossy
-from quant.formats.moves import Move, contents_of
+from quant.formats.converter import Converter, contents_of
 from quant.formats.reader import Reader
-from quant.formats.runtimes import Verdict, verdicts
+from quant.formats.runtimes import VLLM, Verdict, verdicts
 from quant.formats.traits import Files
 from quant.model.lazy import LazyModel
+from quant.results import Conversion, Runtimes, RuntimeVerdict
 from quant.utils.console import Fallbacks, command
 from quant.utils.files import folder_bytes, read_json
 
 # Where they can, these hold another format's weights exactly. The smallest files come first.
 _CONVERSIONS = ("compressed_tensors", "vllm", "gptq", "gguf_q4_0", "gguf_q5_0", "gguf_q8_0")
 _ONE_FILE = "1TiB"  # as a `max_shard_size`
-_USUAL_SHARD_BYTES = 2**32
 
 
-def destinations(model: LazyModel, shards: int = 1) -> dict[str, Any]:
-    """What the results hold under `runtimes`, judged by the files of a checkpoint of ours."""
+def destinations(model: LazyModel[Reader], shards: int = 1) -> Runtimes:
+    """The verdict of each runtime on the files of a checkpoint of ours."""
     reader = model.packed
     assert reader is not None
     names = [path.name for path in model.folder.iterdir()]
     config = read_json(model.folder / "config.json")
-    files = Files(model, reader.schemes, config, names, _bias_types(reader), shards)
-    found = verdicts(files)
-    gguf = min((name for name in files.names if name.endswith(".gguf")), default="")
-    return {
-        "verdicts": [_record(verdict, gguf, shards) for verdict in found],
-        "conversion": next(_conversions(model, reader, found), None),
-    }
+    found = verdicts(
+        Files(model, reader.format, reader.schemes, config, names, _bias_dtypes(reader), shards)
+    )
+    gguf = min((name for name in names if name.endswith(".gguf")), default="")
+    return Runtimes(
+        verdicts=[_record(verdict, gguf, shards) for verdict in found],
+        conversion=next(_conversions(model, reader, found), None),
+    )
 
 
-def check_destination(target: Format, contents: Contents, notes: Fallbacks) -> None:
-    """Say before any work if the runtime that a target is meant for will not take the model."""
-    if target.name == "gptq":  # which is meant for quant itself
+def check_destination(format: Format, contents: Contents, notes: Fallbacks) -> None:
+    """Say before any work if the runtime that a format is meant for will not take the model."""
+    if format.name == "gptq":  # which is meant for quant itself
         return
-    files = _planned(target, contents, ())
-    found = [
-        each for each in verdicts(files) if target.name != "vllm" or each.runtime.name == "vLLM"
-    ]
-    if any(verdict.status != "no" for verdict in found):
+    found = verdicts(_planned(format, contents, ()))
+    if format.name == "vllm":
+        found = [each for each in found if each.runtime.name == VLLM]
+    if not found or any(each.is_accepted for each in found):
         return
     reasons = " ".join(f"Not in {each.runtime.name}: {each.reason}." for each in found)
-    is_misread = any(trait.holds(files) for each in found for trait in each.runtime.misreads)
-    if target.name == "vllm" and is_misread:
+    if format.name == "vllm" and any(each.is_misread for each in found):
         raise Refusal(f"target=vllm would not serve. {reasons} Use target=gptq, which quant runs.")
-    notes.add("target", f"The checkpoint will not run where {target.name} is meant to. {reasons}")
+    notes.add("target", f"The checkpoint will not run where {format.name} is meant to. {reasons}")
 
 
-def _record(verdict: Verdict, gguf: str, shards: int) -> dict[str, Any]:
+def _record(verdict: Verdict, gguf: str, shards: int) -> RuntimeVerdict:
     runtime = verdict.runtime
-    line = runtime.command.replace("{gguf}", gguf)
-    if runtime.name == "vLLM" and shards > 1:
-        line += f" --tensor-parallel-size {shards}"
-    record = {"runtime": runtime.name, "status": verdict.status, "reason": verdict.reason}
-    return record if verdict.status == "no" else record | {"command": line}
+    record = RuntimeVerdict(runtime=runtime.name, status=verdict.status, reason=verdict.reason)
+    if verdict.is_accepted:
+        record.command = runtime.command.replace("{gguf}", gguf)
+        if runtime.name == VLLM and shards > 1:
+            record.command += f" --tensor-parallel-size {shards}"
+    return record
 
 
-def _bias_types(reader: Reader) -> set[torch.dtype]:
+def _bias_dtypes(reader: Reader) -> set[torch.dtype]:
     stored = reader.store.stored
     keys = (f"{name}.bias" for name in reader.on_disk.values())
     return {stored[key].dtype for key in keys if key in stored}
 
 
-def _conversions(
-    model: LazyModel, reader: Reader, found: list[Verdict]
-) -> Iterator[dict[str, Any]]:
+def _conversions(model: LazyModel, reader: Reader, found: list[Verdict]) -> Iterator[Conversion]:
     """The exports that lose nothing and reach a further runtime.
 
-    The checkpoint's own target comes first: it mends the files of an earlier release.
+    The checkpoint's own format comes first, since that adds what an earlier release left out.
     """
-    reached = {verdict.runtime.name for verdict in found if verdict.status != "no"}
-    own = reader.format.name
+    reached = {verdict.runtime.name for verdict in found if verdict.is_accepted}
+    own, folder = reader.format.name, model.folder
     for name in dict.fromkeys([own, *_CONVERSIONS]):
-        move = Move.to(model, reader, name)
+        converter = Converter.to(model, reader, name)
         try:
-            schemes = move.sampled_schemes()
-            contents = contents_of(model, reader, schemes, 0)
-            gained = [
-                verdict
-                for verdict in verdicts(_planned(move.target, contents, _bias_types(reader)))
-                if verdict.status != "no" and verdict.runtime.name not in reached
+            schemes = converter.sampled_schemes()
+            contents = contents_of(model, reader, schemes)
+            gained = {
+                verdict.runtime.name: verdict.status
+                for verdict in verdicts(_planned(converter.format, contents, _bias_dtypes(reader)))
+                if verdict.is_accepted and verdict.runtime.name not in reached
                 if verdict.runtime.checked != "rules only" or verdict.runtime.method == own
-            ]
+            }
             if not gained:
                 continue
-            move.target.check(model, schemes, Fallbacks(quiet=True))
+            converter.format.check(model, schemes, Fallbacks(quiet=True))
         except (Lossy, Refusal):
             continue
         settings = {"target": name}
-        is_large = 2 * folder_bytes(model.folder) > _USUAL_SHARD_BYTES or name == own
-        if move.target.method == "gguf" and is_large:
+        is_large = 2 * folder_bytes(folder) > DEFAULT_SHARD_BYTES or name == own
+        if converter.format.method == "gguf" and is_large:
             settings["max_shard_size"] = _ONE_FILE
-        folder = model.folder
         out = folder.with_name(f"{folder.name}-{name}") if folder.name else Path("..", name)
-        yield {
-            "runtimes": {verdict.runtime.name: verdict.status for verdict in gained},
-            "settings": settings,
-            "command": command("export", checkpoint=folder, **settings, out=out).strip("`"),
-        }
+        line = command("export", checkpoint=folder, **settings, out=out).strip("`")
+        yield Conversion(runtimes={**gained}, settings=settings, command=line)
 
 
-def _planned(target: Format, contents: Contents, bias_types: Iterable[torch.dtype]) -> Files:
-    """As they will be written, in one file. `bias_types` are those of the source."""
+def _planned(format: Format, contents: Contents, bias_dtypes: Iterable[torch.dtype]) -> Files:
+    """The files as they will be written, unsharded. `bias_dtypes` are those of the source."""
     source = contents.source
     names = {path.name for path in source.folder.glob("tokenizer*")} | {"model.gguf"}
-    names |= target.documents(contents).keys()
-    biases = {target.stored_bias(torch.zeros(1, dtype=dtype)).dtype for dtype in bias_types}
-    return Files(source, contents.schemes, target.config(contents), names, biases)
+    names |= format.documents(contents).keys()
+    biases = {format.stored_bias(torch.zeros(1, dtype=dtype)).dtype for dtype in bias_dtypes}
+    return Files(source, format, contents.schemes, format.config(contents), names, biases)

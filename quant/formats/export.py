@@ -1,76 +1,123 @@
-"""The `export` command: the same weights in another target's files."""
+"""The `export` command: the same weights in another format."""
 
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryFile
+from typing import IO, Any
 
-from quant.config import ExportConfig, TargetConfig
+import torch
+
+from quant.config import ExportConfig
 from quant.errors import Refusal
 from quant.formats import TARGETS, format_of, open_model
-from quant.formats.base import InvalidCheckpoint
-from quant.formats.card import write_card
-from quant.formats.conversion import Lossy, convert
+from quant.formats.base import InvalidCheckpoint, is_fixed_folder
+from quant.formats.card import Converted, write_card
+from quant.formats.conversion import Lossy
+from quant.formats.converter import Converter, contents_of
 from quant.formats.destinations import check_destination, destinations
-from quant.formats.moves import Move, contents_of
-from quant.formats.reader import Reader
-from quant.model.lazy import LazyModel
+from quant.results import RunResults
+from quant.solver import Scheme
 from quant.utils.checksums import note_changed_weights
 from quant.utils.console import Fallbacks, command, progress
-from quant.utils.files import check_apart, read_json
-from quant_eval.runs import SCHEMA
+from quant.utils.files import check_apart
 from quant_kernels import PackedWeight
 
 
+class _Spool:
+    """Converted matrices, kept in a temporary file until all are known to fit.
+
+    A file's header must list every tensor, so nothing can be written before that.
+    """
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._spooled: dict[str, tuple[int, PackedWeight]] = {}  # its offset, and it without values
+
+    def put(self, name: str, weight: PackedWeight) -> None:
+        self._spooled[name] = self._file.tell(), weight.to(torch.device("meta"))
+        for tensor in weight.tensors().values():
+            self._file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+
+    def get(self, name: str) -> PackedWeight:
+        offset, like = self._spooled[name]
+        self._file.seek(offset)
+        tensors: dict[str, Any] = {}
+        for key, each in like.tensors().items():
+            data = bytearray(self._file.read(each.nbytes))
+            tensors[key] = torch.frombuffer(data, dtype=each.dtype).view(each.shape)
+        return replace(like, **tensors)
+
+
 def export_checkpoint(config: ExportConfig) -> dict[str, Any]:
-    """Check that every matrix fits the target exactly, and only then write."""
+    """Read and convert each matrix once, and write only if all fit the format exactly."""
     source = open_model(config.pinned(config.checkpoint), "cpu")
-    reader = source.packed
-    if reader is None:
-        instead = _run_command({"model": config.checkpoint}, config.target)
+    if source.packed is None:
+        instead = _run_command({"model": config.checkpoint}, config.target.name)
         raise Refusal(f"{config.checkpoint} is a float model. Use {instead}.")
     out = Path(config.out).expanduser()
     check_apart(out, source.folder)
     check_empty(out)
 
-    target = format_of(config.target, source)
-    move = Move(source, reader, target, config.target.bits)
-    results = _run_results(source.folder)
-    instead = _run_command(results.get("config", {"model": "ORIGINAL"}), config.target)
+    format = format_of(config.target, source)
+    converter = Converter(source, source.packed, format, config.target.bits)
+    run = _run_results(source.folder)
+    instead = _run_command(run.config if run else {"model": "ORIGINAL"}, format.name)
     fallbacks = Fallbacks()
     note_changed_weights(source.folder, fallbacks)
+    with TemporaryFile(dir=_folder_on_disk_of(out.resolve())) as file:
+        spool = _Spool(file)
+        schemes = _convert_all(converter, spool, instead, fallbacks)
+        contents = contents_of(source, source.packed, schemes, config.max_shard_size, spool.get)
+        check_destination(format, contents, fallbacks)
+        format.write(out, contents)
+    converted = Converted(
+        bits_per_weight=format.bits_per_weight(source, schemes),
+        runtimes=destinations(open_model(str(out), "cpu"), format.shards),
+    )
+    results = run.model_copy(update=dict(converted)) if run else converted
+    write_card(out, format, results, source.can_chat, fallbacks)
+    written = {"checkpoint": str(out), "target": format.name}
+    return written | converted.as_dict() | {"fallbacks": fallbacks.records}
+
+
+def _convert_all(
+    converter: Converter, spool: _Spool, instead: str, fallbacks: Fallbacks
+) -> dict[str, Scheme]:
+    """Fill the `spool`, and return the schemes. A refusal recommends the command `instead`."""
+    format, schemes = converter.format, {}
     try:
-        schemes = {name: move.fitting(name) for name in progress(move.block_matrices, "Checking")}
-        schemes |= move.table_schemes(fallbacks)
-        target.check(source, schemes, fallbacks)
+        for name in progress(converter.block_matrices + converter.outer_matrices, "Converting"):
+            scheme, weight = converter.convert(name)
+            spool.put(name, weight)
+            if scheme:
+                schemes[name] = scheme
+            else:
+                fallbacks.add("tensors", f"{name} is written as float32, which holds it exactly.")
+        format.check(converter.source, schemes, fallbacks)
     except Lossy as reason:
-        others = [name for name in TARGETS if name != target.name and _takes(source, reader, name)]
+        others = [name for name in TARGETS if name != format.name and _takes(converter, name)]
         raise Refusal(
-            f"{target.name} would round this model a second time: {reason}. {instead} solves on "
-            f"that target's own grid. Judged by a matrix of each width, it goes without loss to "
-            f"{', '.join(others) or 'no other target'}."
+            f"{format.name} would round this model a second time: {reason}. {instead} solves on "
+            "that format's own grid. Judged by a matrix of each bit-width, it goes without loss "
+            f"to {', '.join(others) or 'no other format'}."
         ) from None
-    except InvalidCheckpoint:  # a fault of the checkpoint, which no other target would cure
+    except InvalidCheckpoint:  # which no other format would cure
         raise
     except Refusal as refusal:
-        raise Refusal(f"{refusal}\nTo make that target's files, start from {instead}.") from None
-    if move.changes_target and any(scheme.storage.bfloat16 for scheme in schemes.values()):
+        raise Refusal(f"{refusal}\nTo make that format's files, start from {instead}.") from None
+    if converter.changes_format and any(scheme.storage.bfloat16 for scheme in schemes.values()):
         fallbacks.add(
             "target",
             "The file is exact, but a runtime in bfloat16 rounds its float16 scales by up to 0.4%. "
-            f"Run it in float16, or solve for it with target={target.name}.",
+            f"Run it in float16, or solve for it with target={format.name}.",
         )
+    return schemes
 
-    def converted(name: str, weight: PackedWeight) -> PackedWeight:
-        return convert(weight, reader.schemes[name], schemes[name], target.reorders)
 
-    contents = contents_of(source, reader, schemes, config.max_shard_size, converted)
-    check_destination(target, contents, fallbacks)
-    target.write(out, contents)
-    own = {
-        "bits_per_weight": target.bits_per_weight(source, schemes),
-        "runtimes": destinations(open_model(str(out), "cpu"), target.shards),
-    }
-    write_card(out, target, results | own, source.can_chat, fallbacks)
-    return {"checkpoint": str(out), "target": target.name, **own, "fallbacks": fallbacks.records}
+def _folder_on_disk_of(out: Path) -> Path:
+    """For the spool. The system's temporary folder may be small, or in memory."""
+    return out if is_fixed_folder(out) else next(filter(Path.is_dir, out.parents))
 
 
 def check_empty(out: Path) -> None:
@@ -78,19 +125,19 @@ def check_empty(out: Path) -> None:
         raise Refusal(f"{out} is not an empty folder. Choose another, or delete that one.")
 
 
-def _takes(source: LazyModel, reader: Reader, name: str) -> bool:
-    """Whether the named target takes the model, as far as one matrix of each scheme shows."""
-    move = Move.to(source, reader, name)
+def _takes(converter: Converter, target: str) -> bool:
+    """Whether another format takes the model, as far as one matrix of each scheme shows."""
+    other = Converter.to(converter.source, converter.reader, target)
     try:
-        move.target.check(source, move.sampled_schemes(), Fallbacks(quiet=True))
+        other.format.check(other.source, other.sampled_schemes(), Fallbacks(quiet=True))
     except (Lossy, Refusal):
         return False
     return True
 
 
-def _run_command(earlier: dict[str, Any], target: TargetConfig) -> str:
+def _run_command(earlier: dict[str, Any], target: str) -> str:
     """The run that solves for `target`, on the model and the text of an `earlier` run's config."""
-    settings = {"model": earlier.get("model"), "target": target.name}
+    settings = {"model": earlier.get("model"), "target": target}
     if earlier.get("revision"):
         settings["revision"] = earlier["revision"]
     for key, value in earlier.get("dataset", {}).items():
@@ -99,13 +146,9 @@ def _run_command(earlier: dict[str, Any], target: TargetConfig) -> str:
     return command("run", **settings)
 
 
-def _run_results(checkpoint: Path) -> dict[str, Any]:
-    """The results of the run whose folder holds the checkpoint; empty if none does."""
-    folder = checkpoint.resolve()
-    if folder.name != "model":
-        return {}
-    try:
-        results = read_json(folder.parent / "results.json")
-    except Refusal:
-        return {}
-    return results if results.get("schema") == SCHEMA else {}
+def _run_results(checkpoint: Path) -> RunResults | None:
+    """The results of the run whose folder holds the checkpoint, if one does."""
+    if (folder := checkpoint.resolve()).name == "model":
+        with suppress(Refusal):
+            return RunResults.read(folder.parent / "results.json")
+    return None

@@ -10,6 +10,8 @@ from typing import Literal
 from quant.formats import traits as t
 from quant.formats.traits import Files, Trait
 
+VLLM = "vLLM"
+
 
 @dataclass(frozen=True)
 class Runtime:
@@ -31,7 +33,12 @@ class Runtime:
 class Verdict:
     runtime: Runtime
     status: Literal["runs", "rules only", "no"]
-    reason: str = ""
+    reason: str = ""  # for people; programs go by the other fields
+    is_misread: bool = False  # whether it would run without an error, and give wrong output
+
+    @property
+    def is_accepted(self) -> bool:
+        return self.status != "no"
 
 
 def _python(script: str, packages: str) -> str:
@@ -94,7 +101,7 @@ TABLE = (
         untried=(t.FLOAT_EXPERTS,),
     ),
     Runtime(
-        "vLLM",
+        VLLM,
         "0.32",
         "gptq",
         "vllm serve .",
@@ -153,7 +160,7 @@ TABLE = (
         misreads=(_GPT_OSS,),
     ),
     Runtime(
-        "vLLM",
+        VLLM,
         "0.32",
         "compressed-tensors",
         "vllm serve .",
@@ -192,7 +199,7 @@ TABLE = (
 
 def verdicts(files: Files) -> list[Verdict]:
     """Of each runtime that reads the checkpoint's format."""
-    return [_verdict(row, files) for row in TABLE if row.method == files.settings["quant_method"]]
+    return [_verdict(row, files) for row in TABLE if row.method == files.format.method]
 
 
 def _verdict(runtime: Runtime, files: Files) -> Verdict:
@@ -200,7 +207,7 @@ def _verdict(runtime: Runtime, files: Files) -> Verdict:
         return next((trait.text for trait in traits if trait.holds(files)), None)
 
     if trait := first(runtime.misreads):
-        return Verdict(runtime, "no", f"it silently misreads {trait}")
+        return Verdict(runtime, "no", f"it silently misreads {trait}", is_misread=True)
     if trait := first(runtime.fails_on):
         return Verdict(runtime, "no", f"it fails on {trait}")
     if files.family not in runtime.families:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from quant.formats import vllm
+from quant.formats.base import Format
 from quant.formats.compressed_tensors import float_layers
 from quant.formats.exl2 import rope_keys
 from quant.formats.gguf import modelfile
@@ -22,15 +23,16 @@ class Files:
     """A checkpoint as a runtime finds it, whether it is written or only planned."""
 
     model: ModelSpec
+    format: Format
     schemes: dict[str, Scheme]  # of the packed matrices
     config: dict[str, Any]  # config.json
     names: Collection[str]  # of the files
-    bias_types: Collection[torch.dtype]  # of the packed matrices
+    bias_dtypes: Collection[torch.dtype]  # of the packed matrices
     shards: int = 1  # the GPUs that each matrix is to be split over
 
     @property
     def settings(self) -> dict[str, Any]:
-        return self.config["quantization_config"]
+        return self.config[self.format.config_key]
 
     @property
     def family(self) -> str:
@@ -157,7 +159,7 @@ SHARDED = Trait("tensor parallelism", lambda f: f.shards > 1)
 YARN = Trait("YaRN", lambda f: f.rope == "yarn")
 SCALED_ROPE = Trait("scaled rotary positions", lambda f: f.rope != "default")
 NEW_ROPE_KEYS = Trait("a config with `rope_parameters` alone", _lacks_older_rope_keys)
-OTHER_BIASES = Trait("biases not in float16", lambda f: set(f.bias_types) - {torch.float16})
+OTHER_BIASES = Trait("biases not in float16", lambda f: set(f.bias_dtypes) - {torch.float16})
 NO_TOKENIZER_JSON = Trait("a lone `tokenizer.model`", lambda f: "tokenizer.json" not in f.names)
 SPLIT_GGUF = Trait("a GGUF in several files", lambda f: "model.gguf" not in f.names)
 NO_MODELFILE = Trait(

@@ -32,6 +32,9 @@ def read_settings(folder: Path) -> Settings | None:
     settings = document.get("quantization_config")
     if settings is None and isinstance(text, dict):
         settings = text.get("quantization_config")
+    if settings is None:  # a format may have a key of its own
+        objects = (value for value in document.values() if isinstance(value, dict))
+        settings = next((value for value in objects if "quant_method" in value), None)
     if not isinstance(settings, dict | None):
         raise Refusal(f"quantization_config in {folder / 'config.json'} is not an object.")
     if isinstance(document.get("quantization"), dict) and "quant_method" not in (settings or {}):

@@ -50,7 +50,7 @@ class ModelSpec:
         self.head_name = names.get(model.get_output_embeddings(), "the head")
         self.is_tied = f"{self.head_name}.weight" in model.all_tied_weights_keys
 
-        # Shapes are (outputs, inputs), or an embedding's (rows, columns), by the module's full name.
+        # Shapes are (outputs, inputs), or an embedding's (rows, columns), by module name.
         self.shapes = skeleton.find_matrices(model)
         self.block_shapes = {
             name: shape for name, shape in self.shapes.items() if not self.in_block(name, None)

@@ -16,6 +16,7 @@ from quant.formats import TARGETS, open_model
 from quant.formats.compressed_tensors import CompressedTensors
 from quant.formats.dequantized import FromFloat8
 from quant.formats.safetensors_writer import write_safetensors
+from quant.model.store import Shards
 from quant.pipeline import entries
 from quant.results import RunResults
 from quant.summary import describe_run
@@ -51,7 +52,7 @@ def test_the_file_holds_what_the_solver_chose(run, wide, monkeypatch, target):
     assert len(files) > 1
     size = sum(file.stat().st_size for file in files)
     assert size == pytest.approx(results["plan"]["checkpoint_bytes"], rel=0.08)
-    assert f"| Target | {target} |" in (folder / "README.md").read_text()
+    assert re.search(rf"\| Format +\| {target} +\|", (folder / "README.md").read_text())
 
 
 @pytest.mark.slow
@@ -231,5 +232,5 @@ def test_the_last_fp8_tile_may_be_short(tmp_path):
     scales = torch.tensor([[1.0], [2.0]])
     save_file({"a.weight": weight, "a.weight_scale": scales}, tmp_path / "model.safetensors")
     settings = {"config_groups": {"all": {"weights": {"block_structure": [4, 4]}}}}
-    [floats] = FromFloat8(tmp_path, settings).read(["a.weight"]).values()
+    [floats] = FromFloat8(Shards(tmp_path), settings).read(["a.weight"]).values()
     assert floats[:, 0].tolist() == [1, 1, 1, 1, 2, 2]

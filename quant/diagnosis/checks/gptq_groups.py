@@ -9,7 +9,6 @@ from torch.nn import functional as F
 
 from quant.diagnosis.checkpoint import Checkpoint, float_matrix
 from quant.diagnosis.findings import Findings, Remedy
-from quant.formats.reader import Reader
 from quant.model.lazy import LazyModel
 from quant_kernels import PackedWeight
 

@@ -14,7 +14,7 @@ from quant.formats.base import Contents, Format, InvalidCheckpoint, Shape, Tenso
 from quant.formats.gguf import architectures, container, metadata, modelfile
 from quant.formats.gguf.blocks import BY_SCHEME, TYPES, BlockType
 from quant.formats.gguf.vocabulary import vocabulary
-from quant.formats.views import ViewStore, View
+from quant.formats.views import View, ViewStore
 from quant.model.spec import ModelSpec
 from quant.model.store import Stored, TensorStore
 from quant.solver import Scheme

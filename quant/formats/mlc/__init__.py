@@ -21,7 +21,7 @@ from quant.formats.mlc import cache
 from quant.formats.mlc.chat import chat_config
 from quant.formats.side_files import json_bytes
 from quant.formats.tokenizer_checks import bare_tokenizer_files
-from quant.formats.views import ViewStore, View
+from quant.formats.views import View, ViewStore
 from quant.formats.vllm import splits_inputs
 from quant.model.spec import ModelSpec
 from quant.model.store import Stored, TensorStore
