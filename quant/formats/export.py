@@ -1,6 +1,7 @@
 """The `export` command: the same weights in another format."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -9,7 +10,7 @@ from typing import IO, Any
 import torch
 
 from quant.config import ExportConfig
-from quant.errors import Refusal
+from quant.errors import Refusal, first_line
 from quant.formats import TARGETS, format_of, open_model
 from quant.formats.base import InvalidCheckpoint, is_fixed_folder
 from quant.formats.card import Converted, write_card
@@ -49,6 +50,18 @@ class _Spool:
         return replace(like, **tensors)
 
 
+@contextmanager
+def _spool_beside(out: Path) -> Iterator[_Spool]:
+    """On the disk of `out`, since the system's temporary folder may be small, or in memory."""
+    folder = out if is_fixed_folder(out) else next(filter(Path.is_dir, out.parents))
+    try:
+        with TemporaryFile(dir=folder) as file:
+            yield _Spool(file)
+    except OSError as error:
+        reason = error.strerror or first_line(error)
+        raise Refusal(f"Cannot write {out}: {reason}. Fix that, and run again.") from error
+
+
 def export_checkpoint(config: ExportConfig) -> dict[str, Any]:
     """Read and convert each matrix once, and write only if all fit the format exactly."""
     source = open_model(config.pinned(config.checkpoint), "cpu")
@@ -65,8 +78,7 @@ def export_checkpoint(config: ExportConfig) -> dict[str, Any]:
     instead = _run_command(run.config if run else {"model": "ORIGINAL"}, format.name)
     fallbacks = Fallbacks()
     note_changed_weights(source.folder, fallbacks)
-    with TemporaryFile(dir=_folder_on_disk_of(out.resolve())) as file:
-        spool = _Spool(file)
+    with _spool_beside(out.resolve()) as spool:
         schemes = _convert_all(converter, spool, instead, fallbacks)
         contents = contents_of(source, source.packed, schemes, config.max_shard_size, spool.get)
         check_destination(format, contents, fallbacks)
@@ -113,11 +125,6 @@ def _convert_all(
             f"Run it in float16, or solve for it with target={format.name}.",
         )
     return schemes
-
-
-def _folder_on_disk_of(out: Path) -> Path:
-    """For the spool. The system's temporary folder may be small, or in memory."""
-    return out if is_fixed_folder(out) else next(filter(Path.is_dir, out.parents))
 
 
 def check_empty(out: Path) -> None:
