@@ -64,7 +64,7 @@ def _evaluate(run: Run) -> RunResults:
     results.seconds["evaluate"] = time.perf_counter() - start
     results.peak_memory_bytes = peak_resident_bytes()
     results.runtimes = destinations(packed, run.schemes.format.shards)
-    write_card(checkpoint, run.schemes.format, results.as_dict(), source.can_chat, fallbacks)
+    write_card(checkpoint, run.schemes.format, results, source.can_chat, fallbacks)
     save_results(run, results)
     run.tracker.results(results)
     save_results(run, results)  # with wandb's failure, if it failed
