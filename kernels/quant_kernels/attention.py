@@ -9,20 +9,20 @@ from torch.nn import functional as F
 
 from quant_kernels import native
 
-_MULTIPLES = {torch.bfloat16: 32, torch.float32: 8}  # of the kernels' lengths and widths
-_WIDEST_HEAD = 256
+_MULTIPLES = {torch.bfloat16: 32, torch.float32: 8}  # what lengths and head sizes are multiples of
+_MAX_HEAD_DIM = 256
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor | None:
-    """[batch, length, heads, width] from inputs [batch, heads, length, width], or None if no
-    kernel covers them. Keys and values may have fewer heads, which queries share."""
+    """Return [batch, length, heads, head_dim] for inputs [batch, heads, length, head_dim], or
+    None if no kernel covers them. Keys and values may have fewer heads, as in GQA."""
     tensors = query, key, value
-    batch, heads, length, width = query.shape
+    batch, heads, length, head_dim = query.shape
     if (
         not all(x.is_cpu and x.dtype == query.dtype for x in tensors)
         or not _has_kernel(tensors)
-        or not key.shape == value.shape == (batch, key.shape[1], length, width)
-        or width % _MULTIPLES[query.dtype]
+        or not key.shape == value.shape == (batch, key.shape[1], length, head_dim)
+        or head_dim % _MULTIPLES[query.dtype]
         or heads % key.shape[1]
         or not scale > 0
     ):
@@ -44,21 +44,21 @@ def _has_kernel(tensors: tuple[Tensor, ...]) -> bool:
     return (
         query.dtype == torch.float32
         and query.shape[2] > 1  # a lone query would fill one lane of a vector
-        and query.shape[3] <= _WIDEST_HEAD
+        and query.shape[3] <= _MAX_HEAD_DIM
         and native.beats_torch(*tensors)
     )
 
 
 def _in_float32(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    batch, heads, length, width = query.shape
+    batch, heads, length, head_dim = query.shape
     query = query if query.stride(3) == 1 else query.contiguous()
-    out = query.new_empty(batch, length, heads, width)
+    out = query.new_empty(batch, length, heads, head_dim)
     library, kernels = native.kernels()
     library.quant_attention_float32(
         kernels,
         *(x.data_ptr() for x in (query, key, value, out)),
         (ctypes.c_int64 * 4)(*query.stride()),
-        *(batch, heads, key.shape[1], length, width, scale, torch.get_num_threads()),
+        *(batch, heads, key.shape[1], length, head_dim, scale, torch.get_num_threads()),
     )
     return out
 
@@ -66,20 +66,20 @@ def _in_float32(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tens
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        batch, heads, length, width = query.shape
-        out = query.new_empty(batch, length, heads, width)
-        log_totals = torch.empty(batch, heads, length, dtype=torch.float32)
-        _call("quant_attention", (query, key, value, out, log_totals), scale)
-        ctx.save_for_backward(query, key, value, out, log_totals)
+        batch, heads, length, head_dim = query.shape
+        out = query.new_empty(batch, length, heads, head_dim)
+        logsumexp = torch.empty(batch, heads, length, dtype=torch.float32)
+        _call("quant_attention", (query, key, value, out, logsumexp), scale)
+        ctx.save_for_backward(query, key, value, out, logsumexp)
         ctx.scale = scale
         return out
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        query, key, value, out, log_totals = ctx.saved_tensors
-        deltas = (slope.float() * out).sum(-1).transpose(1, 2).contiguous()
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        query, key, value, out, logsumexp = ctx.saved_tensors
+        deltas = (gradient.float() * out).sum(-1).transpose(1, 2).contiguous()
         gradients = torch.empty(3, *query.shape, dtype=torch.float32)
-        tensors = query, key, value, slope.transpose(1, 2).contiguous(), log_totals, deltas
+        tensors = query, key, value, gradient.transpose(1, 2).contiguous(), logsumexp, deltas
         _call("quant_attention_backward", (*tensors, gradients), ctx.scale)
         of_key, of_value = gradients[1:].unflatten(2, (key.shape[1], -1)).sum(3).bfloat16()
         return gradients[0].bfloat16(), of_key, of_value, None
@@ -87,7 +87,7 @@ class _Attention(torch.autograd.Function):
 
 def _call(kernel: str, tensors: tuple[Tensor, ...], scale: float) -> None:
     """Run a kernel on `tensors`, of which the first two are the queries and the keys."""
-    batch, heads, length, width = tensors[0].shape
-    sizes = batch, heads, tensors[1].shape[1], length, width, scale, torch.get_num_threads()
+    batch, heads, length, head_dim = tensors[0].shape
+    sizes = batch, heads, tensors[1].shape[1], length, head_dim, scale, torch.get_num_threads()
     if not getattr(native.library(), kernel)(*(x.data_ptr() for x in tensors), *sizes):
         raise MemoryError("no memory for attention's keys and values")

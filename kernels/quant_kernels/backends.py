@@ -1,4 +1,4 @@
-"""The back ends of the packed product, and the choice among them."""
+"""The back ends of the quantized matmul, and the choice among them."""
 
 import importlib.util
 import os
@@ -97,8 +97,8 @@ def choose_backend(name: str, device: torch.device) -> Backend:
         if not has_triton():
             raise BackendUnavailable("Triton is not installed (`pip install triton`, on Linux).")
         if device.type == "cuda":
-            if lack := triton_build_problem():
-                raise BackendUnavailable(lack)
+            if problem := triton_build_problem():
+                raise BackendUnavailable(problem)
             return Backend(name, torch.cuda.get_device_name(device))
         return Backend(name, "Triton's interpreter, which checks the kernel and is very slow")
     if name != "cpu":

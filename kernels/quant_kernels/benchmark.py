@@ -1,4 +1,4 @@
-"""Timing the packed product beside its baselines, with the weights out of cache."""
+"""Timing the quantized matmul beside its baselines, with the weights out of cache."""
 
 import importlib.util
 import platform
@@ -20,7 +20,6 @@ from quant_kernels.backends import Backend, Product
 from quant_kernels.cpu import Arena
 from quant_kernels.packing import PackedWeight, word_count
 
-SHAPES_7B = ((4096, 4096), (11008, 4096), (4096, 11008))  # outputs and inputs
 GROUP = 128
 CYCLED_BYTES = 2**28  # several times what any cache holds
 _MOST_COPIES, _ROUNDS = 128, 5
@@ -67,18 +66,17 @@ def _gemlite(weight: PackedWeight) -> Product:
 
 
 def _contenders(
-    shape: tuple[int, int], widths: Sequence[int], backend: Backend, device: torch.device
+    shape: tuple[int, int], bit_widths: Sequence[int], backend: Backend, device: torch.device
 ) -> Iterator[Contender]:
     half = torch.float16 if device.type == "cuda" else torch.bfloat16
     # A processor without bfloat16 instructions is quicker in float32, so that is timed too.
     for dtype in [half] + [torch.float32] * (device.type == "cpu"):
         weight, name = torch.randn(shape, device=device).to(dtype), str(dtype).split(".")[1]
-        yield Contender(
-            name, 8 * dtype.itemsize, False, partial(dense.linear, weight=weight), dtype
-        )
+        product = partial(dense.linear, weight=weight)
+        yield Contender(name, 8 * dtype.itemsize, False, product, dtype)
     if device.type == "cpu" and shape[0] % 16 == shape[1] % GROUP == 0:
         yield Contender("torch int4", 4, False, _torch_int4(_random(*shape, 4, device)), half)
-    for bits in widths:
+    for bits in bit_widths:
         packed = _random(*shape, bits, device)
         if device.type == "cuda" and bits != 3 and importlib.util.find_spec("gemlite"):
             yield Contender(f"GemLite {bits} bits", bits, False, _gemlite(packed), half)
@@ -121,7 +119,7 @@ def _timer(products: Sequence[Callable[[Tensor], Any]], x: Tensor) -> Callable[[
 
 
 def _medians(timers: Sequence[Callable[[], float]]) -> list[float]:
-    """Rounds take turns, so that a machine's changes of speed hit all alike."""
+    """Interleave the timers' rounds, so that changes in the machine's speed affect all alike."""
     rounds = [[timer() for timer in timers] for _ in range(1 + _ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
 
@@ -142,25 +140,19 @@ def _readers(device: torch.device) -> list[Callable[[], float]]:
 def measure(
     shape: tuple[int, int],
     batches: Sequence[int],
-    widths: Sequence[int],
+    bit_widths: Sequence[int],
     backend: Backend,
     device: torch.device,
 ) -> Iterator[Row]:
     """A row for each batch and contender, on a matrix (outputs, inputs)."""
-    contenders, readers = list(_contenders(shape, widths, backend, device)), _readers(device)
+    contenders, readers = list(_contenders(shape, bit_widths, backend, device)), _readers(device)
     sizes = [each.weight_bytes(*shape) for each in contenders]
-    copies = [
-        [
-            each.product,
-            *(deepcopy(each.product) for _ in range(min(CYCLED_BYTES // n, _MOST_COPIES))),
-        ]
-        for each, n in zip(contenders, sizes, strict=True)
-    ]
+    copies = [[each.product] for each in contenders]  # used in turn, so that none stays in cache
+    for products, size in zip(copies, sizes, strict=True):
+        products += [deepcopy(products[0]) for _ in range(min(CYCLED_BYTES // size, _MOST_COPIES))]
     for batch in batches:
         x = torch.randn(batch, shape[1], device=device)
-        timers = [
-            _timer(all_of, x.to(c.dtype)) for c, all_of in zip(contenders, copies, strict=True)
-        ]
+        timers = [_timer(own, x.to(c.dtype)) for c, own in zip(contenders, copies, strict=True)]
         times = _medians([*timers, *readers])
         bandwidth = CYCLED_BYTES / min(times[len(timers) :])
         baselines = {c.name: t for c, t in zip(contenders, times, strict=False) if not c.is_ours}

@@ -15,7 +15,7 @@ from quant_kernels.sweep import Block, Grids, Trials, sweep_on_grids, sweep_with
 
 # Batch, outputs, inputs, group size, and whether groups are scattered as by act-order.
 SHAPES = [
-    (1, 288, 128, 64, False),  # even tiles, and enough for several streams
+    (1, 288, 128, 64, False),  # even tiles, and enough to read several runs at once
     (1, 5, 40, 16, False),  # groups shorter than a step
     (2, 130, 1152, 128, False),  # the deepest tiles, which do not split evenly
     (1, 20, 608, 32, True),  # more steps than one tile of them
@@ -74,34 +74,42 @@ def decoder_error(device: str, dtype: torch.dtype, prompt: int, steps: int) -> f
     """The relative error of the Triton decoder, on one block with every option and a window."""
     from quant_kernels.triton_decoder import TritonDecoder
 
-    width, head_width, length, window = 256, 128, prompt + steps, prompt
-    pairs = [random_weight(m, width, 128, 4) for m in (256, 128, 128, 256, 256, 256, 256)]
+    hidden_size, head_dim, length, window = 256, 128, prompt + steps, prompt
+    pairs = [random_weight(m, hidden_size, 128, 4) for m in (256, 128, 128, 256, 256, 256, 256)]
     biases = [torch.randn(len(matrix)) for _, matrix in pairs]
-    gains = [torch.rand(size) + 0.5 for size in (width, width, head_width, head_width, width)]
-    gains[2] *= 3  # attention to a few positions shows a fault that an average would hide
-    table, angles = torch.randn(length, width), torch.randn(length, head_width // 2).repeat(1, 2)
+    gammas = [
+        torch.rand(size) + 0.5
+        for size in (hidden_size, hidden_size, head_dim, head_dim, hidden_size)
+    ]
+    gammas[2] *= 3  # attention to a few positions shows a fault that an average would hide
+    embedding, angles = (
+        torch.randn(length, hidden_size),
+        torch.randn(length, head_dim // 2).repeat(1, 2),
+    )
 
     def product(index: int, x: Tensor) -> Tensor:
         return x @ pairs[index][1].T + biases[index]
 
     def norm(index: int, x: Tensor) -> Tensor:
-        return F.rms_norm(x, x.shape[-1:], gains[index].double(), 1e-5)
+        return F.rms_norm(x, x.shape[-1:], gammas[index].double(), 1e-5)
 
-    def turned(x: Tensor) -> Tensor:
+    def rope(x: Tensor) -> Tensor:
         first, second = x.chunk(2, -1)
         return x * angles.cos() + torch.cat([-second, first], -1) * angles.sin()
 
-    x = norm(0, table.double())
-    q, k, v = (product(n, x).view(length, -1, head_width).transpose(0, 1) for n in range(3))
-    scores = turned(norm(2, q)) @ turned(norm(3, k)).mT / head_width**0.5
+    x = norm(0, embedding.double())
+    q, k, v = (product(n, x).view(length, -1, head_dim).transpose(0, 1) for n in range(3))
+    scores = rope(norm(2, q)) @ rope(norm(3, k)).mT / head_dim**0.5
     sees = torch.ones(length, length).tril().triu(1 - window)
-    stream = table + product(3, ((scores + sees.log()).softmax(-1) @ v).transpose(0, 1).flatten(1))
-    x = norm(1, stream)
-    expected = norm(4, stream + product(6, F.silu(product(4, x)) * product(5, x)))
+    residual = embedding + product(
+        3, ((scores + sees.log()).softmax(-1) @ v).transpose(0, 1).flatten(1)
+    )
+    x = norm(1, residual)
+    expected = norm(4, residual + product(6, F.silu(product(4, x)) * product(5, x)))
 
-    block = BlockWeights([weight for weight, _ in pairs], biases, gains[:4], window)
-    decoder = TritonDecoder([block], gains[4], head_width, 1e-5, torch.device(device), dtype)
-    step = decoder.start(angles.cos(), angles.sin(), table.to(device).__getitem__, torch.clone)
+    block = BlockWeights([weight for weight, _ in pairs], biases, gammas[:4], window)
+    decoder = TritonDecoder([block], gammas[4], head_dim, 1e-5, torch.device(device), dtype)
+    step = decoder.start(angles.cos(), angles.sin(), embedding.to(device).__getitem__, torch.clone)
     found = torch.cat([step(part) for part in torch.arange(length).split([prompt] + [1] * steps)])
     return distance(found, expected[prompt - 1 :])
 
@@ -109,7 +117,7 @@ def decoder_error(device: str, dtype: torch.dtype, prompt: int, steps: int) -> f
 def solver_mismatches(
     backend: str, device: str, shapes: Iterable[tuple[int, int]] = ((2, 12),), rows: int = 70
 ) -> dict[str, float]:
-    """For each of the solver's kernels, the share of its results that plain torch does not give.
+    """For each of the solver's kernels, the fraction of its results that plain torch does not give.
 
     Each of `shapes` is a block's number of groups, and their length. Two matrices are a batch.
     """

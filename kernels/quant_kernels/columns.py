@@ -37,6 +37,6 @@ def unsorted(codes: Tensor, columns: Tensor | None, inputs: int) -> Tensor:
 
 
 def laid_out_bytes(outputs: int, inputs: int, bits: int, group_size: int) -> int:
-    """What a matrix takes in a kernel's layout, where a group has 4 bytes for its grid."""
+    """A matrix's bytes in a kernel's layout, where a group has 4 bytes for its grid."""
     steps = -(-min(group_size, inputs) // STEP)
     return outputs * -(-inputs // group_size) * 4 * (1 + steps * (bits if bits in WIDTHS else 8))

@@ -1,10 +1,10 @@
-"""The native CPU product: weights interleaved for integer dot instructions, activations in int8.
+"""The native CPU matmul: weights interleaved for integer dot instructions, activations in int8.
 
 A step (see columns.py) of one output is `bits` words. A word's four bytes belong to four
 consecutive inputs (a *quad*), and each byte holds the codes of several quads, so that one shift and
 one mask give a dot instruction its operand. The words of 16 outputs (a *tile*) make a cache line.
-A group is one line of float16 scales and zeros and then its steps, and a tile's groups follow one
-another, so a product reads memory once, in long runs.
+A group is one line of float16 scales and zero points and then its steps. A tile's groups follow
+one another, so a matmul reads memory once, in long runs.
 """
 
 import ctypes
@@ -20,7 +20,7 @@ from quant_kernels.columns import STEP, is_in_order, sorted_columns, unsorted
 from quant_kernels.packing import PackedWeight, pack
 
 TILE, _LINE = 16, 64
-_CODES_AT_ONCE = 2**23  # bounds the scratch memory of laying a matrix out
+_CODES_AT_ONCE = 2**23  # bounds the scratch memory of repacking a matrix
 
 
 class Weight(ctypes.Structure):
@@ -77,8 +77,8 @@ def _quads(words: Tensor, bits: int) -> Tensor:
     return torch.cat([quads, words[:, :2] >> 6 | tops << 2], dim=1)
 
 
-def _lay_out(weight: PackedWeight, columns: Tensor, arena: Arena) -> Tensor:
-    """uint8 [tiles, groups, bytes]."""
+def _repack(weight: PackedWeight, columns: Tensor, arena: Arena) -> Tensor:
+    """Repack `weight` as uint8 [tiles, groups, bytes]."""
     groups, length = columns.shape
     tiles, grids = -(-weight.outputs // TILE), torch.stack([weight.scales, weight.zeros()], dim=1)
     lines = arena.take(tiles * groups * (1 + length // STEP * weight.bits) * _LINE)
@@ -122,7 +122,7 @@ class CpuProduct:
         weight = weight.for_kernels()
         self.inputs, self.outputs, self.bits = weight.inputs, weight.outputs, weight.bits
         columns = sorted_columns(weight)
-        self.lines = _lay_out(weight, columns, arena or Arena())
+        self.lines = _repack(weight, columns, arena or Arena())
         self.columns = None if is_in_order(columns, weight.inputs) else columns
 
     def __deepcopy__(self, _: Any) -> Self:
@@ -143,14 +143,14 @@ class CpuProduct:
         return torch.cat(parts, dim=1)[:, : self.outputs].contiguous()
 
     def stored_grids(self) -> Tensor:
-        """Scales and zeros, in float16 [2, G, N]."""
+        """Scales and zero points, in float16 [2, G, N]."""
         grids = self.lines[..., :_LINE].contiguous().view(torch.half).unflatten(2, (2, TILE))
         return grids.permute(2, 1, 0, 3).flatten(2)[..., : self.outputs]
 
     def description(self) -> Weight:
-        """For native code. It holds addresses, so this object must outlive it."""
+        """The struct for native code. It holds addresses, so this object must outlive it."""
         return _describe(self.lines, self.columns, self.inputs, self.bits)
 
     def __call__(self, x: Tensor) -> Tensor:
-        multiply = _operator if torch.compiler.is_compiling() else _multiply  # spares a dispatch
+        multiply = _operator if torch.compiler.is_compiling() else _multiply  # saves a dispatch
         return multiply(x, self.lines, self.columns, self.outputs, self.bits)

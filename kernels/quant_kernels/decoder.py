@@ -1,6 +1,6 @@
-"""The blocks of a Llama-family model as one native call, with a static float16 cache.
+"""The native decoder: all blocks of a Llama-family model in one call, with a float16 KV cache.
 
-On a small model a step through transformers is mostly Python. This one is all products.
+On a small model a step through transformers is mostly Python. This one is all matmuls.
 """
 
 import ctypes
@@ -27,40 +27,40 @@ class BlockWeights:
 
     matrices: Sequence[PackedWeight]
     biases: Sequence[Tensor | None]
-    gains: Sequence[Tensor | None]  # of the norms before attention and the MLP, and on q and k
-    window: int | None  # the positions that a token sees
+    gammas: Sequence[Tensor | None]  # RMSNorm weights: before attention and the MLP, on q and k
+    window: int | None  # the size of the sliding window
 
 
 class _Block(ctypes.Structure):
     _fields_ = (
         ("weights", Weight * _MATRICES),
         ("biases", c_void_p * _MATRICES),
-        ("gains", c_void_p * 4),
+        ("gammas", c_void_p * 4),
         ("window", c_int64),
     )
 
 
 class _Decoder(ctypes.Structure):
     _fields_ = (
-        *((name, c_void_p) for name in ("blocks", "final_gains", "cache")),
-        *((name, c_int64) for name in ("count", "width", "heads", "shared", "head_width")),
+        *((name, c_void_p) for name in ("blocks", "final_gamma", "cache")),
+        *((name, c_int64) for name in ("count", "hidden_size", "heads", "kv_heads", "head_dim")),
         *((name, c_int64) for name in ("capacity", "widest", "most_steps")),
         ("epsilon", c_float),
     )
 
 
 class Decoder:
-    """RMSNorm, rotary attention with shared keys, and a SiLU gate; then the final norm."""
+    """Blocks of RMSNorm, grouped-query attention with RoPE, and SwiGLU; then the final norm."""
 
     def __init__(
-        self, blocks: Iterable[BlockWeights], final_gains: Tensor, head_width: int, epsilon: float
+        self, blocks: Iterable[BlockWeights], final_gamma: Tensor, head_dim: int, epsilon: float
     ) -> None:
         """`blocks` are taken one at a time, so only one is ever held in two layouts."""
-        if head_width not in HEAD_DIMS:
-            raise ValueError(f"A head's width must be in {HEAD_DIMS}, which {head_width} is not.")
+        if head_dim not in HEAD_DIMS:
+            raise ValueError(f"head_dim must be in {HEAD_DIMS}, which {head_dim} is not.")
         self._held: list[object] = []  # all that the structures point to
-        self._arena, self._head_width, self._epsilon = Arena(_SLAB), head_width, epsilon
-        self._width, self._final_gains = len(final_gains), self._address(final_gains)
+        self._arena, self._head_dim, self._epsilon = Arena(_SLAB), head_dim, epsilon
+        self._hidden_size, self._final_gamma = len(final_gamma), self._address(final_gamma)
         made = [self._block(block) for block in blocks]
         self._blocks = (_Block * len(made))(*made)
 
@@ -76,36 +76,36 @@ class Decoder:
         return _Block(
             tuple(product.description() for product in products),
             tuple(map(self._address, block.biases)),
-            tuple(map(self._address, block.gains)),
+            tuple(map(self._address, block.gammas)),
             block.window or 0,
         )
 
     def start(self, cosines: Tensor, sines: Tensor, embed: Step, head: Step) -> Step:
-        """A new text, with room for as many tokens as the rotary tables [positions, head width].
+        """Start a sequence, with a KV cache as long as RoPE's tables [positions, head_dim].
 
         The function takes the next tokens [count], and gives the logits [1, vocabulary] after them.
-        `embed` takes tokens to [count, width], and `head` takes [1, width] to logits.
+        `embed` takes tokens to [count, hidden_size], and `head` takes [1, hidden_size] to logits.
         """
         library, kernels = native.kernels()
-        turns, position = torch.stack([cosines, sines], dim=1).float(), 0
+        rope, position = torch.stack([cosines, sines], dim=1).float(), 0
         weights = [weight for block in self._blocks for weight in block.weights]
-        heads, shared = (weight.tiles * TILE // self._head_width for weight in weights[:2])
-        capacity = -(-len(turns) // TILE) * TILE
-        shape = len(self._blocks), shared, 2, capacity, self._head_width
+        heads, kv_heads = (weight.tiles * TILE // self._head_dim for weight in weights[:2])
+        capacity = -(-len(rope) // TILE) * TILE
+        shape = len(self._blocks), kv_heads, 2, capacity, self._head_dim
         cache = torch.empty(shape, dtype=torch.half)
-        sizes = len(self._blocks), self._width, heads, shared, self._head_width, capacity
+        sizes = len(self._blocks), self._hidden_size, heads, kv_heads, self._head_dim, capacity
         widest = max(weight.tiles * TILE for weight in weights)
         steps = max(weight.groups * weight.steps for weight in weights)
 
         def step(tokens: Tensor) -> Tensor:
             nonlocal position
             hidden, end = embed(tokens).to(torch.float32, copy=True), position + tokens.shape[0]
-            if hidden.shape[1:] != (self._width,) or end > turns.shape[0]:
-                raise ValueError(f"There is room for [{len(turns) - position}, {self._width}].")
+            if hidden.shape[1:] != (self._hidden_size,) or end > rope.shape[0]:
+                raise ValueError(f"There is room for [{len(rope) - position}, {self._width}].")
             hidden = hidden.contiguous()
-            addresses = ctypes.addressof(self._blocks), self._final_gains, cache.data_ptr()
+            addresses = ctypes.addressof(self._blocks), self._final_gamma, cache.data_ptr()
             model = _Decoder(*addresses, *sizes, widest, steps, self._epsilon)
-            pointers = kernels, ctypes.byref(model), hidden.data_ptr(), turns[position:].data_ptr()
+            pointers = kernels, ctypes.byref(model), hidden.data_ptr(), rope[position:].data_ptr()
             threads = torch.get_num_threads()
             if not library.quant_decode(*pointers, position, end - position, threads):
                 raise MemoryError("no memory for a step's activations")

@@ -1,4 +1,4 @@
-"""Float products, by the fastest route that keeps float32 sums."""
+"""Dense matmuls, by the fastest route that accumulates in float32."""
 
 import math
 
@@ -11,13 +11,13 @@ from quant_kernels.cpu import Arena
 from quant_kernels.gemm import STRIPS, add_product
 from quant_kernels.precision import allows_int16
 
-_LEAST_ROWS = 32  # with fewer, packing the weights takes longer than our product saves
+_LEAST_ROWS = 32  # with fewer, packing the weights takes longer than our GEMM saves
 _FRESH_BYTES = 2**25  # from which glibc maps fresh pages each time, so huge ones are far cheaper
 _OUTPUTS = 3072  # at a time, so that their packed weights stay in cache
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, through our own product for float32 on x86, where torch's can be far slower."""
+    """`F.linear`, through our own GEMM for float32 on x86, where torch's can be far slower."""
     rows = math.prod(x.shape[:-1])
     operands = (x, weight) if bias is None else (x, weight, bias)
     if rows < _LEAST_ROWS or not native.beats_torch(*operands):
@@ -33,7 +33,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def add_outer_products(total: Tensor, a: Tensor, b: Tensor, scale: Tensor | None = None) -> None:
-    """total [M, N] += aᵀb for a [tokens, M] and b [tokens, N], with float32 sums.
+    """total [M, N] += aᵀb for a [tokens, M] and b [tokens, N], accumulated in float32.
 
     If `a is b`, only the lower triangle of `total` is sure to be complete. `scale` is a scalar on
     the product, for values that were divided to fit float16's range.
@@ -60,13 +60,12 @@ def add_outer_products(total: Tensor, a: Tensor, b: Tensor, scale: Tensor | None
         return
     a = a.float()
     b = a if symmetric else b.float()
-    add_product(
-        total, a.T if scale is None else a.T * scale, b, lower=symmetric, int16=allows_int16()
-    )
+    left = a.T if scale is None else a.T * scale
+    add_product(total, left, b, lower=symmetric, int16=allows_int16())
 
 
 def has_tensor_cores(x: Tensor) -> bool:
-    """Whether x is on a GPU that multiplies its 16-bit type in hardware, with float32 sums."""
+    """Whether x is on a GPU that multiplies its 16-bit type in hardware, into float32."""
     least = {torch.float16: (7, 0), torch.bfloat16: (8, 0)}.get(x.dtype)
     return x.is_cuda and least is not None and torch.cuda.get_device_capability(x.device) >= least
 

@@ -1,4 +1,4 @@
-"""Adding a float32 matrix product to a matrix in place, whatever the operands' strides are."""
+"""GEMM: adding a float32 matrix product to a matrix in place, for operands with any strides."""
 
 import ctypes
 from ctypes import c_float, c_int64, c_void_p
@@ -44,8 +44,10 @@ def add_product(
         out, a, b = out.mT, b.mT, a.mT
     is_native = out.stride(-1) == 1 and native.beats_torch(out, a, b)
     if is_native and (lower or int16 or not native.prefers_mkl()):
-        for total, left, right in zip(out, a, b, strict=True) if out.dim() == 3 else [(out, a, b)]:
-            _add_natively(total, left, right, alpha, lower, int16)
+        for own, left, right in zip(out, a, b, strict=True) if out.dim() == 3 else [(out, a, b)]:
+            operands = (_Matrix(x.data_ptr(), *x.stride()) for x in (left, right))
+            sizes = own.stride(0), *own.shape, len(right)
+            native.run("quant_gemm", _Gemm(*operands, own.data_ptr(), *sizes, lower, int16, alpha))
     elif lower:
         strip = STRIPS[out.device.type]
         for start in range(0, out.shape[-2], strip):
@@ -56,11 +58,3 @@ def add_product(
         out.baddbmm_(a, b, alpha=alpha)
     else:
         out.addmm_(a, b, alpha=alpha)
-
-
-def _add_natively(
-    out: Tensor, a: Tensor, b: Tensor, alpha: float, lower: bool, int16: bool
-) -> None:
-    operands = (_Matrix(x.data_ptr(), *x.stride()) for x in (a, b))
-    sizes = out.stride(0), *out.shape, len(b)
-    native.run("quant_gemm", _Gemm(*operands, out.data_ptr(), *sizes, lower, int16, alpha))

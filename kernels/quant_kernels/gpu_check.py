@@ -1,4 +1,4 @@
-"""Test the Triton kernels on this GPU, and then time the product. Needs only torch and Triton.
+"""Test the Triton kernels on this GPU, and then time the matmul. Needs only torch and Triton.
 
 PYTHONPATH=kernels python -m quant_kernels.gpu_check
 """
@@ -27,7 +27,7 @@ Case = tuple[tuple[int, int, int, int, bool], int, torch.dtype]
 
 
 def cases() -> list[Case]:
-    """Each path at each bit-width, and each awkward shape, with the types taking turns.
+    """Each path at each bit-width, and each awkward shape, with the dtypes alternating.
 
     Every case is a compilation of its own, and the test suite has the full product of them.
     """
@@ -38,14 +38,14 @@ def cases() -> list[Case]:
 
 
 def errors(device: str, cases: list[Case]) -> Iterator[tuple[str, float]]:
-    """Each check's name, and its error as a share of what is allowed."""
+    """Each check's name, and its error as a fraction of what is allowed."""
     for shape, bits, dtype in cases:
         error = checks.product_error(shape, bits, "triton", device, dtype)
         yield f"{shape}, {bits} bits, {dtype}", error / checks.TOLERANCES[dtype]
     blocks = [(1, 128), (4, 32), (8, 16), (3, 12)] if device == "cuda" else [(2, 12)]
     for name, share in checks.solver_mismatches("triton", device, blocks).items():
         yield name, share / checks.MISMATCHES
-    # On a GPU the text is long enough for each split of the cache to take several turns.
+    # On a GPU the text is long enough for each split of the cache to take several iterations.
     error = checks.decoder_error(device, torch.half, 8 if device == "cpu" else 2500, 3)
     yield "the decoder", error / checks.DECODER_TOLERANCE
     if device != "cpu":
@@ -70,12 +70,12 @@ def run(device: torch.device | str, say: Callable[[str], object] = print) -> dic
     checked = time.perf_counter()
     backend = choose_backend("triton", device)
     rows, not_timed = [], []
-    for shape, batches, widths in TIMINGS:
+    for shape, batches, bit_widths in TIMINGS:
         if time.perf_counter() - start > SECONDS:
-            not_timed.append({"shape": shape, "batches": batches, "bits": widths})
-            say(f"No time is left for {shape} at batches {batches} and {widths} bits.")
+            not_timed.append({"shape": shape, "batches": batches, "bits": bit_widths})
+            say(f"No time is left for {shape} at batches {batches} and {bit_widths} bits.")
             continue
-        found = list(benchmark.measure(shape, batches, widths, backend, device))
+        found = list(benchmark.measure(shape, batches, bit_widths, backend, device))
         say(benchmark.table(found))
         rows += found
     return {

@@ -15,7 +15,7 @@ _STORED = ("qweight", "qzeros", "scales", "g_idx")
 
 
 @runtime_checkable
-class LaidOut(Protocol):
+class Repacked(Protocol):
     """A product that holds the matrix in a layout of its own, and can give it back."""
 
     def tensors(self) -> dict[str, Tensor]: ...
@@ -81,7 +81,7 @@ class PackedLinear(nn.Module):
     g_idx: Tensor
     bias: Tensor | None
     codebook = UNIFORM  # also that of a layer that was pickled without one
-    is_table = False  # a table's rows are looked up in the stored layout, so it keeps that
+    is_embedding = False  # if so, it keeps the stored layout, in which rows are looked up
 
     def __init__(
         self, weight: PackedWeight, bias: Tensor | None = None, backend: str = "auto"
@@ -99,14 +99,14 @@ class PackedLinear(nn.Module):
         return PackedWeight(*tensors, self.bits, codebook=self.codebook)
 
     def prepare(self) -> Product:
-        """Lay the weights out for the kernel, once. `torch.compile` needs that done before."""
+        """Repack the weights for the kernel, once. `torch.compile` needs that done before."""
         if self._product is None:
             self._product = choose_backend(self.backend, self.g_idx.device).prepare(self.packed)
-            if isinstance(self._product, LaidOut) and not self.is_table:
+            if isinstance(self._product, Repacked) and not self.is_embedding:
                 self._hand_over(self._product)
         return self._product
 
-    def _hand_over(self, product: LaidOut) -> None:
+    def _hand_over(self, product: Repacked) -> None:
         """Drop what `product` holds exactly. Its tensors become buffers, to be counted as such."""
         del self._buffers["qweight"]
         if self.scales.dtype == torch.half:
@@ -128,7 +128,7 @@ class PackedLinear(nn.Module):
                 f"not {list(x.shape)} on {x.device}."
             )
         product, rows = self.prepare(), x.reshape(-1, self.in_features)
-        if rows.requires_grad and torch.is_grad_enabled() and isinstance(product, LaidOut):
+        if rows.requires_grad and torch.is_grad_enabled() and isinstance(product, Repacked):
             y = _KernelProduct.apply(rows, self)
         else:  # the reference is plain torch, which autograd follows by itself
             y = product(rows)
@@ -165,7 +165,7 @@ class PackedLinear(nn.Module):
 
 
 class PackedEmbedding(nn.Module):
-    """Rows of a packed matrix [vocabulary, width], looked up by the model's own embedding module.
+    """A packed embedding [vocabulary, hidden_size], looked up through the model's own module.
 
     Only the rows that are asked for are unpacked. The module keeps any scaling that it applies.
     """
@@ -173,7 +173,7 @@ class PackedEmbedding(nn.Module):
     def __init__(self, table: PackedLinear, embedding: nn.Embedding) -> None:
         super().__init__()
         self.table, self.lookup = table, embedding
-        table.is_table = True
+        table.is_embedding = True
         table._restore()
         like = torch.empty(0, dtype=embedding.weight.dtype, device=table.g_idx.device)
         del embedding.weight

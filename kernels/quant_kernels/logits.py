@@ -1,5 +1,8 @@
-"""Sampling from logits and scoring them. Torch passes over them a dozen times for that, and so on
-a CPU takes half as long as the head's own product; the native kernels pass twice."""
+"""Sampling from logits, and scoring them.
+
+The native kernels pass over the logits twice. Torch passes a dozen times, which on a CPU takes half
+as long as the LM head's matmul.
+"""
 
 import torch
 from torch import Tensor
@@ -7,19 +10,19 @@ from torch import Tensor
 from quant_kernels import native
 
 
-def draw(logits: Tensor, shares: Tensor, temperature: float) -> Tensor:
+def draw(logits: Tensor, quantiles: Tensor, temperature: float) -> Tensor:
     """For each row of float32 logits [rows, vocabulary], the first token [rows] at which the
-    cumulative probability reaches its share [rows], which is in (0, 1].
+    cumulative probability reaches its quantile [rows], which is in (0, 1].
 
     That takes one random number a row, where `torch.multinomial` takes one for every token.
     """
-    if not native.beats_torch(logits, shares):
+    if not native.beats_torch(logits, quantiles):
         cumulative = ((logits - logits.amax(-1, keepdim=True)) / temperature).softmax(-1).cumsum(-1)
-        return torch.searchsorted(cumulative, shares[:, None] * cumulative[:, -1:])[:, 0]
+        return torch.searchsorted(cumulative, quantiles[:, None] * cumulative[:, -1:])[:, 0]
     tokens = torch.empty(len(logits), dtype=torch.int64)
-    logits, shares = logits.contiguous(), shares.expand(len(logits)).contiguous()
+    logits, quantiles = logits.contiguous(), quantiles.expand(len(logits)).contiguous()
     library, kernels = native.kernels()
-    pointers = (x.data_ptr() for x in (logits, shares, tokens))
+    pointers = (x.data_ptr() for x in (logits, quantiles, tokens))
     library.quant_draw(kernels, *pointers, *logits.shape, temperature, torch.get_num_threads())
     if (tokens < 0).any():
         raise FloatingPointError("the model's logits are not finite")
@@ -27,7 +30,7 @@ def draw(logits: Tensor, shares: Tensor, temperature: float) -> Tensor:
 
 
 def scores(targets: Tensor, logits: Tensor, reference: Tensor | None) -> Tensor:
-    """Four figures [tokens, 4] on each prediction of `targets` [tokens] by the logits
+    """Four scores [tokens, 4] for each prediction of `targets` [tokens] by the logits
     [tokens, vocabulary]: its loss, the reference's loss, KL(reference ‖ model), and whether both
     find the same token likeliest. Without a reference the last three are 0."""
     both = [logits] if reference is None else [logits, reference]

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from quant_kernels.codebook import UNIFORM, Codebook
 
-WIDTHS = (2, 3, 4, 8)  # that the kernels multiply; 5 and 6 bits are widened to 8 for them
+WIDTHS = (2, 3, 4, 8)  # the kernels' bit-widths; 5 and 6 bits are repacked as 8 for them
 _ALL = slice(None)
 
 
@@ -21,10 +21,10 @@ def word_count(codes: int, bits: int) -> int:
 
 def pack(codes: Tensor, bits: int) -> Tensor:
     """Integer codes [K, N] in [0, 2^bits) to int32 words [ceil(K·bits/32), N], packed along K."""
-    count, width = codes.shape
+    count, columns = codes.shape
     codes = F.pad(codes, (0, 0, 0, -count % 32)) if count % 32 else codes
-    runs = codes.reshape(-1, 32, width)  # 32 codes fill `bits` words
-    words = torch.empty(len(runs), bits, width, dtype=torch.int32, device=codes.device)
+    runs = codes.reshape(-1, 32, columns)  # 32 codes fill `bits` words
+    words = torch.empty(len(runs), bits, columns, dtype=torch.int32, device=codes.device)
     shifts = torch.arange(0, 32 * bits, bits, dtype=torch.int32, device=codes.device)[:, None] % 32
     for word in range(bits):
         first, end = -(-32 * word // bits), -(-32 * (word + 1) // bits)  # codes that start in it
@@ -37,9 +37,9 @@ def pack(codes: Tensor, bits: int) -> Tensor:
 
 def unpack(words: Tensor, bits: int, count: int) -> Tensor:
     """The inverse of `pack`: int32 words [ceil(count·bits/32), N] to uint8 codes [count, N]."""
-    width = words.shape[1]
-    runs = F.pad(words, (0, 0, 0, -len(words) % bits)).reshape(-1, bits, width)
-    codes = torch.empty(len(runs), 32, width, dtype=torch.uint8, device=words.device)
+    columns = words.shape[1]
+    runs = F.pad(words, (0, 0, 0, -len(words) % bits)).reshape(-1, bits, columns)
+    codes = torch.empty(len(runs), 32, columns, dtype=torch.uint8, device=words.device)
     for position in range(32):
         word, shift = divmod(position * bits, 32)
         here = min(bits, 32 - shift)
@@ -88,7 +88,7 @@ class PackedWeight:
         units: Tensor | None = None,
         codebook: Codebook = UNIFORM,
     ) -> "PackedWeight":
-        """Pack codes [N, K] with their scales and zeros [N, G] and each input's group [K]."""
+        """Pack codes [N, K] with their scales and zero points [N, G] and each input's group [K]."""
         words = pack(codes.T.contiguous(), bits)
         bare = cls(words, zeros, scales, g_idx.int().clone(), bits, codebook=codebook)
         return bare.with_grids(scales, zeros, units)
@@ -113,7 +113,7 @@ class PackedWeight:
 
     @staticmethod
     def run_length(inputs: int) -> int:
-        """A number of rows that is small enough to unpack at once, and whose zeros fill words."""
+        """How many rows to unpack at once: few enough for memory, with whole words of zeros."""
         return 32 * max(1, 2**17 // inputs)
 
     def row_runs(self) -> Iterator["PackedWeight"]:
@@ -153,11 +153,11 @@ class PackedWeight:
         return self.scales.shape[1]
 
     def codes(self, rows: Tensor | slice = _ALL) -> Tensor:
-        """uint8 [K, N], or the part of it that holds some rows of W."""
+        """The codes in uint8 [K, N], or those of some rows of W."""
         return unpack(self.qweight[:, rows], self.bits, self.inputs)
 
     def zeros(self) -> Tensor:
-        """uint8 or float32 [G, N]."""
+        """The zero points, in uint8 or float32 [G, N]."""
         if self.qzeros.is_floating_point():
             return self.qzeros
         return unpack(self.qzeros.T, self.bits, self.outputs).T

@@ -1,4 +1,4 @@
-"""The precision of float32 matrix products, which torch keeps as a setting of the process."""
+"""The precision of float32 matmuls, which torch keeps as a setting of the process."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,7 +35,7 @@ def float32_products(tf32: bool = False) -> Iterator[None]:
 
 @contextmanager
 def int16_products(allowed: bool = True) -> Iterator[None]:
-    """Let the products of `dense` round their float32 operands to int16 on an x86 processor.
+    """Let the matmuls of `dense` round their float32 operands to int16 on an x86 processor.
 
     That is its counterpart of TF32, for those without bfloat16 instructions. Each run of up to 640
     values has its own scale, so a product's relative error is about 3e-4, as it is in float16.

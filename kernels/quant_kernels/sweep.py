@@ -44,7 +44,7 @@ class Trials(NamedTuple):
 
     scales: Tensor  # [trials, groups, rows]
     zeros: Tensor
-    pivots: Tensor  # [columns]: what a unit of squared residual costs
+    pivots: Tensor  # [columns]: the cost of a squared residual of 1
 
 
 def sweep_on_grids(

@@ -13,14 +13,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from triton import cdiv, next_power_of_2
 
 from quant_kernels import triton_step as kernels
+from quant_kernels.backends import choose_backend
 from quant_kernels.decoder import BlockWeights, Step
 from quant_kernels.graphs import captured
-from quant_kernels.layer import PackedLinear
 from quant_kernels.packing import PackedWeight
 from quant_kernels.triton_launch import launch, processors
 
 TOKENS_AT_ONCE = 1024  # of a prompt, which bounds its activations
-TILE = 4096  # numbers of the cache that a program of attention reads at a time
+TILE = 4096  # values of the KV cache that a program of attention reads at a time
 GATED = 512  # outputs of one program of the gate
 MOST_SPLITS = 32
 
@@ -30,7 +30,7 @@ def norm_warps(padded: int) -> int:
 
 
 class _Fused:
-    """Matrices with one input, as one. Neighbours are joined if bit-widths and groups agree."""
+    """Matrices that share an input, fused. Neighbours are joined if bit-widths and groups agree."""
 
     def __init__(
         self, matrices: Sequence[PackedWeight], biases: Sequence[Tensor | None], like: Tensor
@@ -42,9 +42,8 @@ class _Fused:
                 runs[-1].append(matrix)
             else:
                 runs.append([matrix])
-        self._products = [
-            PackedLinear(PackedWeight.join(r), None, "triton").prepare() for r in runs
-        ]
+        prepare = choose_backend("triton", like.device).prepare
+        self._products = [prepare(PackedWeight.join(run).for_kernels()) for run in runs]
         self._bias = None
         if any(bias is not None for bias in biases):
             pairs = zip(matrices, biases, strict=True)
@@ -58,58 +57,60 @@ class _Fused:
 
 
 class _Block:
-    def __init__(self, weights: BlockWeights, head_width: int, like: Tensor) -> None:
+    def __init__(self, weights: BlockWeights, head_dim: int, like: Tensor) -> None:
         self.qkv, self.o, self.gate_up, self.down = (
             _Fused(weights.matrices[span], weights.biases[span], like)
             for span in (slice(0, 3), slice(3, 4), slice(4, 6), slice(6, 7))
         )
-        gains = [each.to(like.device, torch.float32) for each in weights.gains if each is not None]
-        self.attention_gains, self.mlp_gains = gains[:2]
-        self.head_gains = torch.stack(gains[2:]) if gains[2:] else None
-        self.heads, self.shared = (each.outputs // head_width for each in weights.matrices[:2])
+        gammas = [
+            each.to(like.device, torch.float32) for each in weights.gammas if each is not None
+        ]
+        self.attention_gamma, self.mlp_gamma = gammas[:2]
+        self.head_gammas = torch.stack(gammas[2:]) if gammas[2:] else None
+        self.heads, self.kv_heads = (each.outputs // head_dim for each in weights.matrices[:2])
         self.window = weights.window or 0
 
 
 class TritonDecoder:
-    """What `Decoder` is to a CPU. Activations and cache are in `dtype`, residuals in float32."""
+    """What `Decoder` is to a CPU. Activations and KV cache are in `dtype`, residuals in float32."""
 
     def __init__(
         self,
         blocks: Iterable[BlockWeights],
-        final_gains: Tensor,
-        head_width: int,
+        final_gamma: Tensor,
+        head_dim: int,
         epsilon: float,
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
         """`blocks` are taken one at a time, so only one is ever held in two layouts."""
         self._like = torch.empty(0, dtype=dtype, device=device)
-        self._blocks = [_Block(block, head_width, self._like) for block in blocks]
-        self._final_gains = final_gains.to(device, torch.float32)
-        self._head_width, self._epsilon = head_width, epsilon
-        self._sizes = {"WIDTH": head_width, "PADDED": next_power_of_2(head_width)}
+        self._blocks = [_Block(block, head_dim, self._like) for block in blocks]
+        self._final_gamma = final_gamma.to(device, torch.float32)
+        self._head_dim, self._epsilon = head_dim, epsilon
+        self._sizes = {"SIZE": head_dim, "PADDED": next_power_of_2(head_dim)}
 
     @torch.no_grad()
     def start(self, cosines: Tensor, sines: Tensor, embed: Step, head: Step) -> Step:
         """As `Decoder.start`. `embed` and `head` join the graph, so they must not wait for it."""
         like = self._like
-        turns = torch.stack([cosines, sines], dim=1).to(like.device, torch.float32)
-        caches = [like.new_empty(len(turns), 2, b.shared, self._head_width) for b in self._blocks]
+        rope = torch.stack([cosines, sines], dim=1).to(like.device, torch.float32)
+        caches = [like.new_empty(len(rope), 2, b.kv_heads, self._head_dim) for b in self._blocks]
         position, used = like.new_zeros(1, dtype=torch.int32), 0
 
         def forward(tokens: Tensor) -> Tensor:
-            stream, update = embed(tokens).float().contiguous(), None
+            residual, update = embed(tokens).float().contiguous(), None
             for block, cache in zip(self._blocks, caches, strict=True):
-                qkv = block.qkv(self._norm(stream, update, block.attention_gains))
-                q = self._turn(block, qkv, turns, position, cache)
+                qkv = block.qkv(self._norm(residual, update, block.attention_gamma))
+                q = self._apply_rope(block, qkv, rope, position, cache)
                 if len(tokens) == 1:
-                    seen = self._attend(block, q, cache, position)
+                    attended = self._attend(block, q, cache, position)
                 else:
-                    seen = _attend_at_once(q, cache[: used + len(tokens)], block.window)
-                x = self._norm(stream, block.o(seen.flatten(1)), block.mlp_gains)
+                    attended = _attend_at_once(q, cache[: used + len(tokens)], block.window)
+                x = self._norm(residual, block.o(attended.flatten(1)), block.mlp_gamma)
                 update = block.down(self._gate(block.gate_up(x)))
             position.add_(len(tokens))
-            return head(self._norm(stream, update, self._final_gains)[-1:]).float()
+            return head(self._norm(residual, update, self._final_gamma)[-1:]).float()
 
         one_token = captured(forward, like.new_zeros(1, dtype=torch.int64))
         position.zero_()
@@ -117,8 +118,8 @@ class TritonDecoder:
         @torch.no_grad()
         def step(tokens: Tensor) -> Tensor:
             nonlocal used
-            if not 0 < len(tokens) <= len(turns) - used:
-                raise ValueError(f"There is room for 1 to {len(turns) - used} tokens.")
+            if not 0 < len(tokens) <= len(rope) - used:
+                raise ValueError(f"There is room for 1 to {len(rope) - used} tokens.")
             for part in tokens.to(like.device).split(TOKENS_AT_ONCE):
                 logits = one_token(part) if len(part) == 1 else forward(part)
                 used += len(part)
@@ -129,34 +130,34 @@ class TritonDecoder:
     def _launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         launch(kernel, grid, self._like.device, *args, **options)
 
-    def _norm(self, stream: Tensor, update: Tensor | None, gains: Tensor) -> Tensor:
-        """Add `update` to `stream` [tokens, width], and give its RMSNorm."""
-        y, padded = self._like.new_empty(stream.shape), next_power_of_2(len(gains))
-        arguments = stream, update, gains, y, self._epsilon, len(gains), padded
+    def _norm(self, residual: Tensor, update: Tensor | None, gammas: Tensor) -> Tensor:
+        """Add `update` to `residual` [tokens, hidden_size], and give its RMSNorm."""
+        y, padded = self._like.new_empty(residual.shape), next_power_of_2(len(gammas))
+        arguments = residual, update, gammas, y, self._epsilon, len(gammas), padded
         self._launch(kernels.norm_kernel, (len(y),), *arguments, num_warps=norm_warps(padded))
         return y
 
-    def _turn(
-        self, block: _Block, qkv: Tensor, turns: Tensor, position: Tensor, cache: Tensor
+    def _apply_rope(
+        self, block: _Block, qkv: Tensor, rope: Tensor, position: Tensor, cache: Tensor
     ) -> Tensor:
-        """Cache the keys and values, and give the queries [tokens, heads, head width]."""
-        q = qkv.new_empty(len(qkv), block.heads, self._head_width)
-        tensors = qkv, block.head_gains, turns, position, q, cache
-        constants = self._epsilon, block.heads, block.shared
-        grid = len(qkv), block.heads + 2 * block.shared
+        """Cache the keys and values, and give the queries [tokens, heads, head_dim]."""
+        q = qkv.new_empty(len(qkv), block.heads, self._head_dim)
+        tensors = qkv, block.head_gammas, rope, position, q, cache
+        constants = self._epsilon, block.heads, block.kv_heads
+        grid = len(qkv), block.heads + 2 * block.kv_heads
         self._launch(kernels.rotary_kernel, grid, *tensors, *constants, **self._sizes, num_warps=1)
         return q
 
     def _attend(self, block: _Block, q: Tensor, cache: Tensor, position: Tensor) -> Tensor:
-        """For one token. The cache is split, for about four programs on each multiprocessor."""
+        """Attend for one token. The KV cache is split into about four programs per SM."""
         splits = min(next_power_of_2(max(4 * processors(q.device) // block.heads, 2)), MOST_SPLITS)
-        sums = q.new_empty(block.heads, splits, self._head_width, dtype=torch.float32)
+        sums = q.new_empty(block.heads, splits, self._head_dim, dtype=torch.float32)
         weights, y = sums.new_empty(block.heads, splits, 2), torch.empty_like(q)
         sizes = self._sizes | {"SPLITS": splits}
         self._launch(
             kernels.attention_kernel,
             (block.heads, splits),
-            *(q, cache, position, sums, weights, block.window, block.heads, block.shared),
+            *(q, cache, position, sums, weights, block.window, block.heads, block.kv_heads),
             BLOCK=TILE // sizes["PADDED"],
             **sizes,
         )
@@ -165,20 +166,19 @@ class TritonDecoder:
 
     def _gate(self, x: Tensor) -> Tensor:
         y = x.new_empty(len(x), x.shape[1] // 2)
-        self._launch(
-            kernels.gate_kernel, (len(y), cdiv(y.shape[1], GATED)), x, y, y.shape[1], GATED
-        )
+        grid = len(y), cdiv(y.shape[1], GATED)
+        self._launch(kernels.gate_kernel, grid, x, y, y.shape[1], GATED)
         return y
 
 
 def _attend_at_once(q: Tensor, cache: Tensor, window: int) -> Tensor:
-    """For the queries [tokens, heads, head width] of the cache's last positions, by torch."""
+    """Torch's attention for a prompt's queries [tokens, heads, head_dim] at the cache's end."""
     if window:
         cache = cache[-(len(q) + window - 1) :]
-    sees = torch.ones(len(q), len(cache), dtype=torch.bool, device=q.device)
+    mask = torch.ones(len(q), len(cache), dtype=torch.bool, device=q.device)
     past = len(cache) - len(q)
-    sees = sees.tril(past).triu(past - window + 1 if window else -len(q))
-    # Shared heads stand as the batch: with a mask, `enable_gqa` would hold every score in memory.
+    mask = mask.tril(past).triu(past - window + 1 if window else -len(q))
+    # KV heads stand as the batch: with a mask, `enable_gqa` would hold every score in memory.
     queries = q.unflatten(1, (cache.shape[2], -1)).permute(1, 2, 0, 3)
     keys, values = cache.permute(1, 2, 0, 3)[:, :, None].expand(-1, -1, queries.shape[1], -1, -1)
     # torch's efficient kernel gives a query that is alone in its tile of 32 or 64 the mask's first
@@ -186,5 +186,5 @@ def _attend_at_once(q: Tensor, cache: Tensor, window: int) -> Tensor:
     if len(q) % 32 == 1:
         keys, values = keys.contiguous(), values.contiguous()
     with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):  # cuDNN plans each length
-        seen = F.scaled_dot_product_attention(queries, keys, values, sees)
-    return seen.permute(2, 0, 1, 3).reshape(q.shape)
+        attended = F.scaled_dot_product_attention(queries, keys, values, mask)
+    return attended.permute(2, 0, 1, 3).reshape(q.shape)

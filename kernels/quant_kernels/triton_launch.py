@@ -20,7 +20,7 @@ def processors(device: torch.device) -> int:
 
 
 def launch(kernel: Any, grid: Any, device: torch.device, *args: Any, **options: Any) -> None:
-    """Run `kernel`. Choosing here spares users `TRITON_INTERPRET`, which must precede imports."""
+    """Run `kernel`. Choosing here avoids `TRITON_INTERPRET`, which must precede imports."""
     if device.type == "cuda":
         with torch.cuda.device(device):
             kernel[grid](*args, enable_fp_fusion=True, **options)

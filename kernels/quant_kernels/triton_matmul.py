@@ -1,10 +1,10 @@
-"""The packed product's Triton kernels. Codes are unpacked in registers, never in memory.
+"""The quantized matmul's Triton kernels. Codes are unpacked in registers, never in memory.
 
-`words` is int32 [steps · BITS, WIDE]: each step of 32 inputs (see columns.py) is BITS rows, and
-WIDE is the number of outputs, padded so that no tile needs a mask. Three bits are two planes: rows
-0 and 1 hold the low two bits, and row 2 has the top bit of code 16r + j at bit 2j + r. `grids` is
-int32 [groups, WIDE], a float16 scale in the low half and a zero in the high one, so that they are
-fetched ahead with the words. A group is GROUP inputs. x is [M, K].
+`words` is int32 [steps · BITS, STRIDE]: each step of 32 inputs (see columns.py) is BITS rows, and
+STRIDE is the number of outputs, padded so that no tile needs a mask. Three bits are two planes:
+rows 0 and 1 hold the low two bits, and row 2 has the top bit of code 16r + j at bit 2j + r. `grids`
+is int32 [groups, STRIDE], a float16 scale in the low half and a zero point in the high one, so
+that they are fetched ahead with the words. A group is GROUP inputs. x is [M, K].
 """
 
 import triton
@@ -17,13 +17,13 @@ def _prefetch(
     first: tl.tensor,
     ROWS: tl.constexpr,
     END: tl.constexpr,
-    WIDE: tl.constexpr,
+    STRIDE: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
     """Ask the L2 cache for ROWS rows of a tile, short of row END: one request for 32 bytes."""
     at = tl.arange(0, ROWS * BLOCK_N // 8)
     row = first + at // (BLOCK_N // 8)
-    addresses = (tile_ptr + row * WIDE + at % (BLOCK_N // 8) * 8).to(tl.int64)
+    addresses = (tile_ptr + row * STRIDE + at % (BLOCK_N // 8) * 8).to(tl.int64)
     text: tl.constexpr = (
         "{ .reg .pred p; setp.lt.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }"
     )
@@ -38,12 +38,12 @@ def vector_kernel(
     y_ptr: tl.tensor,  # [M, N]
     N: tl.constexpr,
     K: tl.constexpr,
-    WIDE: tl.constexpr,
+    STRIDE: tl.constexpr,
     GROUP: tl.constexpr,
     BITS: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    AHEAD: tl.constexpr,  # turns by which weights are fetched into the L2 cache; it needs PTX
+    AHEAD: tl.constexpr,  # iterations by which weights are fetched into the L2 cache; it needs PTX
 ) -> None:
     """One row of x, without tensor cores: y = Σ_steps scale · (Σ x·code − zero · Σ x).
 
@@ -52,7 +52,7 @@ def vector_kernel(
     down once, by 12: at bit 0 the compiler would spend two instructions on a field.
     """
     LOW: tl.constexpr = 2 if BITS == 3 else BITS
-    STEPS: tl.constexpr = BLOCK_K // 32  # in a turn, as are, to a power of two:
+    STEPS: tl.constexpr = BLOCK_K // 32  # in an iteration, as are, to a power of two:
     ROWS: tl.constexpr = STEPS * (4 if BITS == 3 else BITS)
     GROUPS: tl.constexpr = 1 if GROUP >= BLOCK_K else BLOCK_K // (GROUP & -GROUP)
     KIND: tl.constexpr = x_ptr.dtype.element_ty
@@ -68,18 +68,18 @@ def vector_kernel(
             step = tl.minimum(step, K // 32 - 1)
         if AHEAD:
             later, tile = first + AHEAD * STEPS, tl.program_id(0) * BLOCK_N
-            _prefetch(words_ptr + tile, later * BITS, ROWS, K // 32 * BITS, WIDE, BLOCK_N)
-            _prefetch(grids_ptr + tile, later // (GROUP // 32), GROUPS, K // GROUP, WIDE, BLOCK_N)
-        grid = tl.load(grids_ptr + step // (GROUP // 32) * WIDE + n)
+            _prefetch(words_ptr + tile, later * BITS, ROWS, K // 32 * BITS, STRIDE, BLOCK_N)
+            _prefetch(grids_ptr + tile, later // (GROUP // 32), GROUPS, K // GROUP, STRIDE, BLOCK_N)
+        grid = tl.load(grids_ptr + step // (GROUP // 32) * STRIDE + n)
         scales = grid.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
         zeros = (grid >> 16).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
         products = zeros * 0.0  # so that the grid is asked for with the words, not after them
         inputs = tl.full((STEPS, 1), 0.0, tl.float32)
-        rows = words_ptr + step * (BITS * WIDE) + n
+        rows = words_ptr + step * (BITS * STRIDE) + n
         if BITS == 3:
-            tops = tl.load(rows + 2 * WIDE, eviction_policy="evict_first")
+            tops = tl.load(rows + 2 * STRIDE, eviction_policy="evict_first")
         for r in tl.static_range(LOW):
-            words = tl.load(rows + r * WIDE, eviction_policy="evict_first")
+            words = tl.load(rows + r * STRIDE, eviction_policy="evict_first")
             for half in tl.static_range(2):
                 for j in tl.static_range(16 // LOW):
                     bit = ((2 * r + half) * (16 // LOW) + j) * X_BITS
@@ -111,7 +111,7 @@ def tile_kernel(
     bucket: tl.tensor,  # batches that share it share their tuning
     N: tl.constexpr,
     K: tl.constexpr,
-    WIDE: tl.constexpr,
+    STRIDE: tl.constexpr,
     GROUP: tl.constexpr,
     BITS: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -145,7 +145,7 @@ def tile_kernel(
     for turn in range((K // BLOCK_K + SPLITS - 1) // SPLITS):
         tile = turn * SPLITS + split
         live = M
-        if K // BLOCK_K % SPLITS:  # a turn past the end reads the last tile again, with x = 0
+        if K // BLOCK_K % SPLITS:  # an iteration past the end reads the last tile again, with x = 0
             live = tl.where(tile < K // BLOCK_K, M, 0)
             tile = tl.minimum(tile, K // BLOCK_K - 1)
         k = tile * BLOCK_K + tl.arange(0, BLOCK_K)
@@ -154,11 +154,11 @@ def tile_kernel(
             x = tl.reshape(x, (BLOCK_M, STEPS * LOW, 2, PAIRS))
             x = tl.reshape(tl.permute(x, (0, 3, 1, 2)), (BLOCK_M, BLOCK_K))
 
-        steps = words_ptr + (tile * STEPS + row // LOW) * (BITS * WIDE) + n[:, None]
-        words = tl.load(steps + row % LOW * WIDE)
+        steps = words_ptr + (tile * STEPS + row // LOW) * (BITS * STRIDE) + n[:, None]
+        words = tl.load(steps + row % LOW * STRIDE)
         if BITS == 3:
-            tops = tl.load(steps + 2 * WIDE, row % 2 == 0, 0)
-            tops |= tl.load(steps + 2 * WIDE, row % 2 == 1, 0) >> 1
+            tops = tl.load(steps + 2 * STRIDE, row % 2 == 0, 0)
+            tops |= tl.load(steps + 2 * STRIDE, row % 2 == 1, 0) >> 1
         for level in tl.static_range(3):
             if 8 >> level >= LOW:
                 words = tl.join(words, words >> (8 >> level))
@@ -178,15 +178,14 @@ def tile_kernel(
         codes = tl.reshape(tl.join(low, high), (BLOCK_N, STEPS * LOW, PAIRS, 2))
         codes = tl.reshape(tl.permute(codes, (0, 2, 1, 3)), (BLOCK_N, BLOCK_K))
 
-        grid = tl.load(grids_ptr + tile // (GROUP // BLOCK_K) * WIDE + n)[:, None]
+        grid = tl.load(grids_ptr + tile // (GROUP // BLOCK_K) * STRIDE + n)[:, None]
         scales = grid.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
         zeros = (grid >> 16).to(tl.int16).to(tl.float16, bitcast=True)
         levels = tl.fma(codes, tl.full((1, 1), RAISE, half), (zeros * -UNIT).to(half))
         total += tl.dot(levels.to(x.dtype), tl.trans(x), input_precision="ieee") * scales
     y = y_ptr + (split * M + m[None, :]) * N + n[:, None]
-    tl.store(
-        y, (total * (1 / UNIT)).to(y_ptr.dtype.element_ty), (m[None, :] < M) & (n[:, None] < N)
-    )
+    inside = (m[None, :] < M) & (n[:, None] < N)
+    tl.store(y, (total * (1 / UNIT)).to(y_ptr.dtype.element_ty), inside)
 
 
 @triton.jit

@@ -11,7 +11,7 @@ def pivot_kernel(
     matrix_ptr: tl.tensor,  # the tensors are those of `pivots.least_pivots`
     panel_ptr: tl.tensor,
     chosen_ptr: tl.tensor,
-    diagonal_ptr: tl.tensor,  # [n], which is used up. ∞ marks a column that is taken.
+    diagonal_ptr: tl.tensor,  # [n], which is overwritten. ∞ marks a column that is taken.
     n: tl.tensor,
     count: tl.tensor,
     ROWS: tl.constexpr,
@@ -50,9 +50,7 @@ def pivot_kernel(
             tl.store(panel_ptr + k * n + column, new, inside)
             before = tl.load(diagonal_ptr + column, inside, 0.0)
             after = before - new * new
-            after = tl.where(
-                after == after, after, 0.0
-            )  # a singular matrix must still give an order
+            after = tl.where(after == after, after, 0.0)  # a singular matrix still gives an order
             after = tl.where((column == j) | (before == float("inf")), float("inf"), after)
             tl.store(diagonal_ptr + column, after, inside)
             start += BLOCK

@@ -1,4 +1,4 @@
-"""The packed product on a GPU: laying a matrix out, and launching the path that suits a batch."""
+"""The quantized matmul on a GPU: repacking a matrix, and launching the path that suits a batch."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from quant_kernels.packing import PackedWeight, pack, unpack
 from quant_kernels.triton_launch import launch, processors
 from quant_kernels.triton_matmul import sum_kernel
 
-_CODES_AT_ONCE = 2**26  # bounds the scratch memory of laying a matrix out
+_CODES_AT_ONCE = 2**26  # bounds the scratch memory of repacking a matrix
 _MOST_SPLITS = 8
 _SUMMED = 512  # outputs that one program adds up
 
@@ -39,17 +39,16 @@ def _codes(words: Tensor, bits: int) -> Tensor:
     return unpack(planes[:, :2].flatten(0, 1), 2, count) | tops << 2
 
 
-def _widened(tensor: Tensor) -> Tensor:
+def _padded(tensor: Tensor) -> Tensor:
     """[rows, N] with N padded to whole tiles. If it needs none, it is not copied."""
-    padding = -tensor.shape[1] % tiles.WIDEST
+    padding = -tensor.shape[1] % tiles.MAX_BLOCK_N
     return (F.pad(tensor, (0, padding)) if padding else tensor).contiguous()
 
 
 def _splits(device: torch.device, outputs: int, inputs: int) -> int:
-    """Shares of the inputs: enough for four programs on each multiprocessor, of 256 inputs each."""
-    return max(
-        1, min(4 * processors(device) * tiles.WIDEST // outputs, inputs // 256, _MOST_SPLITS)
-    )
+    """The split-K factor: enough for four programs on each multiprocessor, of 256 inputs each."""
+    wanted = 4 * processors(device) * tiles.MAX_BLOCK_N // outputs
+    return max(1, min(wanted, inputs // 256, _MOST_SPLITS))
 
 
 def _paired(x: Tensor, depth: int, bits: int) -> Tensor:
@@ -67,14 +66,14 @@ def _multiply(x: Tensor, words: Tensor, grids: Tensor, outputs: int, bits: int) 
     if not batch:
         return y
     path = tiles.path_for(batch)
-    wide, group = words.shape[1], inputs // len(grids)
-    constants = {"N": outputs, "K": inputs, "WIDE": wide, "GROUP": group, "BITS": bits}
+    stride, group = words.shape[1], inputs // len(grids)
+    constants = {"N": outputs, "K": inputs, "STRIDE": stride, "GROUP": group, "BITS": bits}
     if x.is_cuda:
-        units = tiles.units_of(generation, x.dtype == torch.float32)
-        kernel = tiles.tuned(path, units, torch.cuda.get_device_name(device))
+        hardware = tiles.matmul_hardware(generation, x.dtype == torch.float32)
+        kernel = tiles.tuned(path, hardware, torch.cuda.get_device_name(device))
     else:  # the interpreter checks the tiles that most GPUs run
-        units, kernel = "sm_80", tiles.kernel_of(path)
-        constants |= tiles.configurations(path, units)[0].kwargs
+        hardware, kernel = "sm_80", tiles.kernel_of(path)
+        constants |= tiles.configurations(path, hardware)[0].kwargs
 
     def across(sizes: dict[str, int]) -> int:
         return -(-outputs // sizes["BLOCK_N"])
@@ -85,8 +84,8 @@ def _multiply(x: Tensor, words: Tensor, grids: Tensor, outputs: int, bits: int) 
         launch(kernel, lambda sizes: (across(sizes), batch), device, *tensors, **constants)
         return y
 
-    depth = tiles.tile_depth(group, units)
-    splits = _splits(device, wide, inputs) if path == "split" else 1
+    depth = tiles.tile_depth(group, hardware)
+    splits = _splits(device, stride, inputs) if path == "split" else 1
     if path == "prefill":  # one more launch, in place of the same work for each tile of outputs
         x = _paired(x, depth, bits)
     parts = y if splits == 1 else y.new_empty(splits, batch, outputs, dtype=torch.float32)
@@ -113,7 +112,7 @@ _operator.register_fake(lambda x, words, grids, outputs, bits: x.new_empty(x.sha
 
 
 class TritonProduct:
-    """x [M, K] to x·Wᵀ [M, N], with float32 sums."""
+    """x [M, K] to x·Wᵀ [M, N], accumulated in float32."""
 
     def __init__(self, weight: PackedWeight) -> None:
         self.inputs, self.outputs, self.bits = weight.inputs, weight.outputs, weight.bits
@@ -122,12 +121,12 @@ class TritonProduct:
         self._is_padded = columns.numel() > weight.inputs
         self._is_as_stored = self.columns is None and weight.bits != 3
         grids = torch.stack([weight.scales.half(), weight.zeros().half()], dim=2)
-        self.grids = _widened(grids.contiguous().view(torch.int32)[..., 0])
+        self.grids = _padded(grids.contiguous().view(torch.int32)[..., 0])
         words = weight.qweight
         if not self._is_as_stored:  # padding meets x = 0
             runs = (weight.codes(run) for run in _runs(self.outputs, self.inputs))
             words = torch.cat([_words(run[columns.flatten()], self.bits) for run in runs], dim=1)
-        self.words = _widened(words)
+        self.words = _padded(words)
         assert len(self.words) == columns.numel() // STEP * weight.bits
 
     def tensors(self) -> dict[str, Tensor]:
@@ -142,11 +141,11 @@ class TritonProduct:
         return torch.cat(parts, dim=1)
 
     def stored_grids(self) -> Tensor:
-        """Scales and zeros, in float16 [2, G, N]."""
+        """Scales and zero points, in float16 [2, G, N]."""
         return self.grids.view(torch.half).unflatten(1, (-1, 2))[:, : self.outputs].permute(2, 0, 1)
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.columns is not None:
             x = (F.pad(x, (0, 1)) if self._is_padded else x)[:, self.columns]  # −1 finds the 0
-        multiply = _operator if torch.compiler.is_compiling() else _multiply  # spares a dispatch
+        multiply = _operator if torch.compiler.is_compiling() else _multiply  # saves a dispatch
         return multiply(x, self.words, self.grids, self.outputs, self.bits)

@@ -1,4 +1,4 @@
-"""The three paths of the Triton product, and the tiles that the autotuner may try on each."""
+"""The three paths of the Triton matmul, and the tiles that the autotuner may try on each."""
 
 import math
 from functools import cache
@@ -9,7 +9,7 @@ import triton
 
 from quant_kernels.triton_matmul import tile_kernel, vector_kernel
 
-WIDEST = 128  # of any tile: outputs are padded to a multiple of it
+MAX_BLOCK_N = 128  # outputs are padded to a multiple of it
 
 # The first of each list suits every matrix. BLOCK_N, BLOCK_K, AHEAD, warps and registers. Given no
 # count, the assembler saves registers by asking for each word only when it needs it, and waiting.
@@ -19,7 +19,7 @@ _TENSOR_CORES = {
     "split": [(16, 128, 4, 4), (32, 128, 4, 3), (64, 64, 4, 3)],
     "prefill": [(64, 128, 8, 3)],
 }
-_TILES = {  # by `units_of`
+_TILES = {  # by `matmul_hardware`
     "plain": {"split": [(16, 32, 4, 1)], "prefill": [(32, 64, 8, 1)]},
     "sm_80": _TENSOR_CORES,
     # Its tensor cores read x from shared memory, which leaves registers for a larger tile.
@@ -27,7 +27,7 @@ _TILES = {  # by `units_of`
 }
 
 
-def units_of(generation: int, is_float32: bool) -> str:
+def matmul_hardware(generation: int, is_float32: bool) -> str:
     """What multiplies a tile: tensor cores from sm_80 on, and for 16-bit floats only."""
     if generation < 8 or is_float32:
         return "plain"
@@ -40,16 +40,16 @@ def path_for(batch: int) -> str:
     return "split" if batch <= 64 else "prefill"
 
 
-def tile_depth(group: int, units: str) -> int:
+def tile_depth(group: int, hardware: str) -> int:
     """The tiled paths' BLOCK_K: as many inputs as have one grid, and fit in registers."""
-    return math.gcd(group, 32 if units == "plain" else 128)
+    return math.gcd(group, 32 if hardware == "plain" else 128)
 
 
 def kernel_of(path: str) -> Any:
     return vector_kernel if path == "vector" else tile_kernel
 
 
-def configurations(path: str, units: str) -> list[triton.Config]:
+def configurations(path: str, hardware: str) -> list[triton.Config]:
     if path == "vector":
         has_ptx = not torch.version.hip
         return [
@@ -63,12 +63,12 @@ def configurations(path: str, units: str) -> list[triton.Config]:
         ]
     return [
         triton.Config({"BLOCK_M": m, "BLOCK_N": n}, num_warps=warps, num_stages=stages)
-        for m, n, warps, stages in _TILES[units][path]
+        for m, n, warps, stages in _TILES[hardware][path]
     ]
 
 
 def prune(configs: list[triton.Config], arguments: dict[str, Any], **constants: Any) -> list[Any]:
-    """Without tiles that would be mostly padding."""
+    """Drop the tiles that would be mostly padding."""
 
     def suits(sizes: dict[str, int]) -> bool:
         if "BLOCK_M" in sizes:
@@ -79,9 +79,12 @@ def prune(configs: list[triton.Config], arguments: dict[str, Any], **constants: 
 
 
 @cache
-def tuned(path: str, units: str, device_name: str) -> Any:
-    """The path's kernel, which times its tiles once for each shape and saves the winner."""
+def tuned(path: str, hardware: str, device_name: str) -> Any:
+    """The path's kernel, which times its tiles once for each shape and saves the winner.
+
+    `device_name` only keys the cache, so that each model of GPU has its own winners.
+    """
     shape = ["N", "K", "GROUP", "BITS", *([] if path == "vector" else ["SPLITS", "bucket"])]
     pruning = {"early_config_prune": prune}
-    configs = configurations(path, units)
+    configs = configurations(path, hardware)
     return triton.autotune(configs, shape, pruning, cache_results=True)(kernel_of(path))

@@ -1,4 +1,4 @@
-"""What the parts of the check share. Needs only torch."""
+"""What the parts of the GPU check share. This needs only torch."""
 
 import time
 from collections.abc import Callable, Iterator

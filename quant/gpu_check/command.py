@@ -1,11 +1,10 @@
 """Test and time the GPU path, on generated models and with no network.
 
-Each part runs in a process of its own, so that a fault or a hang in one spares the others.
+Each part runs in a process of its own, so that a fault or a hang in one does not stop the others.
 """
 
 import argparse
 import importlib
-import itertools
 import json
 import platform
 import subprocess
@@ -20,9 +19,10 @@ from pathlib import Path
 import torch
 
 from quant.gpu_check.cases import Cases, Record
+from quant.utils.keeping import keep_aside
 from quant_kernels.precision import float32_products
 
-PARTS = {  # each one's module here, and its share of the time
+PARTS = {  # each part's module in this package, and its share of the time
     "kernels": ("solving", 15),
     "solver": ("solving", 8),
     "small": ("runs", 5),
@@ -62,7 +62,7 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         return _supervise(list(dict.fromkeys(options.parts or PARTS)), options.out, options.seconds)
     except OSError as error:
-        print(f"error: {error}. Mend that, or choose another --out or TMPDIR.", file=sys.stderr)
+        print(f"error: {error}. Fix that, or choose another --out or TMPDIR.", file=sys.stderr)
         return 1
 
 
@@ -70,8 +70,7 @@ def _supervise(parts: list[str], out: Path, seconds: float) -> int:
     start = time.perf_counter()
     report: Record = {"environment": _environment(), "parts": {}, "seconds": {}, "failed": []}
     if out.is_file():
-        names = (out.with_stem(f"{out.stem}.kept-{number}") for number in itertools.count(1))
-        kept = out.rename(next(name for name in names if not name.exists()))
+        kept = keep_aside(out)
         print(f"note: {out} was there already, and is kept as {kept.name}.", file=sys.stderr)
     _write(out, report)
     for number, part in enumerate(parts):
@@ -79,7 +78,7 @@ def _supervise(parts: list[str], out: Path, seconds: float) -> int:
         # A part may run over, but leaves the later ones most of their shares.
         own, *later = (PARTS[name][1] for name in parts[number:])
         limit = (seconds - (begun - start)) * (1 - 0.7 * sum(later) / (own + sum(later)))
-        records = report["parts"][part] = _run_apart(part, limit)
+        records = report["parts"][part] = _run_in_subprocess(part, limit)
         report["seconds"][part] = time.perf_counter() - begun
         report["failed"] += [f"{part}: {name}" for name in records if _has_failed(records[name])]
         _write(out, report)
@@ -89,7 +88,7 @@ def _supervise(parts: list[str], out: Path, seconds: float) -> int:
     return int(bool(report["failed"]))
 
 
-def _run_apart(part: str, limit: float) -> Record:
+def _run_in_subprocess(part: str, limit: float) -> Record:
     """A part's records by name, as far as its process got."""
     with tempfile.TemporaryDirectory(prefix="quant-gpu-check-") as scratch:
         command = [sys.executable, "-m", "quant.gpu_check", part, "--worker", scratch]
@@ -141,7 +140,7 @@ def _environment() -> Record:
 
 
 def _write(path: Path, value: Record) -> None:
-    """Whole or not at all, with null for a NaN. `quant.utils.files` needs more than torch."""
+    """Write atomically, with null for a NaN. `quant.utils.files` needs more than torch."""
     finite = json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
     path.parent.mkdir(parents=True, exist_ok=True)
     aside = path.with_name(f".{path.name}.partial")

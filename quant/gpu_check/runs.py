@@ -42,7 +42,9 @@ WINDOWS = {"blocks": (128, 2048), "moe": (32, 2048), "small": (32, 256)}  # of t
 PROMPT = "1 2 3 4"
 NEW_TOKENS = {"lean": 256, "transformers": 32}
 METHODS = "gptq", "plus"
-STORED_SIDE = 4096  # of the matrices that travel, so that copies and products both take a while
+STORED_SIDE = (
+    4096  # of the matrices that are offloaded, so that copies and products both take a while
+)
 _MOST_GAP = 0.2  # between the GPU's KL and the CPU's
 
 
@@ -92,7 +94,7 @@ def small(device: torch.device, scratch: Path) -> Cases:
 
 
 def _round_trips(device: torch.device, scratch: Path) -> Record:
-    """Batches that wait on the host or in a file must come back as those that stayed."""
+    """Activations offloaded to the host or a file must give what those kept on the GPU do."""
     batches = torch.randn(8, STORED_SIDE, STORED_SIDE, device=device, dtype=torch.bfloat16)
     weight, record, ends = batches[0] / STORED_SIDE**0.5, {}, []
     for name, place in {"gpu": device, "host": torch.device("cpu"), "file": None}.items():
@@ -117,7 +119,7 @@ def _timed_run(
         results = _quantize(model, windows, method=method, device=str(device))
     records = read_json(model.parent / "out" / "journal" / "records.json")["blocks"]
     first, *later = seconds = [record["seconds"] for record in records[:-1]]
-    plan, retreats = results["plan"], [n for n in results["fallbacks"] if n["kind"] == "memory"]
+    plan, memory_notes = results["plan"], [n for n in results["fallbacks"] if n["kind"] == "memory"]
     each = sum(later) / len(later)
     return {
         "seconds_a_block": each,
@@ -133,7 +135,7 @@ def _timed_run(
         "kl": _kl(results),
         "fallbacks": results["fallbacks"],
         "passed": 0 < _kl(results) < float("inf")
-        and not any("ran out" in n["message"] for n in retreats),
+        and not any("ran out" in n["message"] for n in memory_notes),
     }
 
 

@@ -22,10 +22,8 @@ BLOCK: dict[str, Stage] = {  # Llama-3-8B's
     "gate_up": (4096, (14336, 14336)),
     "down": (14336, (4096,)),
 }
-EXPERT: dict[str, Stage] = {
-    "gate_up": (2048, (768, 768)),
-    "down": (768, (2048,)),
-}  # Qwen3-30B-A3B's
+# An expert of Qwen3-30B-A3B.
+EXPERT: dict[str, Stage] = {"gate_up": (2048, (768, 768)), "down": (768, (2048,))}
 EXPERTS = 32  # that are solved together
 SMALL: Stage = 512, (256,)
 GROUP_SIZES = 128, 32, 16
@@ -123,10 +121,8 @@ def _experts(method: parts.Method, scheme: parts.Scheme, device: torch.device) -
         weights, y, x = _generate(stage, device)
         matrices = [[(each, scheme) for each in weights]] * EXPERTS
         statistics = [_statistics(weights, y, x, method) for _ in range(EXPERTS)]
-        yield (
-            name,
-            partial(solve, matrices, statistics, method, torch.arange(stage[0], device=device)),
-        )
+        ties = torch.arange(stage[0], device=device)
+        yield name, partial(solve, matrices, statistics, method, ties)
 
 
 def _compare(method: parts.Method, scheme: parts.Scheme, device: torch.device) -> Record:
@@ -143,7 +139,7 @@ def _compare(method: parts.Method, scheme: parts.Scheme, device: torch.device) -
 
 
 def _time(calls: Callable[[], Calls], device: torch.device) -> Record:
-    """A first round compiles the kernels and finds the host's waits, and a second is timed."""
+    """A first round compiles the kernels and finds the host's syncs, and a second is timed."""
     syncs: Counter[str] = Counter()
     first, stages, errors = 0.0, {}, []
     for _, call in calls():
@@ -168,7 +164,7 @@ def _time(calls: Callable[[], Calls], device: torch.device) -> Record:
 
 
 def _syncs(call: Callable[[], object]) -> Counter[str]:
-    """How often each line makes the host wait, as torch itself warns of it."""
+    """How often each line syncs with the GPU, as torch itself warns of it."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")

@@ -1,7 +1,7 @@
-"""The mathematics, as functions of tensors. docs/methods.md gives the notation.
+"""The GPTQ solver and its parts, as functions of tensors. docs/methods.md gives the notation.
 
-W [m, n] is a weight matrix, Q its quantized form, and H [n, n] the damped second moment of its
-inputs. The solver minimizes L = tr((T − Q) H (T − Q)ᵀ), where for GPTQ the target T is W.
+W [m, n] is a weight matrix, Q its quantized form, and H [n, n] the damped Hessian of its layer.
+The solver minimizes L = tr((T − Q) H (T − Q)ᵀ), where for GPTQ the target T is W.
 
 GPTQ itself is statistics.py, curvature.py and rounding.py, on the grids of grid.py. solve.py runs
 them in turn, and each of the other parts that a method may add has a file of its own.

@@ -1,13 +1,13 @@
-"""Choosing one width for each matrix: a multiple-choice knapsack, solved exactly."""
+"""Mixed precision: choosing a bit-width for each matrix, as an exact multiple-choice knapsack."""
 
 import numpy as np
 
 
 def allocate(sizes: np.ndarray, costs: np.ndarray, budget: int) -> list[int]:
-    """The option of each item that has the least total cost at a total size within `budget`.
+    """Choose an option for each item, for the least total cost at a total size within `budget`.
 
     `sizes` (integers) and `costs` are [items, options]. Dynamic programming keeps, after each item,
-    the partial choices that no other beats in both size and cost.
+    the Pareto front of the partial choices in size and cost.
     """
     options = sizes.shape[1]
     least_after = sizes.min(1)[::-1].cumsum()[::-1] - sizes.min(1)

@@ -1,11 +1,11 @@
-"""How much text the model adds to the calibration itself."""
+"""Self-generated calibration: how much text the model adds to the calibration set."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class OwnText:
-    """`times` as many windows again, up to `limit` tokens in all.
+    """Self-generated calibration adds `times` as many windows, up to `limit` tokens in all.
 
     A few dozen windows are easily overfitted: the solver can make the error on them less than half
     of that on new text. The model's own continuations of them are as good a guide to its outputs.
@@ -19,5 +19,5 @@ class OwnText:
             raise ValueError("times must be from 0 to 1,000, and limit a count of at most 2^27")
 
     def added(self, windows: int, length: int) -> int:
-        """The number of windows to add to these."""
+        """The number of windows to add to that many windows of `length` tokens."""
         return max(0, min(round(self.times * windows), self.limit // length - windows))

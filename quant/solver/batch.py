@@ -1,6 +1,6 @@
-"""Solving many experts at once. Each is small, so alone it would leave a GPU waiting for launches.
+"""Solving many experts of an MoE at once. One alone is so small that a GPU waits for launches.
 
-Every tensor of the solver gets a dimension in front, and the same code runs on it.
+Every tensor of the solver gets a batch dimension in front, and the same code runs on it.
 """
 
 from collections.abc import Sequence

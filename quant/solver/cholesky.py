@@ -1,4 +1,4 @@
-"""Factoring H = (I + A) D (I + A)ᵀ in H's own memory, and multiplying and dividing by I + A.
+"""The in-place Cholesky factorization H = (I + A) D (I + A)ᵀ, and products and solves with it.
 
 `lower` [n, n] holds Aᵀ below its diagonal, and nothing else of it is read. `columns` [n, m] is
 the transpose of some rows of a weight matrix. All may have one batch dimension in front.
@@ -10,14 +10,14 @@ from torch import Tensor
 from quant.solver.strips import mirror_upper, strips
 from quant_kernels.gemm import add_product
 
-LEAST_PIVOT = 1e-6  # as a share of its diagonal entry: a smaller one is float32 rounding noise
+LEAST_PIVOT = 1e-6  # as a fraction of its diagonal entry: a smaller one is float32 rounding noise
 
 
 def eliminate(matrix: Tensor) -> Tensor | None:
     """Write Aᵀ below the diagonal of H, and return D [n], or None if H is singular.
 
-    This is Cholesky's method from the last column to the first, a strip at a time. What lies above
-    the diagonal stays as it is, so that H can be restored.
+    This is a blocked Cholesky factorization from the last column to the first, and what lies
+    above the diagonal stays as it is, so that H can be restored.
     """
     least = LEAST_PIVOT * diagonal_of(matrix)
     pivots = torch.empty_like(least)
@@ -31,7 +31,7 @@ def eliminate(matrix: Tensor) -> Tensor | None:
         add_product(matrix[..., : span.start, : span.start], panel.mT, panel, -1, lower=True)
         torch.div(panel, roots[..., None], out=beside)
         corner.copy_((upper.mT / roots[..., None]).tril_(-1) + corner.triu())
-    return pivots if (pivots > least).all() else None  # the one wait for a GPU
+    return pivots if (pivots > least).all() else None  # the only sync with a GPU
 
 
 def restore(matrix: Tensor, diagonal: Tensor) -> None:
@@ -67,9 +67,8 @@ def _substitute(lower: Tensor, columns: Tensor, transposed: bool) -> Tensor:
         _add_others(lower, columns, span, transposed, -1)
         own, corner = columns[..., span, :], lower[..., span, span]
         corner = corner if transposed else corner.mT
-        own.copy_(
-            torch.linalg.solve_triangular(corner, own, upper=not transposed, unitriangular=True)
-        )
+        found = torch.linalg.solve_triangular(corner, own, upper=not transposed, unitriangular=True)
+        own.copy_(found)
     return columns
 
 

@@ -26,7 +26,7 @@ class SingularHessian(ArithmeticError):
 
 
 class NotFinite(ArithmeticError):
-    """The Hessian holds a NaN or an infinity, which no damping can mend."""
+    """The Hessian holds a NaN or an infinity, which no damping can fix."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class Curvature:
     added: Tensor  # [n]: H is that, with this on its diagonal
     order: Tensor  # [n]: the column that is rounded first, second, ...
     feedback: Tensor  # A [n, n], strictly upper triangular
-    pivots: Tensor  # D [n]: what a unit of squared rounding error costs in each column
-    damping: float  # the share of the mean diagonal that was added
+    pivots: Tensor  # D [n]: the cost of a squared rounding error of 1 in each column
+    damping: float  # the fraction of the mean diagonal that was added
     attempts: int
     coupling: Coupling | None = None
 
@@ -66,8 +66,8 @@ class Curvature:
     def diagonal(self) -> Tensor:
         """H_jj = D_j + Σ_k A_jk² D_k [n], in the matrix's own order."""
         pivots = self.pivots[..., None, :]
-        sums = [(self.feedback[..., s, :].square() * pivots).sum(-1) for s in strips(self.feedback)]
-        return (self.pivots + torch.cat(sums, -1)).gather(-1, self.order.argsort())
+        rest = [(self.feedback[..., s, :].square() * pivots).sum(-1) for s in strips(self.feedback)]
+        return (self.pivots + torch.cat(rest, -1)).gather(-1, self.order.argsort())
 
     def hessian(self, columns: Tensor | slice = slice(None)) -> Tensor:
         """A copy of some rows [k, n] of the damped H, in the matrix's own order."""
@@ -89,7 +89,7 @@ class Curvature:
         return cholesky.multiply(self.feedback.mT, self.as_columns(rows), transposed=True)
 
     def gradient(self, residuals: Tensor) -> Tensor:
-        """E H [m, n] = R D (I + A)ᵀ, from the `residuals` of E, which are used up."""
+        """E H [m, n] = R D (I + A)ᵀ, from the `residuals` of E, which are overwritten."""
         weighted = residuals.mul_(self.pivots[..., None])
         return self.as_rows(cholesky.multiply(self.feedback.mT, weighted, transposed=False))
 
@@ -128,7 +128,7 @@ def factor(
 
     An input that was always 0 is coupled to no other, so its weights are rounded to nearest.
     With `groups` [n], the order keeps the inputs of each group together. `shrinkage` is a further
-    share of the mean diagonal, which retries leave as it is. `overwrite` uses up `hessian`.
+    fraction of the mean diagonal, which retries leave as it is. `overwrite` destroys `hessian`.
     """
     diagonal = diagonal_of(hessian).clone()
     for attempt, damping, added in _dampings(hessian, damp, shrinkage):
@@ -186,8 +186,10 @@ def estimate_importance(hessian: Tensor, damp: float, shrinkage: float | Tensor)
 def _dampings(
     hessian: Tensor, damp: float, shrinkage: float | Tensor
 ) -> Iterator[tuple[int, float, Tensor]]:
-    """Each attempt's number, its damping, and what it adds to the diagonal [n]. Raises when none is
-    left. A batch has one attempt, so that no matrix is damped for another's sake."""
+    """Yield each attempt's number, damping and addition to the diagonal [n], and then raise.
+
+    A batch has one attempt, so that no matrix gets more damping because another is singular.
+    """
     if not is_finite(hessian):
         raise NotFinite
     diagonal = diagonal_of(hessian)

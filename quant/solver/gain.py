@@ -12,15 +12,15 @@ LIMIT = 1.25  # on a row's factor and its inverse
 
 class Gain(ProblemPart, Protocol):
     def restore(self, result: Quantized, problem: Problem) -> Quantized:
-        """The same codes, with other scales."""
+        """Return the same codes with corrected scales."""
 
 
 @dataclass(frozen=True)
 class Unbiased:
     """Multiplies each row's scales by (t H tᵀ / q H tᵀ) ^ `power`.
 
-    The q of least loss is t shrunken, plus noise. Noise averages out in later layers, but the
-    shrinking compounds through all of them. So this raises L a little, and lowers the end loss.
+    The row q of least loss is a shrunken t plus noise. Noise averages out in later layers, but
+    the shrinkage compounds through them. So this raises L a little, and lowers the end loss.
     """
 
     power: float = 1.0
@@ -36,7 +36,7 @@ class Unbiased:
         if problem.scheme.storage.shares_rows:
             return result
         lost = problem.take_gradient(result).mul_(problem.target).sum(-1)  # (t − q) H tᵀ
-        whole = problem.curvature.losses(problem.target)
-        ratios = whole / (whole - lost)
+        energy = problem.curvature.losses(problem.target)
+        ratios = energy / (energy - lost)
         factors = ratios.nan_to_num(1.0).clamp(1 / LIMIT, LIMIT) ** self.power
         return result.rescaled(factors[..., None], problem.scheme)

@@ -1,7 +1,8 @@
 """Weighting a layer's errors by what they cost at the end of the model.
 
 With g the gradient of the end loss at a layer's output, an error E = T − Q costs Σ_t (g_tᵀ E y_t)².
-That is about tr(S E H Eᵀ), where H weights each token by its gradient and S = Σ g gᵀ.
+That is about tr(S E H Eᵀ), where H weights each token by its gradient and S = Σ g gᵀ is the Fisher
+matrix of the outputs.
 """
 
 from collections.abc import Callable
@@ -21,9 +22,9 @@ from quant_kernels.dense import linear
 class EndLoss:
     """Token weights in H, and error feedback from row to row through S."""
 
-    power: float = 0.5  # on the gradient's size: 1 trusts it fully, which a few tokens then decide
-    row_sets: int = 8  # rows are rounded in this many turns; 1 switches their feedback off
-    damp: float = 0.05  # of S
+    power: float = 0.5  # on the gradient's norm; at 1, a few tokens decide the solution
+    row_sets: int = 8  # rows are rounded in this many sets; 1 switches their feedback off
+    damp: float = 0.05  # the damping of S
 
     def __post_init__(self) -> None:
         if not (0 <= self.power <= 1 and self.damp >= 0):

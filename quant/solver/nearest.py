@@ -1,4 +1,4 @@
-"""Rounding to nearest: the baseline, and what a matrix gets when it cannot be solved."""
+"""Rounding to nearest (RTN): the baseline, and the fallback for a matrix that cannot be solved."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""The order in which columns are rounded."""
+"""The order in which columns are rounded: act-order (`desc_act`), or by least pivot."""
 
 from dataclasses import dataclass
 from typing import Protocol

@@ -29,7 +29,7 @@ class _Known:
 
 @dataclass(frozen=True)
 class Problem:
-    """One matrix to round."""
+    """Minimize tr((T − Q) H (T − Q)ᵀ) over the matrices Q that `scheme` can store."""
 
     target: Tensor  # T [m, n]
     curvature: Curvature
@@ -62,6 +62,6 @@ class Problem:
         return self.curvature.gradient(residuals)
 
     def _versions(self, result: Quantized) -> list[int] | None:
-        """torch's counts of changes in place, which it does not keep under `inference_mode`."""
+        """torch's version counters for in-place changes, or None under `inference_mode`."""
         tensors = self.target, result.codes, result.scales, result.zeros
         return None if any(x.is_inference() for x in tensors) else [x._version for x in tensors]

@@ -1,4 +1,4 @@
-"""Lowering L further once every weight has a code. Each step keeps (T − Q) H up to date."""
+"""Coordinate descent on L once every weight has a code. Each step keeps (T − Q) H up to date."""
 
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -17,12 +17,12 @@ class Refinement(ProblemPart, Protocol):
     """Its `rounds` (1 if absent) and `refit` (false if absent) go into the forecast of time."""
 
     def refine(self, result: Quantized, problem: Problem) -> Quantized:
-        """A result whose loss is no higher."""
+        """Return a result whose loss is no higher."""
 
 
 @dataclass(frozen=True)
 class Descent:
-    """`rounds` times: refit each row's scales, if `refit`, and then revisit every code.
+    """In each of `rounds`, refit each row's scales if `refit` is set, and then revisit every code.
 
     Few codes move, so a round without the refit costs a small part of one with it.
     """
@@ -61,15 +61,15 @@ def refit_scales(result: Quantized, problem: Problem) -> Quantized:
         return scheme.grouped(values.index_select(-1, by_group)).sum(-1)
 
     slope = group_sums(gradient * steps)  # C H (t − q)ᵀ [m, G]
-    stiffness = group_sums(steps.square() * _coupling(curvature).diagonal[..., None, :])
-    direction = (slope / stiffness).nan_to_num(0, 0, 0)  # a group of zeros has no best scale
-    bend = curvature.losses(steps.mul_(direction.index_select(-1, result.groups)))
-    distance = ((slope * direction).sum(-1) / bend).nan_to_num(0, 0, 0)
-    wanted = result.scales + distance[..., None] * direction
+    diagonal = group_sums(steps.square() * _coupling(curvature).diagonal[..., None, :])
+    direction = (slope / diagonal).nan_to_num(0, 0, 0)  # a group of zeros has no best scale
+    quadratic = curvature.losses(steps.mul_(direction.index_select(-1, result.groups)))
+    step_size = ((slope * direction).sum(-1) / quadratic).nan_to_num(0, 0, 0)
+    wanted = result.scales + step_size[..., None] * direction
     scales, zeros = fit_for_file(wanted, result.zeros, scheme, result.units)
     del steps
 
-    # The change as it will be stored may undo the gain, so each row's fall in L is worked out.
+    # Rounding the scales for storage may undo the benefit, so each row's change in L is checked.
     moved = replace(result, scales=scales, zeros=zeros).dequantize().sub_(result.dequantize())
     change = curvature.times(moved)
     is_better = moved.mul_(2 * gradient - change).sum(-1, keepdim=True) > 0

@@ -58,7 +58,7 @@ class TrialSweep(Sweep):
 
 
 class _Columns:
-    """A sweep under way. Its matrices are [n, m], with the columns in the order of rounding."""
+    """The state of a sweep. Its matrices are [n, m], with the columns in the order of rounding."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.feedback = problem, problem.curvature.feedback

@@ -1,4 +1,4 @@
-"""Scaling the columns of W up, and their inputs down, which a checkpoint can hold for free."""
+"""Per-channel scaling as in AWQ: columns of W go up and their inputs down, at no cost in size."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -13,7 +13,7 @@ LIMIT = 16.0  # on a factor and its inverse, to stay far inside float16's range
 
 class Scaling(Protocol):
     def factors(self, weights: list[Tensor], importance: Tensor, ties: Tensor) -> Tensor:
-        """c [n], such that each W·c [m, n] is easier to quantize on inputs y / c.
+        """Return c [n], such that each W·c [m, n] is easier to quantize on inputs y / c.
 
         `importance` [n] is D. Columns with the same number in `ties` [n] must get the same factor.
         """

@@ -1,4 +1,4 @@
-"""A grid that gives up the extreme weights of a group for finer steps among the others."""
+"""Grid search: clipping the extreme weights of a group gives the others finer steps."""
 
 from dataclasses import dataclass
 
@@ -8,10 +8,10 @@ from torch import Tensor
 from quant.solver.grid import Scheme, extremes
 from quant.solver.storage import storable
 
-# By bit-width: the least share of the range that is tried.
+# By bit-width: the least fraction of the range that is tried.
 NARROWEST = {2: 0.4, 3: 0.6, 4: 0.75, 5: 0.85, 6: 0.9, 8: 0.95}
-_CACHED_WEIGHTS = 2**16  # stay in a CPU's cache from one candidate to the next
-_CANDIDATES = 2**26  # that are held at once elsewhere, so that short groups need no more memory
+_CACHED_WEIGHTS = 2**16  # so many stay in a CPU's cache from one candidate to the next
+_CANDIDATES = 2**26  # the most that a GPU holds at once, so that short groups take no more memory
 
 
 @dataclass(frozen=True)

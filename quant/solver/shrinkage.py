@@ -1,4 +1,4 @@
-"""Trusting the calibration only as far as its size allows."""
+"""Shrinkage of the Hessian towards the identity: more damping for a smaller calibration set."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -6,7 +6,7 @@ from typing import Protocol
 
 class Shrinkage(Protocol):
     def share(self, inputs: int, tokens: int) -> float:
-        """What to add to H's diagonal besides the damping, as a share of its mean."""
+        """What to add to H's diagonal besides the damping, as a fraction of its mean."""
 
 
 @dataclass(frozen=True)

@@ -14,17 +14,17 @@ SKETCH_ROWS = 256
 
 @dataclass(frozen=True)
 class Solution:
-    """One matrix. It stands for `quantized` with each column divided by its factor."""
+    """A solved matrix. Its weights are `quantized`, with each column divided by its factor."""
 
     quantized: Quantized
     factors: Tensor | None  # c [n]: the checkpoint must divide the layer's inputs by these
     error: float  # ‖(T − Q) Y‖² / ‖T Y‖²; the solver takes it from a `sketch`
     damping: float | None = None
     attempts: int = 0
-    tuning_gain: float | None = None  # the share of its block's loss that tuning removed
+    tuning_gain: float | None = None  # the fraction of its block's loss that tuning removed
 
     def weight(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """What takes W's place [m, n]."""
+        """The dense weights [m, n] that replace W."""
         weight = torch.empty_like(self.quantized.codes, dtype=dtype)
         for rows in row_spans(weight):
             rounded = self.quantized[rows].dequantize()

@@ -19,7 +19,7 @@ from quant.solver.problem import Problem
 from quant.solver.scaling import Scaling
 from quant.solver.solution import Solution, relative_error, sketch
 from quant.solver.statistics import Statistics
-from quant.solver.strips import Alone, Workers, row_spans
+from quant.solver.strips import SingleProcess, Workers, row_spans
 from quant_kernels.precision import float32_products
 
 
@@ -32,7 +32,7 @@ def solve(
     backend: str = "auto",
     workers: Workers | None = None,
 ) -> list[Solution]:
-    """Quantize each W [m, n] to its scheme, on the device of `statistics`, which are used up.
+    """Quantize each W [m, n] to its scheme, on the device of `statistics`, which are overwritten.
 
     `ties` is given where the inputs can be scaled; see `Scaling`. `fishers` holds S [m, m] for
     the matrices that have one; see `EndLoss`. May raise `SingularHessian`.
@@ -56,9 +56,9 @@ def solve_stacked(
     backend: str,
     workers: Workers | None,
 ) -> list[list[Solution]]:
-    """`solve`, where a W may be a stack [experts, m, n]. Each W gets a list of solutions."""
+    """`solve`, where a W may be a batch [experts, m, n]. Each W gets a list of solutions."""
     _check(matrices, method)
-    workers, hessian = workers or Alone(), statistics.hessian()
+    workers, hessian = workers or SingleProcess(), statistics.hessian()
     weights, inputs = [weight for weight, _ in matrices], hessian.shape[-1]
     shrinkage = method.shrinkage.share(inputs, statistics.tokens) if method.shrinkage else 0.0
     factors = None
@@ -95,7 +95,7 @@ def _check(matrices: list[tuple[Tensor, Scheme]], method: Method) -> None:
 def _factors(
     scaling: Scaling, weights: list[Tensor], importance: Tensor, ties: Tensor, workers: Workers
 ) -> Tensor:
-    """c [n]. One worker chooses for all, so that they agree to the last bit."""
+    """c [n]. One rank chooses for all, so that they agree to the last bit."""
 
     def choose(ties: Tensor) -> Tensor:
         if importance.dim() == 1:
@@ -190,7 +190,7 @@ class _Matrix:
         return result
 
     def _round_spans(self, target: Callable[[slice], Tensor], spans: list[slice]) -> Quantized:
-        """`_round` on each span, by one of the workers. Only plain tensors pass between them."""
+        """`_round` on each span, by one of the ranks. Only plain tensors pass between them."""
         parts = self.workers.map(lambda rows: self._round(target(rows)).tensors(), spans)
         device, codebook = self.curvature.pivots.device, self.scheme.codebook
         return Quantized.join([Quantized(**part, codebook=codebook).to(device) for part in parts])

@@ -1,4 +1,4 @@
-"""What the solver needs to know of a layer's inputs.
+"""The Hessian, and the other statistics of a layer's inputs that the solver needs.
 
 Y are the inputs in the partly quantized model, X those in the float model, and R the residual
 stream that the layer's output is added to.
@@ -18,24 +18,23 @@ _Scaled = tuple[Tensor, Tensor | None]  # values, and any scalar that they must 
 
 
 class Statistics:
-    """Float32 sums over the calibration tokens, shared by the matrices that read one input.
+    """Statistics in float32 over the calibration tokens, for all matrices that read one input.
 
-    `sums` holds `inputs`, Y Yᵀ [n, n], and at most one of `drift`, Y (X − Y)ᵀ [n, n], and
-    `output_drift`, ((R_X + W X) − (R_Y + W Y)) Yᵀ [m, n].
+    `sums` holds the Hessian `inputs`, Y Yᵀ [n, n], and at most one of `drift`, Y (X − Y)ᵀ [n, n],
+    and `output_drift`, ((R_X + W X) − (R_Y + W Y)) Yᵀ [m, n].
     """
 
     def __init__(self, inputs: int, device: torch.device) -> None:
         self.sums = {"inputs": torch.zeros(inputs, inputs, device=device)}
-        self.tokens: Any = 0  # an int; for a stack, a tensor [experts, 1]
+        self.tokens: Any = 0  # an int; for a batch, a tensor [experts, 1]
         self._mirrored = False
 
     @classmethod
     def stack(cls, each: "Sequence[Statistics]") -> "Statistics":
-        """A copy of several experts' statistics, with a dimension in front."""
+        """A copy of several experts' statistics, with a batch dimension in front."""
         stacked = cls(0, each[0].device)
-        stacked.sums = {
-            name: torch.stack([one.sums[name] for one in each]) for name in each[0].sums
-        }
+        for name in each[0].sums:
+            stacked.sums[name] = torch.stack([one.sums[name] for one in each])
         stacked.tokens = torch.tensor([[one.tokens] for one in each], device=stacked.device)
         return stacked
 
@@ -50,7 +49,7 @@ class Statistics:
         output_gap: Tensor | None = None,
         weights: Tensor | None = None,
     ) -> None:
-        """Count y [tokens, n], each token times its weight.
+        """Accumulate the activations y [tokens, n], each token times its weight.
 
         Give x [tokens, n], or else for a single matrix `output_gap` [tokens, m], which holds all
         that x would add and is cheaper where m < n.
@@ -108,7 +107,7 @@ class Statistics:
 
 
 def _within_float16(values: Tensor, y: Tensor) -> _Scaled:
-    """`values` divided so that they fit float16, if that takes them to the tensor cores as y."""
+    """Scale `values` into float16's range, if their product with y can then use tensor cores."""
     if values.dtype == torch.float16 or not (values.is_cuda and has_tensor_cores(y) and len(y)):
         return values, None
     scale = torch.linalg.vector_norm(values, torch.inf).clamp(min=1e-12) / 2**15

@@ -9,20 +9,20 @@ from torch import Tensor
 
 from quant_kernels.gemm import add_product
 
-STRIP_SIZE, GPU_STRIP_SIZE = 384, 1024  # of a strip of a square matrix
-_ELEMENTS = {"cpu": 2**22, "cuda": 2**26}  # of a weight matrix, that are solved at once
+STRIP_SIZE, GPU_STRIP_SIZE = 384, 1024  # the rows in a strip of a square matrix
+_ELEMENTS = {"cpu": 2**22, "cuda": 2**26}  # the weights that are solved at once
 
 
 class Workers(Protocol):
-    """Processes that all hold the same matrices, and share the work on their rows."""
+    """A process group whose ranks all hold the same matrices, and share the work on their rows."""
 
     def size(self) -> int: ...
 
     def map(self, work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-        """`work` on each item, done by one worker and known to all."""
+        """Run `work` on each item on one rank, and give all ranks all the results."""
 
 
-class Alone:
+class SingleProcess:
     def size(self) -> int:
         return 1
 
@@ -31,12 +31,12 @@ class Alone:
 
 
 def runs(start: int, stop: int, length: int) -> list[slice]:
-    """From `start` to `stop` in slices of `length`. The last may be short."""
+    """Split the range from `start` to `stop` into slices of `length`. The last may be short."""
     return [slice(first, min(first + length, stop)) for first in range(start, stop, length)]
 
 
 def strips(matrix: Tensor) -> list[slice]:
-    """Of [..., n, n]. A GPU's are wider, as it waits for launches rather than for its caches."""
+    """Split the rows of [..., n, n]. A GPU is limited by launches, so its strips are larger."""
     return runs(
         0, matrix.shape[-1], GPU_STRIP_SIZE if matrix.is_cuda and matrix.dim() == 2 else STRIP_SIZE
     )
@@ -47,7 +47,7 @@ def elements_at_once(device_type: str) -> int:
 
 
 def row_spans(matrix: Tensor, workers: int = 1, device: torch.device | None = None) -> list[slice]:
-    """Even runs of the rows of [..., m, n]: few enough rows in each, and as many for every worker.
+    """Split the rows of [..., m, n] into even spans that are small enough, as many for each rank.
 
     `device` is where they will be worked on, if that is not where they are.
     """

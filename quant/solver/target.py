@@ -1,4 +1,4 @@
-"""The target T that Q should approach: W, moved to undo the errors of earlier layers."""
+"""Error correction: the target T that Q approaches is W, moved to undo earlier layers' errors."""
 
 from dataclasses import dataclass
 from typing import Protocol

@@ -1,4 +1,4 @@
-"""Solutions that gradients can change, and the settings of the two kinds of tuning."""
+"""Trainable solutions, and the settings of block tuning and of distillation."""
 
 from dataclasses import dataclass, replace
 
@@ -12,7 +12,7 @@ from quant.solver.solution import Solution
 
 @dataclass(frozen=True)
 class _Schedule:
-    """Adam, with a rate that falls linearly to 0."""
+    """Adam, with a learning rate that falls linearly to 0."""
 
     passes: float  # over the calibration windows
     scale_rate: float  # on the logarithms of scales and input factors, at 3 bits
@@ -61,7 +61,7 @@ class Distillation(_Schedule):
 
 @dataclass(frozen=True)
 class Trainable:
-    """What is learned for one matrix. All zeros leave it as it was solved."""
+    """The trainable tensors of one matrix. If all are 0, they leave it as it was solved."""
 
     bits: int
     scales: Tensor  # [m, groups]: the logarithm of a change to each scale

@@ -9,11 +9,11 @@ from torch import Tensor
 
 class Weighting(Protocol):
     def weights(self, residual: Tensor) -> Tensor:
-        """Factors [tokens] for a layer that adds to the stream `residual` [tokens, width]."""
+        """Factors [tokens] for a layer that adds to `residual` [tokens, hidden_size]."""
 
     def openings(self, windows: Tensor) -> tuple[Tensor, float]:
-        """Tokens [count] to run as windows of one token, besides `windows` [windows, length], and
-        the factor on the first token of any window."""
+        """Further first tokens [count], to run as windows of length 1 besides `windows`
+        [windows, length], and the factor on the first token of every window."""
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,8 @@ class TokenWeighting:
     """An error in the residual stream counts relative to that stream, as it does once a norm has
     read it; otherwise the few tokens with huge activations decide the solution.
 
-    A model turns its first token into a sink that all others attend to, and fails if that breaks.
-    So first tokens together count as a share `sink` of the text. Unless every window opens with the
+    A model turns its first token into an attention sink, and fails if that breaks.
+    So first tokens in all count as a fraction `sink` of the text. Unless all windows open with the
     same token, up to `samples` more are added: a few dozen do not show how a token becomes a sink.
     """
 

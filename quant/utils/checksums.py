@@ -5,7 +5,6 @@ have none: they open as before, and no file in them is taken to be ours.
 """
 
 import os
-from itertools import count
 from pathlib import Path
 
 import xxhash
@@ -13,6 +12,7 @@ import xxhash
 from quant.errors import Refusal, some
 from quant.utils.console import Fallbacks
 from quant.utils.files import file_digest, read_json, write_json, written_aside
+from quant.utils.keeping import keep_aside
 
 NAME = ".quant-checksums.json"
 VERSION = 1
@@ -82,12 +82,7 @@ def write_output(folder: Path, name: str, data: bytes, fallbacks: Fallbacks) -> 
     with written_aside(path) as aside:
         aside.write_bytes(data)
         if not is_replaceable(folder, name, data):
-            kept = path.rename(_free_name(path))
+            kept = keep_aside(path)
             fallbacks.add("files", f"{path} may hold your own work, and is kept as {kept.name}.")
     _record(folder, recorded(folder) | {name: xxhash.xxh3_128_hexdigest(data)})
     return path
-
-
-def _free_name(path: Path) -> Path:
-    names = (path.with_name(f"{path.stem}.kept-{number}{path.suffix}") for number in count(1))
-    return next(name for name in names if not os.path.lexists(name))

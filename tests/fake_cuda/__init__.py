@@ -1,4 +1,4 @@
-"""A pretend GPU for a CPU build of torch, so that tests run the `cuda` branches and count costs.
+"""A fake GPU for a CPU build of torch, so that tests run the `cuda` branches and count costs.
 
     with fake_cuda() as gpu:
         x = torch.randn(64, 64, device="cuda")
@@ -22,7 +22,7 @@ from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 import torch
-import torch._dynamo  # on import it would ask the pretend device too much
+import torch._dynamo  # on import it would ask the fake device too much
 
 from fake_cuda.device import Counts, Gpu
 from fake_cuda.interface import cuda_functions, triton_patches

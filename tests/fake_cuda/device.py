@@ -1,4 +1,4 @@
-"""The pretend GPU's books: what lies on it, who has used that, and what the work has cost."""
+"""The fake GPU's state: its allocations, the streams that have used them, and the work's cost."""
 
 import sys
 import threading
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from fake_cuda.streams import Activations, Race, Timeline
+from fake_cuda.streams import Race, Stream, Timeline
 
 HOST = torch.device("cpu")
 _MACHINERY = str(Path(__file__).parent), str(Path(torch.__file__).parent)
@@ -40,7 +40,7 @@ class Allocation:
     """A storage on the device, or in pinned memory."""
 
     place: torch.device
-    stream: Activations | None = None  # whose pool it returns to
+    stream: Stream | None = None  # whose pool it returns to
     write: dict = field(default_factory=dict)  # the last one, as {timeline: step}
     reads: dict = field(default_factory=dict)  # those since
     recorded: set = field(default_factory=set)  # by `record_stream`
@@ -87,7 +87,7 @@ class Gpu:
         self._open = [self.counts]
         self.thread, self.host = _Thread(), Timeline()
         self.streams = []
-        self.default_stream = Activations(self)
+        self.default_stream = Stream(self)
         self.graph = None  # the one that is being captured
         self.warns_of_syncs = False
         self.late_races = []  # found where nothing can be raised

@@ -1,4 +1,4 @@
-"""`torch.cuda` and Triton's launcher, for the pretend GPU."""
+"""`torch.cuda` and Triton's launcher, for the fake GPU."""
 
 import importlib.util
 from contextlib import contextmanager, nullcontext
@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fake_cuda.device import place_of, storage_of, tensors_in
-from fake_cuda.streams import Activations, Event
+from fake_cuda.streams import Event, Stream
 
 
 @contextmanager
@@ -90,7 +90,7 @@ def cuda_functions(gpu, capability, count):
     @contextmanager
     def capturing(graph, pool=None, stream=None, capture_error_mode="global"):
         synchronize()
-        with stream or Activations(gpu):
+        with stream or Stream(gpu):
             graph.capture_begin()
             try:
                 yield
@@ -130,7 +130,7 @@ def cuda_functions(gpu, capability, count):
         "device_of": lambda tensor: on_device(place_of(tensor)),
         "synchronize": synchronize,
         "set_sync_debug_mode": lambda mode: setattr(gpu, "warns_of_syncs", mode == "warn"),
-        "Stream": bound(Activations),
+        "Stream": bound(Stream),
         "stream": lambda stream: stream or nullcontext(),
         "current_stream": lambda *_: gpu.stream,
         "default_stream": constant(gpu.default_stream),

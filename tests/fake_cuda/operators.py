@@ -87,7 +87,7 @@ class Operators(TorchDispatchMode):
             gpu.graph.save(writes)
         is_tf32 = name in _PRODUCTS and torch.backends.cuda.matmul.fp32_precision == "tf32"
         run = partial(self._compute, func, args, kwargs, is_tf32)
-        result = run() if gpu.arithmetic else self._imagine(func, args, kwargs, writes)
+        result = run() if gpu.arithmetic else self._shape_only(func, args, kwargs, writes)
         made = list(tensors_in([result]))
         for tensor in made:
             gpu.allocate(tensor, place)
@@ -105,9 +105,8 @@ class Operators(TorchDispatchMode):
         """Where the result lies. Refuses arguments on different devices."""
         if kwargs.get("device") is not None or not reads:
             asked, ambient = kwargs.get("device"), self.gpu.thread.place
-            return (
-                ambient if ambient.type == "cuda" and asked == self.gpu.backing else asked or HOST
-            )
+            is_on_gpu = ambient.type == "cuda" and asked == self.gpu.backing
+            return ambient if is_on_gpu else asked or HOST
         if name in ("copy_", "_to_copy"):
             return place_of(args[0])
         if name in _INDEXING:  # indices may come from the host
@@ -177,7 +176,7 @@ class Operators(TorchDispatchMode):
             args = *args[:first], *map(_in_tf32, args[first:])
         return func(*args, **kwargs)
 
-    def _imagine(self, func, args, kwargs, writes):
+    def _shape_only(self, func, args, kwargs, writes):
         """The result, without values. Working out shapes is slow, so it is done once for each."""
         name = _describe(func)[0]
         if name == "_local_scalar_dense":

@@ -24,7 +24,7 @@ class Timeline:
         return all(self.seen.get(timeline, 0) >= step for timeline, step in list(uses.items()))
 
 
-class Activations(Timeline):
+class Stream(Timeline):
     def __init__(self, gpu, device=None, priority=0):
         super().__init__()
         self.gpu, self.device, self.cuda_stream = gpu, gpu.resolve(device or "cuda"), id(self)

@@ -1,4 +1,4 @@
-"""What Python sees of tensors on the pretend GPU: their device, and the calls that name one."""
+"""What Python sees of tensors on the fake GPU: their device, and the calls that name one."""
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -31,19 +31,14 @@ def _as_host_tensors(tensor, index, *value):
     """Lists and numbers, as torch treats them for a GPU. It would make meta tensors of them."""
 
     def converted(part):
-        return (
-            torch.tensor(part, dtype=None if part else torch.int64) if type(part) is list else part
-        )
+        if type(part) is not list:
+            return part
+        return torch.tensor(part, dtype=None if part else torch.int64)
 
     index = tuple(map(converted, index)) if isinstance(index, tuple) else converted(index)
-    return (
-        tensor,
-        index,
-        *(
-            torch.as_tensor(each, dtype=tensor.dtype) if isinstance(each, int | float) else each
-            for each in value
-        ),
-    )
+    if value and isinstance(value[0], int | float):
+        value = [torch.as_tensor(value[0], dtype=tensor.dtype)]
+    return tensor, index, *value
 
 
 class Tensors(TorchFunctionMode):

@@ -1,4 +1,4 @@
-"""`python -m quant.gpu_check`, on the pretend GPU and at tiny sizes."""
+"""`python -m quant.gpu_check`, on the fake GPU and at tiny sizes."""
 
 import json
 import subprocess

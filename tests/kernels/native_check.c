@@ -76,9 +76,9 @@ static float *descent(const Kernels *kernels) {
 static float *block(const Kernels *kernels, int64_t first) {
     enum { WIDTH = 48, LENGTH = 300, ROOM = 304, COUNT = 3 };
     srand(1);
-    const Memory memory = {calloc(ROOM * WIDTH, 2), calloc(ROOM * WIDTH, 2), WIDTH};
+    const KvCache memory = {calloc(ROOM * WIDTH, 2), calloc(ROOM * WIDTH, 2), WIDTH};
     for (int position = 0; position < LENGTH; position++)
-        kernels->remember(&memory, position, randoms(WIDTH, -1, 1), randoms(WIDTH, -1, 1));
+        kernels->cache_token(&memory, position, randoms(WIDTH, -1, 1), randoms(WIDTH, -1, 1));
     float *x = randoms(COUNT * WIDTH, -1, 1);
     Query queries[COUNT];
     for (int q = 0; q < COUNT; q++) queries[q] = (Query){x + q * WIDTH, first + q, LENGTH - COUNT + q};

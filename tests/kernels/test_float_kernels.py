@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 from transformers import AutoModelForCausalLM
 
+from places import on_three_threads
 from quant.utils import devices
 from quant_kernels import dense, native
 from quant_kernels.attention import causal_attention
@@ -23,22 +24,15 @@ def isa(request, monkeypatch):
     monkeypatch.setenv("QUANT_CPU_ISA", request.param)
 
 
-def on_three_threads(function, *arguments):
-    torch.set_num_threads(3)
-    try:
-        return function(*arguments)
-    finally:
-        torch.set_num_threads(1)
-
-
 @pytest.mark.parametrize("size", [1, 8])  # of the inputs: large ones make most weights vanish
 @pytest.mark.parametrize(
-    ("heads", "shared", "length", "width"),
+    ("heads", "kv_heads", "length", "head_dim"),
     [(1, 1, 2, 8), (6, 2, 77, 64), (3, 3, 144, 80), (2, 1, 200, 256)],
 )
-def test_causal_attention(heads, shared, length, width, size):
+def test_causal_attention(heads, kv_heads, length, head_dim, size):
     q, k, v = (
-        size * torch.randn(2, length, n, width).transpose(1, 2) for n in (heads, shared, shared)
+        size * torch.randn(2, length, n, head_dim).transpose(1, 2)
+        for n in (heads, kv_heads, kv_heads)
     )
     expected = F.scaled_dot_product_attention(
         q.double(), k.double(), v.double(), is_causal=True, scale=0.2, enable_gqa=True
@@ -51,8 +45,8 @@ def test_causal_attention(heads, shared, length, width, size):
 def test_attention_shows_a_nan_and_leaves_gradients_to_torch():
     q, k, v = torch.randn(3, 1, 1, 64, 16)
     k[0, 0, 50, 3] = torch.nan
-    spoiled = causal_attention(q, k, v, 1.0).isnan().any(-1).flatten()
-    assert spoiled.tolist() == [False] * 50 + [True] * 14
+    is_nan = causal_attention(q, k, v, 1.0).isnan().any(-1).flatten()
+    assert is_nan.tolist() == [False] * 50 + [True] * 14
     assert causal_attention(q.clone().requires_grad_(), k, v, 1.0) is None
 
 
@@ -83,12 +77,12 @@ def test_scores(vocabulary, route):
 
 @pytest.mark.parametrize("vocabulary", [3, 37, 5003])
 def test_draws_invert_the_cumulative_distribution(vocabulary, route):
-    logits, shares = 3 * torch.randn(200, vocabulary), 1 - torch.rand(200)
-    logits[:, ::2], shares[:2] = -torch.inf, torch.tensor([1, 2**-24])
-    tokens = on_three_threads(draw, logits, shares, 0.7)[:, None]
+    logits, quantiles = 3 * torch.randn(200, vocabulary), 1 - torch.rand(200)
+    logits[:, ::2], quantiles[:2] = -torch.inf, torch.tensor([1, 2**-24])
+    tokens = on_three_threads(draw, logits, quantiles, 0.7)[:, None]
     p = (logits.double() / 0.7).softmax(-1)
     own, reached = p.gather(1, tokens)[:, 0], p.cumsum(-1).gather(1, tokens)[:, 0]
-    assert ((own > 0) & (reached - own < shares + 1e-6) & (shares < reached + 1e-6)).all()
+    assert ((own > 0) & (reached - own < quantiles + 1e-6) & (quantiles < reached + 1e-6)).all()
 
 
 @given(
@@ -119,7 +113,7 @@ def test_int16_sums_do_not_overflow_where_all_terms_agree(value):
 
 
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])
-def test_an_int16_product_shows_a_fault_in_its_own_row_and_column(fault):
+def test_an_int16_product_keeps_a_nan_in_its_own_row_and_column(fault):
     y, total = torch.randn(600, 70), torch.zeros(70, 70)
     y[555, 3] = fault
     with int16_products():

@@ -1,4 +1,4 @@
-"""Every back end of the packed product, against a float64 product of the plain codes."""
+"""Every back end of the quantized matmul, against a float64 product of the plain codes."""
 
 import copy
 import json
@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from places import PLACES, needs_native, needs_triton
+from places import FAST_PLACES, PLACES, TRITON_PLACES, needs_native, needs_triton, on_three_threads
 from quant_kernels import WIDTHS, PackedLinear, backends, checks, dense, gpu_check, native
 from quant_kernels.attention import causal_attention
 from quant_kernels.checks import distance, random_weight
@@ -36,7 +36,7 @@ def test_half_types_strided_input_and_no_input(backend, device, dtype):
     assert torch.equal(layer.scales.cpu(), weight.scales)
 
 
-@pytest.mark.parametrize(("backend", "device"), PLACES[2:])
+@pytest.mark.parametrize(("backend", "device"), TRITON_PLACES)
 def test_one_row_may_start_at_any_address(backend, device):
     weight, matrix = random_weight(40, 96, 32, 4)
     x = torch.randn(97).half().to(device)[1:]
@@ -71,12 +71,7 @@ def test_threads_change_nothing_and_nan_is_not_hidden():
     layer = PackedLinear(random_weight(100, 128, 32, 4)[0], backend="cpu")
     x = torch.randn(70, 128)
     x[3, 5] = torch.nan
-    alone = layer(x)
-    torch.set_num_threads(3)
-    try:
-        together = copy.deepcopy(layer)(x)
-    finally:
-        torch.set_num_threads(1)
+    alone, together = layer(x), on_three_threads(copy.deepcopy(layer), x)
     assert alone.isnan().all(1).nonzero().tolist() == [[3]]
     assert torch.equal(alone.nan_to_num(), together.nan_to_num())
 
@@ -88,7 +83,7 @@ def test_the_last_gpu_need_not_be_the_current_one():
     assert distance(PackedLinear(weight).to(device)(x.to(device)), x.double() @ matrix.T) < 1e-5
 
 
-def test_wrong_width_is_refused_before_a_kernel_reads_it():
+def test_wrong_in_features_are_refused_before_a_kernel_reads_them():
     with pytest.raises(ValueError, match="64"):
         PackedLinear(random_weight(8, 64, 32, 4)[0])(torch.zeros(2, 32))
 
@@ -103,7 +98,7 @@ def test_without_the_extension_auto_says_why_it_is_slower(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(("tokens", "m", "n"), [(1, 1, 1), (301, 70, 33), (520, 1100, 1040)])
 @pytest.mark.parametrize("is_native", [True, False])
-def test_outer_products_are_summed_in_float32(dtype, tokens, m, n, is_native, monkeypatch):
+def test_outer_products_accumulate_in_float32(dtype, tokens, m, n, is_native, monkeypatch):
     if not is_native:
         monkeypatch.setattr(native, "library", lambda: None)
     a, b = torch.randn(tokens, m).to(dtype), torch.randn(tokens, n).to(dtype)
@@ -116,7 +111,7 @@ def test_outer_products_are_summed_in_float32(dtype, tokens, m, n, is_native, mo
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_outer_products_on_a_gpu_are_summed_in_float32(dtype):
+def test_outer_products_on_a_gpu_accumulate_in_float32(dtype):
     a = torch.randn(4096, 1100, device="cuda").to(dtype)
     square = torch.zeros(1100, 1100, device="cuda")
     dense.add_outer_products(square, a, a)
@@ -131,26 +126,26 @@ def test_a_large_float_matrix_goes_in_strips(monkeypatch):
 
 @pytest.mark.skipif(not native.bfloat16_library(), reason="needs AVX-512 bfloat16 instructions")
 @pytest.mark.parametrize(
-    ("heads", "shared", "length", "width"), [(1, 1, 1, 32), (6, 2, 77, 64), (3, 3, 160, 96)]
+    ("heads", "kv_heads", "length", "head_dim"), [(1, 1, 1, 32), (6, 2, 77, 64), (3, 3, 160, 96)]
 )
-def test_attention(heads, shared, length, width):
+def test_attention(heads, kv_heads, length, head_dim):
     q, k, v = (
-        torch.randn(2, length, n, width).mul(2).bfloat16().transpose(1, 2).requires_grad_()
-        for n in (heads, shared, shared)
+        torch.randn(2, length, n, head_dim).mul(2).bfloat16().transpose(1, 2).requires_grad_()
+        for n in (heads, kv_heads, kv_heads)
     )
     expected = torch.nn.functional.scaled_dot_product_attention(
         q.double(), k.double(), v.double(), is_causal=True, scale=0.2, enable_gqa=True
     )
     ours, expected = causal_attention(q, k, v, 0.2), expected.transpose(1, 2)
     assert distance(ours.detach(), expected.detach()) < 0.003
-    slope = torch.randn_like(ours)
-    gradients = (torch.autograd.grad(y, (q, k, v), slope.to(y)) for y in (ours, expected))
+    gradient = torch.randn_like(ours)
+    gradients = (torch.autograd.grad(y, (q, k, v), gradient.to(y)) for y in (ours, expected))
     for found, wanted in zip(*gradients, strict=True):
         assert (found - wanted).float().norm() <= 0.015 * wanted.float().norm() + 1e-4
     assert causal_attention(q, k[:, :, :-1], v[:, :, :-1], 0.2) is None
 
 
-@pytest.mark.parametrize(("backend", "device"), PLACES[1:])
+@pytest.mark.parametrize(("backend", "device"), FAST_PLACES)
 def test_torch_compile_takes_a_layer_as_one_graph(backend, device):
     options = {"mode": "reduce-overhead"} if device == "cuda" else {"backend": "aot_eager"}
     assert checks.compiled_error(3, backend, device, **options) < 0.015

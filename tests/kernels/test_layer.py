@@ -12,12 +12,9 @@ from safetensors.torch import load_file
 
 import quant
 from places import FAST_PLACES
-from quant_kernels import WIDTHS, PackedEmbedding, PackedLinear, backends, native
+from quant_kernels import WIDTHS, PackedEmbedding, PackedLinear
 from quant_kernels.checks import distance, random_weight
 from quant_kernels.columns import laid_out_bytes
-
-needs_triton = pytest.mark.skipif(not backends.has_triton(), reason="Triton is not installed")
-needs_native = pytest.mark.skipif(not native.library(), reason="built without a C compiler")
 
 
 def assert_holds(layer, weight):

@@ -13,6 +13,7 @@ from sources import ROOT
 
 HERE = Path(__file__).parent
 SOURCES = ROOT / "kernels" / "quant_kernels" / "csrc"
+ARM_GCC = "aarch64-linux-gnu-gcc"
 
 
 def need(*tools):
@@ -70,12 +71,8 @@ def test_a_build_without_openmp_has_threads_that_change_nothing(tmp_path):
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     counted = subprocess.check_output([sys.executable, "-c", _COUNT_NEW_THREADS], env=env)
     assert counted.split() == [b"2", b"False"]
-    tests = (
-        HERE / "test_kernels.py",
-        ROOT / "tests/evaluation/test_native_decoder.py",
-        "-k",
-        "threads_change_nothing",
-    )
+    files = HERE / "test_kernels.py", ROOT / "tests/evaluation/test_native_decoder.py"
+    tests = *files, "-k", "threads_change_nothing"
     subprocess.run([sys.executable, "-m", "pytest", "-q", *tests], env=env, check=True)
 
 
@@ -83,13 +80,8 @@ def test_a_build_without_openmp_has_threads_that_change_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("compiler", "flags", "runner", "names"),
     [
-        ("aarch64-linux-gnu-gcc", "-O3 -static", ["qemu-aarch64"], ["neon"]),
-        (
-            "aarch64-linux-gnu-gcc",
-            "-O3 -static -march=armv8.2-a+dotprod",
-            ["qemu-aarch64"],
-            ["neon"],
-        ),
+        (ARM_GCC, "-O3 -static", ["qemu-aarch64"], ["neon"]),
+        (ARM_GCC, "-O3 -static -march=armv8.2-a+dotprod", ["qemu-aarch64"], ["neon"]),
         ("gcc", "-O1 -fsanitize=address", [], native.supported() or ["portable"]),
     ],
     ids=["neon", "neon-dotprod", "sanitized"],

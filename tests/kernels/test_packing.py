@@ -12,10 +12,10 @@ from quant_kernels import WIDTHS, PackedWeight, pack, unpack
 
 
 @given(st.sampled_from(WIDTHS), st.integers(1, 130), st.integers(1, 9), st.integers(0, 2**31))
-def test_codes_lie_in_a_little_endian_bit_stream(bits, count, width, seed):
-    codes = torch.randint(2**bits, (count, width), generator=torch.Generator().manual_seed(seed))
+def test_codes_lie_in_a_little_endian_bit_stream(bits, count, columns, seed):
+    codes = torch.randint(2**bits, (count, columns), generator=torch.Generator().manual_seed(seed))
     words = pack(codes, bits)
-    assert words.shape == (-(-count * bits // 32), width)
+    assert words.shape == (-(-count * bits // 32), columns)
     assert torch.equal(naive.unpack(words, bits, count), codes)
     assert torch.equal(unpack(words, bits, count).long(), codes)
 

@@ -19,11 +19,8 @@ def sweep_arguments(window):
     pointers = {name: "*fp32" for name in kernel.arg_names if name.endswith("_ptr")}
     pointers |= {"codes_ptr": "*u8", "groups_ptr": "*i64", "top": "fp32"}
     tiles = triton_sweep.WITH_TRIALS if window else triton_sweep.PLAIN
-    constants = (
-        {"COLUMNS": 128, "NEAR": triton_sweep.NEAR, "WINDOW": window}
-        | tiles
-        | dict.fromkeys(absent)
-    )
+    constants = {"COLUMNS": 128, "NEAR": triton_sweep.NEAR, "WINDOW": window}
+    constants |= tiles | dict.fromkeys(absent)
     return kernel, {k: v for k, v in pointers.items() if k not in absent}, constants
 
 
@@ -54,6 +51,5 @@ def test_the_pivots_have_no_spills(capability):
     pointers["chosen_ptr"] = "*i64"
     tiles = dict(triton_pivots.TILES)
     warps = tiles.pop("num_warps")
-    assert f"sm_{capability}" in compile_without_spills(
-        capability, kernel, pointers, tiles, num_warps=warps
-    )
+    ptx = compile_without_spills(capability, kernel, pointers, tiles, num_warps=warps)
+    assert f"sm_{capability}" in ptx

@@ -5,8 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from places import PLACES
+from places import TRITON_PLACES, needs_native, on_three_threads
 from quant_kernels import checks, native
+from quant_kernels.descent import descend_codes
 from quant_kernels.gemm import add_product
 
 
@@ -46,27 +47,24 @@ def test_each_instruction_set_gives_what_torch_does(isa, monkeypatch):
     assert max(shares.values()) < checks.MISMATCHES, shares
 
 
-@pytest.mark.parametrize(("backend", "device"), [p for p in PLACES if "triton" in str(p)])
+@pytest.mark.parametrize(("backend", "device"), TRITON_PLACES)
 def test_triton_gives_what_torch_does(backend, device):
     shapes = [(1, 128), (2, 64), (4, 32), (8, 16), (3, 13)] if device == "cuda" else [(2, 7)]
     shares = checks.solver_mismatches(backend, device, shapes, rows=71)
     assert max(shares.values()) < checks.MISMATCHES, shares
 
 
-@pytest.mark.skipif(not native.supported(), reason="needs the native extension")
+@needs_native
 def test_threads_change_nothing_in_the_solver():
-    from quant_kernels.descent import descend_codes
-
     a, b = torch.randn(70, 600), torch.randn(600, 600)
-    coupling = (b / 100).fill_diagonal_(1).bfloat16()
-    results, before = [], torch.get_num_threads()
-    for threads, backend in ((1, "reference"), (1, "cpu"), (3, "cpu")):
-        torch.set_num_threads(threads)
+    coupling, groups = (b / 100).fill_diagonal_(1).bfloat16(), torch.zeros(600, dtype=torch.int64)
+
+    def descended(backend):
         pull, codes = torch.zeros(70, 600), torch.full((70, 600), 3, dtype=torch.uint8)
         add_product(pull, a, b, 0.01)
-        groups = torch.zeros(600, dtype=torch.int64)
         descend_codes(codes, pull, torch.ones(70, 1), groups, coupling, 7, 2, backend)
-        results.append(pull)
-    torch.set_num_threads(before)
-    assert torch.equal(results[1], results[2])
-    assert results[0].isclose(results[1], atol=1e-4).all(1).float().mean() > 0.9
+        return pull
+
+    found = descended("cpu")
+    assert torch.equal(on_three_threads(descended, "cpu"), found)
+    assert descended("reference").isclose(found, atol=1e-4).all(1).float().mean() > 0.9

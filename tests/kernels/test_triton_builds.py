@@ -15,13 +15,13 @@ from quant_kernels import triton_tiles as tiles
 
 
 def products():
-    """Every shipped configuration at every width. A quick run takes sm_80's, at one each."""
+    """Every shipped configuration at every bit-width. A quick run takes sm_80's, at one each."""
     count = 0
     for capability in CAPABILITIES:
         for path in ("vector", "split", "prefill"):
             for kinds in [("fp16", "bf16"), ("fp32",)] if capability > 75 else [("fp16", "fp32")]:
-                units = tiles.units_of(capability // 10, kinds == ("fp32",))
-                for config in tiles.configurations(path, units):
+                hardware = tiles.matmul_hardware(capability // 10, kinds == ("fp32",))
+                for config in tiles.configurations(path, hardware):
                     variants = [(bits, kinds[0]) for bits in WIDTHS] + [(3, k) for k in kinds[1:]]
                     count += 3
                     for variant in variants:
@@ -32,14 +32,14 @@ def products():
 
 
 @pytest.mark.parametrize(("capability", "path", "config", "bits", "kind"), list(products()))
-def test_the_product_has_wide_loads_and_no_spills(capability, path, config, bits, kind):
+def test_the_matmul_has_wide_loads_and_no_spills(capability, path, config, bits, kind):
     pointers = {"x_ptr": f"*{kind}", "words_ptr": "*i32", "grids_ptr": "*i32"}
     pointers["y_ptr"] = "*fp32" if path == "split" else f"*{kind}"
-    constants = {"N": 4096, "K": 11008, "WIDE": 4096, "GROUP": 128, "BITS": bits} | config.kwargs
-    units = tiles.units_of(capability // 10, kind == "fp32")
+    constants = {"N": 4096, "K": 11008, "STRIDE": 4096, "GROUP": 128, "BITS": bits} | config.kwargs
+    hardware = tiles.matmul_hardware(capability // 10, kind == "fp32")
     if path != "vector":
         constants |= {"SPLITS": 4 if path == "split" else 1, "IS_PAIRED": path == "prefill"}
-        constants |= {"HAS_PTX": True, "BLOCK_K": tiles.tile_depth(128, units)}
+        constants |= {"HAS_PTX": True, "BLOCK_K": tiles.tile_depth(128, hardware)}
     options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
     options["maxnreg"] = config.maxnreg
     ptx = compile_without_spills(capability, tiles.kernel_of(path), pointers, constants, **options)
@@ -57,7 +57,7 @@ def test_pruning_drops_tiles_of_mostly_padding():
 
 
 @pytest.mark.parametrize(
-    ("capability", "kind", "width", "has_options"),
+    ("capability", "kind", "size", "has_options"),
     [
         (90, "bf16", 128, True),
         pytest.param(90, "fp16", 64, False, marks=pytest.mark.slow),
@@ -66,17 +66,17 @@ def test_pruning_drops_tiles_of_mostly_padding():
     ],
 )
 @pytest.mark.parametrize("name", ["norm", "rotary", "attention", "merge", "gate"])
-def test_the_decoder_has_no_spills(name, capability, kind, width, has_options):
+def test_the_decoder_has_no_spills(name, capability, kind, size, has_options):
     kernel = getattr(triton_step, f"{name}_kernel")
-    width *= 64 if name in ("norm", "gate") else 1
-    padded = 1 << (width - 1).bit_length()
-    known = {"EPSILON": 1e-5, "HEADS": 64, "SHARED": 8, "WIDTH": width, "PADDED": padded}
+    size *= 64 if name in ("norm", "gate") else 1
+    padded = 1 << (size - 1).bit_length()
+    known = {"EPSILON": 1e-5, "HEADS": 64, "KV_HEADS": 8, "SIZE": size, "PADDED": padded}
     known |= {"WINDOW": 4096 * has_options, "SPLITS": triton_decoder.MOST_SPLITS}
     known["BLOCK"] = triton_decoder.GATED if name == "gate" else triton_decoder.TILE // padded
     if not has_options:
-        known["update_ptr" if name == "norm" else "gains_ptr"] = None
+        known["update_ptr" if name == "norm" else "gamma_ptr"] = None
     constants = {key: known[key] for key in kernel.arg_names if key in known}
-    kinds = {f"{key}_ptr": "*fp32" for key in ("stream", "gains", "turns", "sums", "weights")}
+    kinds = {f"{key}_ptr": "*fp32" for key in ("residual", "gamma", "rope", "sums", "weights")}
     kinds["position_ptr"] = "*i32"
     pointers = {key: kinds.get(key, f"*{kind}") for key in kernel.arg_names if key not in known}
     warps = {"norm": triton_decoder.norm_warps(padded), "rotary": 1}.get(name, 4)

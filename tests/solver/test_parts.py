@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from places import PLACES
+from places import PLACES, TRITON_PLACES
 from problems import hessian, layer, statistics_of
 from quant import solver
 from quant.solver import Problem, Scheme, SearchGrid
@@ -66,7 +66,7 @@ def test_min_pivot_is_the_greedy_elimination():
     assert solver.MinPivot().permutation(h, "auto").tolist() == expected
 
 
-@pytest.mark.parametrize(("backend", "device"), [p for p in PLACES if "triton" in str(p)])
+@pytest.mark.parametrize(("backend", "device"), TRITON_PLACES)
 def test_pivots_in_triton_are_those_of_plain_torch(backend, device):
     h = hessian(layer(1, 150)[1]) + torch.eye(150)
     chosen, panel = least_pivots(h.to(device), 12, backend)
@@ -85,7 +85,7 @@ def test_whole_groups_keep_their_inner_order():
 
 
 @pytest.mark.parametrize("given", ["x", "output_gap"])
-def test_dividing_the_inputs_is_summing_the_divided_inputs(given):
+def test_dividing_the_inputs_gives_the_statistics_of_the_divided_inputs(given):
     weight, x = layer(6, 20)
     y, factors = x + 0.2 * torch.randn_like(x), torch.rand(20) + 0.5
     statistics = solver.Statistics(20, x.device)
@@ -158,7 +158,7 @@ def test_a_result_that_was_changed_in_place_gets_a_new_gradient():
     torch.testing.assert_close(problem.take_gradient(result), expected, rtol=1e-3, atol=1e-2)
 
 
-def test_the_gain_makes_a_row_as_strong_as_its_target():
+def test_the_gain_undoes_the_shrinkage_of_each_row():
     problem = problem_of(20, 96, Scheme(2, 32, False))
     result = solver.Descent().refine(solver.Sweep().round(problem), problem)
     pull = problem.target @ problem.curvature.hessian()
@@ -220,11 +220,7 @@ def test_descent_takes_the_best_level_of_each_column_in_turn():
 
 
 def test_scaling_minimizes_its_estimate_and_keeps_ties():
-    weight, importance, ties = (
-        torch.randn(8, 6) * torch.rand(6),
-        torch.rand(6),
-        torch.tensor([0, 1, 2, 0, 1, 2]),
-    )
+    weight, importance, ties = torch.randn(8, 6) * torch.rand(6), torch.rand(6), torch.arange(6) % 3
     factors = solver.BalancedScaling(0.25).factors([weight], importance, ties)
 
     def estimate(c):
@@ -236,7 +232,7 @@ def test_scaling_minimizes_its_estimate_and_keeps_ties():
     )
 
 
-def test_openings_are_distinct_calibration_tokens_and_need_no_bos():
+def test_first_tokens_are_distinct_calibration_tokens_and_need_no_bos():
     windows = torch.randint(500, (8, 200))
     extra, factor = solver.TokenWeighting(sink=0.5, samples=60).openings(windows)
     assert len(extra.unique()) == 60
@@ -263,7 +259,7 @@ def test_row_feedback_lowers_the_two_sided_loss():
     assert loss(16) < 0.7 * loss(1)
 
 
-def test_each_set_of_rows_aims_at_the_best_answer_to_the_errors_before_it():
+def test_each_set_of_rows_compensates_best_for_the_errors_before_it():
     target, s = torch.randn(12, 16), hessian(layer(1, 12, seed=1)[1])
     aims, scheme = [], Scheme(2, 16, False)
 
@@ -286,10 +282,10 @@ def test_each_set_of_rows_aims_at_the_best_answer_to_the_errors_before_it():
 def test_a_tunable_matrix_computes_what_it_will_store(static):
     problem = problem_of(6, 40, Scheme(2, 16, False), static_groups=static)
     solution = solver.Solution(solver.Sweep().round(problem), torch.rand(40) + 0.5, 0.0)
-    knobs = Trainable(
+    trainable = Trainable(
         2, torch.randn(6, 3) / 9, torch.randn(20) / 9, torch.arange(40) // 2, torch.randn(6, 40) * 2
     )
-    tunable = TunableMatrix(solution, problem.scheme, knobs, None)
+    tunable = TunableMatrix(solution, problem.scheme, trainable, None)
     assert tunable.tuned().quantized.codes.max() == 3
     torch.testing.assert_close(
         tunable(torch.eye(40)).T, tunable.tuned().weight(), rtol=1e-3, atol=1e-6

@@ -20,7 +20,7 @@ def gptq(weight, x, scheme, act_order=True, static=True, damp=0.01, backend="aut
 
 
 def equal_rows(ours, theirs):
-    """The share of rows that agree: a near tie may round either way, and changes its whole row."""
+    """The fraction of rows that agree: a near tie may round either way, and changes its row."""
     return float(((ours.cpu() - theirs).abs().amax(1) < 1e-6).float().mean())
 
 
@@ -106,7 +106,7 @@ def test_retries_grow_geometrically_and_end():
         solver.factor(torch.tensor([[1.0, 1e9], [1e9, 1.0]]), 0.01, None)
 
 
-def test_nan_and_lack_of_memory_are_not_singularity(monkeypatch):
+def test_nan_and_oom_are_not_singularity(monkeypatch):
     with pytest.raises(solver.NotFinite):
         solver.factor(torch.full((4, 4), torch.nan), 0.01, None)
 

@@ -1,4 +1,4 @@
-"""What the solver costs a GPU, counted on the pretend one at real sizes, and batches of experts."""
+"""What the solver costs a GPU, counted on the fake one at real sizes, and batches of experts."""
 
 from contextlib import ExitStack
 from copy import deepcopy
@@ -20,6 +20,8 @@ from quant.solver import Scheme
 from quant.solver.storage import Multiples
 
 LLAMA_3_8B = [(4096, [4096, 1024, 1024]), (4096, [4096]), (4096, [14336, 14336]), (14336, [4096])]
+TABLE = solver.Codebook([-1, -0.2, 0.3, 1])
+MIN_PIVOT_AND_REFIT = {"order": solver.MinPivot(), "refinement": solver.Descent()}
 
 
 def method_of(name, **changes):
@@ -28,10 +30,8 @@ def method_of(name, **changes):
 
 def empty_statistics(inputs, outputs):
     statistics = solver.Statistics(inputs, torch.device("cuda"))
-    shape, name = (
-        ((outputs[0], inputs), "output_drift") if len(outputs) == 1 else ((inputs,) * 2, "drift")
-    )
-    statistics.sums[name], statistics.tokens = torch.empty(shape, device="cuda"), 2**18
+    name, rows = ("output_drift", outputs[0]) if len(outputs) == 1 else ("drift", inputs)
+    statistics.sums[name], statistics.tokens = torch.empty(rows, inputs, device="cuda"), 2**18
     return statistics
 
 
@@ -79,7 +79,7 @@ def test_the_solvers_memory_is_forecast_at_any_group_size(name, size, changes):
 
 
 @needs_triton
-def test_more_columns_and_groups_add_no_wait_for_the_host():
+def test_more_columns_and_groups_add_no_syncs():
     method = method_of("plus", order=solver.MinPivot(), refinement=solver.Descent(1))
     few, many = (
         block_counts(method, *case) for case in [(128, [(256, [64])]), (16, [(1280, [64])])]
@@ -103,11 +103,8 @@ def experts(count, outputs, inputs):
     [
         ("gptq", {}, Scheme(4, 32, True)),
         ("plus", {}, Scheme(3, 32, False)),
-        (
-            "plus",
-            {"order": solver.MinPivot(), "refinement": solver.Descent()},
-            Scheme(2, -1, False),
-        ),
+        ("plus", MIN_PIVOT_AND_REFIT, Scheme(2, -1, False)),
+        pytest.param("plus", {}, Scheme(2, 32, True, codebook=TABLE), marks=pytest.mark.slow),
         ("plus", {"order": None}, Scheme(4, 32, False, Multiples(offsets=True))),
     ],
 )
@@ -124,7 +121,7 @@ def test_a_batch_of_experts_is_solved_as_each_would_be(name, changes, scheme, ou
             assert batched.error == pytest.approx(alone.error, rel=0.05)
 
 
-def test_a_batch_damps_no_expert_for_anothers_sake():
+def test_a_batch_raises_instead_of_damping_all_experts_more():
     made = experts(2, 8, 256)  # the first has fewer tokens than inputs
     before = deepcopy(made[1][1].sums)
     matrices = [[(weights[0], Scheme(4, 32, False))] for weights, _ in made]

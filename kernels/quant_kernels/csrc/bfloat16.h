@@ -1,4 +1,4 @@
-/* The bfloat16 product with float32 sums that gram.c and attention.c share. */
+/* The bfloat16 matmul, accumulated in float32, that gram.c and attention.c share. */
 #pragma once
 #include "kernels.h"
 

@@ -34,13 +34,13 @@ TARGET INLINE uint16_t to_half(float x) {
 }
 
 /* RMSNorm. `out` may be x. */
-TARGET static void normalize(const float *x, const float *gains, float epsilon, int64_t n,
+TARGET static void normalize(const float *x, const float *gamma, float epsilon, int64_t n,
                              float *out) {
     float squares = 0;
 #pragma omp simd reduction(+ : squares)
     for (int64_t i = 0; i < n; i++) squares += x[i] * x[i];
     const float factor = 1.0f / sqrtf(squares / (float)n + epsilon);
-    for (int64_t i = 0; i < n; i++) out[i] = x[i] * factor * gains[i];
+    for (int64_t i = 0; i < n; i++) out[i] = x[i] * factor * gamma[i];
 }
 
 /* gates = SiLU(gates) * values */
@@ -48,25 +48,25 @@ TARGET static void gate(float *gates, const float *values, int64_t n) {
     for (int64_t i = 0; i < n; i++) gates[i] *= values[i] / (1.0f + exponential(-gates[i]));
 }
 
-TARGET static void remember(const Memory *m, int64_t position, const float *key,
+TARGET static void cache_token(const KvCache *m, int64_t position, const float *key,
                             const float *value) {
-    const int64_t width = m->width;
-    uint16_t halves[WIDEST_HEAD], *values = m->values + position * width;
-    uint16_t *keys = m->keys + position / TILE * width * TILE + position % TILE;
-    for (int64_t i = 0; i < width; i++) halves[i] = to_half(key[i]), values[i] = to_half(value[i]);
-    for (int64_t i = 0; i < width; i++) keys[i * TILE] = halves[i];
+    const int64_t head_dim = m->head_dim;
+    uint16_t halves[MAX_HEAD_DIM], *values = m->values + position * head_dim;
+    uint16_t *keys = m->keys + position / TILE * head_dim * TILE + position % TILE;
+    for (int64_t i = 0; i < head_dim; i++) halves[i] = to_half(key[i]), values[i] = to_half(value[i]);
+    for (int64_t i = 0; i < head_dim; i++) keys[i * TILE] = halves[i];
 }
 
 enum { SPAN = 256 }; /* positions whose scores are held at once */
 
 /* scores[q][p] = queries[q] · key[start + p], for `count` positions, rounded up to whole tiles. */
-TARGET INLINE void score(const Memory *m, const Query *queries, int64_t start, int64_t count,
+TARGET INLINE void score(const KvCache *m, const Query *queries, int64_t start, int64_t count,
                          float scores[QUERIES][SPAN]) {
     for (int64_t p = 0; p < count; p += LANES) {
-        const uint16_t *keys = m->keys + (start + p / TILE * TILE) * m->width + p % TILE;
+        const uint16_t *keys = m->keys + (start + p / TILE * TILE) * m->head_dim + p % TILE;
         Floats sums[QUERIES];
         UNROLL for (int q = 0; q < QUERIES; q++) sums[q] = splat(0.0f);
-        for (int64_t i = 0; i < m->width; i++) {
+        for (int64_t i = 0; i < m->head_dim; i++) {
             const Floats key = load_halves(keys + i * TILE);
             PREFETCH(keys + (i + 64) * TILE);
             UNROLL for (int q = 0; q < QUERIES; q++) sums[q] += key * splat(queries[q].vector[i]);
@@ -92,9 +92,9 @@ TARGET INLINE float weigh(float *scores, int64_t low, int64_t high, int64_t coun
 }
 
 /* Attention for `count` queries, which are in the order of their positions. */
-TARGET static void attend(const Memory *m, const Query *given, int count) {
+TARGET static void attend(const KvCache *m, const Query *given, int count) {
     Query queries[QUERIES];
-    float scores[QUERIES][SPAN], out[QUERIES][WIDEST_HEAD] = {{0}};
+    float scores[QUERIES][SPAN], out[QUERIES][MAX_HEAD_DIM] = {{0}};
     float peaks[QUERIES], totals[QUERIES] = {0}, fades[QUERIES];
     for (int q = 0; q < QUERIES; q++) queries[q] = given[MIN(q, count - 1)], peaks[q] = -3e38f;
     const int64_t end = queries[QUERIES - 1].last + 1;
@@ -104,19 +104,19 @@ TARGET static void attend(const Memory *m, const Query *given, int count) {
         for (int q = 0; q < QUERIES; q++)
             fades[q] = weigh(scores[q], MAX(queries[q].first - start, 0),
                              MIN(queries[q].last + 1 - start, span), span, peaks + q, totals + q);
-        for (int64_t i = 0; i < m->width; i += LANES) {
+        for (int64_t i = 0; i < m->head_dim; i += LANES) {
             Floats sums[QUERIES];
             UNROLL for (int q = 0; q < QUERIES; q++) {
                 memcpy(&sums[q], out[q] + i, sizeof(Floats));
                 sums[q] *= splat(fades[q]);
             }
             for (int64_t p = 0; p < span; p++) {
-                const Floats value = load_halves(m->values + (start + p) * m->width + i);
+                const Floats value = load_halves(m->values + (start + p) * m->head_dim + i);
                 UNROLL for (int q = 0; q < QUERIES; q++) sums[q] += value * splat(scores[q][p]);
             }
             UNROLL for (int q = 0; q < QUERIES; q++) memcpy(out[q] + i, &sums[q], sizeof(Floats));
         }
     }
     for (int q = 0; q < count; q++)
-        for (int64_t i = 0; i < m->width; i++) queries[q].vector[i] = out[q][i] / totals[q];
+        for (int64_t i = 0; i < m->head_dim; i++) queries[q].vector[i] = out[q][i] / totals[q];
 }

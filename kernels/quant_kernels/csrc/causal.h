@@ -41,29 +41,29 @@ TARGET INLINE void weigh_band(Band *scores, int64_t count, float *peaks, float *
 
 /* The outputs of the BAND queries from `first` on. */
 TARGET static void attend_causally(const Head *h, int64_t first) {
-    const int64_t width = h->width, present = MIN(BAND, h->length - first);
-    ALIGNED Band queries[WIDEST_HEAD], out[WIDEST_HEAD], scores[KEYS], peaks, totals, fades;
-    memset(out, 0, width * sizeof(Band));
+    const int64_t head_dim = h->head_dim, present = MIN(BAND, h->length - first);
+    ALIGNED Band queries[MAX_HEAD_DIM], out[MAX_HEAD_DIM], scores[KEYS], peaks, totals, fades;
+    memset(out, 0, head_dim * sizeof(Band));
     for (int q = 0; q < BAND; q++) {
         const float *query = h->queries + (first + MIN(q, present - 1)) * h->query_stride;
-        for (int64_t i = 0; i < width; i++) queries[i][q] = query[i] * (h->scale * LOG2_E);
+        for (int64_t i = 0; i < head_dim; i++) queries[i][q] = query[i] * (h->scale * LOG2_E);
         peaks[q] = -3e38f, totals[q] = 0.0f;
     }
     for (int64_t start = 0; start <= first; start += KEYS) {
         const int64_t count = MIN(KEYS, h->length - start);
-        const float *keys = h->keys + start * width, *values = h->values + start * width;
+        const float *keys = h->keys + start * head_dim, *values = h->values + start * head_dim;
         for (int lane = 0; lane < BAND; lane += VECTORS * LANES)
             for (int64_t key = 0; key < count; key += ROWS)
-                multiply_band(keys + key * width, width, 1, queries, width, lane, NULL, scores + key);
+                multiply_band(keys + key * head_dim, head_dim, 1, queries, head_dim, lane, NULL, scores + key);
         for (int64_t key = 1; start == first && key < count; key++)
             for (int q = 0; q < key; q++) scores[key][q] = -INFINITY;
         weigh_band(scores, count, peaks, totals, fades);
         for (int lane = 0; lane < BAND; lane += VECTORS * LANES)
-            for (int64_t i = 0; i < width; i += ROWS)
-                multiply_band(values + i, 1, width, scores, count, lane, fades, out + i);
+            for (int64_t i = 0; i < head_dim; i += ROWS)
+                multiply_band(values + i, 1, head_dim, scores, count, lane, fades, out + i);
     }
-    for (int64_t i = 0; i < width; i++)
+    for (int64_t i = 0; i < head_dim; i++)
         for (int q = 0; q < BAND; q++) out[i][q] /= totals[q];
     for (int q = 0; q < present; q++)
-        for (int64_t i = 0; i < width; i++) h->out[(first + q) * h->out_stride + i] = out[i][q];
+        for (int64_t i = 0; i < head_dim; i++) h->out[(first + q) * h->out_stride + i] = out[i][q];
 }

@@ -6,16 +6,16 @@ enum { QUERY, KEY, VALUE, OUTPUT, GATE, UP, DOWN, MATRICES, FUSED = 3 };
 typedef struct {
     Weight weights[MATRICES];
     const float *biases[MATRICES];     /* [tiles * TILE], or NULL */
-    const float *attention_gains, *mlp_gains;
-    const float *query_gains, *key_gains; /* of the norms on each head, or NULL */
-    int64_t window;                    /* the positions that a token sees; 0 is all */
+    const float *attention_gamma, *mlp_gamma;
+    const float *query_gamma, *key_gamma; /* of the norms on each head, or NULL */
+    int64_t window;                    /* the size of the sliding window, or 0 */
 } Block;
 
 typedef struct {
     const Block *blocks;
-    const float *final_gains;
-    uint16_t *cache;                   /* [blocks, shared, 2, capacity * head_width] */
-    int64_t count, width, heads, shared, head_width, capacity;
+    const float *final_gamma;
+    uint16_t *cache;                   /* [blocks, kv_heads, 2, capacity * head_dim] */
+    int64_t count, hidden_size, heads, kv_heads, head_dim, capacity;
     int64_t widest, most_steps;        /* of any matrix's padded outputs or inputs, and steps */
     float epsilon;
 } Decoder;
@@ -24,8 +24,8 @@ typedef struct {
 typedef struct {
     const Kernels *kernels;
     const Decoder *model;
-    float *hidden;                     /* [tokens, width] */
-    const float *turns;                /* [tokens, 2, head_width]: rotary cosines and sines */
+    float *hidden;                     /* [tokens, hidden_size] */
+    const float *rope;                 /* [tokens, 2, head_dim]: rotary cosines and sines */
     int64_t position, tokens;
     float *normed, *outputs[FUSED];
     Step *rounded[FUSED];
@@ -64,12 +64,12 @@ static void multiply(const Pass *p, const Block *b, int first, int count) {
     barrier(p->thread);
 }
 
-static void normalize_and_multiply(const Pass *p, const Block *b, const float *gains, int first,
+static void normalize_and_multiply(const Pass *p, const Block *b, const float *gamma, int first,
                                    int count) {
     const Decoder *d = p->model;
     FOR_SHARE(row, p->thread, p->tokens) {
-        float *normed = p->normed + row * d->width;
-        p->kernels->normalize(p->hidden + row * d->width, gains, d->epsilon, d->width, normed);
+        float *normed = p->normed + row * d->hidden_size;
+        p->kernels->normalize(p->hidden + row * d->hidden_size, gamma, d->epsilon, d->hidden_size, normed);
         feed(p, b, first, count, row, normed);
     }
     multiply(p, b, first, count);
@@ -79,51 +79,51 @@ static void multiply_and_add(const Pass *p, const Block *b, int matrix) {
     multiply(p, b, matrix, 1);
     FOR_SHARE(row, p->thread, p->tokens) {
         const float *y = output_row(p, b, 0, matrix, row);
-        float *hidden = p->hidden + row * p->model->width;
-        for (int64_t i = 0; i < p->model->width; i++) hidden[i] += y[i];
+        float *hidden = p->hidden + row * p->model->hidden_size;
+        for (int64_t i = 0; i < p->model->hidden_size; i++) hidden[i] += y[i];
     }
 }
 
-/* A head's norm, if it has one, and then its rotary turn and a factor. */
-static void turn(const Pass *p, int64_t row, const float *gains, float factor, float *head) {
-    const int64_t width = p->model->head_width, half = width / 2;
-    const float *cosines = p->turns + row * 2 * width, *sines = cosines + width;
-    if (gains) p->kernels->normalize(head, gains, p->model->epsilon, width, head);
+/* A head's norm, if it has one, and then RoPE and a factor. */
+static void apply_rope(const Pass *p, int64_t row, const float *gamma, float factor, float *head) {
+    const int64_t head_dim = p->model->head_dim, half = head_dim / 2;
+    const float *cosines = p->rope + row * 2 * head_dim, *sines = cosines + head_dim;
+    if (gamma) p->kernels->normalize(head, gamma, p->model->epsilon, head_dim, head);
     for (int64_t i = 0; i < half; i++) {
         const float x = head[i] * factor, y = head[half + i] * factor;
         head[i] = x * cosines[i] - y * sines[i], head[half + i] = y * cosines[i] + x * sines[i];
     }
 }
 
-static Memory memory(const Decoder *d, int64_t block, int64_t head) {
-    const int64_t size = d->capacity * d->head_width;
-    uint16_t *keys = d->cache + (block * d->shared + head) * 2 * size;
-    return (Memory){keys, keys + size, d->head_width};
+static KvCache cache_of(const Decoder *d, int64_t block, int64_t head) {
+    const int64_t size = d->capacity * d->head_dim;
+    uint16_t *keys = d->cache + (block * d->kv_heads + head) * 2 * size;
+    return (KvCache){keys, keys + size, d->head_dim};
 }
 
 static void attention(const Pass *p, int64_t index) {
     const Decoder *d = p->model;
     const Block *b = d->blocks + index;
-    const int64_t width = d->head_width, each = d->heads / d->shared, queries = p->tokens * each;
-    normalize_and_multiply(p, b, b->attention_gains, QUERY, 3);
-    FOR_SHARE(job, p->thread, p->tokens * d->shared) {
+    const int64_t head_dim = d->head_dim, each = d->heads / d->kv_heads, queries = p->tokens * each;
+    normalize_and_multiply(p, b, b->attention_gamma, QUERY, 3);
+    FOR_SHARE(job, p->thread, p->tokens * d->kv_heads) {
         const int64_t row = job % p->tokens, head = job / p->tokens;
-        const Memory m = memory(d, index, head);
-        float *key = output_row(p, b, 1, KEY, row) + head * width;
-        turn(p, row, b->key_gains, 1.0f, key);
-        p->kernels->remember(&m, p->position + row, key, output_row(p, b, 2, VALUE, row) + head * width);
+        const KvCache m = cache_of(d, index, head);
+        float *key = output_row(p, b, 1, KEY, row) + head * head_dim;
+        apply_rope(p, row, b->key_gamma, 1.0f, key);
+        p->kernels->cache_token(&m, p->position + row, key, output_row(p, b, 2, VALUE, row) + head * head_dim);
     }
     const int64_t sets = (queries + QUERIES - 1) / QUERIES;
     barrier(p->thread);
-    for (int64_t job = p->thread.index; job < d->shared * sets; job += p->thread.count) {
+    for (int64_t job = p->thread.index; job < d->kv_heads * sets; job += p->thread.count) {
         const int64_t head = job / sets, first = job % sets * QUERIES;
         const int count = (int)MIN(QUERIES, queries - first);
-        const Memory m = memory(d, index, head);
+        const KvCache m = cache_of(d, index, head);
         Query set[QUERIES];
         for (int q = 0; q < count; q++) {
             const int64_t row = (first + q) / each, last = p->position + row;
-            float *vector = output_row(p, b, 0, QUERY, row) + (head * each + (first + q) % each) * width;
-            turn(p, row, b->query_gains, 1.0f / sqrtf((float)width), vector);
+            float *vector = output_row(p, b, 0, QUERY, row) + (head * each + (first + q) % each) * head_dim;
+            apply_rope(p, row, b->query_gamma, 1.0f / sqrtf((float)head_dim), vector);
             set[q] = (Query){vector, b->window ? MAX(last + 1 - b->window, 0) : 0, last};
         }
         p->kernels->attend(&m, set, count);
@@ -134,7 +134,7 @@ static void attention(const Pass *p, int64_t index) {
 }
 
 static void mlp(const Pass *p, const Block *b) {
-    normalize_and_multiply(p, b, b->mlp_gains, GATE, 2);
+    normalize_and_multiply(p, b, b->mlp_gamma, GATE, 2);
     FOR_SHARE(row, p->thread, p->tokens) {
         float *gates = output_row(p, b, 0, GATE, row);
         p->kernels->gate(gates, output_row(p, b, 1, UP, row), b->weights[DOWN].inputs);
@@ -149,7 +149,7 @@ static void decode_chunks(void *context, Thread thread) {
     const Decoder *d = all->model;
     for (int64_t first = 0; first < all->tokens; first += CHUNK) {
         Pass p = *all;
-        p.hidden += first * d->width, p.turns += first * 2 * d->head_width, p.position += first;
+        p.hidden += first * d->hidden_size, p.rope += first * 2 * d->head_dim, p.position += first;
         p.tokens = MIN(CHUNK, all->tokens - first), p.thread = thread;
         if (first) barrier(thread); /* a shorter chunk shares its rows out differently */
         for (int64_t index = 0; index < d->count; index++) {
@@ -157,21 +157,21 @@ static void decode_chunks(void *context, Thread thread) {
             mlp(&p, d->blocks + index);
         }
         FOR_SHARE(row, thread, p.tokens) {
-            float *x = p.hidden + row * d->width;
-            p.kernels->normalize(x, d->final_gains, d->epsilon, d->width, x);
+            float *x = p.hidden + row * d->hidden_size;
+            p.kernels->normalize(x, d->final_gamma, d->epsilon, d->hidden_size, x);
         }
     }
 }
 
-/* Turn the embeddings [tokens, width] of the tokens from `position` on into the head's inputs.
+/* Turn the embeddings [tokens, hidden_size] of the tokens from `position` on into the LM head's inputs.
    Returns 0 if memory ran out. */
-EXPORT int quant_decode(const Kernels *kernels, const Decoder *d, float *hidden, const float *turns,
+EXPORT int quant_decode(const Kernels *kernels, const Decoder *d, float *hidden, const float *rope,
                         int64_t position, int64_t tokens, int threads) {
     const int64_t rows = MIN(tokens, CHUNK), floats = rows * d->widest, steps = rows * d->most_steps;
     float *scratch = malloc((1 + FUSED) * floats * sizeof(float) + FUSED * steps * sizeof(Step));
     if (!scratch) return 0;
     Step *rounded = (Step *)(scratch + (1 + FUSED) * floats);
-    Pass all = {kernels, d, hidden, turns, position, tokens, scratch,
+    Pass all = {kernels, d, hidden, rope, position, tokens, scratch,
                 {scratch + floats, scratch + 2 * floats, scratch + 3 * floats},
                 {rounded, rounded + steps, rounded + 2 * steps}};
     parallel_region(threads, decode_chunks, &all);

@@ -78,26 +78,26 @@ typedef struct {
     const Kernels *kernels;
     Head first;
     const int64_t *strides;
-    int64_t heads, shared, bands;
+    int64_t heads, kv_heads, bands;
 } Heads;
 
 static void attend_band(void *context, int64_t job, int thread) {
     const Heads *all = context;
     const int64_t index = job / all->bands, text = index / all->heads, within = index % all->heads;
     Head head = all->first;
-    const int64_t size = head.length * head.width, source = index / (all->heads / all->shared);
+    const int64_t size = head.length * head.head_dim, source = index / (all->heads / all->kv_heads);
     head.queries += text * all->strides[0] + within * all->strides[1];
     head.keys += source * size, head.values += source * size;
-    head.out += text * all->heads * size + within * head.width;
+    head.out += text * all->heads * size + within * head.head_dim;
     all->kernels->attend_causally(&head, (all->bands - 1 - job % all->bands) * BAND); /* long ones first */
 }
 
-/* q [batch, heads, length, width], with the `strides` of its first three dimensions; k and v
-   contiguous, with `shared` heads; out [batch, length, heads, width]. */
+/* q [batch, heads, length, head_dim], with the `strides` of its first three dimensions; k and v
+   contiguous, with `kv_heads` heads; out [batch, length, heads, head_dim]. */
 EXPORT void quant_attention_float32(const Kernels *kernels, const float *q, const float *k, const float *v,
                                     float *out, const int64_t *strides, int64_t batch, int64_t heads,
-                                    int64_t shared, int64_t length, int64_t width, float scale, int threads) {
-    Heads all = {kernels, {q, k, v, out, strides[2], heads * width, length, width, scale},
-                 strides, heads, shared, (length + BAND - 1) / BAND};
+                                    int64_t kv_heads, int64_t length, int64_t head_dim, float scale, int threads) {
+    Heads all = {kernels, {q, k, v, out, strides[2], heads * head_dim, length, head_dim, scale},
+                 strides, heads, kv_heads, (length + BAND - 1) / BAND};
     parallel_for(threads, batch * heads * all.bands, attend_band, &all);
 }

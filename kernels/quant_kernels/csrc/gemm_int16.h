@@ -9,7 +9,7 @@ enum { GEMM_LINES = 3 * GEMM_COLUMNS }; /* that are packed together: whole panel
 /* The value of 1 in a run with this sum of squares. The floor covers squares that underflow. */
 TARGET INLINE float unit_of(float squares) { return sqrtf(squares + 1e-32f) / 32700; }
 
-/* The nearest int16, as the low half of a word. A NaN shows in the run's unit instead. */
+/* The nearest int16, as the low half of a word. A NaN shows in the run's scale instead. */
 TARGET INLINE uint32_t nearest_int16(float x) {
     const float shifted = x + 0x1.8p23f;
     uint32_t bits;

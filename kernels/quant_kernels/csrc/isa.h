@@ -28,4 +28,4 @@ TARGET INLINE Floats load_floats(const float *p) {
 #include "sweep.h"
 
 const Kernels KERNELS = {round_row, multiply_tiles, gemm, gemm_int16, sweep, descend, normalize,
-                         gate, remember, attend, attend_causally, draw, score_logits};
+                         gate, cache_token, attend, attend_causally, draw, score_logits};

@@ -39,7 +39,7 @@ enum {
     CHUNK = 64,        /* rows of x that stay in cache while every tile passes over them */
     QUERIES = 4,       /* that attend to one head's keys together */
     BAND = 48,         /* queries of a whole text that attend together */
-    WIDEST_HEAD = 256,
+    MAX_HEAD_DIM = 256,
 };
 
 /* STEP activations, rounded to int8. `sum` is the sum of the rounded values, scale included, in
@@ -57,12 +57,12 @@ typedef struct {
 
 /* One head's keys and values so far, in float16. */
 typedef struct {
-    uint16_t *keys;          /* [positions / TILE, width, TILE] */
-    uint16_t *values;        /* [positions, width] */
-    int64_t width;           /* a multiple of TILE */
-} Memory;
+    uint16_t *keys;          /* [positions / TILE, head_dim, TILE] */
+    uint16_t *values;        /* [positions, head_dim] */
+    int64_t head_dim;        /* a multiple of TILE */
+} KvCache;
 
-/* A query [width], scaled, which sees positions `first` to `last`. Its result replaces it. */
+/* A query [head_dim], scaled, which sees positions `first` to `last`. Its result replaces it. */
 typedef struct {
     float *vector;
     int64_t first, last;
@@ -71,10 +71,10 @@ typedef struct {
 /* One head of causal attention in float32. Rows of `queries` and of `out` lie a stride apart. */
 typedef struct {
     const float *queries;
-    const float *keys, *values; /* [length, width] */
+    const float *keys, *values; /* [length, head_dim] */
     float *out;
     int64_t query_stride, out_stride;
-    int64_t length, width;      /* multiples of 8 */
+    int64_t length, head_dim;   /* multiples of 8 */
     float scale;
 } Head;
 
@@ -89,10 +89,10 @@ typedef struct {
                            float *y);
     void (*gemm)(void *, Thread), (*gemm_int16)(void *, Thread);
     void (*sweep)(void *, Thread), (*descend)(void *, Thread);
-    void (*normalize)(const float *x, const float *gains, float epsilon, int64_t n, float *out);
+    void (*normalize)(const float *x, const float *gamma, float epsilon, int64_t n, float *out);
     void (*gate)(float *gates, const float *values, int64_t n);
-    void (*remember)(const Memory *, int64_t position, const float *key, const float *value);
-    void (*attend)(const Memory *, const Query *queries, int count);
+    void (*cache_token)(const KvCache *, int64_t position, const float *key, const float *value);
+    void (*attend)(const KvCache *, const Query *queries, int count);
     void (*attend_causally)(const Head *, int64_t first);
     int64_t (*draw)(const float *logits, int64_t n, float temperature, float share);
     Scores (*score_logits)(const float *logits, const float *reference, int64_t n, int64_t target);
