@@ -23,13 +23,12 @@ from quant.utils.cache import cached, tensor_digest
 from quant.utils.console import Fallbacks
 from quant.utils.files import digest
 
-# nsamples=auto takes so many tokens for each input of the widest layer, within these bounds.
+# nsamples=auto takes this many tokens per input of the largest layer, within the two bounds.
 TOKENS_PER_INPUT = 20
 LEAST_TOKENS = 32 * 1024
 MOST_TOKENS = 128 * 2048
-
-MAX_TOKENS = 2**27  # that may be asked for
-_DEFAULTS = {"split": "train", "sampling": "pack"}  # of the dataset's settings that have one
+MAX_TOKENS = 2**27  # the limit on nsamples × seqlen
+_DEFAULTS = {"split": "train", "sampling": "pack"}  # the other `dataset` settings default to None
 
 
 @dataclass(frozen=True)
@@ -37,13 +36,13 @@ class Calibration:
     dataset: str
     fingerprint: str  # of the dataset's tokens; for `self`, of how they are drawn
     given: Tensor  # int64 [windows, length], from the dataset
-    own: Tensor  # the same, written by the model; zeros stand for them until the run samples them
+    own: Tensor  # the same, self-generated; they are zeros until the run has sampled them
     recipe: str = ""  # a hash of the data, tokenizer and settings, however the data is then read
     commit: str | None = None  # of the dataset's repository, if it is from the Hub
 
     @classmethod
     def of(cls, dataset: str, given: Tensor, recipe: str | None = None) -> "Calibration":
-        """The `given` windows, and none of the model's own. Bare token ids are their own recipe."""
+        """The `given` windows, and no self-generated ones. Bare token ids are their own recipe."""
         fingerprint = tensor_digest(given)
         return cls(dataset, fingerprint, given, given[:0], recipe or fingerprint)
 
@@ -52,7 +51,7 @@ class Calibration:
         return cls.of("none", torch.empty(0, 0, dtype=torch.int64))
 
     def with_room(self, count: int) -> "Calibration":
-        """With `count` more windows for the model to write."""
+        """A copy with room for `count` more self-generated windows."""
         held, length = self.own.shape
         return replace(self, own=self.own.new_zeros(held + count, length))
 
@@ -77,91 +76,78 @@ class Calibration:
 
 def load_calibration(
     config: RunConfig,
-    source: ModelSpec,
-    widest: int,
+    spec: ModelSpec,
+    max_in_features: int,
     fallbacks: Fallbacks,
     as_released: bool = False,
 ) -> Calibration:
-    """Windows for `source`, whose widest layer has `widest` inputs.
+    """Calibration windows for a model whose linear layers have at most `max_in_features`.
 
     `as_released` gives the windows that the first release made of the same data, mistakes
     included, since its journals name a run by their hash.
     """
-    name = config.dataset.name
-    if name == "auto" and config.dataset.path:
-        name = "file"
-    needs_text = config.method.rounding is not None or config.bpw is not None
-    if name in ("auto", "none") and not needs_text:
+    dataset = config.dataset
+    name = "file" if dataset.name == "auto" and dataset.path else dataset.name
+    if name in ("auto", "none") and config.method.rounding is None and config.bpw is None:
         return Calibration.empty()
     if name == "none":
-        raise Refusal("dataset=none goes only with method=rtn at a fixed width. Name a dataset.")
-    try:
-        wanted = "c4" if name == "auto" else name
-        calibration = _load(wanted, config, source, widest, fallbacks, as_released)
-    except Unavailable as error:
-        if name != "auto" or config.dataset.revision:
-            raise Refusal(
-                f"{error} Or calibrate on your own text with dataset.path=FILE, or on the model's "
-                "with dataset=self."
-            ) from error
-        fallbacks.add("dataset", f"{error} Calibrating on the model's own text (dataset=self).")
-        calibration = _load("self", config, source, widest, fallbacks, as_released)
-    check_tokens(calibration.windows, source, config.dataset.path or calibration.dataset)
-    return calibration
+        raise Refusal("dataset=none needs method=rtn at a fixed bit-width. Name a dataset.")
+    if name == "file" and readers.holds_token_ids(path := readers.existing_file(str(dataset.path))):
+        return _from_token_ids(path, config, spec, fallbacks)
 
+    length = window_length(config.seqlen, spec, "seqlen")
+    count = _window_count(config.nsamples, length, max_in_features)
+    name = "c4" if name == "auto" else name
+    corpus = None if name == "self" else _corpus_if_available(name, dataset, fallbacks)
+    recipe = [count, length, config.seed, tokenizer_digest(spec.tokenizer, corpus is not None)]
+    if corpus is None:
+        _note_unused(dataset, (), "self-generated calibration", fallbacks)
+        none, drawn = torch.empty(0, length, dtype=torch.int64), digest("self", recipe)
+        return Calibration("self", drawn, given=none, own=none, recipe=drawn).with_room(count)
 
-def _load(
-    name: str,
-    config: RunConfig,
-    source: ModelSpec,
-    widest: int,
-    fallbacks: Fallbacks,
-    as_released: bool,
-) -> Calibration:
-    if name == "file":
-        path = readers.existing_file(str(config.dataset.path))
-        if readers.holds_token_ids(path):
-            return _as_given(path, config, fallbacks)
-
-    length = window_length(config.seqlen, source, "seqlen")
-    count = _window_count(config.nsamples, length, widest)
-    recipe = [count, length, config.seed, tokenizer_digest(source.tokenizer, name != "self")]
-    if name == "self":
-        _note_unused(config.dataset, (), "the model's own text", fallbacks)
-        none = torch.empty(0, length, dtype=torch.int64)
-        drawn = digest(name, recipe)
-        return Calibration(name, drawn, given=none, own=none, recipe=drawn).with_room(count)
-
-    corpus = _corpus(name, config.dataset, fallbacks)
-    commit = corpus.commit
-    content, template = corpus.digest, ChatTemplate(source.tokenizer)
+    read, template = corpus, ChatTemplate(spec.tokenizer)
     if as_released and corpus.released:
-        corpus, template = corpus.released(), VerbatimTemplate(source.tokenizer)
+        read, template = corpus.released(), VerbatimTemplate(spec.tokenizer, date=None)
 
     def draw() -> Tensor:
-        cut = packed_windows if config.dataset.sampling == "pack" else paper_windows
-        drawn = cut(corpus, source.tokenizer, count, length, config.seed, template)
-        template.report(corpus.name, "dataset", fallbacks)
+        cut = packed_windows if dataset.sampling == "pack" else paper_windows
+        drawn = cut(read, template, count, length, config.seed)
+        template.report(read.name, "dataset", fallbacks)
         return drawn
 
-    windows = cached("tokens", [corpus.key, config.dataset.sampling, recipe], draw, fallbacks)
-    found = len(windows)
-    if found < count:
+    windows = cached("tokens", [read.key, dataset.sampling, recipe], draw, fallbacks)
+    if (found := len(windows)) < count:
         lack = f"{corpus.name} has text for {found} windows of {length:,} tokens, not {count}"
         if config.nsamples != "auto" or not found:
             raise Refusal(f"Too little text: {lack}. Add text, or lower nsamples or seqlen.")
         fallbacks.add("dataset", f"{lack}; calibrating on {windows.numel():,} tokens.")
-    calibration = Calibration.of(name, windows, digest(content, config.dataset.sampling, recipe))
-    return replace(calibration, commit=commit)
+    check_tokens(windows, spec, dataset.path or name)
+    calibration = Calibration.of(name, windows, digest(corpus.digest, dataset.sampling, recipe))
+    return replace(calibration, commit=corpus.commit)
 
 
-def _as_given(path: Path, config: RunConfig, fallbacks: Fallbacks) -> Calibration:
+def _from_token_ids(
+    path: Path, config: RunConfig, spec: ModelSpec, fallbacks: Fallbacks
+) -> Calibration:
     windows = readers.read_token_ids(path)
     count, length = windows.shape
     _note_unused(config.dataset, (), path, fallbacks)
     if config.nsamples not in ("auto", count) or config.seqlen not in ("auto", length):
         fallbacks.add("dataset", f"{path} is used as given: nsamples and seqlen do not apply.")
+    check_tokens(windows, spec, str(path))
     return Calibration.of("file", windows)
+
+
+def _corpus_if_available(name: str, dataset: DatasetConfig, fallbacks: Fallbacks) -> Corpus | None:
+    """None if the default dataset cannot be downloaded. One that the user named is refused."""
+    try:
+        return _corpus(name, dataset, fallbacks)
+    except Unavailable as error:
+        if dataset.name != "auto" or dataset.revision:
+            remedy = "Or set dataset.path=FILE for your own text, or dataset=self for the model's."
+            raise Refusal(f"{error} {remedy}") from error
+        fallbacks.add("dataset", f"{error} Using self-generated calibration (dataset=self).")
+        return None
 
 
 def _corpus(name: str, dataset: DatasetConfig, fallbacks: Fallbacks) -> Corpus:
@@ -182,7 +168,7 @@ def _corpus(name: str, dataset: DatasetConfig, fallbacks: Fallbacks) -> Corpus:
 def _note_unused(
     dataset: DatasetConfig, used: tuple[str, ...], name: object, fallbacks: Fallbacks
 ) -> None:
-    """A note for each setting that is not at its default, other than those that `name` has used."""
+    """Note each setting that was changed from its default, but is not among the `used` ones."""
     for key, value in dataset.model_dump(exclude={"name", "path", *used}).items():
         if value != _DEFAULTS.get(key):
             fallbacks.add("dataset", f"dataset.{key} does not apply to {name}.")
@@ -192,20 +178,17 @@ def _split(path: Path, split: str, fallbacks: Fallbacks) -> Path:
     """That split's folder, if `path` is a saved `DatasetDict`."""
     splits = tables.saved_splits(path)
     if splits and split not in splits:
-        raise Refusal(
-            f"{path} has no split {split}. Set dataset.split to one of {some(splits, 12)}."
-        )
+        raise Refusal(f"{path} has no {split}. Set dataset.split to one of {some(splits, 12)}.")
     if not splits and split != "train":
         fallbacks.add("dataset", f"dataset.split does not apply to {path}, which has no splits.")
     return path / split if splits else path
 
 
-def _window_count(wanted: int | str, length: int, widest: int) -> int:
+def _window_count(wanted: int | str, length: int, max_in_features: int) -> int:
     """The setting `nsamples`, resolved and checked."""
     if isinstance(wanted, str):
-        tokens = max(LEAST_TOKENS, TOKENS_PER_INPUT * widest)
-        count = min(math.ceil(tokens / length), MOST_TOKENS // length)
-        return max(count, 1)
+        tokens = max(LEAST_TOKENS, TOKENS_PER_INPUT * max_in_features)
+        return max(1, min(math.ceil(tokens / length), MOST_TOKENS // length))
     if wanted * length > MAX_TOKENS:
         raise Refusal(f"nsamples × seqlen may be at most {MAX_TOKENS:,} tokens. Lower one.")
     return wanted

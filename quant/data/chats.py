@@ -1,4 +1,4 @@
-"""Chats as datasets and APIs lay them out, brought to the one layout that transformers documents.
+"""Convert the chat formats of datasets and APIs to the one that transformers' templates take.
 
 A message has a `role`, a `content` that is text or a list of parts, and perhaps `tool_calls`.
 """
@@ -17,7 +17,7 @@ from quant.errors import Refusal, some
 
 Message = dict[str, Any]
 
-_ROLES = {  # as people write them, in lower case, and as all chat templates know them
+_ROLES = {  # from the names in datasets, in lower case, to those that all chat templates know
     "system": "system",
     "user": "user",
     "human": "user",
@@ -26,8 +26,8 @@ _ROLES = {  # as people write them, in lower case, and as all chat templates kno
     "tool": "tool",
 }
 _MESSAGE_KEYS = {"role": "role", "content": "content", "parts": "content"}
-_SHARE_GPT_KEYS = {"from": "role", "value": "content"}
-_CALL_ROLES = ("function_call", "tool_call")  # of a turn whose content is a call, as JSON
+SHARE_GPT_KEYS = {"from": "role", "value": "content"}
+_CALL_ROLES = ("function_call", "tool_call")  # roles of a turn whose content is a tool call in JSON
 _PART_TYPE = re.compile(
     "text|image|audio|video|file|document|tool_use|tool_result|thinking|refusal"
 )
@@ -124,15 +124,15 @@ def _without_nulls(value: Any) -> Any:
 def _listed(value: Any) -> list[Any]:
     """One item or several, any of which may be JSON text, as a list."""
     value = parsed(value)
-    if not value or value == "null" or value != value:  # NaN is how pandas writes a gap
+    if not value or value == "null" or value != value:  # NaN is how pandas writes a missing value
         return []
     return [parsed(item) for item in value] if isinstance(value, list) else [value]
 
 
 def _messages(turn: Message, is_filled: bool, where: str) -> Iterator[Message]:
-    """A turn as one message, behind one for each tool's result that is among its parts."""
+    """A turn as one message. Each tool result among its parts comes first, as a message too."""
     has_role = any(folded(key) == "role" and value is not None for key, value in turn.items())
-    known = _MESSAGE_KEYS if has_role else _SHARE_GPT_KEYS
+    known = _MESSAGE_KEYS if has_role else SHARE_GPT_KEYS
     names = {key: known.get(folded(key), key) for key in turn}
     if not {*names.values()} & {"content", "tool_calls", "function_call"}:
         raise Refusal(
@@ -161,9 +161,8 @@ def _messages(turn: Message, is_filled: bool, where: str) -> Iterator[Message]:
             return
     if not all(map(_is_call, calls)):
         raise Refusal(f"{where} has a tool call with no name. Give each a `name` and `arguments`.")
-    yield (
-        message | {"content": content} | ({"tool_calls": list(map(_call, calls))} if calls else {})
-    )
+    message["content"] = content
+    yield message | {"tool_calls": list(map(_call, calls))} if calls else message
 
 
 def _content(value: Any, role: str) -> str | list[dict[str, Any]]:
@@ -203,7 +202,7 @@ def text_of(content: str | list[dict[str, Any]]) -> str:
 
 
 def _function(call: dict[str, Any]) -> Any:
-    """What is under `function` in OpenAI's layout, and at the top in others."""
+    """What is under `function` in OpenAI's format, and at the top in others."""
     return parsed(call.get("function")) or call
 
 
@@ -221,7 +220,7 @@ def _call(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def _tool(tool: Any) -> Any:
-    """A tool's definition in OpenAI's layout, which templates expect."""
+    """A tool's definition in OpenAI's format, which templates expect."""
     if not _is_call(tool):
         return tool
     function = {

@@ -1,4 +1,4 @@
-"""A corpus, and its documents, which wait on the disk when they are large."""
+"""A corpus, and its documents, which are kept in a temporary file when they are large."""
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -49,7 +49,7 @@ class Documents(Sequence[Document]):
                 self._starts.append(len(self._spool))
 
     def add_text(self, chunks: Iterable[str]) -> None:
-        """One document, unless it is empty."""
+        """Add one document, unless it is empty."""
         for piece in cut(chunks):
             self._spool.append(piece)
         if len(self._spool) > self._starts[-1]:
@@ -66,10 +66,8 @@ class Documents(Sequence[Document]):
         return len(self._starts) - 1
 
     def __getitem__(self, index: Any) -> Any:
-        place = range(len(self))[index]
-        if isinstance(place, range):
-            return [self[each] for each in place]
-        pieces: list[Any] = [self.piece(number) for number in self.piece_numbers(place)]
+        numbers = self.piece_numbers(range(len(self))[index])
+        pieces: list[Any] = [self.piece(number) for number in numbers]
         return pieces[0] if len(pieces) == 1 else "".join(pieces)
 
 
@@ -77,7 +75,7 @@ class Documents(Sequence[Document]):
 class Corpus:
     name: str
     digest: str  # of the stored data and of the settings that select from it
-    documents: Callable[[], Sequence[Document]]  # which reads them once
+    documents: Callable[[], Sequence[Document]]  # reads them at its first call
     joiner: str = "\n\n"  # what stands between rows when they are read as one text
     continuous: bool = False  # whether the rows are lines of one text, rather than documents
     released: Callable[[], "Corpus"] | None = None  # the first release's reading, if it may differ
@@ -85,7 +83,7 @@ class Corpus:
 
     @property
     def key(self) -> str:
-        """Stands for the documents in the cache, and can be had without reading them."""
+        """The documents' cache key, which is known without reading them."""
         return digest(self.digest, READER_VERSION) if self.released else self.digest
 
     def pieces(self, index: int, order: Callable[[int], Iterable[int]] = range) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""From a file's bytes to its text, a chunk at a time."""
+"""Decode a file's bytes to text, a chunk at a time."""
 
 import bz2
 import codecs
@@ -28,11 +28,11 @@ _ENCODINGS = [  # one for each script: given several, the detector misreads West
     *("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"),
     *("cp1252", "cp1251", "gb18030", "cp932", "cp949"),
 ]
-_USUAL_NOISE = 0.2  # what charset_normalizer allows in text that is read rightly
+_USUAL_NOISE = 0.2  # charset_normalizer's own limit for text that is decoded correctly
 
 
 def guess_encoding(path: Path) -> str:
-    """charset_normalizer's choice, but UTF-8 and then Windows-1252 wherever it finds them fit."""
+    """charset_normalizer's choice, but UTF-8 and then Windows-1252 whenever they are plausible."""
     sample = _sample(path)
     matches = charset_normalizer.from_bytes(
         sample, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
@@ -72,9 +72,7 @@ def read_text(path: Path, encoding: str) -> Iterator[str]:
                 "its encoding, as in dataset.encoding=cp1251."
             ) from None
         if "\0" in text:
-            raise Refusal(
-                f"{path} holds NUL bytes, so it is not text. Export it as UTF-8 text or CSV."
-            )
+            raise Refusal(f"{path} holds NUL bytes, so it is not text. Export it as UTF-8 text.")
         line += text.count("\n")
         text = held + text.replace("\ufeff", "")  # files that were joined have marks inside
         held = "\x1a" if text.endswith("\x1a") else ""  # how DOS ends a file
@@ -103,9 +101,7 @@ def _blocks(path: Path) -> Iterator[bytes]:
         with opener(path, "rb") as handle:
             while block := handle.read(BLOCK_BYTES):
                 if handle.tell() > MAX_BYTES:
-                    raise Refusal(
-                        f"{path} unpacks to over {size(MAX_BYTES)}. A few MiB of it are enough."
-                    )
+                    raise Refusal(f"{path} unpacks to over {size(MAX_BYTES)}. Use a part of it.")
                 yield block
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise Refusal(f"Cannot read {path}: {first_line(error)}. Copy it again.") from error

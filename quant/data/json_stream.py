@@ -1,4 +1,4 @@
-"""The JSON values in a text of any size, parsed by the standard library a row at a time."""
+"""Stream the JSON values in a text of any size. The standard library parses each row."""
 
 import json
 import re
@@ -29,7 +29,7 @@ class _Parser:
         self._chunks, self._path = chunks, path
         self._decoder = json.JSONDecoder(strict=False)  # a text may hold raw tabs and line ends
         self._text, self._position = "", 0
-        self._lines_before = 0  # the buffer
+        self._lines_before = 0  # lines that have been dropped from the buffer
 
     def peek(self) -> str:
         """Skip spaces, and give the next character; "" at the end."""
@@ -42,15 +42,15 @@ class _Parser:
 
     def value(self, levels: int = 0) -> Any:
         """The next value. It and what is in it, `levels` deep, may be read member by member."""
-        opening = self.peek()
+        bracket = self.peek()
         while True:
             try:
                 value, end = self._decoder.raw_decode(self._text, self._position)
             except json.JSONDecodeError as error:
                 is_cut = error.pos > len(self._text) - _MARGIN or "Unterminated" in error.msg
                 is_large = len(self._text) - self._position > LARGE
-                if is_cut and is_large and levels and opening in "[{":
-                    return self._array() if opening == "[" else self._object(levels)
+                if is_cut and is_large and levels and bracket in "[{":
+                    return self._array() if bracket == "[" else self._object(levels)
                 if not (is_cut and self._read_more()):
                     self._refuse(error.msg.removesuffix(" at"), error.pos)
             except RecursionError:
@@ -111,6 +111,4 @@ class _Parser:
 
     def _refuse(self, reason: str, position: int) -> NoReturn:
         line = self._lines_before + self._text.count("\n", 0, position) + 1
-        raise Refusal(
-            f"{self._path} is not valid JSON at line {line}: {reason}. Mend it there."
-        ) from None
+        raise Refusal(f"{self._path} is not valid JSON at line {line}: {reason}. Fix it.") from None

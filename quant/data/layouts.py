@@ -1,4 +1,4 @@
-"""The rows in the text of a JSON, JSON Lines or CSV file, however they are laid out."""
+"""Find the rows in the text of a JSON, JSON Lines or CSV file, however they are laid out."""
 
 import csv
 import io
@@ -74,15 +74,18 @@ def _unwrapped(whole: dict[str, Any], column: str | None) -> Iterable[Any]:
 
 
 def csv_rows(chunks: Iterable[str], path: Path, column: str | None) -> Iterator[dict[str, str]]:
-    """The rows below the header, by column. A header that is repeated is left out."""
+    """The rows below the header, by column. A header that is repeated is left out.
+
+    `pandas.read_csv` is not used, since it shifts or drops the cells of a row that is too long.
+    """
     csv.field_size_limit(2**31 - 1)
-    chunks, opening = iter(chunks), ""
+    chunks, head = iter(chunks), ""
     for chunk in chunks:
-        opening += chunk
-        if len(opening) >= _HEADER_REACH:
+        head += chunk
+        if len(head) >= _HEADER_REACH:
             break
-    title_rows, separator = _find_header(opening, path, column)
-    text = lines(chain([opening], chunks))
+    title_rows, separator = _find_header(head, path, column)
+    text = lines(chain([head], chunks))
     above = csv.reader(text, delimiter=separator)
     header = next(islice(above, title_rows, None))
     if len(header) == 1:  # a lone column's commas are text, even where they are not quoted
@@ -108,11 +111,8 @@ def _find_header(text: str, path: Path, column: str | None) -> tuple[int, str]:
 
     The earliest header wins, and then the separator that splits it into the most columns.
     """
-    candidates = []
-    for separator in _SEPARATORS:
-        if found := _header(text[:_HEADER_REACH], separator, column):
-            number, header = found
-            candidates.append((number, -len(header), separator))
+    headers = {each: _header(text[:_HEADER_REACH], each, column) for each in _SEPARATORS}
+    candidates = [(found[0], -len(found[1]), each) for each, found in headers.items() if found]
     if not candidates:
         first = text.strip().partition("\n")[0][:100]
         raise Refusal(

@@ -1,4 +1,4 @@
-"""Datasets that go by a name: from `$QUANT_DATA_DIR`, which mirrors the Hub, or from the Hub."""
+"""Load datasets by name: from `$QUANT_DATA_DIR`, which mirrors the Hub, or from the Hub."""
 
 import os
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ HUB_ROWS = 10_000  # streamed from the start of a `hub` dataset
 
 
 class Unavailable(Refusal):
-    """A dataset is neither in the mirror nor to be had from the Hub, now or on another try."""
+    """A dataset is neither in the mirror nor on the Hub, and trying again would not help."""
 
 
 @dataclass(frozen=True)
@@ -71,43 +71,37 @@ CORPORA = {
 
 def in_mirror(*parts: str) -> Path | None:
     """That file or folder under `$QUANT_DATA_DIR`, if it is there."""
-    mirror = os.environ.get("QUANT_DATA_DIR")
-    if not mirror:
-        return None
+    mirror = os.environ.get("QUANT_DATA_DIR", "")
     path = Path(mirror, *parts).expanduser()
-    return path if path.exists() else None
+    return path if mirror and path.exists() else None
 
 
 def named_corpus(name: str, split: str, revision: str | None = None) -> Corpus:
     """One of `CORPORA`. Its file is fetched now, and parsed only if its tokens are not cached."""
-    spec = CORPORA[name]
-    if split not in spec.files:
-        raise Refusal(f"{name} has no split {split}. Choose from {', '.join(spec.files)}.")
-    file = spec.files[split]
-    mirrored = None if revision else in_mirror(spec.repo, file)  # the mirror has no revisions
-    path = mirrored or _download(name, file, revision or spec.revision)
+    named = CORPORA[name]
+    if split not in named.files:
+        raise Refusal(f"{name} has no split {split}. Choose from {', '.join(named.files)}.")
+    file = named.files[split]
+    mirrored = None if revision else in_mirror(named.repo, file)  # the mirror has no revisions
+    try:
+        options: Any = {"repo_type": "dataset", "revision": revision or named.revision}
+        path = mirrored or Path(hf_hub_download(named.repo, file, **options))
+    except HUB_ERRORS as error:
+        raise _refusal(name, error, f" Put {named.repo}/{file} under $QUANT_DATA_DIR.") from error
 
     @cache
     def documents() -> Any:
         table = read_table(path)
-        if spec.column not in table.column_names:
-            raise Refusal(f"{path} has no column {spec.column}. Replace it with the Hub's file.")
-        return table[spec.column]
+        if named.column not in table.column_names:
+            raise Refusal(f"{path} has no column {named.column}. Replace it with the Hub's file.")
+        return table[named.column]
 
     content = digest(name, file_digest(path))
-    return Corpus(name, content, documents, spec.joiner, spec.continuous, commit=commit_of(path))
-
-
-def _download(name: str, file: str, revision: str | None) -> Path:
-    repo = CORPORA[name].repo
-    try:
-        return Path(hf_hub_download(repo, file, repo_type="dataset", revision=revision))
-    except HUB_ERRORS as error:
-        raise _refusal(name, error, f" Put {repo}/{file} under $QUANT_DATA_DIR.") from error
+    return Corpus(name, content, documents, named.joiner, named.continuous, commit=commit_of(path))
 
 
 def _refusal(name: str, error: BaseException, remedy: str = "") -> Refusal:
-    """Only `Unavailable` lets a default give way to other text, which a busy Hub must not cause."""
+    """Only `Unavailable` lets a default fall back to other text, which a busy Hub must not do."""
     if is_temporary(error):
         return Refusal(f"Cannot get {name} for now ({reason(error)}). Run again later.{remedy}")
     return Unavailable(f"Cannot get {name} ({reason(error)}).{remedy}")
@@ -133,7 +127,7 @@ def hub_corpus(config: DatasetConfig, fallbacks: Fallbacks) -> Corpus:
             f"Cannot load {name}: {first_line(error)}. Check dataset.subset and dataset.split."
         ) from error
     corpus = rows_corpus(name, rows, config.column, fallbacks)
-    return replace(corpus, commit=None if folder else builder.hash)  # which is the commit's
+    return replace(corpus, commit=None if folder else builder.hash)  # the commit's hash
 
 
 def python_manual() -> Corpus:

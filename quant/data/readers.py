@@ -1,4 +1,4 @@
-"""The user's own files: text, JSON, JSON Lines, CSV, tables, saved datasets and token ids."""
+"""Read the user's files: text, JSON, JSON Lines, CSV, tables, saved datasets and token ids."""
 
 import glob
 import json
@@ -21,13 +21,10 @@ from quant.errors import Refusal, first_line
 from quant.utils.console import Fallbacks, size
 from quant.utils.files import cache_folder, digest, file_digest, remembered_digest
 
-_ROW_READERS = {
-    ".json": json_rows,
-    ".jsonl": json_rows,
-    ".ndjson": json_rows,
-    ".csv": csv_rows,
-    ".tsv": csv_rows,
-}
+Rows = Callable[[], Iterable[Any]]
+
+_ROW_READERS = dict.fromkeys((".json", ".jsonl", ".ndjson"), json_rows)
+_ROW_READERS |= dict.fromkeys((".csv", ".tsv"), csv_rows)
 _OFFICE_FILES = (".xls", ".xlsx", ".ods", ".doc", ".docx", ".pdf")
 _BINARY_FILES = (".zip", ".zst", ".npz", ".pt", ".pkl")
 
@@ -38,10 +35,7 @@ def existing_file(name: str) -> Path:
     if tables.is_saved_dataset(path):
         return path
     if path.is_dir():
-        raise Refusal(
-            f"{name} is a folder that save_to_disk did not write. Name one file in it, or use "
-            "dataset=hub."
-        )
+        raise Refusal(f"{name} is a folder, but no saved dataset. Name a file, or use dataset=hub.")
     if not path.is_file():
         raise Refusal(f"There is no file {name}. Check the path; a Hub dataset needs dataset=hub.")
     if path.stat().st_size > MAX_BYTES:
@@ -77,40 +71,36 @@ def file_corpus(
     kind, name = plain.suffix.lower(), str(path)
     if kind in _OFFICE_FILES + _BINARY_FILES:
         raise Refusal(f"{kind} files are not read. Export {path} as text, CSV, JSON or Parquet.")
-    is_table = path.is_dir() or kind in tables.SUFFIXES
-    if is_table and encoding:
-        fallbacks.add(key, f"{key}.encoding does not apply to {path}, which is not a text file.")
-    if path.is_dir():
-        shards = _first_shards(path, fallbacks)
-        content = digest(list(map(remembered_digest, shards)), column)
-        return _of_rows(name, content, partial(tables.table_rows, shards), column, fallbacks)
-    content = digest(remembered_digest(path), kind, column, encoding)
-    if is_table:
-        return _of_rows(name, content, partial(tables.table_rows, [path]), column, fallbacks)
+    if path.is_dir() or kind in tables.SUFFIXES:
+        if encoding:
+            fallbacks.add(key, f"{key}.encoding does not apply to {path}, which is not text.")
+        files = _first_shards(path, fallbacks) if path.is_dir() else [path]
+        hashes = list(map(remembered_digest, files))
+        parts = (hashes, column) if path.is_dir() else (hashes[0], kind, column, encoding)
+        table = partial(tables.table_rows, files)
+        return _of_rows(name, digest(*parts), table, table, column, fallbacks)
 
-    encoding_now = encoding_then = encoding or guess_encoding(path)
-    is_legacy = not (encoding or encoding_now.startswith("utf"))
-    if is_legacy:
-        encoding_then = released.LEGACY_ENCODING
+    content = digest(remembered_digest(path), kind, column, encoding)
+    today = in_release = encoding or guess_encoding(path)
+    if is_legacy := not (encoding or today.startswith("utf")):
+        in_release = released.LEGACY_ENCODING
         fallbacks.add(
             "encoding",
-            f"{path} is not Unicode, and was read as {encoding_now}. That is a guess: if it is "
-            f"wrong, set {key}.encoding, or save the file as UTF-8.",
+            f"{path} is not Unicode, and was read as {today}. That is a guess: if it is wrong, "
+            f"set {key}.encoding, or save the file as UTF-8.",
         )
     if read_rows := _ROW_READERS.get(kind):
 
         def rows(encoding: str) -> Iterator[Any]:
             return read_rows(read_text(path, encoding), path, column)
 
-        now, then = partial(rows, encoding_now), partial(rows, encoding_then)
-        return _of_rows(name, content, now, column, fallbacks, then)
+        now, then = partial(rows, today), partial(rows, in_release)
+        return _of_rows(name, content, now, then, column, fallbacks)
     if column:
         fallbacks.add(key, f"{key}.column does not apply to {path}, which is read as one text.")
-    earlier = Corpus(name, content, cache(partial(_one_text, path, encoding_then)))
-    if not is_legacy:
-        return earlier
-    documents = cache(partial(_one_text, path, encoding_now))
-    return Corpus(name, content, documents, released=lambda: earlier)
+    earlier = Corpus(name, content, cache(partial(_one_text, path, in_release)))
+    documents = cache(partial(_one_text, path, today))
+    return Corpus(name, content, documents, released=lambda: earlier) if is_legacy else earlier
 
 
 def rows_corpus(name: str, rows: Sequence[Any], column: str | None, fallbacks: Fallbacks) -> Corpus:
@@ -126,15 +116,11 @@ def rows_corpus(name: str, rows: Sequence[Any], column: str | None, fallbacks: F
 
 
 def _of_rows(
-    name: str,
-    content: str,
-    rows: Callable[[], Iterable[Any]],
-    column: str | None,
-    fallbacks: Fallbacks,
-    released_rows: Callable[[], Iterable[Any]] | None = None,
+    name: str, content: str, rows: Rows, old_rows: Rows, column: str | None, fallbacks: Fallbacks
 ) -> Corpus:
+    """`old_rows` are the rows as the first release read them."""
     now = cache(lambda: to_documents(rows(), column, name, fallbacks))
-    then = cache(lambda: released.to_documents((released_rows or rows)(), column))
+    then = cache(lambda: released.to_documents(old_rows(), column))
     return Corpus(name, content, now, released=lambda: Corpus(name, content, then))
 
 
@@ -162,9 +148,8 @@ def _first_shards(folder: Path, fallbacks: Fallbacks) -> list[Path]:
     totals = accumulate(shard.stat().st_size for shard in shards)
     count = max(sum(total <= MAX_BYTES for total in totals), 1)
     if count < len(shards):
-        fallbacks.add(
-            "dataset", f"Only the first {count} of {len(shards)} files of {folder} are read."
-        )
+        note = f"Only the first {count} of {len(shards)} files of {folder} are read."
+        fallbacks.add("dataset", note)
     return shards[:count]
 
 

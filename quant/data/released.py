@@ -1,4 +1,4 @@
-"""Rows and chats as the first release read them, mistakes included. Never correct this file.
+"""Read rows and chats as the first release did, mistakes included. Never correct this file.
 
 That release's journals name a run by the hash of its tokens and do not store them. To find such a
 run and to finish it, the same tokens have to be made again.
@@ -9,24 +9,20 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from quant.data.chats import Chat, Message, folded, is_chat
+from quant.data.chats import SHARE_GPT_KEYS, Chat, Message, folded, is_chat
 from quant.data.corpus import Document, Documents
 from quant.data.decoding import encodable
 from quant.data.rows import CHAT_COLUMNS, text_columns
 from quant.data.templates import ChatTemplate
 from quant.errors import Refusal
-from quant.model.tokenizer import Tokenizer
 
-LEGACY_ENCODING = "cp1252"  # of all text that was not Unicode
+LEGACY_ENCODING = "cp1252"  # assumed for all text that was not Unicode
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
 _ROLES |= {"human": "user", "gpt": "assistant"}
 
 
 class VerbatimTemplate(ChatTemplate):
-    """Hands over the messages as they are, with no tools and with today's date."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        super().__init__(tokenizer, date=None)
+    """Passes on the messages as they are, with no tools. The first release used `date=None`."""
 
     def render(self, chat: Chat, reply: bool = False) -> str:
         return self.apply(chat, add_generation_prompt=reply)
@@ -60,9 +56,7 @@ def _field(value: Any, name: Any) -> Any:
 
 def _message(turn: dict[str, Any]) -> Message:
     has_role = any(folded(key) == "role" for key in turn)
-    known = (
-        {"role": "role", "content": "content"} if has_role else {"from": "role", "value": "content"}
-    )
+    known = {"role": "role", "content": "content"} if has_role else SHARE_GPT_KEYS
     fields = {known.get(folded(key), key): value for key, value in turn.items()}
     message = {"content": ""} | {key: value for key, value in fields.items() if value is not None}
     message["role"] = _ROLES.get(folded(fields["role"]), fields["role"])

@@ -12,7 +12,7 @@ from quant.utils.console import Fallbacks
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "chat")
 _PLAIN_COLUMNS = ("text", "content", "sentence", "document", "body", "article")
-_USUAL_COLUMNS = (  # in order of preference; a row with a group's first and last has its lines
+_USUAL_COLUMNS = (  # by preference. A row needs a group's first and last; they are joined
     ("text",),
     *((name,) for name in CHAT_COLUMNS + _PLAIN_COLUMNS[1:]),
     ("instruction", "input", "output"),
@@ -73,7 +73,7 @@ def _column_groups(names: tuple[Any, ...], wanted: str | None) -> list[list[Any]
 
 def _document(row: Any, column: str | None, where: str) -> Document:
     """A row's text or chat; empty if it is blank."""
-    if row is None or row in ([], {}) or row != row:  # NaN is how pandas writes a gap
+    if row is None or row in ([], {}) or row != row:  # NaN is how pandas writes a missing value
         return ""
     if isinstance(row, str):
         return encodable(row).strip()
@@ -107,16 +107,12 @@ def _joined(record: Mapping[Any, Any], columns: list[Any], where: str) -> Docume
         for name in columns
     ]
     turns = [turn for value in values if is_chat(value) for turn in value]
-    rest = [
-        each for value in values if not is_chat(value) if (each := _document(value, None, where))
-    ]
-    texts = [each for each in rest if isinstance(each, str)]
+    rest = [_document(value, None, where) for value in values if not is_chat(value)]
+    texts = [each for each in rest if each and isinstance(each, str)]
     chats = [read_chat(turns, record, where)] if turns else []
-    chats += [each for each in rest if isinstance(each, Chat)]
+    chats += [each for each in rest if each and isinstance(each, Chat)]
     if chats and len(texts + chats) > 1:
-        raise Refusal(
-            f"{where} mixes text and messages. Choose one field with dataset.column=NAME."
-        )
+        raise Refusal(f"{where} mixes text and messages. Choose one with dataset.column=NAME.")
     return chats[0] if chats else "\n".join(texts)
 
 

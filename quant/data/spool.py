@@ -55,7 +55,5 @@ class Spool(Sequence[Any]):
 
     def __getitem__(self, index: Any) -> Any:
         place = range(len(self))[index]
-        if isinstance(place, range):
-            return [self[each] for each in place]
         data = self._scratch.read(self._offsets[place], self._offsets[place + 1])
         return json.loads(data.decode("utf-8", "surrogatepass"))

@@ -1,4 +1,4 @@
-"""The rows of Parquet and Arrow files, and of the folders that `Dataset.save_to_disk` writes."""
+"""Read Parquet and Arrow files, and the folders that `Dataset.save_to_disk` writes."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -57,13 +57,11 @@ def table_rows(paths: Sequence[Path]) -> Iterator[dict[str, Any]]:
                         rows = batch.slice(start, _BATCH_ROWS).to_pylist()
                         yield from (_decoded(row, kind) for row in rows)
         except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
-            raise Refusal(
-                f"Cannot read {path}: {first_line(error)}. Copy or export it again."
-            ) from error
+            raise Refusal(f"Cannot read {path}: {first_line(error)}. Export it again.") from error
 
 
 def _batches(file: Any) -> Iterator[Any]:
-    """Of Parquet, of Arrow's file format (Feather), or of its stream format (`datasets`)."""
+    """The record batches of Parquet, of Arrow's file format (Feather) or of its stream format."""
     import pyarrow as pa
     from pyarrow import parquet
 
@@ -79,7 +77,7 @@ def _batches(file: Any) -> Iterator[Any]:
 
 
 def _decoded(value: Any, kind: Any) -> Any:
-    """With the values of Arrow's JSON type parsed: `datasets` stores mixed types in it."""
+    """Parse the values of Arrow's JSON type, in which `datasets` stores mixed types."""
     if isinstance(value, str):
         if getattr(kind, "extension_name", "") == "arrow.json":
             with suppress(ValueError):  # `datasets` leaves a text such as "7." unquoted

@@ -1,4 +1,4 @@
-"""A chat's tokens in a model's template, and a count of what the template leaves out."""
+"""Apply a model's chat template, and count what the template leaves out."""
 
 import json
 import re
@@ -31,13 +31,13 @@ class ChatTemplate:
     """Gives a tokenizer's template each chat in the form that it takes."""
 
     def __init__(self, tokenizer: Tokenizer, date: datetime | None = DATE) -> None:
-        """`date` is what the template is told of today; None is the truth."""
+        """`date` is what the template is given as today's date; None is the real one."""
         self.tokenizer, self._date = tokenizer, date
         self._chats = 0
         self._dropped: Counter[str] = Counter()
 
     def encode(self, chat: Chat, reply: bool = False) -> list[int]:
-        """Token ids; `reply` opens the model's turn."""
+        """The chat's token ids. `reply` adds the generation prompt."""
         if not self.tokenizer.chat_template:
             raise Refusal("This model has no chat template. Use plain text, or an instruct model.")
         text = self.render(chat, reply)
@@ -48,14 +48,14 @@ class ChatTemplate:
         system = [{"role": "system", "content": chat.system}] if chat.system else []
         tools = [tool for tool in chat.tools if isinstance(tool, dict)]
         attempts = [(system, tools), (system, []), ([], tools)] if system or tools else []
-        for opening, offered in attempts:
+        for prefix, offered in attempts:
             with suppress(Refusal):
-                text = self._counted([*opening, *chat], offered, reply)
+                text = self._render_and_count([*prefix, *chat], offered, reply)
                 break
         else:
-            opening, offered, text = [], [], self._counted(chat, [], reply)
+            prefix, offered, text = [], [], self._render_and_count(chat, [], reply)
         self._chats += 1
-        self._dropped["system messages"] += len(system) - len(opening)
+        self._dropped["system messages"] += len(system) - len(prefix)
         self._dropped["tools"] += len(chat.tools) - len(offered)
         return text
 
@@ -83,12 +83,12 @@ class ChatTemplate:
                 "chats to suit it, or use plain text."
             ) from error
 
-    def _counted(self, messages: list[Message], tools: list[Any], reply: bool) -> str:
-        """The text. A second pass, with a mark in each item, shows which of them it lacks."""
+    def _render_and_count(self, messages: list[Message], tools: list[Any], reply: bool) -> str:
+        """Render the chat. A second pass, with a mark in each item, shows which are dropped."""
 
         def text(messages: list[Message], tools: list[Any]) -> str:
-            fitted = [self._fitted(message) for message in messages]
-            return self.apply(fitted, tools=tools or None, add_generation_prompt=reply)
+            adapted = [self._adapted(message) for message in messages]
+            return self.apply(adapted, tools=tools or None, add_generation_prompt=reply)
 
         marks = _Marks()
         plain = text(messages, tools)
@@ -99,18 +99,18 @@ class ChatTemplate:
         self._dropped.update(f"{kind} parts" for kind in kinds if kind != "text")
         return plain.encode("utf-8", "replace").decode()  # JSON can spell half a surrogate pair
 
-    def _fitted(self, message: Message) -> Message:
-        fitted = message | {"content": self._content(text_of(message["content"]))}
+    def _adapted(self, message: Message) -> Message:
+        adapted = message | {"content": self._content(text_of(message["content"]))}
         usual = _USUAL_ROLES.get(folded(role := message["role"]))
-        if usual and (self._names(usual) or not self._names(role)):
-            fitted["role"] = usual
+        if usual and (self._mentions(usual) or not self._mentions(role)):
+            adapted["role"] = usual
         if "tool_calls" in message and self._takes_json_text:
-            fitted["tool_calls"] = list(map(_with_json_text, message["tool_calls"]))
+            adapted["tool_calls"] = list(map(_with_json_text, message["tool_calls"]))
         if thought := next(filter(None, map(message.get, _REASONING_KEYS)), None):
-            fitted = dict.fromkeys(_REASONING_KEYS, thought) | fitted
-        return fitted
+            adapted = dict.fromkeys(_REASONING_KEYS, thought) | adapted
+        return adapted
 
-    def _names(self, role: str) -> bool:
+    def _mentions(self, role: str) -> bool:
         source = self.tokenizer.chat_template
         text = "".join(source.values()) if isinstance(source, dict) else source
         return f"'{role}'" in text or f'"{role}"' in text

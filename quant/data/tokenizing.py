@@ -1,4 +1,4 @@
-"""A long text's tokens, made a piece at a time. Tokenizers take some 100 bytes for a character."""
+"""Tokenize a long text in pieces, since tokenizers take about 100 bytes for each character."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -15,7 +15,7 @@ def encode_in_pieces(tokenizer: Tokenizer, chunks: Iterable[str]) -> Iterator[li
     """Runs of token ids that together are those of the whole text, special tokens included.
 
     The text is cut only between two tokens. Each piece is tokenized behind the end of the one
-    before, so that it does not get the space or the token that opens a text.
+    before, so that it does not get the space or the token that starts a text.
     """
 
     def plain(text: str) -> list[int]:

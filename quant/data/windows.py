@@ -1,4 +1,4 @@
-"""Seeded windows of tokens from a corpus."""
+"""Draw seeded windows of tokens from a corpus."""
 
 import random
 from array import array
@@ -23,24 +23,18 @@ AUTO_LENGTH = 2048  # tokens in a window, unless the model's context is less
 
 
 def packed_windows(
-    corpus: Corpus,
-    tokenizer: Tokenizer,
-    count: int,
-    length: int,
-    seed: int,
-    template: ChatTemplate | None = None,
+    corpus: Corpus, template: ChatTemplate, count: int, length: int, seed: int
 ) -> Tensor:
     """Up to `count` disjoint windows [count, length] of shuffled documents, joined by EOS."""
     rng, corpus = random.Random(seed), _in_documents(corpus)
-    template, order = template or ChatTemplate(tokenizer), partial(_shuffled, rng=rng)
+    tokenizer, order = template.tokenizer, partial(_shuffled, rng=rng)
     encoded = (
         encode(tokenizer, piece) if isinstance(piece, str) else template.encode(piece)
         for index in order(len(corpus.documents()))
         for piece in corpus.pieces(index, order)
     )
     pool = pack(encoded, tokenizer, POOL * count, length)
-    drawn = rng.sample(range(len(pool)), min(count, len(pool)))
-    return pool[drawn]
+    return pool[rng.sample(range(len(pool)), min(count, len(pool)))]
 
 
 def pack(documents: Iterable[list[int]], tokenizer: Tokenizer, count: int, length: int) -> Tensor:
@@ -48,17 +42,17 @@ def pack(documents: Iterable[list[int]], tokenizer: Tokenizer, count: int, lengt
     bos = leading_tokens(tokenizer)
     eos = separator(tokenizer)
     body = length - len(bos)
-    stream: list[int] = []
+    tokens: list[int] = []
     for ids in documents:
-        if not stream and ids[: len(bos)] == bos:  # the first window's own BOS stands for it
+        if not tokens and ids[: len(bos)] == bos:  # the first window's own BOS stands for it
             ids = ids[len(bos) :]
-        stream += ids
-        if stream[-len(eos) :] != eos:  # a chat's template may have ended it
-            stream += eos
-        if len(stream) >= count * body:
+        tokens += ids
+        if tokens[-len(eos) :] != eos:  # a chat's template may have ended it
+            tokens += eos
+        if len(tokens) >= count * body:
             break
-    count = min(count, len(stream) // body)
-    rows = [bos + stream[index * body : (index + 1) * body] for index in range(count)]
+    count = min(count, len(tokens) // body)
+    rows = [bos + tokens[index * body : (index + 1) * body] for index in range(count)]
     return torch.tensor(rows, dtype=torch.int64).view(count, length)
 
 
@@ -89,17 +83,12 @@ def _encoded(corpus: Corpus, index: int, template: ChatTemplate) -> Iterator[lis
 
 
 def paper_windows(
-    corpus: Corpus,
-    tokenizer: Tokenizer,
-    count: int,
-    length: int,
-    seed: int,
-    template: ChatTemplate | None = None,
+    corpus: Corpus, template: ChatTemplate, count: int, length: int, seed: int
 ) -> Tensor:
     """Windows [count, length] by the GPTQ paper's draws: each lies inside one document."""
     rng, corpus = random.Random(seed), _in_documents(corpus)
-    template, total = template or ChatTemplate(tokenizer), len(corpus.documents())
-    tokens, width = Scratch(), array("i").itemsize
+    total = len(corpus.documents())
+    tokens, itemsize = Scratch(), array("i").itemsize
     long: dict[int, range] = {}  # where the tokens of a document that fills a window are, in bytes
     short: set[int] = set()  # the numbers of the documents that fill none
     rows: list[list[int]] = []
@@ -116,18 +105,18 @@ def paper_windows(
             first = tokens.size
             for ids in _encoded(corpus, index, template):
                 tokens.append(array("i", ids).tobytes())
-            places = range(first, tokens.size, width)
+            places = range(first, tokens.size, itemsize)
         if len(places) < length:
             short.add(index)
             continue
         long[index] = places
         last = max(len(places) - length - 1, 0)  # the paper's code fails at equality
         start = places[rng.randint(0, last)]
-        rows.append(array("i", tokens.read(start, start + length * width)).tolist())
+        rows.append(array("i", tokens.read(start, start + length * itemsize)).tolist())
     return torch.tensor(rows)
 
 
-def first_tokens(
+def tokenize_corpus(
     corpus: Corpus, template: ChatTemplate, rows: int | None, limit: int | None
 ) -> Tensor:
     """The first `rows` rows as one text, up to `limit` tokens: int64 [tokens]. None is all."""
@@ -145,30 +134,28 @@ def first_tokens(
     return torch.from_numpy(np.frombuffer(tokens, np.int64))[:limit]
 
 
-def window_length(wanted: int | str, source: ModelSpec, key: str) -> int:
+def window_length(wanted: int | str, spec: ModelSpec, key: str) -> int:
     """The setting `key`, resolved and checked against the model's context."""
     if isinstance(wanted, str):
-        return min(AUTO_LENGTH, source.context or AUTO_LENGTH)
-    if source.context and wanted > source.context:
-        raise Refusal(
-            f"{key}={wanted} is more than the model's context. Use at most {source.context}."
-        )
+        return min(AUTO_LENGTH, spec.context or AUTO_LENGTH)
+    if spec.context and wanted > spec.context:
+        raise Refusal(f"{key}={wanted} exceeds the model's context. Use at most {spec.context}.")
     return wanted
 
 
-def check_tokens(windows: Tensor, source: ModelSpec, name: str) -> None:
+def check_tokens(windows: Tensor, spec: ModelSpec, name: str) -> None:
     """Refuse windows that the model cannot take."""
-    if source.context and windows.shape[-1] > source.context:
+    if spec.context and windows.shape[-1] > spec.context:
         raise Refusal(
             f"{name} has {windows.shape[-1]:,} tokens in a row, and the model's context is "
-            f"{source.context:,}. Make it shorter."
+            f"{spec.context:,}. Make it shorter."
         )
-    strays = windows[(windows < 0) | (windows >= source.vocab_size)]
+    strays = windows[(windows < 0) | (windows >= spec.vocab_size)]
     if len(strays):
         token = int(strays[0])
-        known = 0 <= token < len(source.tokenizer)
-        spelling = f" ({source.tokenizer.convert_ids_to_tokens(token)!r})" if known else ""
+        known = 0 <= token < len(spec.tokenizer)
+        spelling = f" ({spec.tokenizer.convert_ids_to_tokens(token)!r})" if known else ""
         raise Refusal(
             f"{name} holds token {token}{spelling}, but the model has embeddings for 0 to "
-            f"{source.vocab_size - 1} only. Use the tokenizer that belongs to this model."
+            f"{spec.vocab_size - 1} only. Use the tokenizer that belongs to this model."
         )

@@ -20,6 +20,7 @@ from quant.data import calibration as calibration_module
 from quant.data.chats import Chat
 from quant.data.corpus import Corpus
 from quant.data.named import CORPORA
+from quant.data.templates import ChatTemplate
 from quant.data.windows import packed_windows, paper_windows
 from quant.utils.cache import load_tensors, tensor_digest
 
@@ -54,14 +55,18 @@ def no_earlier_downloads():
 @pytest.mark.parametrize(("bos", "eos"), [(True, True), (False, True), (False, False)])
 def test_short_documents_are_packed_with_whatever_tokens_exist(bos, eos):
     tokenizer = tiny.tokenizer(bos, eos)
-    windows = packed_windows(corpus(DOCUMENTS), tokenizer, 6, 100, seed=0)
+    windows = packed_windows(corpus(DOCUMENTS), ChatTemplate(tokenizer), 6, 100, seed=0)
     assert windows.shape == (6, 100)
     assert bool((windows[:, 0] == 1).all()) == bos
     assert bool((windows == 2).any()) == eos
     assert not (windows == 0).any()
     assert len(windows.unique(dim=0)) == 6
-    assert torch.equal(windows, packed_windows(corpus(DOCUMENTS), tokenizer, 6, 100, seed=0))
-    assert not torch.equal(windows, packed_windows(corpus(DOCUMENTS), tokenizer, 6, 100, seed=1))
+    assert torch.equal(
+        windows, packed_windows(corpus(DOCUMENTS), ChatTemplate(tokenizer), 6, 100, seed=0)
+    )
+    assert not torch.equal(
+        windows, packed_windows(corpus(DOCUMENTS), ChatTemplate(tokenizer), 6, 100, seed=1)
+    )
 
 
 @pytest.mark.parametrize("continuous", [False, True])
@@ -80,27 +85,31 @@ def test_paper_sampling_makes_the_papers_draws(continuous):
         if len(ids) >= length:
             start = random.randint(0, len(ids) - length - 1)
             expected.append(ids[start : start + length])
-    windows = paper_windows(corpus(documents, continuous), tokenizer, 5, length, seed=3)
+    windows = paper_windows(
+        corpus(documents, continuous), ChatTemplate(tokenizer), 5, length, seed=3
+    )
     assert windows.tolist() == expected
 
 
 def test_paper_sampling_ends_at_and_beyond_the_longest_document():
     tokenizer = tiny.tokenizer()
     ids = tokenizer(DOCUMENTS[0]).input_ids
-    assert paper_windows(corpus(DOCUMENTS[:1]), tokenizer, 1, len(ids), 0).tolist() == [ids]
+    assert paper_windows(
+        corpus(DOCUMENTS[:1]), ChatTemplate(tokenizer), 1, len(ids), 0
+    ).tolist() == [ids]
     with pytest.raises(Refusal, match="sampling=pack"):
-        paper_windows(corpus(DOCUMENTS[:1]), tokenizer, 1, len(ids) + 1, 0)
+        paper_windows(corpus(DOCUMENTS[:1]), ChatTemplate(tokenizer), 1, len(ids) + 1, 0)
 
 
 def test_chats_go_through_the_template():
     turns = [{"role": "user", "content": "the cat"}, {"role": "assistant", "content": "a dog"}]
     chat = Chat(turns)
     tokenizer = tiny.tokenizer()
-    [window] = packed_windows(corpus([chat] * 2), tokenizer, 1, 40, 0)
+    [window] = packed_windows(corpus([chat] * 2), ChatTemplate(tokenizer), 1, 40, 0)
     assert tokenizer.decode(window).startswith("<s>user: the cat</s><s>assistant: a dog</s><s>user")
     tokenizer.chat_template = None
     with pytest.raises(Refusal, match="no chat template"):
-        packed_windows(corpus([chat]), tokenizer, 1, 8, 0)
+        packed_windows(corpus([chat]), ChatTemplate(tokenizer), 1, 8, 0)
 
 
 def test_c4_is_one_shard_and_serves_again_without_the_hub(run, hub):

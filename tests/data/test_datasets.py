@@ -246,7 +246,7 @@ def save_released_file(name):
         json_lines(rows.get(name, mixed), name)
 
 
-RELEASED = {  # the fingerprints that commit 7fe0cd7 gives, and whether it read the file rightly
+RELEASED = {  # the fingerprints that commit 7fe0cd7 gives, and whether it read the file correctly
     "long.txt": ("32e04b1d9b30d50f27588a0881e04af6", True),
     "texts.jsonl": ("f05004eb2f29cf510d22559f2357c681", True),
     "chats.jsonl": ("ce18c034bf6ef658872e07e9159dedfc", True),
