@@ -33,7 +33,7 @@ act_order: true
 static_groups: true   # false fits each group's grid when the sweep reaches it
 true_sequential: true
 
-phases: {}            # steps of your own, as in +phases.NAME._target_=module.Class
+phases: {}            # steps of your own, as in phases.NAME._target_=module.Class
 
 wandb:
   mode: disabled      # offline or online

@@ -1,6 +1,6 @@
 """A phase from outside the package: give each quantized row the norm of its float row.
 
-PYTHONPATH=. python -m quant.run +phases.norms._target_=row_norms.MatchRowNorms
+PYTHONPATH=. python -m quant.run phases.norms._target_=row_norms.MatchRowNorms
 """
 
 from collections.abc import Iterator

@@ -190,8 +190,8 @@ def _mistyped(schema: type[Settings], override: str) -> Refusal | None:
 
 
 def _setting(key: str) -> str:
-    """`method.grid` for `method.grid.tail`: only a part knows its own arguments."""
-    return ".".join(key.split(".")[:2])
+    """`method.grid` for `method.grid.tail`: only a part or a phase knows its own arguments."""
+    return "phases" if key.startswith("phases.") else ".".join(key.split(".")[:2])
 
 
 def _protect(override: str, is_sweep: bool) -> str:
@@ -242,7 +242,7 @@ def _unquoted(text: str) -> str:
 
 def _settable(key: str) -> str:
     """A part's arguments are in its class and seldom in YAML, so Hydra must let them be added."""
-    return f"++{key.lstrip('+')}" if re.fullmatch(r"\+?method\.\w+\.[\w.]+", key) else key
+    return f"++{key.lstrip('+')}" if re.fullmatch(r"\+?(method|phases)\.\w+\.[\w.]+", key) else key
 
 
 def _literal(value: Any) -> str:

@@ -99,7 +99,7 @@ def test_49152_inputs_fit_a_24_gb_card(monkeypatch, method, solved_on):
     }
     peaks, model, parts, placement = planned(monkeypatch, 24 * 10**9, "llama", sizes, method=method)
     where = estimates.solver_devices(model.runtime, (8192, 49152), parts, placement.solver_bytes)
-    assert (where.summing.type, where.solving.type) == ("cuda", solved_on)
+    assert (where.accumulating.type, where.solving.type) == ("cuda", solved_on)
     assert 4 * 49152**2 < peaks["gpu_memory_bytes"] <= 24 * 10**9
 
 
@@ -183,7 +183,7 @@ def short_of_memory(patch, holder, name, when):
     [
         (solver, "solve", 6, "Quantizing"),
         (scoring, "_compare", 0, "Scoring"),
-        (Call, "run", 0, "The survey"),
+        (Call, "run", 0, "Checking the model"),
     ],
 )
 def test_running_out_of_memory_once_costs_nothing(run, monkeypatch, holder, name, call, step):
@@ -233,15 +233,15 @@ def test_a_head_that_would_not_fit_is_refused_at_once(monkeypatch):
         "intermediate_size": 2304,
     }
     settings = {"method": "gptq", "max_gpu_memory": "2.5GiB", "eval": "none"}
-    monkeypatch.setattr(estimates, "scoring", lambda *_: 0)
+    monkeypatch.setattr(estimates, "scoring_bytes", lambda *_: 0)
     sizes |= {"tie_word_embeddings": True, "num_hidden_layers": 2}
     planned(monkeypatch, 6 * GIB, "llama", sizes, **settings)
     with pytest.raises(Refusal, match="Quantizing needs"):
         planned(monkeypatch, 6 * GIB, "llama", sizes, embedding_bits=4, **settings)
 
 
-def test_a_gpu_retreats_to_the_host_in_the_end():
-    *_, solving, last = (runtime for runtime, _ in oom._retreats(CARD, 2048))
+def test_a_gpu_falls_back_to_the_host_in_the_end():
+    *_, solving, last = (runtime for runtime, _ in oom._frugal_runtimes(CARD, 2048))
     assert (solving.device, solving.solves_on_host, solving.batch_size(2048)) == (
         CARD.device,
         True,

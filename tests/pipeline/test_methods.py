@@ -144,7 +144,7 @@ def test_a_budget_is_met_and_its_measurement_reused(run, monkeypatch):
     assert len(set(widths_of(first).values())) > 1
     expected = naive.perplexity(naive.decoded(first["checkpoint"]), TOKENS)
     assert first["eval"]["test"]["perplexity"] == pytest.approx(expected, rel=5e-3)
-    monkeypatch.setattr(mixed_precision, "_measure", None)
+    monkeypatch.setattr(mixed_precision, "_measure_block", None)
     assert widths_of(run(calibration=WINDOWS, bpw=4.0, method="rtn", out="again")) == widths_of(
         first
     )

@@ -59,8 +59,10 @@ def check_behaviour(
     hidden = [torch.cat(list(each.hidden))[:, :-1] for each in activations]
     scorer = Scorer()
     for number, window in enumerate(windows):
-        wanted: Iterable[Any] = ends[1].logits(hidden[1][number]) if reference else repeat(None)
-        scorer.add_window(window[1:], ends[0].logits(hidden[0][number]), wanted)
+        wanted: Iterable[Any] = (
+            ends[1].logit_chunks(hidden[1][number]) if reference else repeat(None)
+        )
+        scorer.add_window(window[1:], ends[0].logit_chunks(hidden[0][number]), wanted)
     errors = {name: fmean(batches) for name, batches in hooks.errors.items()}
     return ProbeScore(**scorer.result(), layer_errors=errors)
 
