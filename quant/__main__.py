@@ -3,7 +3,7 @@
   run        quantize a model, save it and score it
   evaluate   score a checkpoint or a float model
   generate   continue a prompt
-  export     convert a checkpoint to another target, without loss
+  export     convert a checkpoint to another format, without loss
   doctor     say why a model prints garbage
   report     compare many runs
   bench      time the kernels and decoding

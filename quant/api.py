@@ -19,10 +19,11 @@ from quant.data.named import CORPORA
 from quant.diagnosis.examine import examine
 from quant.errors import Refusal, some
 from quant.formats import open_model
-from quant.formats.gptq import exact_rule, version_settings
+from quant.formats.gptq import exact_rule, scheme_settings, version_settings
 from quant.formats.reader import Reader
 from quant.model.kinds import check_no_adapter
 from quant.model.lazy import LazyModel
+from quant.model.skeleton import skip_when_saving
 from quant.model.tokenizer import Tokenizer, load_tokenizer
 from quant.pipeline.run import execute
 from quant.utils.console import Fallbacks
@@ -30,6 +31,8 @@ from quant.utils.devices import dtype_name, within_cpu_quota
 from quant.utils.files import flatten
 from quant_eval.runs import Setting
 from quant_kernels import PackedLinear
+
+__all__ = ["diagnose", "load", "load_runs", "quantize"]
 
 Location = str | os.PathLike[str]
 
@@ -44,27 +47,25 @@ def load(
     """A transformers model with packed layers, from a checkpoint or a run's folder.
 
     A float model loads too, and so does a Hub id, at a branch, tag or commit `revision`. Raises
-    `Refusal` if the files are not sound.
+    `Refusal` if the files are not valid.
     """
     location = at_revision(os.fspath(path), revision)
-    source = open_model(location, str(device), dtype_name(dtype), backend)
-    model = source.whole()
-    if reader := source.packed:
-        _make_saving_safe(model, source, reader)
+    lazy = open_model(location, str(device), dtype_name(dtype), backend)
+    model = lazy.whole()
+    if reader := lazy.packed:
+        _make_saving_safe(model, lazy, reader)
     for name, module in model.named_modules():
         if isinstance(module, PackedLinear) and not name.endswith(".table"):
             module.prepare()
     return model
 
 
-def _make_saving_safe(model: PreTrainedModel, source: LazyModel, reader: Reader) -> None:
+def _make_saving_safe(model: PreTrainedModel, lazy: LazyModel, reader: Reader) -> None:
     """`save_pretrained` writes packed layers as they are in memory, which is GPTQ's version 2."""
     if reader.format.method == "gptq":
         model.config.quantization_config = _with_exact_rules(reader) | version_settings(2)
-        if source.shares_embedding and source.embedding_name in reader.names:  # stored once
-            model._keys_to_ignore_on_save = {
-                f"{source.head_name}.{p}" for p in reader.format.suffixes
-            }
+        if lazy.shares_embedding and lazy.embedding_name in reader.names:  # stored once
+            skip_when_saving(model, {f"{lazy.head_name}.{end}" for end in reader.format.suffixes})
     else:
         model.save_pretrained = _refuse_to_save
 
@@ -72,7 +73,7 @@ def _make_saving_safe(model: PreTrainedModel, source: LazyModel, reader: Reader)
 def _with_exact_rules(reader: Reader) -> dict[str, Any]:
     """The settings, with a `dynamic` rule for each module in the place of patterns.
 
-    Of patterns the first that matches wins, but transformers sorts a config's keys as it saves.
+    The first pattern that matches wins, but transformers sorts a config's keys as it saves.
     """
     settings = reader.settings
     if not settings.get("dynamic"):
@@ -80,7 +81,7 @@ def _with_exact_rules(reader: Reader) -> dict[str, Any]:
     is_unambiguous = re.compile(r"-:.*|\+:(\w|\\\.)+\$").fullmatch
     rules = {rule: own for rule, own in settings["dynamic"].items() if is_unambiguous(rule)}
     for name, scheme in reader.schemes.items():
-        own = {"bits": scheme.bits, "group_size": scheme.group_size, "sym": scheme.symmetric}
+        own = scheme_settings(scheme)
         if any(value != settings.get(key, False) for key, value in own.items()):
             rules[exact_rule(name)] = own
     return settings | {"dynamic": rules}
@@ -136,12 +137,14 @@ def load_runs(folder: Location) -> list[Setting]:
 
 def _model_location(model: Any, tokenizer: Tokenizer | None, scratch: Path) -> str:
     """Where the model's files are. One in memory is saved first, since runs stream from files."""
-    if isinstance(model, torch.nn.Module):
-        model = _bare_model(model)
-    else:
+    if not isinstance(model, torch.nn.Module):
         if tokenizer is not None:
             raise Refusal("`tokenizer` goes with a model in memory; a folder brings its own.")
         return os.fspath(model)
+    check_no_adapter("This model", model.state_dict())
+    model = extract_model_from_parallel(model, keep_torch_compile=False)  # also undoes DDP
+    if not isinstance(model, PreTrainedModel):
+        raise Refusal(f"A {type(model).__name__} is no transformers model. Pass the one within it.")
     if tokenizer is None:
         if not model.name_or_path:
             raise Refusal("This model does not say where it came from; pass its `tokenizer=`.")
@@ -150,15 +153,6 @@ def _model_location(model: Any, tokenizer: Tokenizer | None, scratch: Path) -> s
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
-
-
-def _bare_model(model: torch.nn.Module) -> PreTrainedModel:
-    """The transformers model within what `torch.compile` or DDP made of it."""
-    check_no_adapter("This model", model.state_dict())
-    bare = extract_model_from_parallel(model, keep_torch_compile=False)
-    if not isinstance(bare, PreTrainedModel):
-        raise Refusal(f"A {type(bare).__name__} is no transformers model. Pass the one within it.")
-    return bare
 
 
 def _dataset_settings(calibration: Any, scratch: Path) -> dict[str, str]:

@@ -20,13 +20,13 @@ Count = Annotated[int, Field(strict=True, gt=0, le=2**31)]
 Length = Annotated[int, Field(strict=True, ge=2, le=2**31)]
 Seed = Annotated[int, Field(strict=True, ge=0, lt=2**63)]
 Text = Annotated[str, Field(min_length=1)]
-Budget = Annotated[ByteSize, Field(ge=2**20)] | None
+MemorySize = Annotated[ByteSize, Field(ge=2**20)] | None
 Listed = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 Texts = Annotated[list[Text], Listed]
 Auto = Literal["auto"]
-Width = Literal[2, 3, 4, 5, 6, 8]  # 5 and 6 are for some targets only
-KernelWidth = Literal[2, 3, 4, 8]
-ShardSize = Annotated[ByteSize, Field(ge=1000)]
+BitWidth = Literal[2, 3, 4, 5, 6, 8]  # only some formats have 5 and 6
+KernelBitWidth = Literal[2, 3, 4, 8]
+ShardSize = Annotated[ByteSize, Field(ge=1000, description="a size such as 2GiB")]
 Part = dict[str, Any]  # a `_target_` and its arguments
 
 
@@ -87,7 +87,7 @@ class MethodConfig(Settings):
 
 class TargetConfig(Settings):
     name: Text
-    bits: Width | None  # the width that the target's name implies
+    bits: BitWidth | None  # the bit-width that the format's name implies
     sym: bool  # whether it needs a symmetric grid
     shards: Annotated[int, Field(strict=True, gt=0, le=1024)]  # for tensor parallelism
     version: Literal["auto", 1, 2] = _expects("auto, 1 or 2")
@@ -117,14 +117,14 @@ class CommonConfig(Settings):
     device: Text
     dtype: Literal["auto", "float32", "float16", "bfloat16"]
     backend: Literal["auto", "triton", "cpu", "reference"]
-    max_memory: Budget = _expects("a size such as 2GiB")
-    max_gpu_memory: Budget = _expects("a size such as 5.5GiB")
+    max_memory: MemorySize = _expects("a size such as 2GiB")
+    max_gpu_memory: MemorySize = _expects("a size such as 5.5GiB")
     as_json: bool = Field(alias="json")
     plugins: Texts = []  # modules to import, which register formats
 
 
 class ModelConfig(CommonConfig):
-    """Of a command that opens a model or a checkpoint."""
+    """The settings of a command that opens a model or a checkpoint."""
 
     revision: Text | None = None
 
@@ -142,13 +142,13 @@ class RunConfig(ModelConfig):
     out: Text | None
     dry_run: bool
     dequantize: bool
-    max_shard_size: ShardSize = _expects("a size such as 2GiB")
-    wbits: Width
+    max_shard_size: ShardSize
+    wbits: BitWidth
     bpw: Annotated[float, Field(gt=0)] | None
     overrides: Texts
     skip: Texts
-    head_bits: Width | None
-    embedding_bits: Width | None
+    head_bits: BitWidth | None
+    embedding_bits: BitWidth | None
     groupsize: Annotated[int, Field(strict=True)] | Auto = _expects(
         "a multiple of 8 (such as 32, 64 or 128), -1 for whole rows, or auto"
     )
@@ -166,7 +166,7 @@ class RunConfig(ModelConfig):
     eval: EvalConfig
     wandb: WandbConfig
     phases: dict[str, Part] = {}
-    _released_method: dict[str, Any] | None = None  # see released.py
+    _released_method: dict[str, Any] | None = None  # see cli/first_release.py
 
     def with_released_method(self, method: dict[str, Any]) -> Self:
         copy = self.model_copy()
@@ -174,7 +174,7 @@ class RunConfig(ModelConfig):
         return copy
 
     def as_released(self) -> Self | None:
-        """What the same command meant in the first release, if anything. Later slots are off."""
+        """What the same command meant in the first release, if anything. Newer parts are off."""
         if self._released_method is None:
             return None
         parts = dict.fromkeys(MethodConfig.model_fields) | self._released_method
@@ -205,7 +205,7 @@ class EvaluateConfig(ModelConfig):
 class ExportConfig(ModelConfig):
     checkpoint: Text
     out: Text
-    max_shard_size: ShardSize = _expects("a size such as 2GiB")
+    max_shard_size: ShardSize
     target: TargetConfig
 
 
@@ -229,7 +229,7 @@ class GenerateConfig(ModelConfig):
     temperature: Annotated[float, Field(ge=0)]
     top_p: Annotated[float, Field(gt=0, le=1)]
     lean: bool
-    head_bits: KernelWidth | None
+    head_bits: KernelBitWidth | None
     seed: Seed
 
 
@@ -239,7 +239,7 @@ Side = Annotated[int, Field(strict=True, gt=0, le=2**15)]
 class BenchConfig(CommonConfig):
     shapes: list[tuple[Side, Side]] = _expects("like [[4096,4096]], with sides of at most 32768")
     batches: Annotated[list[Side], Listed, Field(min_length=1)]
-    wbits: Annotated[list[KernelWidth], Listed]
+    wbits: Annotated[list[KernelBitWidth], Listed]
     threads: Annotated[int, Field(strict=True, gt=0, le=1024)] | None
     checkpoint: Text | None
     reference: Text | None

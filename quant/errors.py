@@ -31,7 +31,7 @@ def did_you_mean(typed: str, choices: Iterable[str]) -> str:
 
 
 class Problems:
-    """Refusals that are held back, so that the user can mend them all in one go."""
+    """Refusals that are held back, so that the user can fix them all at once."""
 
     def __init__(self) -> None:
         self.found: list[str] = []

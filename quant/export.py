@@ -1,4 +1,4 @@
-"""Convert a checkpoint to another target without changing a weight, or say why that cannot be.
+"""Convert a checkpoint to another format without changing a weight, or say why that cannot be.
 
   python -m quant.export checkpoint=my-run target=compressed_tensors out=for-vllm
   python -m quant.export checkpoint=my-run target=gguf_q5_0 out=for-llama-cpp
@@ -8,7 +8,7 @@
   out=             the new checkpoint's folder
   max_shard_size=  4GiB by default
 
-`--cfg job` lists every key; docs/formats.md explains the targets.
+`--cfg job` lists every key; docs/formats.md explains the formats.
 """
 
 import sys
@@ -27,7 +27,7 @@ def _work(config: ExportConfig) -> dict[str, Any]:
 
 
 def _describe(results: dict[str, Any]) -> str:
-    line = "Wrote {checkpoint}: {target}, {bits_per_weight:.2f} bits a weight".format(**results)
+    line = "Wrote {checkpoint}: {target}, {bits_per_weight:.2f} bits per weight".format(**results)
     return line + describe_runtimes(Runtimes(**results["runtimes"]))
 
 

@@ -7,7 +7,7 @@
   prompt=          the text to continue
   max_new_tokens=  128 by default
   chat=            true applies the model's chat template
-  temperature=     0 always takes the likeliest token
+  temperature=     0 is greedy decoding
   json=            true prints one JSON object
 
 `--cfg job` lists every key; docs/configuration.md explains them.
@@ -34,9 +34,9 @@ def _stream(text: str) -> None:
 def _describe(results: dict[str, Any]) -> str:
     """The text has been streamed, so standard output lacks only its line end."""
     speed = results["tokens_per_second"]
-    rate = f", {speed:.1f} a second" if speed else ""
+    rate = f", {speed:.1f} per second" if speed else ""
     bits = results["head_rounded_to_bits"]
-    head = f"; head rounded to {bits} bits" if bits else ""
+    head = f"; LM head rounded to {bits} bits" if bits else ""
     say(f"\n[{len(results['token_ids'])} tokens{rate}; ended by {results['ended_by']}{head}]")
     return ""
 

@@ -7,7 +7,7 @@
   model=      a Hub id or a folder; revision= picks a branch, tag or commit
   wbits=      2, 3, 4 or 8
   groupsize=  inputs per scale, or -1 for whole rows
-  bpw=        a budget in bits per weight, met by mixing widths
+  bpw=        a budget in bits per weight, met by mixed precision
   method=     rtn, gptq, plus, tuned or distilled
   dataset=    c4, wikitext2, ptb, hub, self or auto; dataset.path=FILE for your own text
   target=     gptq, vllm, compressed_tensors, exl2, gguf_q4_0 ..., mlc_q4f16_1 ...
@@ -21,7 +21,7 @@
 import sys
 
 from quant.cli.command import Command
-from quant.cli.multirun import current, own_gpu
+from quant.cli.multirun import claim_gpu, current
 from quant.config import RunConfig
 from quant.results import RunResults
 from quant.summary import describe_run
@@ -32,7 +32,7 @@ def _work(config: RunConfig) -> RunResults:
 
     from quant.pipeline.run import execute
 
-    with own_gpu(config.device, torch.cuda.device_count()) as device:
+    with claim_gpu(config.device, torch.cuda.device_count()) as device:
         return execute(config.model_copy(update={"device": device}), current(config))
 
 

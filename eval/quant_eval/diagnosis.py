@@ -1,4 +1,4 @@
-"""Telling rounding from damage in one matrix, as functions of tensors.
+"""Tell rounding error from damage in one matrix, as functions of tensors.
 
 Q [m, n] is what a checkpoint holds, and W [m, n] the float matrix that it should stand for.
 """
@@ -8,8 +8,8 @@ from torch.nn import functional as F
 
 from quant_kernels import PackedWeight
 
-UNRELATED = 0.2  # a cosine below this is not rounding, at any width
-_SLACK = {2: 0.3, 3: 0.3, 4: 0.2}  # the error allowed on top, by the least width; else 0.1
+UNRELATED = 0.2  # a cosine below this is not rounding, at any bit-width
+_SLACK = {2: 0.3, 3: 0.3, 4: 0.2}  # the error allowed on top, by the lowest bit-width; else 0.1
 
 
 def cosine(q: Tensor, w: Tensor) -> float:
@@ -24,7 +24,7 @@ def damage(q: Tensor, w: Tensor, rounded: Tensor, least_bits: int) -> str | None
     """Why Q is no rounding of W, if it is none. `rounded` is W at its nearest levels.
 
     A solver leaves weights further from W than that, on purpose: it also makes up for other
-    matrices, of which the narrowest has `least_bits`. So the limits are wide.
+    matrices, of which the coarsest has `least_bits`. So the limits are wide.
     """
     error = relative_error(q, w)
     expected = relative_error(rounded, w)

@@ -1,10 +1,11 @@
-"""Continuing a prompt, until any of the model's stop tokens."""
+"""Continue a prompt until one of the model's stop tokens."""
 
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from jinja2 import TemplateError
@@ -12,6 +13,8 @@ from torch import Tensor
 from transformers import TopPLogitsWarper
 
 from quant_kernels.logits import draw
+
+Ending = Literal["stop token", "length", "NaN logits"]
 
 _BROKEN = "\ufffd"  # what a part of a character is decoded as: one may span several tokens
 _REPLY = "REPLYTEXT"
@@ -27,27 +30,24 @@ class Continuation:
     text: str
     token_ids: list[int]  # the new tokens, with the stop token if one came
     tokens_per_second: float | None  # after the first token, which pays for the prompt
-    ended_by: str  # "stop token", "length" or "NaN logits"
+    ended_by: Ending
     prompt_tokens_per_second: float | None = None
 
 
 def repetition(tokens: list[int]) -> float:
-    """The share of a text's runs of three tokens that it has had before."""
-    runs = list(zip(tokens, tokens[1:], tokens[2:], strict=False))
-    return 1 - len(set(runs)) / len(runs) if runs else 0.0
+    """The share of a text's trigrams that repeat an earlier one."""
+    trigrams = list(zip(tokens, tokens[1:], tokens[2:], strict=False))
+    return 1 - len(set(trigrams)) / len(trigrams) if trigrams else 0.0
 
 
 def stop_tokens(model: Any, tokenizer: Any = None) -> list[int]:
     """Every end-of-text id in the generation config, the config or the tokenizer."""
     holders = (model.generation_config, model.config, model.config.get_text_config(), tokenizer)
-    found: list[int] = []
+    found: list[Any] = []
     for holder in holders:
         ids = getattr(holder, "eos_token_id", None)
-        if isinstance(ids, list | tuple):
-            found += ids
-        elif ids is not None:
-            found.append(ids)
-    return list(dict.fromkeys(found))
+        found += ids if isinstance(ids, list | tuple) else [ids]
+    return [token for token in dict.fromkeys(found) if token is not None]
 
 
 def end_of_turn_tokens(tokenizer: Any) -> list[int]:
@@ -85,7 +85,7 @@ def stepper(model: Any, length: int) -> Callable[[Tensor], Tensor]:
     """Start texts of up to `length` tokens. A model may bring its own `stepper`.
 
     The function takes their next tokens [batch, count], and gives the float32 logits
-    [batch, vocabulary] that follow. A model that returns no cache reads the whole text each time.
+    [batch, vocabulary] that follow. A model with no KV cache reads the whole text each time.
     """
     if hasattr(model, "stepper"):
         return model.stepper(length)
@@ -126,11 +126,9 @@ def decode(
         generator = generator or torch.Generator(logits.device).manual_seed(seed)
         if logits.amax().isnan():  # a NaN is the largest
             raise FloatingPointError("the model's logits are NaN")
-        chosen = (
-            _sample(logits, temperature, top_p, generator) if temperature else logits.argmax(-1)
-        )
-        yield chosen
-        tokens = chosen[:, None]
+        new = _sample(logits, temperature, top_p, generator) if temperature else logits.argmax(-1)
+        yield new
+        tokens = new[:, None]
 
 
 def _sample(logits: Tensor, temperature: float, top_p: float, generator: torch.Generator) -> Tensor:
@@ -159,13 +157,16 @@ def continue_prompt(
     """
     stops = stop_tokens(model, tokenizer)
     stops += [token for token in end_of_turn_tokens(tokenizer) if chat or token in prompt]
-    lead = _lead(tokenizer, prompt)
-    lead_length = len(_text(tokenizer, lead))
+    # Some tokenizers drop a text's leading space, so new tokens are decoded behind the prompt's
+    # last. `DecodeStream` would not serve here: it takes only Rust tokenizers.
+    to_text = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    lead = [] if _BROKEN in to_text(prompt[-1:]) else prompt[-1:]
+    lead_length = len(to_text(lead))
     new: list[int] = []
     times: list[float] = []  # at which each new token came
     text = ""
     shown = 0  # characters that `on_text` has had
-    ended_by = "length"
+    ended_by: Ending = "length"
     start = time.perf_counter()
     try:
         for chosen in decode(model, torch.tensor([prompt]), count, **sampling):
@@ -174,7 +175,7 @@ def continue_prompt(
             if new[-1] in stops:
                 ended_by = "stop token"
                 break
-            text = _text(tokenizer, lead + new)[lead_length:]
+            text = to_text(lead + new)[lead_length:]
             if on_text and not text.endswith(_BROKEN):
                 on_text(text[shown:])
                 shown = len(text)
@@ -185,16 +186,3 @@ def continue_prompt(
     speed = (len(new) - 1) / (times[-1] - times[0]) if len(new) > 1 else None
     prompt_speed = len(prompt) / (times[0] - start) if new else None
     return Continuation(text, new, speed, ended_by, prompt_speed)
-
-
-def _lead(tokenizer: Any, prompt: list[int]) -> list[int]:
-    """What to decode new tokens behind, since some tokenizers drop a text's leading space.
-
-    That is the prompt's last token, unless it is only a part of a character.
-    """
-    last = prompt[-1:]
-    return [] if _BROKEN in _text(tokenizer, last) else last
-
-
-def _text(tokenizer: Any, tokens: list[int]) -> str:
-    return tokenizer.decode(tokens, clean_up_tokenization_spaces=False)

@@ -1,4 +1,4 @@
-"""Perplexity, and the distance from a reference model, summed over logits a chunk at a time."""
+"""Perplexity, and KL divergence from a reference model, computed a chunk of logits at a time."""
 
 import math
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ from quant_kernels.logits import scores
 
 @dataclass
 class Scorer:
-    """Sums over predictions. With windows of one length, the mean is that of the GPTQ paper."""
+    """Accumulates losses. With windows of one length, the mean is that of the GPTQ paper."""
 
     predictions: int = 0
     loss: float = 0.0
@@ -67,7 +67,7 @@ class Scorer:
         return scores(targets.to(logits.device), logits, reference).sum(0, dtype=torch.float64)
 
     def result(self) -> dict[str, Any]:
-        """`kl` is KL(reference ‖ model), in nats a token. Without a reference it is None."""
+        """`kl` is KL(reference ‖ model), in nats per token. Without a reference it is None."""
         if not self.predictions:
             raise ValueError("Nothing was scored.")
         compared: dict[str, Any] = {

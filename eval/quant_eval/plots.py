@@ -59,7 +59,7 @@ def _in_rows(settings: Sequence[runs.Setting], dataset: str) -> Figure:
     names = [textwrap.fill(_plain(each.label), 28, break_long_words=False) for each in settings]
     row_height = 0.2 + 0.15 * max(len(name.splitlines()) for name in names)
     figure = Figure(figsize=(PAGE_WIDTH, 1.4 + row_height * len(names)), layout="constrained")
-    figure.suptitle(f"{_plain(dataset)}, {settings[0].bits:.2f} bits a weight", fontsize="medium")
+    figure.suptitle(f"{_plain(dataset)}, {settings[0].bits:.2f} bits per weight", size="medium")
     for axes, key in zip(figure.subplots(1, 2, sharey=True), _MEASURES, strict=True):
         for row, setting in enumerate(settings):
             if point := _mean_and_bars(setting, dataset, key):
@@ -89,7 +89,7 @@ def _against_size(settings: Sequence[runs.Setting], dataset: str) -> Figure:
             axes.set_yscale("log")
             axes.margins(x=0.1)
             _plain_ticks(axes.yaxis)
-        axes.set(xlabel="bits a weight", ylabel=_MEASURES[key])
+        axes.set(xlabel="bits per weight", ylabel=_MEASURES[key])
     return figure
 
 
@@ -207,18 +207,18 @@ def plot_benchmarks(results: dict[str, Any]) -> Figure:
     figure = Figure(figsize=(max(4.2 * columns, 6), 6.5 if by_shape else 3), layout="constrained")
     figure.suptitle(results["hardware"])
     grid = figure.add_gridspec(2, columns)
-    for column, (shape, contenders) in enumerate(by_shape.items()):
+    for column, (shape, kernels) in enumerate(by_shape.items()):
         times = figure.add_subplot(grid[0, column], title=shape)
         shares = figure.add_subplot(grid[1, column])
-        _draw_kernels(times, shares, contenders)
+        _draw_kernels(times, shares, kernels)
     if results["decoding"]:
         _draw_decoding(figure.add_subplot(grid[:, -1]), results["decoding"])
     return figure
 
 
-def _draw_kernels(times: Axes, shares: Axes, contenders: dict[str, list[Any]]) -> None:
-    """`contenders` holds each kernel's rows for one matrix: one for each batch size."""
-    for name, rows in contenders.items():
+def _draw_kernels(times: Axes, shares: Axes, kernels: dict[str, list[Any]]) -> None:
+    """`kernels` holds each kernel's rows for one matrix: one for each batch size."""
+    for name, rows in kernels.items():
         first = rows[0]
         batches = [row["batch"] for row in rows]
         milliseconds = [1000 * row["seconds"] for row in rows]
@@ -235,7 +235,7 @@ def _draw_kernels(times: Axes, shares: Axes, contenders: dict[str, list[Any]]) -
 def _draw_decoding(axes: Axes, rows: list[Any]) -> None:
     bars = axes.barh([row["name"] for row in rows], [row["tokens_per_second"] for row in rows])
     axes.bar_label(bars, fmt="%.0f")
-    axes.set(title="Decoding", xlabel="tokens a second")
+    axes.set(title="Decoding", xlabel="tokens per second")
     axes.margins(x=0.12)
 
 

@@ -14,7 +14,7 @@ from quant_eval.uncertainty import is_within_seed_noise, margin, paired_ratio, p
 SCHEMA = 1  # of results.json
 
 Results = dict[str, Any]
-# Keys that do not make another setting: the beginnings of some, and two that a target implies.
+# Keys that do not make another setting: the beginnings of some, and two that a format implies.
 _INCIDENTAL = ("seed", "out", "json", "eval", "wandb", "max_", "device", "backend", "dry_run")
 _IMPLIED = ("target.bits", "target.sym")
 _HEADER = ["Setting", "Seeds", "Bits", "Perplexity", "KL", "Paired ratio", "Seconds", "Health"]
@@ -177,21 +177,14 @@ def _is_within_noise(
 
 def cells(rows: Sequence[Results]) -> list[list[str]]:
     """`rows` as text, under a header and the float model's row."""
-    table = [list(_HEADER), *_float_cells(rows)]
-    for row in rows:
-        table.append(
-            [
-                f"{row['setting']} *" if row["pareto"] else row["setting"],
-                str(row["seeds"]),
-                f"{row['bits_per_weight']:.2f}",
-                _figure_cell(row, "perplexity", ".2f"),
-                _figure_cell(row, "kl", ".4f"),
-                _ratio_cell(row),
-                f"{row['seconds']:.0f}",
-                row["health"],
-            ]
-        )
-    return table
+    return [list(_HEADER), *_float_cells(rows), *map(_setting_cells, rows)]
+
+
+def _setting_cells(row: Results) -> list[str]:
+    name = f"{row['setting']} *" if row["pareto"] else row["setting"]
+    quality = _figure_cell(row, "perplexity", ".2f"), _figure_cell(row, "kl", ".4f")
+    bits, seconds = f"{row['bits_per_weight']:.2f}", f"{row['seconds']:.0f}"
+    return [name, str(row["seeds"]), bits, *quality, _ratio_cell(row), seconds, row["health"]]
 
 
 def _float_cells(rows: Sequence[Results]) -> list[list[str]]:
@@ -210,9 +203,9 @@ def _float_cells(rows: Sequence[Results]) -> list[list[str]]:
 
 def as_text(rows: Sequence[Results]) -> str:
     """`cells` in aligned columns, for a terminal."""
-    table = cells(rows)
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in table)
+    from tabulate import tabulate  # not at the top, since every command imports this module
+
+    return tabulate(cells(rows), tablefmt="plain", disable_numparse=True)
 
 
 def _figure_cell(row: Results, key: str, form: str) -> str:

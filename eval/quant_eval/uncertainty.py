@@ -1,17 +1,15 @@
-"""Standard errors and intervals. A window's tokens depend on each other, so windows count."""
+"""Standard errors and intervals, over windows, since a window's tokens are not independent."""
 
 import math
 import statistics
 from collections.abc import Sequence
 from typing import Any
 
-# The 97.5% quantiles of Student's t, for 1 to 9 degrees of freedom.
-_STUDENT = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)
 MAX_EXPONENT = 700  # math.exp overflows a little above it
 
 
 def standard_error(values: Sequence[float]) -> float | None:
-    """Of their mean; None where it cannot be told."""
+    """The standard error of their mean; None unless there are several values, all finite."""
     if len(values) < 2 or None in values or not all(map(math.isfinite, values)):
         return None
     return statistics.stdev(values) / math.sqrt(len(values))
@@ -24,10 +22,10 @@ def margin(values: Sequence[float]) -> float | None:
 
 
 def _student(degrees: int) -> float:
-    """The 97.5% quantile. Beyond the table, a series in 1 / degrees gives it to three decimals."""
-    if degrees <= len(_STUDENT):
-        return _STUDENT[degrees - 1]
-    return 1.96 + 2.37 / degrees + 3.1 / degrees**2
+    """The 97.5% quantile of Student's t distribution."""
+    from scipy.special import stdtrit  # here, and not from scipy.stats, which takes seconds to load
+
+    return float(stdtrit(degrees, 0.975))
 
 
 def paired_ratio(

@@ -14,7 +14,7 @@ from quant.cli import multirun
 from quant.config import CommonConfig, RunConfig, S
 from quant.errors import Refusal, first_line
 from quant.results import Record
-from quant.utils.console import is_follower, printable, say
+from quant.utils.console import is_rank_zero, printable, say
 from quant.utils.files import to_json
 
 R = TypeVar("R")  # a command's results: a `Record`, or plain JSON values
@@ -31,8 +31,7 @@ class Command(Generic[S, R]):
 
     def main(self, arguments: list[str] | None = None) -> int:
         """Run the command, and return its exit code."""
-        if arguments is None:
-            arguments = sys.argv[1:]
+        arguments = sys.argv[1:] if arguments is None else arguments
         if "-h" in arguments or "--help" in arguments:
             print(self.usage.strip())
             return 0
@@ -43,14 +42,14 @@ class Command(Generic[S, R]):
         except Refusal as refusal:
             say(f"error: {refusal}", always=True)
         except OSError as error:
-            say(f"error: {first_line(error)}. Mend that, and run again.", always=True)
+            say(f"error: {first_line(error)}. Fix that, and run again.", always=True)
         except KeyboardInterrupt:
             say("Interrupted.")
             return 130
         return 1
 
     def _launch(self, arguments: list[str]) -> bool:
-        """Have Hydra run the one job, or each job of a sweep. Returns whether all have passed."""
+        """Have Hydra run the job, or each job of a multirun. Returns whether all have passed."""
         import hydra
         from hydra.core.hydra_config import HydraConfig
 
@@ -65,10 +64,10 @@ class Command(Generic[S, R]):
             try:
                 settings: Any = to_settings(self.schema, config, HydraConfig.get())
                 if isinstance(settings, RunConfig):
-                    settings = multirun.apart_by_eval(settings, overrides)
+                    settings = multirun.separate_by_eval(settings, overrides)
                 passed.append(self._job(settings))
             except Exception as error:
-                if multirun.in_sweep():  # Hydra goes on, and at the end raises only the first error
+                if multirun.in_multirun():  # Hydra goes on, and later raises only the first error
                     say(f"job {multirun.job_number()} failed: {error}")
                 elif isinstance(error, Refusal):  # raised here, it would get a message of Hydra's
                     refusals.append(error)
@@ -95,7 +94,7 @@ class Command(Generic[S, R]):
         assert isinstance(settings, CommonConfig)
         with redirect_stdout(sys.stderr if settings.as_json else sys.stdout), within_cpu_quota():
             results = self.work(settings)
-        if not is_follower():
+        if is_rank_zero():
             plain = results.as_dict() if isinstance(results, Record) else results
             text = to_json(plain).rstrip() if settings.as_json else self.describe(results)
             print(printable(text), flush=True)

@@ -1,4 +1,4 @@
-"""Commands that were written for the first release, whose methods had other defaults.
+"""Support commands that were written for the first release, whose methods had other defaults.
 
 conf/released/ holds that release's methods. A run's arguments are composed a second time over them,
 which tells what the command meant then: the class that an argument belongs to, and the settings of
@@ -58,7 +58,7 @@ def _composed(name: str, sources: tuple[tuple[str, str], ...], overrides: tuple[
 
 
 def reconciled(method: Parts, released: Parts, configs: str) -> Parts:
-    """Today's `method`, in which each argument is with the class that it was meant for."""
+    """Today's `method`, with each argument given to the class that it was meant for."""
     return method | {
         slot: _reconciled_part(slot, part, released[slot], configs)
         for slot, part in method.items()

@@ -1,4 +1,4 @@
-"""What a job knows of the Hydra sweep that it is a part of.
+"""What a job knows of the Hydra multirun that it belongs to.
 
 Functions import Hydra themselves, so that `--help` answers at once.
 """
@@ -14,47 +14,46 @@ from quant.config import Multirun, RunConfig
 from quant.utils.files import cache_folder, digest
 
 
-def _sweep() -> Any:
-    """The `hydra` section of this job's config; None outside a sweep."""
+def _multirun() -> Any:
+    """The `hydra` section of this job's config; None outside a multirun."""
     from hydra.core.hydra_config import HydraConfig
     from hydra.types import RunMode
 
-    if HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN:
-        return HydraConfig.get()
-    return None
+    is_multirun = HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
+    return HydraConfig.get() if is_multirun else None
 
 
-def in_sweep() -> bool:
-    return _sweep() is not None
+def in_multirun() -> bool:
+    return _multirun() is not None
 
 
 def job_number() -> int:
-    return _sweep().job.num
+    return _multirun().job.num
 
 
 def current(config: RunConfig) -> Multirun | None:
     """The multirun of the job with this `config`; None outside one."""
-    if not in_sweep():
+    if not in_multirun():
         return None
     varies_eval = Path(config.out or "").name == _eval_folder(config)
-    return Multirun(f"sweep-{Path(_sweep().sweep.dir).name}", varies_eval)
+    return Multirun(f"sweep-{Path(_multirun().sweep.dir).name}", varies_eval)
 
 
 def _eval_folder(config: RunConfig) -> str:
     return f"eval-{digest(config.eval.model_dump())[:8]}"
 
 
-def apart_by_eval(config: RunConfig, overrides: list[str]) -> RunConfig:
-    """`config`, with an `out` of its own if the sweep, given by `overrides`, varies an `eval` key.
+def separate_by_eval(config: RunConfig, overrides: list[str]) -> RunConfig:
+    """`config`, with an `out` of its own if the multirun's `overrides` vary an `eval` key.
 
     A job's folder is named by the run's identity, which leaves the evaluation out. Such jobs
     would overwrite each other's scores. They still quantize only once, and share the checkpoint.
     """
     from hydra.core.override_parser.overrides_parser import OverridesParser
 
-    if not in_sweep():
+    if not in_multirun():
         return config
-    in_experiment = _sweep().sweeper.get("params") or {}
+    in_experiment = _multirun().sweeper.get("params") or {}
     axes = [*overrides, *(f"{key}={values}" for key, values in in_experiment.items())]
     for axis in OverridesParser.create().parse_overrides(axes):
         if axis.is_sweep_override() and axis.key_or_group.partition(".")[0] == "eval":
@@ -64,14 +63,14 @@ def apart_by_eval(config: RunConfig, overrides: list[str]) -> RunConfig:
 
 
 @contextmanager
-def own_gpu(device: str, count: int) -> Iterator[str]:
+def claim_gpu(device: str, count: int) -> Iterator[str]:
     """The device for a job. Each of joblib's jobs waits for a free one of `count` GPUs.
 
     Slurm and torchrun hand out GPUs themselves.
     """
     from filelock import FileLock, Timeout
 
-    is_joblib = in_sweep() and "joblib" in str(_sweep().launcher.get("_target_"))
+    is_joblib = in_multirun() and "joblib" in str(_multirun().launcher.get("_target_"))
     if not (is_joblib and device in ("auto", "cuda") and count > 1):
         yield device
         return

@@ -26,26 +26,13 @@ from quant.utils.files import cache_folder, flatten
 CONFIGS = "pkg://quant_conf"
 # Keys whose values are free text or paths, most of which Hydra's grammar rejects unquoted.
 TEXT_KEYS = {
-    "baseline",
-    "checkpoint",
-    "dataset.column",
-    "dataset.path",
-    "dataset.split",
-    "dataset.subset",
-    "eval.column",
-    "model",
-    "out",
-    "prompt",
-    "reference",
-    "repair",
-    "runs",
-    "wandb.entity",
-    "wandb.group",
-    "wandb.project",
+    *("model", "checkpoint", "reference", "out", "repair", "runs", "baseline", "prompt"),
+    *("dataset.column", "dataset.path", "dataset.split", "dataset.subset", "eval.column"),
+    *("wandb.entity", "wandb.group", "wandb.project"),
 }
 TEXT_LIST_KEYS = {"eval.datasets", "eval.prompts", "eval.tasks", "overrides", "skip", "plugins"}
 _RUN_PRESETS = ("experiment", "without")  # config groups that leave no key of their own
-_SWEEP_WORDS = ("-m", "--multirun", "hydra.mode=MULTIRUN")
+_MULTIRUN_WORDS = ("-m", "--multirun", "hydra.mode=MULTIRUN")
 _ITEM = re.compile(
     r"""\s*( '[^']*' (?=\s*(?:,|$))  # quoted from its start to its end, so it may hold commas
            | "[^"]*" (?=\s*(?:,|$))
@@ -60,13 +47,13 @@ OmegaConf.register_new_resolver("quant.either", lambda first, second: first or s
 def split_arguments(schema: type[Settings], arguments: list[str]) -> tuple[list[str], list[str]]:
     """A command line's overrides, quoted for Hydra, and its options, such as `--cfg job`.
 
-    Hydra takes overrides only in one unbroken row, and people put options between them.
+    Hydra takes overrides only as consecutive arguments, and people put options between them.
     """
-    is_sweep = any(word in _SWEEP_WORDS for word in arguments)
+    is_multirun = any(word in _MULTIRUN_WORDS for word in arguments)
     overrides, options = [], []
     for word in arguments:
         if re.match(r"[^-].*=|~\w", word):  # `~key` deletes a key
-            overrides.append(_protect(word, is_sweep))
+            overrides.append(_quote_text(word, is_multirun))
         else:
             options.append(word)
     parsed, unknown = get_args_parser().parse_known_args(options)
@@ -127,10 +114,10 @@ def explained(schema: type[Settings], overrides: list[str]) -> Iterator[None]:
         callers = [frame.f_code.co_name for frame, _ in walk_tb(error.__traceback__)]
         if "load_configuration" not in callers:
             raise
-        raise Refusal(_unwrapped(error, overrides)) from None
+        raise Refusal(_explain_unwrapped(error, overrides)) from None
 
 
-def _unwrapped(error: Exception, overrides: list[str]) -> str:
+def _explain_unwrapped(error: Exception, overrides: list[str]) -> str:
     if isinstance(error, YAMLError):
         return f"A config file is not valid YAML: {' '.join(str(error).split())}."
     if isinstance(error, UnicodeDecodeError):
@@ -159,8 +146,8 @@ def _explain(schema: type[Settings], error: HydraException) -> Refusal:
         unreadable = Refusal(f"Cannot read {error.override!r}: write each argument as key=value.")
         return _mistyped(schema, error.override) or unreadable
     if ambiguous := re.match(r"Ambiguous value for argument '(.*)'", str(error)):
-        unswept = Refusal(f"{first_line(error)}. To run each value in turn, add -m.")
-        return _mistyped(schema, ambiguous[1]) or unswept
+        needs_multirun = Refusal(f"{first_line(error)}. To run each value in turn, add -m.")
+        return _mistyped(schema, ambiguous[1]) or needs_multirun
     if isinstance(cause := error.__cause__ or error.__context__, OmegaConfBaseException):
         where = re.match(r"In '[^']*'", str(error))
         return Refusal(f"{where[0] if where else 'In a config file'}: {first_line(cause)}.")
@@ -194,7 +181,7 @@ def _setting(key: str) -> str:
     return "phases" if key.startswith("phases.") else ".".join(key.split(".")[:2])
 
 
-def _protect(override: str, is_sweep: bool) -> str:
+def _quote_text(override: str, is_multirun: bool) -> str:
     """The override, with a value that is free text or a path in quotes."""
     key, equals, value = override.partition("=")
     name = key.lstrip("+")
@@ -205,13 +192,13 @@ def _protect(override: str, is_sweep: bool) -> str:
         return f"{key}={','.join(lists)}"
     if name not in TEXT_KEYS or (value == "null" and name != "prompt"):
         return f"{_settable(key)}={value}"
-    if is_sweep and name not in ("prompt", "out"):
+    if is_multirun and name not in ("prompt", "out"):
         return f"{key}={','.join(_items(value))}"
     return f"{key}={_quoted(_unquoted(value))}"
 
 
 def _lists(name: str, value: str) -> list[list[str]]:
-    """The quoted items of `a,b` or `[a,b]`, or in a sweep those of each list in `[a],[b,c]`."""
+    """The quoted items of `a,b` or `[a,b]`, or in a multirun those of each list in `[a],[b,c]`."""
     if re.fullmatch(r"\[.*\]", value):
         return [_items(text) for text in re.split(r"\]\s*,\s*\[", value[1:-1])]
     if value == "null":

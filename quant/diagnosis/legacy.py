@@ -12,7 +12,7 @@ from quant.model.overlay import Overlay
 from quant_kernels import WIDTHS, pack
 
 SUFFIXES = (".pt", ".pth", ".bin", ".safetensors")
-PARTS = (*Gptq.suffixes, "zeros")
+TENSORS = (*Gptq.suffixes, "zeros")
 
 
 def convert_to_gptq(tensors: Overlay, shapes: dict[str, Shape]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Open a checkpoint that `quant.load` may refuse, and run the checks that make it loadable."""
 
-from collections.abc import Collection
+from collections.abc import Container
 from copy import deepcopy
 from pathlib import Path
 
@@ -37,10 +37,7 @@ def open_checkpoint(
         raise Refusal(f"{location} is quantized as {method}, which is not read here.")
     changes = configs.check_against(config, folder, reference, findings) if reference else {}
     try:
-        if bare_file:
-            shards: TensorStore = Shards(bare_file)
-        else:
-            shards = stored.open(folder, config) if stored else Shards(folder)
+        shards = stored.open(folder, config) if stored else Shards(bare_file or folder)
         spec = ModelSpec(folder, config, plain_runtime("cpu"), shards.stored)
     except Refusal as refusal:
         _add_unreadable(refusal, findings)
@@ -48,10 +45,9 @@ def open_checkpoint(
 
     tensors = Overlay(shards)
     checkpoint = Checkpoint(folder, config, stated, deepcopy(stated), tensors, device, changes)
-    names = spec.names
     check_no_adapter(folder, tensors.stored)
-    check_no_task_head(config, folder, tensors.stored, names.has_place)
-    packed = _packed_modules(tensors, names, stored.suffixes if stored else legacy.PARTS)
+    check_no_task_head(config, folder, tensors.stored, spec.names.has_place)
+    packed = _packed_modules(tensors, spec.names, stored.suffixes if stored else legacy.TENSORS)
     shapes = {packed[name]: shape for name, shape in spec.shapes.items() if name in packed}
     if shapes and not stored:
         if not bare_file:
@@ -60,9 +56,9 @@ def open_checkpoint(
         checkpoint.settings = legacy.convert_to_gptq(tensors, shapes)
     if checkpoint.settings.get("quant_method") == "gptq":
         gptq_headers.check_headers(checkpoint, shapes, findings)
-    checkpoint.keys = {names.of_tensor(key)[0]: key for key in tensors.stored}
-    floats.check_spurious_biases(checkpoint, names, packed, findings)
-    floats.check_parameters(checkpoint, spec, names, packed, reference, findings)
+    checkpoint.keys = {spec.names.of_tensor(key)[0]: key for key in tensors.stored}
+    floats.check_spurious_biases(checkpoint, spec.names, packed, findings)
+    floats.check_parameters(checkpoint, spec, packed, reference, findings)
     floats.check_scales(checkpoint, packed, findings)
     return checkpoint
 
@@ -91,11 +87,7 @@ def _locate(location: str, reference: LazyModel | None) -> tuple[Path, Path | No
     raise Refusal(f"{path} has no config. Add reference=MODEL, the model that it was made from.")
 
 
-def _packed_modules(tensors: TensorStore, names: Names, parts: Collection[str]) -> dict[str, str]:
-    """The name on disk of each module that has one of the `parts`, by its name in the model."""
-    modules = {}
-    for key in tensors.stored:
-        module, _, part = key.rpartition(".")
-        if part in parts:
-            modules[names.of_module(module)] = module
-    return modules
+def _packed_modules(tensors: TensorStore, names: Names, suffixes: Container[str]) -> dict[str, str]:
+    """The name on disk of each module that has such a tensor, by its name in the model."""
+    keys = (key.rpartition(".") for key in tensors.stored)
+    return {names.of_module(module): module for module, _, suffix in keys if suffix in suffixes}

@@ -37,10 +37,10 @@ def repair(
     if reader.is_reordered() and not reader.format.reorders:
         return decline("only GPTQ is written with act-order groups, so export to that first")
 
-    target: Format = replace(reader.format, dtype=checkpoint.config.dtype)
+    format: Format = replace(reader.format, dtype=checkpoint.config.dtype)
     schemes = reader.schemes
-    if isinstance(target, Gptq | AwqReading):  # a file's symmetry decides its one convention
-        target = Gptq("gptq")
+    if isinstance(format, Gptq | AwqReading):  # a file's symmetry decides its one convention
+        format = Gptq("gptq")
         is_symmetric = reader.is_symmetric
         schemes = {name: replace(own, symmetric=is_symmetric) for name, own in schemes.items()}
     changes = dict(checkpoint.changes)
@@ -48,10 +48,10 @@ def repair(
     if companion:
         changes |= {key: getattr(companion.skeleton.config, key, None) for key in _TOKEN_IDS}
     contents = contents_of(model, reader, schemes)
-    target.write(out, replace(contents, changes=changes, companion=companion))
+    format.write(out, replace(contents, changes=changes, companion=companion))
     runtimes = destinations(open_model(str(out), "cpu"))
-    card = Converted(bits_per_weight=target.bits_per_weight(model, schemes), runtimes=runtimes)
-    write_card(out, target, card, (companion or model).can_chat, Fallbacks())
+    card = Converted(bits_per_weight=format.bits_per_weight(model, schemes), runtimes=runtimes)
+    write_card(out, format, card, (companion or model).can_chat, Fallbacks())
     for finding in findings.items:
         if finding.repaired:
             finding.remedy, finding.detail = Remedy.USE_COPY, out

@@ -2,7 +2,7 @@
 
 import io
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -69,7 +69,7 @@ def _decoders(model: LazyModel) -> Iterator[tuple[str, Any]]:
 
 
 @torch.no_grad()
-def _decoding(models: list[LazyModel], count: int) -> list[dict[str, Any]]:
+def _decoding(models: Sequence[LazyModel], count: int) -> list[dict[str, Any]]:
     """Each decoder's speeds, and its KL from the first one, on text that the first one samples."""
     decoders = [decoder for model in models for decoder in _decoders(model)]
     start = torch.tensor([[models[0].tokenizer.bos_token_id or 0]])

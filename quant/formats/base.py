@@ -23,7 +23,7 @@ from quant.model.store import Shards, Stored, TensorStore
 from quant.solver import Scheme
 from quant.utils.checksums import record_all
 from quant.utils.console import Fallbacks
-from quant.utils.files import written_aside
+from quant.utils.files import atomic_write
 from quant_kernels import PackedWeight
 
 DEFAULT_SHARD_BYTES = 2**32  # the commands' `max_shard_size`
@@ -297,7 +297,7 @@ def _new_folder(path: Path) -> Iterator[Path]:
     path = path.resolve()
     stays = is_fixed_folder(path)
     whole = path / ".checkpoint" if stays else path
-    with written_aside(whole) as aside:
+    with atomic_write(whole) as aside:
         aside.mkdir()
         yield aside
     if stays:

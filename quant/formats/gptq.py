@@ -27,6 +27,11 @@ def version_settings(number: int) -> dict[str, str]:
     return {"checkpoint_format": label, "format": label}
 
 
+def scheme_settings(scheme: Scheme) -> dict[str, Any]:
+    """A scheme under the keys of GPTQ's config."""
+    return {"bits": scheme.bits, "group_size": scheme.group_size, "sym": scheme.symmetric}
+
+
 def exact_rule(name: str, sign: str = "+") -> str:
     """A `dynamic` rule for one module: `+` gives it settings of its own, and `-` skips it."""
     return f"{sign}:{re.escape(name)}$"

@@ -150,3 +150,8 @@ def context_length(config: PreTrainedConfig) -> int | None:
         if isinstance(limit, int) and limit > 0:
             return limit
     return None
+
+
+def skip_when_saving(model: PreTrainedModel, keys: set[str]) -> None:
+    """Have `save_pretrained` leave out these tensors."""
+    model._keys_to_ignore_on_save = keys

@@ -41,7 +41,7 @@ from quant.results import Layer, Note, Record
 from quant.utils import checksums
 from quant.utils.cache import load_tensors, save_tensors
 from quant.utils.distributed import ProcessGroup
-from quant.utils.files import flatten, leftovers, read_record, remove, write_json, written_aside
+from quant.utils.files import atomic_write, flatten, partial_files, read_record, remove, write_json
 from quant.utils.transfers import Background
 
 P = ParamSpec("P")
@@ -173,7 +173,7 @@ class Journal:
                 f"Another run is writing {self.out}. Wait, or choose another out."
             ) from None
         self._check_owner()
-        for path in leftovers(self.out, _OUTPUTS) + leftovers(self._folder, _FILES):
+        for path in partial_files(self.out, _OUTPUTS) + partial_files(self._folder, _FILES):
             remove(path)
         if not self._has_work():
             for name in ("widths.json", "tokens.safetensors"):
@@ -200,9 +200,9 @@ class Journal:
             is_done = other.identity == self.identity and other.checkpoint.exists()
             if is_done and not checksums.changed_weights(other.checkpoint):
                 for path in other._own(_FILES):
-                    with written_aside(self._folder / path.name) as aside:
+                    with atomic_write(self._folder / path.name) as aside:
                         shutil.copyfile(path, aside)
-                with written_aside(self.checkpoint) as aside:
+                with atomic_write(self.checkpoint) as aside:
                     shutil.copytree(other.checkpoint, aside, copy_function=_link_weights)
                 return str(other.out)
         return None

@@ -1,4 +1,4 @@
-"""Our own safetensors files: the journal's entries and the cache."""
+"""Checksummed safetensors files, for the journal's entries and for the cache."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from quant.errors import Refusal
 from quant.utils.console import Fallbacks
-from quant.utils.files import cache_folder, digest, written_aside
+from quant.utils.files import atomic_write, cache_folder, digest
 
 CACHE_VERSION = 1  # part of every key: raise it when a cached value would be computed differently
 
@@ -29,14 +29,14 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], details: Any = None)
     tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
     text = json.dumps(details)
     metadata = {"format": "pt", "details": text, "checksum": _checksum(tensors, text)}
-    with written_aside(path) as aside:
-        aside.touch()
-        usual_mode = aside.stat().st_mode  # safetensors would let only the owner read it
+    with atomic_write(path) as temporary:
+        temporary.touch()
+        usual_mode = temporary.stat().st_mode  # safetensors would let only the owner read it
         try:
-            save_file(tensors, aside, metadata)
+            save_file(tensors, temporary, metadata)
         except SafetensorError as error:  # how it reports a full disk
             raise OSError(str(error)) from error
-        aside.chmod(usual_mode)
+        temporary.chmod(usual_mode)
 
 
 def load_tensors(path: Path) -> tuple[dict[str, Tensor], Any] | None:
@@ -48,8 +48,8 @@ def load_tensors(path: Path) -> tuple[dict[str, Tensor], Any] | None:
     except (OSError, SafetensorError, ValueError):
         return None
     text = metadata.get("details", "null")
-    is_whole = metadata.get("checksum") in (None, _checksum(tensors, text))
-    return (tensors, json.loads(text)) if is_whole else None
+    is_intact = metadata.get("checksum") in (None, _checksum(tensors, text))
+    return (tensors, json.loads(text)) if is_intact else None
 
 
 def _checksum(tensors: Mapping[str, Tensor], details: str) -> str:

@@ -11,7 +11,7 @@ import xxhash
 
 from quant.errors import Refusal, some
 from quant.utils.console import Fallbacks
-from quant.utils.files import file_digest, read_json, write_json, written_aside
+from quant.utils.files import atomic_write, file_digest, read_json, write_json
 from quant.utils.keeping import keep_aside
 
 NAME = ".quant-checksums.json"
@@ -79,8 +79,8 @@ def write_output(folder: Path, name: str, data: bytes, fallbacks: Fallbacks) -> 
     a free name beside it, with a note.
     """
     path = folder / name
-    with written_aside(path) as aside:
-        aside.write_bytes(data)
+    with atomic_write(path) as temporary:
+        temporary.write_bytes(data)
         if not is_replaceable(folder, name, data):
             kept = keep_aside(path)
             fallbacks.add("files", f"{path} may hold your own work, and is kept as {kept.name}.")

@@ -1,4 +1,4 @@
-"""What a command says while it works. All of it goes to standard error."""
+"""A command's messages and progress bars. All of it goes to standard error."""
 
 import os
 import re
@@ -12,21 +12,21 @@ from tqdm import tqdm
 T = TypeVar("T")
 
 
-def is_follower() -> bool:
-    """Whether a launcher started this as one of several processes, and not as the first."""
-    return os.environ.get("WORLD_SIZE", "1") != "1" and os.environ.get("RANK", "0") != "0"
+def is_rank_zero() -> bool:
+    """Whether this is the only process, or the first of those that a launcher started."""
+    return os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK", "0") == "0"
 
 
 def say(message: str, always: bool = False) -> None:
-    """Of several processes only the first speaks, unless `always`."""
-    if always or not is_follower():
+    """Print a message on rank zero only, or `always` on every rank."""
+    if always or is_rank_zero():
         tqdm.write(printable(message), file=sys.stderr)
 
 
 def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
     """A progress bar, which redraws rarely when it is written to a log."""
     interval = 0.2 if sys.stderr.isatty() else 15
-    return tqdm(items, printable(label), total, mininterval=interval, disable=is_follower())
+    return tqdm(items, printable(label), total, mininterval=interval, disable=not is_rank_zero())
 
 
 def printable(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Where a model runs, and in which type."""
+"""Choose the device, the dtype and the back end that a model runs with."""
 
 import math
 import os
@@ -29,7 +29,7 @@ class Runtime:
     dtype: torch.dtype
     backend: Backend
     converts_on_device: bool = False  # whether the device holds a weight in two types as it loads
-    # What is given up when memory runs out:
+    # What a retry after an OOM may change:
     keeps_activations: bool = True
     batch_tokens: int | None = None
     solves_on_host: bool = False
@@ -37,7 +37,7 @@ class Runtime:
     int16_products: bool = False
 
     def batch_size(self, length: int) -> int:
-        """Windows at a time. It does not depend on the memory budget, since float sums do on it."""
+        """Windows per batch. It affects float rounding, so it ignores the memory budget."""
         return max(1, (self.batch_tokens or _BATCH_TOKENS[self.device.type]) // length)
 
 
@@ -109,9 +109,7 @@ def _device(name: str) -> torch.device:
         raise Refusal(f"device={name} cannot be used. {reason} Or use device=cpu.")
     if (device.index or 0) >= count:
         raise Refusal(f"device={name}, but torch sees {count} GPUs. Use device=cpu.")
-    return torch.device(
-        "cuda", torch.cuda.current_device() if device.index is None else device.index
-    )
+    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
 def _fast_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
@@ -123,7 +121,7 @@ def _fast_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
 
 @cache
 def product_speed(device: torch.device, dtype: torch.dtype, int16: bool = False) -> float:
-    """Floating-point operations a second in a matrix product, as measured now."""
+    """The FLOP/s of a matrix product, as measured now."""
     side = 4096 if device.type == "cuda" else 768
     square, seconds = torch.ones(side, side, dtype=dtype, device=device), [0.0]
     while len(seconds) < 7 and sum(seconds) < 0.3:

@@ -1,4 +1,4 @@
-"""Writing files whole or not at all, and naming things by their content."""
+"""Atomic writes, JSON files and content hashes."""
 
 import hashlib
 import json
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import xxhash
+from platformdirs import user_cache_path
 from pydantic import TypeAdapter, ValidationError
 
 from quant.errors import Refusal, first_line
@@ -23,35 +24,32 @@ _LARGE_BYTES = 2**28  # from here on, hashing a file takes long enough to keep t
 
 
 @contextmanager
-def written_aside(path: Path) -> Iterator[Path]:
-    """A name beside `path` for a file or folder, which becomes `path` once it is on the disk."""
-    aside = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+def atomic_write(path: Path) -> Iterator[Path]:
+    """A temporary name for a file or folder, which is renamed to `path` once it is on disk."""
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        yield aside
-        _flush(aside)
-        aside.replace(path)
+        yield temporary
+        _flush(temporary)
+        temporary.replace(path)
     except OSError as error:
         reason = error.strerror or first_line(error)
-        raise Refusal(f"Cannot write {path}: {reason}. Mend that, and run again.") from error
+        raise Refusal(f"Cannot write {path}: {reason}. Fix that, and run again.") from error
     finally:
-        if aside.exists():
-            remove(aside)
+        if temporary.exists():
+            remove(temporary)
 
 
-def leftovers(folder: Path, names: str) -> list[Path]:
-    """What a killed `written_aside` left in `folder`, for the names that match this expression."""
+def partial_files(folder: Path, names: str) -> list[Path]:
+    """What a killed `atomic_write` left in `folder`, for the names that match this expression."""
     pattern = re.compile(rf"\.(?:{names})\.[0-9a-f]{{8}}\.partial")
     return [path for path in folder.iterdir() if pattern.fullmatch(path.name)]
 
 
 def _flush(path: Path) -> None:
     """Wait until a file, or every file under a folder, is on the disk."""
-    if path.is_dir():
-        for child in path.iterdir():
-            _flush(child)
-    elif path.is_file():
-        with path.open("rb+") as handle:
+    for file in filter(Path.is_file, [path, *path.rglob("*")]):
+        with file.open("rb+") as handle:
             os.fsync(handle.fileno())
 
 
@@ -70,8 +68,8 @@ def to_json(value: Any) -> str:
 
 
 def write_json(path: Path, value: Any) -> None:
-    with written_aside(path) as aside:
-        aside.write_text(to_json(value), encoding="utf-8")
+    with atomic_write(path) as temporary:
+        temporary.write_text(to_json(value), encoding="utf-8")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -137,10 +135,9 @@ def cache_folder() -> Path:
     """`$QUANT_CACHE_DIR`, or our folder in the user's cache."""
     if chosen := os.environ.get("QUANT_CACHE_DIR"):
         return Path(chosen).expanduser()
-    if sys.platform == "darwin":
+    if sys.platform == "darwin":  # platformdirs would follow $XDG_CACHE_HOME; releases have not
         return Path.home() / "Library" / "Caches" / "quant"
-    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
-    return Path(base or Path.home() / ".cache") / "quant"
+    return user_cache_path("quant", appauthor=False, opinion=False)
 
 
 def folder_bytes(folder: Path) -> int:

@@ -1,4 +1,4 @@
-"""Moving tensors between the disk, the host and a GPU while the GPU works on something else."""
+"""Move tensors between the disk, the host and a GPU while the GPU works on something else."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -25,14 +25,10 @@ class Background:
         until then, so that the allocator cannot hand them out again too early.
         """
         queued = torch.cuda.current_stream(self.device).record_event() if waits else None
-        is_inference = torch.is_inference_mode_enabled()
+        inference = torch.is_inference_mode_enabled()
 
         def run() -> T:
-            with (
-                torch.inference_mode(is_inference),
-                torch.no_grad(),
-                torch.cuda.stream(self._stream),
-            ):
+            with torch.inference_mode(inference), torch.no_grad(), torch.cuda.stream(self._stream):
                 if queued is not None:
                     self._stream.wait_event(queued)
                 try:

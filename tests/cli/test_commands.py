@@ -92,7 +92,7 @@ def test_lists_as_people_type_them(command, small, value, count):
 
 
 @pytest.mark.slow
-def test_a_sweep_goes_on_after_a_refusal(command, small):
+def test_a_multirun_goes_on_after_a_refusal(command, small):
     code, out, err = command(run_command, "-m", *small, "wbits=5,2,8", "eval=none", "out=sweep")
     assert code == 1
     assert "job 0 failed" in err

@@ -1,4 +1,4 @@
-"""Sweeps, the figures' uncertainty, wandb, tasks and the report."""
+"""Multiruns, the figures' uncertainty, wandb, tasks and the report."""
 
 import csv
 import json
@@ -48,7 +48,7 @@ def small(llama, text_file):
     return [f"{key}={value}" for key, value in settings.items()]
 
 
-def test_a_sweep_shares_its_work_and_is_reported(command, small, monkeypatch):
+def test_a_multirun_shares_its_work_and_is_reported(command, small, monkeypatch):
     prompt = "<script>alert(1)</script> $x^$ {{ 7*7 }}"
     arguments = "-m", *small, "method=gptq", "wbits=2,4", "seed=0,1", f"eval.prompts={prompt}"
     assert command(run_command, *arguments)[0] == 0
@@ -66,7 +66,7 @@ def test_a_sweep_shares_its_work_and_is_reported(command, small, monkeypatch):
     assert (two["setting"], two["seeds"], two["baseline"]) == ("wbits=2", "2", "wbits=4")
     found = [json.loads(path.read_text()) for path in Path("sweep").glob("*-*/results.json")]
     a, b = (run["eval"]["pydoc"]["kl"] for run in found if run["config"]["wbits"] == 2)
-    assert float(two["kl_margin"]) == pytest.approx(12.706 * abs(a - b) / 2)
+    assert float(two["kl_margin"]) == pytest.approx(12.7062047 * abs(a - b) / 2)
     ratio = float(two["perplexity"]) / float(four["perplexity"])
     assert float(two["ratio"]) == pytest.approx(ratio, rel=0.01)
     assert b"/Type3" not in Path("sweep/quality-pydoc.pdf").read_bytes()
@@ -165,10 +165,10 @@ def test_other_launchers_go_on_after_a_failed_job(small, launcher):
 
 def test_jobs_side_by_side_take_different_gpus(monkeypatch):
     hydra = OmegaConf.create({"launcher": {"_target_": "joblib"}})
-    monkeypatch.setattr(multirun, "_sweep", lambda: hydra)
-    with multirun.own_gpu("auto", 2) as first, multirun.own_gpu("auto", 2) as second:
+    monkeypatch.setattr(multirun, "_multirun", lambda: hydra)
+    with multirun.claim_gpu("auto", 2) as first, multirun.claim_gpu("auto", 2) as second:
         assert (first, second) == ("cuda:0", "cuda:1")
-    with multirun.own_gpu("cuda", 2) as again, multirun.own_gpu("cpu", 2) as named:
+    with multirun.claim_gpu("cuda", 2) as again, multirun.claim_gpu("cpu", 2) as named:
         assert (again, named) == ("cuda:0", "cpu")
 
 

@@ -41,20 +41,19 @@ def check_scales(checkpoint: Checkpoint, packed: dict[str, str], findings: Findi
 def check_parameters(
     checkpoint: Checkpoint,
     spec: ModelSpec,
-    names: Names,
     packed: dict[str, str],
     reference: LazyModel | None,
     findings: Findings,
 ) -> None:
     """Check each parameter that is not packed, and take a bad one from the reference."""
-    elsewhere = {f"{module}.weight" for module in packed} | names.slices.keys()
+    elsewhere = {f"{module}.weight" for module in packed} | spec.names.slices.keys()
     for copy, original in spec.skeleton.all_tied_weights_keys.items():
         if copy not in checkpoint.keys:
             elsewhere.add(copy)
         elif original not in checkpoint.keys:
             elsewhere.add(original)
-    for name in names.parameters:
-        if name in elsewhere or (fault := _fault(checkpoint, names, name)) is None:
+    for name in spec.names.parameters:
+        if name in elsewhere or (fault := _fault(checkpoint, spec.names, name)) is None:
             continue
         kind, evidence = fault
         if repaired := kind == "transposed_tensor":

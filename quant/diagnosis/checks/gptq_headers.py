@@ -10,7 +10,7 @@ from torch import Tensor
 from quant.diagnosis.checkpoint import Checkpoint
 from quant.diagnosis.findings import CONFIG, Findings, Remedy
 from quant.formats.base import InvalidCheckpoint, Shape
-from quant.formats.gptq import Gptq, exact_rule
+from quant.formats.gptq import Gptq, exact_rule, scheme_settings
 from quant.formats.gptq_reading import module_settings
 from quant.model.overlay import Overlay
 from quant.solver import Scheme
@@ -44,12 +44,8 @@ def check_headers(checkpoint: Checkpoint, shapes: dict[str, Shape], findings: Fi
         _check_g_idx(tensors, name, scheme.groups(shape[1]).int(), stated[name], findings)
     if schemes:
         [(usual, _)] = Counter(schemes.values()).most_common(1)
-        rules = {exact_rule(k): _settings_of(own) for k, own in schemes.items() if own != usual}
-        checkpoint.settings |= _settings_of(usual) | {"dynamic": rules}
-
-
-def _settings_of(scheme: Scheme) -> dict[str, Any]:
-    return {"bits": scheme.bits, "group_size": scheme.group_size, "sym": scheme.symmetric}
+        rules = {exact_rule(k): scheme_settings(s) for k, s in schemes.items() if s != usual}
+        checkpoint.settings |= scheme_settings(usual) | {"dynamic": rules}
 
 
 def _fitting_scheme(
