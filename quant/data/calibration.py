@@ -36,7 +36,7 @@ class Calibration:
     dataset: str
     fingerprint: str  # of the dataset's tokens; for `self`, of how they are drawn
     given: Tensor  # int64 [windows, length], from the dataset
-    own: Tensor  # the same, self-generated; they are zeros until the run has sampled them
+    generated: Tensor  # the same, self-generated; zeros until the run has sampled them
     recipe: str = ""  # a hash of the data, tokenizer and settings, however the data is then read
     commit: str | None = None  # of the dataset's repository, if it is from the Hub
 
@@ -52,17 +52,17 @@ class Calibration:
 
     def with_room(self, count: int) -> "Calibration":
         """A copy with room for `count` more self-generated windows."""
-        held, length = self.own.shape
-        return replace(self, own=self.own.new_zeros(held + count, length))
+        held, length = self.generated.shape
+        return replace(self, generated=self.generated.new_zeros(held + count, length))
 
     @cached_property
     def windows(self) -> Tensor:
-        return torch.cat([self.given, self.own])
+        return torch.cat([self.given, self.generated])
 
     @property
     def record(self) -> dict[str, Any]:
         """What results.json says of it."""
-        asked = self.own if self.dataset == "self" else self.given
+        asked = self.generated if self.dataset == "self" else self.given
         return {
             "dataset": self.dataset,
             "tokens": asked.numel(),
@@ -103,7 +103,7 @@ def load_calibration(
     if corpus is None:
         _note_unused(dataset, (), "self-generated calibration", fallbacks)
         none, drawn = torch.empty(0, length, dtype=torch.int64), digest("self", recipe)
-        return Calibration("self", drawn, given=none, own=none, recipe=drawn).with_room(count)
+        return Calibration("self", drawn, none, none, recipe=drawn).with_room(count)
 
     read, template = corpus, ChatTemplate(spec.tokenizer)
     if as_released and corpus.released:

@@ -61,7 +61,7 @@ def identity_of(
     return {
         "model": fingerprint,
         "calibration": calibration.fingerprint,
-        "seed": config.seed if len(calibration.own) else None,
+        "seed": config.seed if len(calibration.generated) else None,
         "scheme": _record(scheme),
         **config.model_dump(include=_BIT_WIDTH_KEYS),
         "method": _method(method, None if as_released else config.method),

@@ -103,10 +103,12 @@ def _on_text(work: Workload) -> Unapplied:
         count, length = calibration.given.shape
         if not count:
             yield ["method.augmentation"], "all of the calibration is self-generated already"
-        elif not len(calibration.own):
+        elif not len(calibration.generated):
             yield ["method.augmentation"], "no windows are added to the calibration"
-        elif getattr(augmentation, "times", 0) * count > len(calibration.own) + 1:
-            reason = f"its limit allows {len(calibration.own)} more windows of {length} tokens"
+        elif getattr(augmentation, "times", 0) * count > len(calibration.generated) + 1:
+            reason = (
+                f"its limit allows {len(calibration.generated)} more windows of {length} tokens"
+            )
             yield ["method.augmentation.times"], reason
 
 
@@ -117,7 +119,9 @@ def _by_outcome(work: Workload, layers: list[Layer]) -> Unapplied:
         )
 
     weighting, calibration = work.method.weighting, work.calibration
-    if weighting and (layers or not len(calibration.own)):  # self-generated windows come later
+    if weighting and (
+        layers or not len(calibration.generated)
+    ):  # self-generated windows come later
         found = len(weighting.openings(calibration.windows)[0])
         if found < getattr(weighting, "samples", 0):
             yield ["method.weighting.samples"], f"the calibration gives {found} first tokens"

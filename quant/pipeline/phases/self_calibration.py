@@ -22,7 +22,7 @@ class SelfCalibration(Phase):
     name, always_runs = "self_calibration", True
 
     def applies(self, work: Workload) -> bool:
-        return len(work.calibration.own) > 0
+        return len(work.calibration.generated) > 0
 
     def check(self, work: Workload, journal: Journal) -> None:
         is_needed = work.calibration.dataset == "self" and not journal.holds(0, "text")
@@ -36,7 +36,7 @@ class SelfCalibration(Phase):
         budget.reserve_if_it_fits(self_sampled.memory_needed(work.source))
 
     def seconds(self, work: Workload) -> float:
-        return self_sampled.seconds_needed(work.source, work.calibration.own.numel())
+        return self_sampled.seconds_needed(work.source, work.calibration.generated.numel())
 
     def run(self, run: Run) -> None:
         if (entry := run.journal.read(0, "text")) is None:
@@ -46,17 +46,17 @@ class SelfCalibration(Phase):
             run.journal.write(0, entry, "text")
         for note in entry.record["notes"]:
             run.fallbacks.add(**note)
-        run.calibration = replace(run.calibration, own=entry.tensors["windows"])
+        run.calibration = replace(run.calibration, generated=entry.tensors["windows"])
 
 
 def _obstacle(work: Workload, source: ModelSpec) -> str | None:
     free = Budget.measure(work.config, source.runtime).on_device
-    return self_sampled.obstacle(source, work.calibration.own.numel(), free)
+    return self_sampled.obstacle(source, work.calibration.generated.numel(), free)
 
 
 def _sample(run: Run) -> Tensor:
     source, calibration, seed = run.source, run.calibration, run.plan.config.seed
-    given, own = calibration.given, calibration.own
+    given, own = calibration.given, calibration.generated
     if len(given) and (reason := _obstacle(run.plan, source)):
         run.fallbacks.add("dataset", f"No text is added to the calibration: the model {reason}.")
         return own[:0]
