@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from quant.blockwise.replay import LOGITS_AT_ONCE
 from quant.model.experts import find_experts
@@ -19,13 +19,10 @@ from quant_kernels.columns import laid_out_bytes
 HOST = torch.device("cpu")
 
 
-def _count(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())
-
-
 def float_block_bytes(model: ModelSpec) -> int:
     """The largest block's float weights."""
-    largest = max(_count(model.skeleton.get_submodule(name)) for name in model.block_names)
+    blocks = map(model.skeleton.get_submodule, model.block_names)
+    largest = max(sum(each.numel() for each in block.parameters()) for block in blocks)
     return largest * model.runtime.dtype.itemsize
 
 
@@ -56,26 +53,23 @@ def hidden_bytes(model: ModelSpec, windows: Tensor) -> int:
     return windows.numel() * model.hidden_size * model.runtime.dtype.itemsize
 
 
-def _batch(model: ModelSpec, windows: Tensor) -> Tensor:
-    return windows[: model.runtime.batch_size(max(windows.shape[1], 1))]
+def _batch_bytes(model: ModelSpec, windows: Tensor, narrow: int, wide: int) -> int:
+    """For one batch, so many tensors of the hidden size, and so many of the widest matrix's."""
+    tokens = windows[: model.runtime.batch_size(max(windows.shape[1], 1))].numel()
+    widest = max(max(shape) for shape in model.block_shapes.values())
+    return tokens * (narrow * model.hidden_size + wide * widest) * model.runtime.dtype.itemsize
 
 
 def paused_bytes(model: ModelSpec, windows: Tensor) -> int:
     """What one batch holds while it waits at a matrix."""
-    widest = max(max(shape) for shape in model.block_shapes.values())
-    return (
-        hidden_bytes(model, _batch(model, windows))
-        * (5 * model.hidden_size + widest)
-        // model.hidden_size
-    )
+    return _batch_bytes(model, windows, 5, 1)
 
 
 def batch_bytes(model: ModelSpec, windows: Tensor) -> int:
     """The intermediate tensors of one batch inside a block."""
-    batch, config = _batch(model, windows), model.skeleton.config.get_text_config()
-    widest = max(max(shape) for shape in model.block_shapes.values())
-    total = batch.numel() * (8 * model.hidden_size + 4 * widest) * model.runtime.dtype.itemsize
+    total, config = _batch_bytes(model, windows, 8, 4), model.skeleton.config.get_text_config()
     if getattr(config, "_attn_implementation", None) == "eager":  # it holds every score
+        batch = windows[: model.runtime.batch_size(max(windows.shape[1], 1))]
         total += batch.numel() * batch.shape[1] * getattr(config, "num_attention_heads", 0) * 10
     return total
 
@@ -101,13 +95,8 @@ def solver_bytes(shape: tuple[int, int], method: Method, device: torch.device) -
         squares = max(squares, method.order_copies_hessian)
     # A wide matrix's shift replaces its statistics. A tall one shares its stage with another.
     targets = 2 * (bool(method.target) and m >= n) + (3 if method.guidance else 0)
-    codes = 2 * m * n
-    return (
-        statistics_bytes(shape, method)
-        + int(4 * (squares * n * n + targets * m * n))
-        + codes
-        + scratch
-    )
+    floats, codes = int(4 * (squares * n * n + targets * m * n)), 2 * m * n
+    return statistics_bytes(shape, method) + floats + codes + scratch
 
 
 def expert_count(model: ModelSpec) -> int:
@@ -141,10 +130,8 @@ def solver_devices(
     """The GPU for each part that fits its `room` beside the block and a batch; else the host."""
     device = runtime.device
     room = 0 if runtime.solves_on_host else room
-    accumulating = device if statistics_bytes(shape, method) <= room else HOST
-    return SolverDevices(
-        accumulating, device if solver_bytes(shape, method, device) <= room else HOST
-    )
+    needs = statistics_bytes(shape, method), solver_bytes(shape, method, device)
+    return SolverDevices(*(device if count <= room else HOST for count in needs))
 
 
 def block_bytes(model: ModelSpec, method: Method) -> int:
@@ -155,16 +142,14 @@ def block_bytes(model: ModelSpec, method: Method) -> int:
 
 def forward_bytes(model: ModelSpec, windows: Tensor, method: Method) -> int:
     """One batch on its way through a block, beside the float model's and their difference."""
-    return batch_bytes(model, windows) + method.follows_float_model * 2 * paused_bytes(
-        model, windows
-    )
+    compared = 2 * paused_bytes(model, windows) if method.follows_float_model else 0
+    return batch_bytes(model, windows) + compared
 
 
 def tuning_bytes(model: ModelSpec, windows: Tensor) -> int:
     """Codes, parameters, gradients, Adam's two moments and autograd's copies, in float32."""
-    return 8 * 4 * float_block_bytes(model) // model.runtime.dtype.itemsize + 3 * batch_bytes(
-        model, windows
-    )
+    weights = float_block_bytes(model) // model.runtime.dtype.itemsize
+    return 8 * 4 * weights + 3 * batch_bytes(model, windows)
 
 
 def head(model: ModelSpec, method: Method) -> tuple[tuple[int, int], Method]:
@@ -200,12 +185,10 @@ def sequential_bytes(
         if not windows.numel():
             statistics, solved = 0, solved - statistics
         if shape in expert_shapes:
-            count = min(
-                expert_count(model),
-                experts_at_once(model.runtime, shape, applied, room - held - batch),
-            )
+            at_once = experts_at_once(model.runtime, shape, applied, room - held - batch)
+            count = min(expert_count(model), at_once)
             solved = count * _in_batch(shape, applied) if count > 1 else solved
-        # Statistics accumulate while a batch passes, and solved when none does.
+        # Statistics accumulate while a batch passes, and are solved when none does.
         while_accumulating = Counter({kind: held + others + batch})
         while_accumulating[where.accumulating.type] += statistics
         while_solving = Counter({kind: held + others})
@@ -228,8 +211,6 @@ def backward_bytes(model: ModelSpec, windows: Tensor) -> int:
 def scoring_bytes(model: ModelSpec, windows: Tensor) -> int:
     """A block, or else two models' heads with a chunk of logits."""
     logits = 6 * 4 * min(LOGITS_AT_ONCE, windows.shape[1] * model.vocab_size)
-    blocks = max(
-        2 * float_block_bytes(model) + batch_bytes(model, windows),
-        ends_bytes(model, "front") + float_block_bytes(model),
-    )
+    block = float_block_bytes(model)
+    blocks = block + max(block + batch_bytes(model, windows), ends_bytes(model, "front"))
     return max(2 * ends_bytes(model, "back") + logits, blocks)

@@ -139,10 +139,10 @@ def _released(inputs: Inputs, given: RunConfig) -> Inputs | None:
 
 def _find(inputs: Inputs, released: Inputs | None) -> dict[str, Any] | None:
     """Which release began the run, and its calibration's fields. Only plain values go to ranks."""
-    candidates = []
-    begun = inputs.begun_runs()
-    old = released.matching(begun) if released else []
-    old = [journal for journal in old if journal.is_from_first_release()]
+    candidates, begun = [], inputs.begun_runs()
+    old = (
+        released.matching([run for run in begun if run.is_from_first_release()]) if released else []
+    )
     if released and old:  # only then is the text worth reading a second time
         with suppress(Refusal):
             calibration = released.load_calibration(Fallbacks(quiet=True))
