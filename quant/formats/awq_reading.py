@@ -19,7 +19,7 @@ from quant.solver import Scheme
 from quant_kernels import PackedWeight, unpack
 
 _BITS = 4
-_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]  # the one that holds each of a word's outputs
+_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]  # for each of a word's outputs, the field that holds it
 
 
 @dataclass(frozen=True)

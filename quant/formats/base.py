@@ -134,7 +134,7 @@ class Format:
         """The bit-widths of the embeddings and the LM head, if the format packs them by default."""
         return {}
 
-    def fused_name(self, name: str) -> str:
+    def fused_name(self, model: ModelSpec, name: str) -> str:
         """The runtime's fused matrix that includes this one. Its members must share a scheme."""
         return name
 
@@ -153,7 +153,7 @@ class Format:
         for name in model.shapes:
             if obstacle := self.obstacle(model, name, schemes.get(name)):
                 blocked[obstacle].append(name)
-            fused[self.fused_name(name)].append(name)
+            fused[self.fused_name(model, name)].append(name)
         problems = Problems()
         for obstacle, names in blocked.items():
             problems.found.append(f"{some(names, 1)}: {obstacle}")
@@ -324,17 +324,6 @@ def symmetric_weight(
         words.contiguous(), zeros, scales, g_idx.int(), scheme.bits, codebook=scheme.codebook
     )
     return codes_only.with_grids(scales.float(), zeros, units)
-
-
-def check_settings(
-    runtime: str, config: PreTrainedConfig, allowed: Mapping[str, tuple[Any, ...]]
-) -> None:
-    """Refuse a config whose keys have other values than those that the `runtime` assumes."""
-    for key, values in allowed.items():
-        if (value := getattr(config, key)) not in values:
-            raise Refusal(
-                f"{runtime} cannot run {config.model_type} with {key}={value}. Use target=gptq."
-            )
 
 
 def dividing_size(inputs: int, sizes: Iterable[int] = (128, 64, 32)) -> int:

@@ -44,11 +44,11 @@ class CompressedTensors(Format):
     bit_widths = (2, 3, 4, 5, 6, 8)
 
     def grid(self, bits: int, group_size: int, symmetric: bool) -> Scheme:
-        """Runtimes hold the scales in the model's type."""
+        """Runtimes hold the scales in the model's dtype."""
         return Scheme(bits, group_size, symmetric, Storage(bfloat16=self.dtype == torch.bfloat16))
 
-    def fused_name(self, name: str) -> str:
-        return vllm.fused_name(name)
+    def fused_name(self, model: ModelSpec, name: str) -> str:
+        return vllm.fused_name(model, name)
 
     def obstacle(self, model: ModelSpec, name: str, scheme: Scheme | None) -> str | None:
         if scheme is None:
@@ -68,27 +68,27 @@ class CompressedTensors(Format):
     def tensor_specs(self, shape: Shape, scheme: Scheme) -> TensorSpecs:
         outputs, inputs = shape
         groups = scheme.group_count(inputs)
-        layout: TensorSpecs = {
+        specs: TensorSpecs = {
             "weight_packed": ((outputs, word_count(inputs, scheme.bits)), torch.int32),
             "weight_scale": ((outputs, groups), torch.float16),
             "weight_shape": ((2,), torch.int64),
         }
         if not scheme.symmetric:
-            layout["weight_zero_point"] = (word_count(outputs, scheme.bits), groups), torch.int32
-        return layout
+            specs["weight_zero_point"] = (word_count(outputs, scheme.bits), groups), torch.int32
+        return specs
 
     def encode(self, weight: PackedWeight, scheme: Scheme) -> dict[str, Tensor]:
         scales = weight.scales.T
         if self.dtype == torch.bfloat16 and torch.equal(scales.bfloat16().float(), scales.float()):
             scales = scales.bfloat16()
-        parts = {
+        tensors = {
             "weight_packed": weight.qweight.T,
             "weight_scale": scales,
             "weight_shape": torch.tensor([weight.outputs, weight.inputs]),
         }
         if not scheme.symmetric:
-            parts["weight_zero_point"] = weight.qzeros.T
-        return parts
+            tensors["weight_zero_point"] = weight.qzeros.T
+        return tensors
 
     def decode(self, tensors: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> PackedWeight:
         g_idx = tensors.get("weight_g_idx", scheme.groups(shape[1])).flatten()

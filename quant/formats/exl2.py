@@ -1,6 +1,6 @@
 """ExLlamaV2's EXL2: symmetric grids whose scales take four bits each.
 
-The format lets the groups of one matrix differ in width. Ours mix widths between matrices only, so
+The format lets the groups of one matrix differ in bit-width. We give each matrix one bit-width, so
 inputs keep their order, and `q_invperm` counts upwards.
 """
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from quant.errors import Refusal
+from quant.formats.architectures import Loader, architecture_of, supported
 from quant.formats.base import (
     Contents,
     Format,
@@ -28,8 +28,7 @@ from quant.solver.storage import Squares
 from quant.utils.console import Fallbacks
 from quant_kernels import PackedWeight, pack, unpack
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2")
-_MOST_INPUTS = 2**16  # the loader narrows positions to 16 bits
+_MAX_INPUTS = 2**16  # the loader narrows positions to 16 bits
 
 
 class Exl2(Format):
@@ -46,10 +45,7 @@ class Exl2(Format):
         return {model.head_name: 6}
 
     def check_model(self, model: ModelSpec, fallbacks: Fallbacks) -> None:
-        if (family := model.skeleton.config.model_type) not in FAMILIES:
-            raise Refusal(
-                f"target=exl2 covers {', '.join(FAMILIES)}, not {family}. Use target=gptq."
-            )
+        supported(model.skeleton.config, Loader.EXLLAMA, "target=exl2 covers")
         bare_tokenizer_files(model, "ExLlamaV2")
 
     def obstacle(self, model: ModelSpec, name: str, scheme: Scheme | None) -> str | None:
@@ -58,8 +54,8 @@ class Exl2(Format):
         if name == model.embedding_name:
             return "ExLlamaV2 reads no packed embedding. Leave embedding_bits unset."
         inputs = model.shapes[name][1]
-        if inputs % 32 or inputs >= _MOST_INPUTS:
-            rule = f"EXL2 needs a multiple of 32 inputs below {_MOST_INPUTS:,}"
+        if inputs % 32 or inputs >= _MAX_INPUTS:
+            rule = f"EXL2 needs a multiple of 32 inputs below {_MAX_INPUTS:,}"
             return f"{rule}, not {inputs}. Use target=gptq."
         if scheme.group_size % 32:
             return "EXL2 needs a group size that is a multiple of 32. Use groupsize=32, 64 or 128."
@@ -78,7 +74,7 @@ class Exl2(Format):
         }
 
     def encode(self, weight: PackedWeight, scheme: Scheme) -> dict[str, Tensor]:
-        """A scale is its group's unit times the square of 1 to 16; the file holds that less one."""
+        """A scale is a super-block scale times n², for n from 1 to 16. The file holds n − 1."""
         assert weight.units is not None
         units = weight.units[0, :, 0]  # [groups]: all rows share them
         roots = (weight.scales.float() / units[:, None]).sqrt().round()
@@ -98,7 +94,7 @@ class Exl2(Format):
         outputs, inputs = shape
         in_order = torch.equal(tensors["q_invperm"].long(), torch.arange(inputs))
         if not (in_order and torch.equal(tensors["q_groups"], _groups(inputs, scheme))):
-            problem = "a matrix has reordered inputs or several widths, which is not run here"
+            problem = "a matrix has reordered inputs or several bit-widths, which is not run here"
             raise InvalidCheckpoint(problem, "damaged_tensor")
         units = tensors["q_scale_max"] / 256
         roots = unpack(tensors["q_scale"].T, 4, outputs).half() + 1
@@ -154,13 +150,13 @@ class Exl2(Format):
             sides, _ = self.tensor_specs(shape, scheme)["q_weight"]
             if headers["q_weight"].shape == sides:
                 return scheme
-        raise InvalidCheckpoint(f"{name}.q_weight has the shape of no width", "damaged_tensor")
+        raise InvalidCheckpoint(f"{name}.q_weight has the shape of no bit-width", "damaged_tensor")
 
 
 def rope_keys(model: ModelSpec) -> dict[str, Any]:
     """`rope_parameters` in its older spelling, without which ExLlamaV2 assumes a base of 10,000."""
     config = model.skeleton.config
-    if config.model_type not in FAMILIES:
+    if Loader.EXLLAMA not in architecture_of(config).runs_in:
         return {}
     scaling = {key: value for key, value in config.rope_parameters.items() if key != "type"}
     keys = {"rope_theta": float(scaling.pop("rope_theta"))}
@@ -168,11 +164,11 @@ def rope_keys(model: ModelSpec) -> dict[str, Any]:
 
 
 def half_bias(bias: Tensor) -> Tensor:
-    """In float16, the only type that ExLlamaV2's kernels take, unless it would overflow."""
+    """In float16, the only dtype that ExLlamaV2's kernels take, unless it would overflow."""
     return bias.half() if bias.half().isfinite().all() else bias
 
 
 def _groups(inputs: int, scheme: Scheme) -> Tensor:
-    """int16 [2 · groups]: each group's width and first row of words, in turn."""
+    """int16 [2 · groups]: each group's bit-width and first row of words, in turn."""
     firsts = torch.arange(0, inputs, scheme.group_size) * scheme.bits // 32
     return torch.stack([torch.full_like(firsts, scheme.bits), firsts], dim=1).flatten().short()

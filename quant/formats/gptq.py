@@ -1,6 +1,6 @@
 """The GPTQ safetensors format: four tensors for each matrix, and a `quantization_config`.
 
-Version 1 stores each zero point less one, and readers disagree on a zero point of 0. So by default
+Version 1 stores each zero point minus one, and readers disagree on a zero point of 0. So by default
 it is written only for symmetric grids; if it is asked for, the solver avoids that zero point.
 """
 
@@ -73,7 +73,7 @@ class Gptq(GptqReading):
         }
 
     def rule_names(self, model: ModelSpec, name: str) -> list[str]:
-        """The names by which the target's runtimes look up a matrix in the `dynamic` rules."""
+        """The names by which the format's runtimes look up a matrix in the `dynamic` rules."""
         return [name]
 
     def _exceptions(self, contents: Contents) -> dict[str, Any]:
@@ -91,7 +91,7 @@ class Gptq(GptqReading):
         settings: dict[str, Any] = {}
         if rules:
             settings["dynamic"] = rules
-        if None in schemes.values():  # transformers reads no rules, but matches these names' ends
+        if None in schemes.values():  # transformers reads no rules, but matches these suffixes
             settings["modules_in_block_to_quantize"] = [[name] for name in schemes if schemes[name]]
         # transformers would look for the blocks under a few usual names only.
         settings["block_name_to_quantize"] = source.block_names[0].removesuffix(".0")

@@ -23,7 +23,9 @@ def version_label(settings: Mapping[str, Any]) -> Any:
 
 @dataclass(frozen=True)
 class GptqReading(Format):
-    borrows: bool = False  # GPTQModel takes 1 from whole words, so a 0 borrows from its neighbour
+    borrows: bool = (
+        False  # GPTQModel subtracts 1 from whole words, so a 0 borrows from its neighbour
+    )
 
     targets = ("gptq",)
     method = "gptq"

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -37,7 +38,9 @@ def lazy_model(
             raise InvalidCheckpoint(problem)
     on_disk = {spec.names.of_module(module): module for module in modules}
     floats = Weights(spec, store, on_disk)
-    return LazyModel(spec, floats, Reader(format, settings or {}, spec, floats, on_disk))
+    reader = Reader(format, settings or {}, spec, floats, on_disk)
+    backend = spec.runtime.backend.for_codebooks(*{s.codebook for s in reader.schemes.values()})
+    return LazyModel(spec, floats, reader).on(replace(spec.runtime, backend=backend))
 
 
 class Reader:
@@ -136,7 +139,7 @@ class Reader:
     def _decode(self, name: str, tensors: dict[str, torch.Tensor]) -> PackedWeight:
         scheme, shape = self.schemes[name], self._shapes[name]
         with _locating_faults(self.store, name):
-            weight = self.format.decode(tensors, shape, scheme)
+            weight = replace(self.format.decode(tensors, shape, scheme), codebook=scheme.codebook)
             if not (weight.scales.half().isfinite().all() and weight.qzeros.isfinite().all()):
                 problem = f"{name}.scales holds a value that is not finite"
                 raise InvalidCheckpoint(problem, "not_finite")

@@ -1,13 +1,14 @@
-"""Which target, family and setting runs in which runtime.
+"""Which format, family and setting runs in which runtime.
 
-The model card, a run's summary, docs/formats.md and the tests all read `TABLE`. A family is listed
-only once it has run there and predicted what `quant.load` does.
+The model card, a run's summary, docs/formats.md and the tests all read `TABLE`. A family's record
+in `architectures` names a loader only once it has predicted there what `quant.load` does.
 """
 
 from dataclasses import dataclass
 from typing import Literal
 
 from quant.formats import traits as t
+from quant.formats.architectures import ARCHITECTURES, Loader, families_in
 from quant.formats.traits import Files, Trait
 
 VLLM = "vLLM"
@@ -20,13 +21,27 @@ class Runtime:
     name: str
     release: str  # that was checked
     method: str  # the format's `quant_method`
+    loader: Loader
     command: str = ""  # runs the checkpoint from within its folder
     checked: Literal["in CI", "by hand", "rules only"] = "in CI"
-    families: tuple[str, ...] = ()  # by `model_type`
     takes_others: bool = False  # whether its rules admit other dense families too
     fails_on: tuple[Trait, ...] = ()  # with an error
     misreads: tuple[Trait, ...] = ()  # with no error, and wrong output
     untried: tuple[Trait, ...] = ()  # which its rules admit
+
+    @property
+    def families(self) -> list[str]:
+        return families_in(self.loader)
+
+    @property
+    def all_failures(self) -> tuple[Trait, ...]:
+        failing = (name for name, each in ARCHITECTURES.items() if self.loader & each.fails_in)
+        return (*map(t.family, failing), *self.fails_on)
+
+    @property
+    def all_misreads(self) -> tuple[Trait, ...]:
+        misread = (name for name, each in ARCHITECTURES.items() if self.loader & each.misread_in)
+        return (*map(t.family, misread), *self.misreads)
 
 
 @dataclass(frozen=True)
@@ -53,14 +68,7 @@ _ONNX = (
 )
 _EXLLAMA = "python PATH_TO_EXLLAMAV2/test_inference.py -m . -p 'Once upon a time'"
 
-_LLAMAS = ("llama", "mistral", "qwen2", "qwen3")
-_DENSE = (*_LLAMAS, "gemma", "gemma2", "gemma3_text", "cohere", "olmo2", "opt", "gpt_neox")
-_GGUF = (*_LLAMAS, "gpt2", "gpt_bigcode", "mpt")
-_MOE = ("mixtral", "qwen2_moe", "qwen3_moe")
-_GPT_OSS = t.family("gpt_oss")
-_NOT_IN_VLLM = tuple(map(t.family, ("bloom", "gpt_neo", "mpt")))
 _HEADLESS_IN_VLLM = tuple(t.family(name) & t.PACKED_HEAD for name in ("gemma", "gemma2"))
-_EXLLAMA_FAMILIES = (*_LLAMAS, "gemma", "gemma2")
 _EXLLAMA_FAILS = (t.OTHER_BIASES, t.NO_TOKENIZER_JSON)
 
 TABLE = (
@@ -68,11 +76,10 @@ TABLE = (
         "transformers",
         "5.27",
         "gptq",
+        Loader.TRANSFORMERS_GPTQ,
         _python(_PIPELINE, "optimum gptqmodel"),
-        families=(*_DENSE, "phi3", "bloom", "gpt_neo", "mpt"),
         takes_others=True,
         fails_on=(
-            *map(t.family, ("gpt2", "gpt_bigcode")),
             t.MIXED,
             t.PACKED_EMBEDDING,
             t.groups_other_than(32, 64, 128, 256, -1),
@@ -84,32 +91,27 @@ TABLE = (
         "GPTQModel",
         "7.6",
         "gptq",
+        Loader.GPTQMODEL,
         _python(_GPTQMODEL, "gptqmodel"),
-        families=(
-            *_DENSE,
-            *("bloom", "falcon", "gpt2", "gpt_bigcode", "gpt_neo", "mpt", "qwen2_moe", "qwen3_moe"),
-        ),
         takes_others=True,
         fails_on=(
-            *map(t.family, ("phi3", "mixtral")),
             t.ASYMMETRIC & t.VERSION_1,
             t.PACKED_EMBEDDING,
             t.groups_other_than(16, 32, 64, 128, 256, 512, 1024, -1),
             t.ODD_3_BITS,
         ),
-        misreads=(_GPT_OSS, t.DENSE_BLOCKS),
+        misreads=(t.DENSE_BLOCKS,),
         untried=(t.FLOAT_EXPERTS,),
     ),
     Runtime(
         VLLM,
         "0.32",
         "gptq",
+        Loader.VLLM_GPTQ,
         "vllm serve .",
         "by hand",
-        families=(*_DENSE, "phi3", "falcon", "gpt2", "gpt_bigcode", *_MOE),
         takes_others=True,
         fails_on=(
-            *_NOT_IN_VLLM,
             *_HEADLESS_IN_VLLM,
             t.ASYMMETRIC,
             t.ACT_ORDER,
@@ -120,15 +122,14 @@ TABLE = (
             t.SPLIT_FUSED,
             t.UNMATCHED_RULES,
         ),
-        misreads=(_GPT_OSS,),
         untried=(t.bits_other_than(4), t.SHARDED, t.FLOAT_EXPERTS),
     ),
     Runtime(
         "onnxruntime-genai",
         "0.18",
         "gptq",
+        Loader.ONNX,
         _ONNX,
-        families=_LLAMAS,
         fails_on=(t.bits_other_than(2, 4, 8), t.MIXED, t.SKIPPED, t.SHORT_GROUPS),
         misreads=(t.VERSION_2,),
         untried=(t.SCALED_ROPE, t.PACKED_EMBEDDING, t.OTHER_HEAD),
@@ -137,60 +138,55 @@ TABLE = (
         "ExLlamaV2",
         "0.3.2",
         "gptq",
+        Loader.EXLLAMA,
         _EXLLAMA,
         "rules only",
-        families=_EXLLAMA_FAMILIES,
         fails_on=(t.bits_other_than(4), t.PACKED_EMBEDDING, t.SHORT_GROUPS, *_EXLLAMA_FAILS),
         misreads=(t.VERSION_2, t.NEW_ROPE_KEYS, t.YARN),
     ),
-    Runtime("mlx-lm", "0.32", "gptq", families=_LLAMAS, takes_others=True, fails_on=(t.ANY,)),
+    Runtime("mlx-lm", "0.32", "gptq", Loader.NONE, fails_on=(t.ANY,)),
     Runtime(
         "transformers",
         "5.27",
         "compressed-tensors",
+        Loader.TRANSFORMERS_CT,
         _python(_PIPELINE, "compressed-tensors"),
-        families=(*_DENSE, "phi3", "bloom", "gpt_neo", "mpt", *_MOE),
         takes_others=True,
         fails_on=(
-            *map(t.family, ("falcon", "gpt_bigcode", "nemotron_h")),
             t.MOE & t.ASYMMETRIC,
             t.MOE & t.MIXED,
             t.FLOAT_EXPERTS,
         ),
-        misreads=(_GPT_OSS,),
     ),
     Runtime(
         VLLM,
         "0.32",
         "compressed-tensors",
+        Loader.VLLM_CT,
         "vllm serve .",
         "by hand",
-        families=(*_DENSE, "phi3", "falcon", "gpt_bigcode", *_MOE),
         takes_others=True,
-        fails_on=(*_NOT_IN_VLLM, *_HEADLESS_IN_VLLM, t.UNLISTED),
-        misreads=(_GPT_OSS,),
+        fails_on=(*_HEADLESS_IN_VLLM, t.UNLISTED),
         untried=(t.bits_other_than(4), t.groups_other_than(32, 64, 128, -1), t.FLOAT_EXPERTS),
     ),
-    Runtime("llama.cpp", "b9222", "gguf", "llama-server -m {gguf}", families=_GGUF),
+    Runtime("llama.cpp", "b9222", "gguf", Loader.LLAMA_CPP, "llama-server -m {gguf}"),
     Runtime(
         "Ollama",
         "0.24",
         "gguf",
+        Loader.LLAMA_CPP,
         "ollama create quantized && ollama run quantized",
-        families=_GGUF,
         fails_on=(t.SPLIT_GGUF,),
         misreads=(t.NO_MODELFILE, t.family("qwen3") & t.YARN),
     ),
-    Runtime(
-        "MLC-LLM", "July 2026", "mlc", "mlc_llm chat .", "rules only", ("llama", "gpt_bigcode")
-    ),
+    Runtime("MLC-LLM", "July 2026", "mlc", Loader.MLC, "mlc_llm chat .", "rules only"),
     Runtime(
         "ExLlamaV2",
         "0.3.2",
         "exl2",
+        Loader.EXLLAMA,
         _EXLLAMA,
         "rules only",
-        families=_EXLLAMA_FAMILIES,
         fails_on=_EXLLAMA_FAILS,
         misreads=(t.NEW_ROPE_KEYS, t.YARN),
     ),
@@ -206,9 +202,9 @@ def _verdict(runtime: Runtime, files: Files) -> Verdict:
     def first(traits: tuple[Trait, ...]) -> str | None:
         return next((trait.text for trait in traits if trait.holds(files)), None)
 
-    if trait := first(runtime.misreads):
+    if trait := first(runtime.all_misreads):
         return Verdict(runtime, "no", f"it silently misreads {trait}", is_misread=True)
-    if trait := first(runtime.fails_on):
+    if trait := first(runtime.all_failures):
         return Verdict(runtime, "no", f"it fails on {trait}")
     if files.family not in runtime.families:
         # A runtime that does not find a family's experts tends to go on without them.
@@ -223,16 +219,14 @@ def _verdict(runtime: Runtime, files: Files) -> Verdict:
 
 
 def markdown() -> str:
-    """The table as docs/formats.md has it."""
-    lines = ["| Format | Runtime | Checked | Families | Fails on | Silently misreads | Untried |"]
-    lines.append("|---" * 7 + "|")
+    """The table as docs/formats.md has it. The cells are too long to be aligned."""
+    headers = ["Format", "Runtime", "Checked", "Families", "Fails on", "Silently misreads"]
+    lines = [[*headers, "Untried"], ["---"] * 7]
     for row in TABLE:
-        families = "" if t.ANY in row.fails_on else ", ".join(row.families)
-        limits = (row.fails_on, row.misreads, row.untried)
-        cells = [row.method, f"{row.name} {row.release}", row.checked, families]
-        cells += ["; ".join(trait.text for trait in traits) for traits in limits]
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+        limits = (row.all_failures, row.all_misreads, row.untried)
+        cells = [row.method, f"{row.name} {row.release}", row.checked, ", ".join(row.families)]
+        lines.append(cells + ["; ".join(trait.text for trait in traits) for traits in limits])
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
 if __name__ == "__main__":

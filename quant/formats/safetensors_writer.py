@@ -12,44 +12,43 @@ from torch import Tensor
 
 from quant.utils.files import to_json
 
-Parts = Callable[[], Iterable[dict[str, Tensor]]]  # the tensors, a few at a time; called twice
+Blocks = Callable[[], Iterable[dict[str, Tensor]]]  # the tensors, a few at a time; called twice
 
 
-def write_safetensors(folder: Path, parts: Parts, limit: int) -> None:
+def write_safetensors(folder: Path, blocks: Blocks, limit: int) -> None:
     """Write `model.safetensors`, or above `limit` bytes several shards and their index.
 
     The library would hold a whole shard in memory. So a first pass writes the headers, and a
     second puts each tensor in its place.
     """
-    shards = list(_shards(parts, limit))
+    shards = list(_shards(blocks, limit))
     files: dict[str, Path] = {}
     offsets: dict[str, int] = {}
     for number, shard in enumerate(shards, start=1):
         stem = "model" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}"
         file = folder / f"{stem}.safetensors"
-        own_offsets = _write_header(file, shard)
-        offsets |= own_offsets
-        files |= dict.fromkeys(own_offsets, file)
-    for part in parts():
-        while part:  # emptied as it goes, so that it is gone when the next is made
-            name, tensor = part.popitem()
+        offsets |= _write_header(file, shard)
+        files |= dict.fromkeys(shard, file)
+    for block in blocks():
+        while block:  # emptied as it goes, so that it is gone when the next is made
+            name, tensor = block.popitem()
             with files[name].open("r+b") as handle:
                 handle.seek(offsets[name])
                 handle.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
             del tensor
     if len(shards) > 1:
         total = sum(tensor.nbytes for shard in shards for tensor in shard.values())
-        weight_map = {name: file.name for name, file in files.items()}
+        weight_map = {name: files[name].name for name in offsets}
         index = {"metadata": {"total_size": total}, "weight_map": weight_map}
         (folder / "model.safetensors.index.json").write_text(to_json(index), encoding="utf-8")
 
 
-def _shards(parts: Parts, limit: int) -> Iterator[dict[str, Tensor]]:
+def _shards(blocks: Blocks, limit: int) -> Iterator[dict[str, Tensor]]:
     """Each shard's tensors, without their values."""
     shard: dict[str, Tensor] = {}
     size = 0
-    for part in map(_without_values, parts()):
-        for name, tensor in part.items():
+    for block in map(_without_values, blocks()):
+        for name, tensor in block.items():
             if shard and size + tensor.nbytes > limit:
                 yield shard
                 shard, size = {}, 0
@@ -58,12 +57,12 @@ def _shards(parts: Parts, limit: int) -> Iterator[dict[str, Tensor]]:
     yield shard
 
 
-def _without_values(part: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor.to("meta") for name, tensor in part.items()}
+def _without_values(block: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.to("meta") for name, tensor in block.items()}
 
 
 def _write_header(file: Path, shard: dict[str, Tensor]) -> dict[str, int]:
-    """Returns where each tensor belongs in the file. Wide types come first, so all are aligned."""
+    """Returns each tensor's offset in the file. Large dtypes come first, so all are aligned."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     starts = {}
     end = 0
@@ -72,7 +71,7 @@ def _write_header(file: Path, shard: dict[str, Tensor]) -> dict[str, int]:
         starts[name] = end
         end += tensor.nbytes
         header[name] = {
-            "dtype": _type_name(tensor.dtype),
+            "dtype": _dtype_name(tensor.dtype),
             "shape": tensor.shape,
             "data_offsets": [starts[name], end],
         }
@@ -83,8 +82,8 @@ def _write_header(file: Path, shard: dict[str, Tensor]) -> dict[str, int]:
 
 
 @cache
-def _type_name(dtype: torch.dtype) -> str:
-    """What the library calls a type, such as BF16. Its own table is private."""
+def _dtype_name(dtype: torch.dtype) -> str:
+    """What the library calls a dtype, such as BF16. Its own table is private."""
     data = safetensors.torch.save({"sample": torch.empty(1, dtype=dtype)})
     [(_, sample)] = safetensors.deserialize(data)
     return sample["dtype"]

@@ -25,7 +25,7 @@ _SIDE_FILE = re.compile(
     r"|([A-Z_]*(LICEN[CS]E|NOTICES?|USE_POLICY|COPYING)([-_][\w-]+)?|(?i:licen[cs]e|notice))"
     r"(\.(txt|md|pdf))?"
 )
-_WRITTEN_ANEW = {
+_REWRITTEN = {
     "config.json",
     "generation_config.json",
     "quantize_config.json",
@@ -49,7 +49,7 @@ def side_files(source: LazyModel) -> tuple[list[Path], list[str]]:
     for path in sorted(source.folder.iterdir()):
         name = path.name
         is_read = name.endswith(".index.json") or path in source.weights.store.files
-        if is_read or name.startswith(".") or name in _WRITTEN_ANEW or name in overruled:
+        if is_read or name.startswith(".") or name in _REWRITTEN or name in overruled:
             continue
         is_wanted = name in needed or _SIDE_FILE.fullmatch(name)
         if name == MORE_TEMPLATES and path.is_dir():
@@ -107,7 +107,7 @@ def side_contents(source: LazyModel) -> dict[str, bytes]:
 
 
 def carried_config(source: LazyModel) -> dict[str, Any]:
-    """The source's config.json, less what would not be true of a checkpoint."""
+    """The source's config.json, without what would not be true of a checkpoint."""
     config = read_json(source.folder / "config.json")
     for part in (config, config.get("text_config")):
         if isinstance(part, dict):
@@ -121,17 +121,19 @@ def carried_config(source: LazyModel) -> dict[str, Any]:
 
 
 def folder_notes(source: LazyModel) -> list[tuple[str, str]]:
-    """The kind and the message of a note on each thing in a run's source that is passed over."""
+    """The kind and the message of a note on each thing in a run's source that is ignored."""
     folder, model = source.folder, source.skeleton
     notes = [("tokenizer", conflict.note()) for conflict in source.tokenizer_conflicts]
     if isinstance(source.weights.store, Shards) and (settings := read_settings(folder)):
         stale = f"The folder's quantization settings ({settings['quant_method']}) are stale"
         notes.append(("files", f"{stale}, and are ignored: its weights are plain floats."))
     if classes := own_model_classes(model.config):
-        fate = "" if _keeps_model_code(source) else " The checkpoint has neither it nor auto_map."
+        outcome = (
+            "" if _keeps_model_code(source) else " The checkpoint has neither it nor auto_map."
+        )
         message = (
             f"The model's own code ({some(classes, 2)}, in auto_map) is not run. transformers' "
-            f"{type(model).__name__} is, so any difference between the two is lost.{fate}"
+            f"{type(model).__name__} is, so any difference between the two is lost.{outcome}"
         )
         notes.append(("files", message))
     if (folder / ADAPTER_CONFIG).exists():

@@ -54,25 +54,25 @@ class Files:
 
 @dataclass(frozen=True)
 class Trait:
-    text: str  # fits behind "it fails on"
+    text: str  # completes "it fails on"
     holds: Callable[[Files], Any]
 
     def __and__(self, other: "Trait") -> "Trait":
         return Trait(f"{self.text} with {other.text}", lambda f: self.holds(f) and other.holds(f))
 
 
-def _either(values: Collection[Any]) -> str:
+def _alternatives(values: Collection[Any]) -> str:
     *first, last = ("whole rows" if value == -1 else str(value) for value in values)
     return f"{', '.join(first)} or {last}" if first else last
 
 
 def bits_other_than(*bits: int) -> Trait:
-    text = f"other than {_either(bits)} bits"
+    text = f"other than {_alternatives(bits)} bits"
     return Trait(text, lambda f: any(s.bits not in bits for s in f.schemes.values()))
 
 
 def groups_other_than(*sizes: int) -> Trait:
-    text = f"groups other than {_either(sizes)}"
+    text = f"groups other than {_alternatives(sizes)}"
     return Trait(text, lambda f: any(s.group_size not in sizes for s in f.schemes.values()))
 
 
@@ -103,7 +103,9 @@ def _has_dense_blocks(files: Files) -> bool:
 def _splits_fused(files: Files) -> bool:
     found: dict[str, Scheme | None] = {}
     own = {name: files.schemes.get(name) for name in files.model.block_shapes}
-    return any(found.setdefault(vllm.fused_name(name), s) != s for name, s in own.items())
+    return any(
+        found.setdefault(vllm.fused_name(files.model, name), s) != s for name, s in own.items()
+    )
 
 
 def _misses_vllms_names(files: Files) -> bool:

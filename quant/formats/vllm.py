@@ -1,8 +1,9 @@
-"""GPTQ safetensors, held to what vLLM's loader accepts."""
+"""GPTQ safetensors, restricted to what vLLM's loader accepts."""
 
 import re
 
 from quant.errors import Refusal
+from quant.formats.architectures import architecture_of
 from quant.formats.base import dividing_size
 from quant.formats.gptq import Gptq
 from quant.model.spec import ModelSpec
@@ -10,15 +11,13 @@ from quant.solver import Scheme
 from quant.utils.console import Fallbacks
 
 _GROUP_SIZES = (32, 64, 128)
-_FUSED = {r"\.[qkv]_proj$": ".qkv_proj", r"\.(gate|up)_proj$": ".gate_up_proj"}
-_WRITERS = ("o_proj", "out_proj", "down_proj", "c_proj", "dense", "4h_to_h", "fc2", "fc_out", "w2")
 
 
-def fused_name(name: str) -> str:
-    """vLLM joins q, k and v, gate and up, and all of a block's experts."""
+def fused_name(model: ModelSpec, name: str) -> str:
+    """vLLM fuses q, k and v, gate and up, and all of a block's experts."""
     name = re.sub(r"(\.experts)\.\d+\..*", r"\1", name)
-    for pattern, joined in _FUSED.items():
-        name = re.sub(pattern, joined, name)
+    for fused, members in architecture_of(model.skeleton.config).fusions.items():
+        name = re.sub(rf"\.({'|'.join(members)})$", f".{fused}", name)
     return name
 
 
@@ -26,12 +25,13 @@ def rule_names(model: ModelSpec, name: str) -> list[str]:
     """What vLLM may call a matrix. Where it runs transformers' code, the base model is `model`."""
     prefix = f"{model.skeleton.base_model_prefix}."
     renamed = f"model.{name.removeprefix(prefix)}" if name.startswith(prefix) else name
-    return list(dict.fromkeys([name, fused_name(name), renamed, fused_name(renamed)]))
+    return list(dict.fromkeys([name, fused_name(model, name), renamed, fused_name(model, renamed)]))
 
 
 def splits_inputs(model: ModelSpec, name: str) -> bool:
     """Whether tensor parallelism divides the matrix's inputs: it writes to the residual stream."""
-    return name.endswith(_WRITERS) and name in model.block_shapes
+    writers = architecture_of(model.skeleton.config).row_parallel
+    return name.endswith(writers) and name in model.block_shapes
 
 
 class Vllm(Gptq):
@@ -43,16 +43,16 @@ class Vllm(Gptq):
     def grid(self, bits: int, group_size: int, symmetric: bool) -> Scheme:
         return Scheme(bits, group_size, True)
 
-    def fused_name(self, name: str) -> str:
-        return fused_name(name)
+    def fused_name(self, model: ModelSpec, name: str) -> str:
+        return fused_name(model, name)
 
     def rule_names(self, model: ModelSpec, name: str) -> list[str]:
         return rule_names(model, name)
 
     def check_model(self, model: ModelSpec, fallbacks: Fallbacks) -> None:
         config = model.skeleton.config.get_text_config()
-        if config.model_type == "mpt":
-            raise Refusal("vLLM no longer runs MPT. Use target=gptq, or a gguf target.")
+        if refusal := architecture_of(config).vllm_refusal:
+            raise Refusal(refusal)
         heads = getattr(config, "num_attention_heads", self.shards)
         kv_heads = getattr(config, "num_key_value_heads", None) or heads
         is_split_or_copied = kv_heads % self.shards == 0 or self.shards % kv_heads == 0

@@ -16,19 +16,19 @@ _NAME = "quant_sdpa"
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
 ) -> Any:
-    """The output [batch, tokens, heads, head width], and None for the attention weights.
+    """The output [batch, tokens, heads, head_dim], and None for the attention weights.
 
-    `query` is [batch, heads, tokens, head width]; `key` and `value` may have fewer heads.
+    `query` is [batch, heads, tokens, head_dim]; `key` and `value` may have fewer heads.
     """
     if attention_mask is None and _is_plain_causal(module, kwargs):
-        batch, heads, tokens, head_width = query.shape
-        scale = kwargs.get("scaling") or head_width**-0.5
+        batch, heads, tokens, head_dim = query.shape
+        scale = kwargs.get("scaling") or head_dim**-0.5
         output = causal_attention(query, key, value, scale)
         if output is not None:
             return output, None
         if query.is_cpu and tokens == 1:
-            # Decoding: heads that share keys pass as positions, which torch runs thrice as fast.
-            grouped = query.reshape(batch, key.shape[1], -1, head_width)
+            # Decoding: heads that share keys are treated as positions, which is 3 times as fast.
+            grouped = query.reshape(batch, key.shape[1], -1, head_dim)
             output = F.scaled_dot_product_attention(grouped, key, value, scale=scale)
             return output.reshape(batch, 1, heads, -1), None
     return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)

@@ -1,4 +1,4 @@
-"""A mixture's experts as plain matrices, which transformers holds as slices of 3-D parameters."""
+"""MoE experts as plain matrices, which transformers holds as slices of 3-D parameters."""
 
 import re
 from collections.abc import Callable
@@ -35,7 +35,7 @@ class Slice:
         return own[self.rows]
 
 
-class _Tap(nn.Module):
+class _RoutingHook(nn.Module):
     def forward(self, hidden: Tensor, index: Tensor, weights: Tensor) -> None:
         """Does nothing: a hook here sees the routing, however the caller passed it."""
 
@@ -46,17 +46,17 @@ class Experts(nn.Module):
     def __init__(self, fused: Any, names: tuple[str, str, str]) -> None:
         """`names` are what an expert's gate, up and down matrices are to be called."""
         super().__init__()
-        vars(self)["fused"] = fused  # for its activation; as no child, it adds no parameters
+        vars(self)["fused"] = fused  # for its activation; it is no child, so adds no parameters
         gate, up, down = names
-        self.readers: tuple[str, ...] = (gate, up) if fused.has_gate else (up,)  # of the input
-        self.writer = down  # of the output
+        self.readers: tuple[str, ...] = (gate, up) if fused.has_gate else (up,)  # read the input
+        self.writer = down  # writes the output
         self.num_experts: int = len(fused.down_proj)
         if fused.is_transposed:
             _, self.intermediate_size, self.hidden_size = fused.down_proj.shape
         else:
             _, self.hidden_size, self.intermediate_size = fused.down_proj.shape
         self.has_plain_gate = fused.has_gate and type(fused)._apply_gate is _default_apply_gate
-        self.tap = _Tap()
+        self.tap = _RoutingHook()
         for expert in range(self.num_experts):
             self.add_module(str(expert), nn.Module())
         for name, where in self.slices().items():
@@ -66,7 +66,7 @@ class Experts(nn.Module):
                 self.set_submodule(name.removesuffix(".weight"), layer.requires_grad_(False))
 
     def slices(self) -> dict[str, Slice]:
-        """By the name of each parameter in this module."""
+        """Where each parameter of this module lies in the fused ones, by its name."""
         fused: Any = self.fused
         found = {}
         for matrix, (source, rows) in self._sources().items():
@@ -97,18 +97,18 @@ class Experts(nn.Module):
         }
 
     def inner(self, expert: int, x: Tensor) -> Tensor:
-        """What an expert's last matrix is given [tokens, inner], for x [tokens, width]."""
+        """The activations [tokens, intermediate_size], for x [tokens, hidden_size]."""
         fused: Any = self.fused
         parts = [self.get_submodule(f"{expert}.{name}")(x) for name in self.readers]
         if not fused.has_gate:
             return fused.act_fn(parts[0])
-        if self.has_plain_gate and fused.is_concatenated:  # which spares joining them
+        if self.has_plain_gate and fused.is_concatenated:  # which avoids joining them
             return fused.act_fn(parts[0]) * parts[1]
         joined = torch.stack(parts, dim=-2 if fused.is_concatenated else -1)
         return fused._apply_gate(joined.flatten(-2))
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        """The output [tokens, width], for each token's experts and their weights [tokens, k]."""
+        """The output [tokens, hidden_size], for each token's experts and their weights [tokens, k]."""
         self.tap(hidden_states, top_k_index, top_k_weights)
         total = torch.zeros_like(hidden_states, dtype=torch.float32)
         tokens, weights, spans = self.sort(top_k_index, top_k_weights)
@@ -129,8 +129,8 @@ class Experts(nn.Module):
 
     def as_fused(self) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         """transformers' own forward pass, as if every expert were the first."""
-        twin: Any = copy(self.fused)
-        twin._parameters = {}  # or the copy would share the original's
+        clone: Any = copy(self.fused)
+        clone._parameters = {}  # or the copy would share the original's
         first: dict[str, Tensor] = {}
         for name, where in self.slices().items():
             if where.expert == 0:
@@ -139,9 +139,9 @@ class Experts(nn.Module):
                 first.setdefault(where.fused, value.new_empty(1, *where.like.shape[1:]))
                 where.of(first[where.fused]).copy_(value)
         for key, value in first.items():
-            setattr(twin, key, value.expand(self.num_experts, *value.shape[1:]))
-        plain_forward = type(twin).forward.__wrapped__  # the wrapper would pick a kernel
-        return partial(plain_forward, twin)
+            setattr(clone, key, value.expand(self.num_experts, *value.shape[1:]))
+        plain_forward = type(clone).forward.__wrapped__  # the wrapper would pick a kernel
+        return partial(plain_forward, clone)
 
 
 def split_experts(model: Any) -> dict[str, str]:
@@ -159,14 +159,14 @@ def split_experts(model: Any) -> dict[str, str]:
     for name, module in fused.items():
         model.set_submodule(name, Experts(module, _stored_names(rules)))
         # Mixtral's `layers.0.mlp.experts` is `layers.0.block_sparse_moe.experts` on disk.
-        *path, mixture, experts = name.split(".")
+        *path, moe, experts = name.split(".")
         stored_key, _ = rename_source_key(f"{name}.0.weight", to_disk, [])
-        stored_mixture, stored_experts = stored_key.split(".")[-4:-2]
-        is_renamed = stored_mixture != mixture and stored_experts == experts
-        if is_renamed and path and not mixture.isdigit():
+        stored_moe, stored_experts = stored_key.split(".")[-4:-2]
+        is_renamed = stored_moe != moe and stored_experts == experts
+        if is_renamed and path and not moe.isdigit():
             holder = ".".join(path)
-            _rename_child(model.get_submodule(holder), mixture, stored_mixture)
-            renamed[f"{holder}.{mixture}"] = f"{holder}.{stored_mixture}"
+            _rename_child(model.get_submodule(holder), moe, stored_moe)
+            renamed[f"{holder}.{moe}"] = f"{holder}.{stored_moe}"
     return renamed
 
 
@@ -186,7 +186,7 @@ def _is_fused(module: nn.Module) -> bool:
 
 
 def _stored_names(rules: list[Any]) -> tuple[str, str, str]:
-    """Of the gate, up and down matrices, from the rules by which transformers fuses them."""
+    """The names of the gate, up and down matrices, from transformers' rules for fusing them."""
     names = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}
     for rule in rules:
         if isinstance(rule, WeightConverter):

@@ -90,4 +90,4 @@ def read_generation_config(folder: Path, config: PreTrainedConfig) -> Generation
             document["eos_token_id"] = [int(stop) for stop in stops] if is_list else int(stops)
         return GenerationConfig.from_dict(document)
     except (ValueError, TypeError) as error:
-        raise Refusal(f"Cannot use {path}: {first_line(error)}. Mend or remove it.") from error
+        raise Refusal(f"Cannot use {path}: {first_line(error)}. Fix or remove it.") from error

@@ -16,26 +16,26 @@ _INDEX = "model.safetensors.index.json"
 
 def generate(
     folder: Path,
-    width: int,
+    hidden_size: int,
     blocks: int,
     vocabulary: int,
     inner: int = 0,
-    head_width: int = 64,
+    head_dim: int = 64,
     family: str = "llama",
     device: torch.device | str = "cpu",
     **changes: Any,
 ) -> Path:
-    """A bfloat16 model whose blocks are all alike, so that it is never held whole.
+    """A bfloat16 model whose blocks are all identical, so that it is never held whole.
 
     Its words are the numbers below `vocabulary`. `device` draws the weights, and `changes` are
     further keys of the family's config.
     """
     sizes = {
-        "hidden_size": width,
-        "intermediate_size": inner or width * 11 // 4,
+        "hidden_size": hidden_size,
+        "intermediate_size": inner or hidden_size * 11 // 4,
         "vocab_size": vocabulary,
-        "num_attention_heads": width // head_width,
-        "head_dim": head_width,
+        "num_attention_heads": hidden_size // head_dim,
+        "head_dim": head_dim,
         "eos_token_id": None,
     }
     config = AutoConfig.for_model(family, **sizes | changes, num_hidden_layers=1)

@@ -1,4 +1,4 @@
-"""Sound folders that hold something other than a causal language model, named as what they are."""
+"""Refusals for intact folders that hold something other than a causal language model."""
 
 import re
 from collections.abc import Callable, Collection
@@ -75,7 +75,7 @@ def check_not_embedding_model(folder: Path) -> None:
 
 
 def check_no_adapter(name: object, keys: Collection[str]) -> None:
-    """`keys` name its tensors."""
+    """Refuse a model whose tensors, named by `keys`, include a PEFT adapter's."""
     if any(map(_ADAPTER_TENSOR.search, keys)):
         raise adapter_refusal(name)
 

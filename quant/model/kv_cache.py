@@ -7,7 +7,7 @@ from transformers.cache_utils import DynamicLayer
 
 
 class _GrowingLayer(DynamicLayer):
-    """Keys and values [batch, heads, tokens, width] that are the start of longer buffers."""
+    """Keys and values [batch, heads, tokens, head_dim] that are the start of longer buffers."""
 
     def __init__(self, layer: DynamicLayer, capacity: int) -> None:
         self.__dict__.update(vars(layer))

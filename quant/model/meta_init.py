@@ -44,7 +44,7 @@ def _fixes_dtype(argument: Any) -> bool:
 def build_on_meta(auto_class: Any, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     """The model in `dtype`, with parameters on the meta device and buffers on the CPU.
 
-    As in `from_pretrained`, the model's own initialization computes the buffers (rotary tables).
+    As in `from_pretrained`, the model's own initialization computes the buffers (such as RoPE's).
     """
     for part in _nested(config):
         part.dtype = None  # transformers would make any other value the process's default
@@ -56,9 +56,9 @@ def build_on_meta(auto_class: Any, config: PreTrainedConfig, dtype: torch.dtype)
             part.dtype = dtype
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-            # XGLM's table asks for `torch.get_default_dtype()`, which no mode can answer.
-            is_table = name == "weights" and "Sinusoidal" in type(module).__name__
-            kind = dtype if is_table else buffer.dtype
+            # XGLM's positions ask for `torch.get_default_dtype()`, which no mode can answer.
+            is_xglm = name == "weights" and "Sinusoidal" in type(module).__name__
+            kind = dtype if is_xglm else buffer.dtype
             setattr(module, name, torch.zeros_like(buffer, dtype=kind, device="cpu"))
     with torch.device("cpu"), torch.no_grad():
         _initialize(model, model)

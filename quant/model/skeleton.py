@@ -38,14 +38,14 @@ class Dense(nn.Module):
 
 
 def use_fast_head(model: PreTrainedModel) -> None:
-    """Multiply a float head as a `Dense` does. It stays the same module, so it stays tied."""
+    """Multiply a float LM head as a `Dense` does. It stays the same module, so it stays tied."""
     head = model.get_output_embeddings()
     if type(head) is nn.Linear:
         head.forward = Dense(head).forward  # type: ignore[method-assign, assignment]
 
 
 def build(config: PreTrainedConfig, dtype: torch.dtype, folder: Path) -> PreTrainedModel:
-    """The model with its parameters on the meta device. Buffers (rotary tables) are real."""
+    """The model with its parameters on the meta device. Buffers (rotary frequencies) are real."""
     is_multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.sub_configs
     if not is_multimodal and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise WrongKind(
@@ -120,10 +120,10 @@ def find_towers(model: PreTrainedModel) -> list[str]:
 
 
 def find_matrices(module: nn.Module) -> dict[str, tuple[int, int]]:
-    """The (outputs, inputs) of each weight matrix in `module`, but for the routers of mixtures."""
+    """The (outputs, inputs) of each weight matrix in `module`, except MoE routers."""
     found = {}
     routers: set[nn.Module] = set()
-    for name, child in module.named_modules():  # a mixture comes before its children
+    for name, child in module.named_modules():  # an MoE layer comes before its children
         if isinstance(child, nn.Linear) and child not in routers:
             found[name] = child.out_features, child.in_features
         elif isinstance(child, Conv1D):
@@ -133,11 +133,11 @@ def find_matrices(module: nn.Module) -> dict[str, tuple[int, int]]:
     return found
 
 
-def _routers(mixture: nn.Module) -> set[nn.Linear]:
+def _routers(moe: nn.Module) -> set[nn.Linear]:
     """The layers beside the experts that give a score to each, or one to a shared expert."""
-    experts = mixture.get_submodule("experts")
+    experts = moe.get_submodule("experts")
     count = getattr(experts, "num_experts", None) or len(list(experts.children()))
-    beside = set(mixture.modules()) - set(experts.modules())
+    beside = set(moe.modules()) - set(experts.modules())
     layers = [layer for layer in beside if isinstance(layer, nn.Linear)]
     return {layer for layer in layers if layer.out_features in (1, count)}
 

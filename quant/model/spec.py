@@ -41,7 +41,7 @@ class ModelSpec:
         model.generation_config = read_generation_config(folder, config)
         model.generation_config.eos_token_id = stop_tokens(model) or None
         self.block_names = skeleton.find_blocks(model)
-        self.towers = skeleton.find_towers(model)  # modules that text never passes through
+        self.towers = skeleton.find_towers(model)  # such as a vision tower, which text never enters
 
         names = {module: name for name, module in model.named_modules()}
         embedding = model.get_input_embeddings()

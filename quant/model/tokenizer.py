@@ -26,7 +26,7 @@ def load_tokenizer(location: Path | str) -> Tokenizer:
     """The tokenizer of a folder or a Hub id, with its `repaired_files`."""
     remedy = "Copy the model's tokenizer files into that folder."
     try:
-        with _mended(location) as readable:
+        with _repaired(location) as readable:
             tokenizer = AutoTokenizer.from_pretrained(readable, trust_remote_code=False)
     except Refusal:
         raise
@@ -64,7 +64,7 @@ def _processor_template(folder: Path) -> str | None:
 
 
 def repaired_files(folder: Path) -> dict[str, dict[str, Any]]:
-    """The tokenizer's files that transformers would misread or choke on, as they should be.
+    """The tokenizer's files that transformers would misread or reject, as they should be.
 
     Early conversions of Llama spell its class `LLaMATokenizer`, and give "" as special tokens.
     """
@@ -73,11 +73,13 @@ def repaired_files(folder: Path) -> dict[str, dict[str, Any]]:
         if not (folder / name).is_file():
             continue
         settings = read_json(folder / name)
-        mended = {key: value for key, value in settings.items() if not _is_empty_token(key, value)}
-        if isinstance(kind := mended.get("tokenizer_class"), str):
-            mended["tokenizer_class"] = kind.replace("LLaMA", "Llama")
-        if mended != settings:
-            found[name] = mended
+        repaired = {
+            key: value for key, value in settings.items() if not _is_empty_token(key, value)
+        }
+        if isinstance(kind := repaired.get("tokenizer_class"), str):
+            repaired["tokenizer_class"] = kind.replace("LLaMA", "Llama")
+        if repaired != settings:
+            found[name] = repaired
     return found
 
 
@@ -106,11 +108,11 @@ def recoded_files(folder: Path) -> dict[str, bytes]:
 
 
 @contextmanager
-def _mended(location: Path | str) -> Iterator[Path | str]:
-    """`location`, or a temporary copy of its small files if any must be mended."""
+def _repaired(location: Path | str) -> Iterator[Path | str]:
+    """`location`, or a temporary copy of its small files if any must be repaired."""
     folder = Path(location)
-    mended = {name: json.dumps(each).encode() for name, each in repaired_files(folder).items()}
-    files = recoded_files(folder) | mended
+    repaired = {name: json.dumps(each).encode() for name, each in repaired_files(folder).items()}
+    files = recoded_files(folder) | repaired
     if not files:
         yield location
         return

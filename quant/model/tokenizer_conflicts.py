@@ -25,8 +25,8 @@ class Conflict:
 
     def note(self) -> str:
         outcome = "is corrected in" if self.changes else "is left out of"
-        fate = f" The file {outcome} the checkpoint." if self.changes or self.left_out else ""
-        return f"The tokenizer's files disagree: {self.file} {self.difference}.{fate}"
+        ending = f" The file {outcome} the checkpoint." if self.changes or self.left_out else ""
+        return f"The tokenizer's files disagree: {self.file} {self.difference}.{ending}"
 
 
 def find_conflicts(folder: Path, tokenizer: Tokenizer) -> list[Conflict]:

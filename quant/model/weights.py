@@ -67,7 +67,7 @@ class Weights:
         self._check_complete(faults)
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
-        """The named parameters, in their stored types."""
+        """The named parameters, in their stored dtypes."""
         wholes = {name: self._sliced[name][0] if name in self._sliced else name for name in names}
         recipes = {self._recipe_of[whole] for whole in wholes.values()}
         stored = self.store.read({key for recipe in recipes for key, _ in self._recipes[recipe]})

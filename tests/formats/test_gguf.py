@@ -17,8 +17,8 @@ from transformers import AutoTokenizer
 import quant
 import tiny
 from quant.formats.gguf.blocks import TYPES
-from quant.formats.gguf.vocabulary import PROBE
 from quant.formats.runtimes import TABLE
+from quant.formats.tokenizer_checks import PROBE
 from quant.solver import SearchGrid, round_to_nearest
 from quant_kernels.checks import distance
 

@@ -19,7 +19,9 @@ import naive
 import tiny
 from families import FAMILIES
 from outcomes import logits
+from quant.formats import open_spec
 from quant.formats.runtimes import TABLE
+from quant.model.experts import find_experts
 
 CHANGES = {family: changes for family, (changes, _) in FAMILIES.items()} | {
     "llama": {},
@@ -68,7 +70,10 @@ def errors_in(loader, folders, checkpoints=None, python=sys.executable):
         ours = logits(checkpoint)[0]
         ours, theirs = (each - each.mean(-1, keepdim=True) for each in (ours, theirs))
         errors = (theirs - ours).norm(dim=-1) / ours.norm(dim=-1)
-        yield float(errors.quantile(0.8))  # rounding sends a few tokens to other experts
+        if find_experts(open_spec(str(checkpoint)).skeleton):
+            yield float(errors.quantile(0.8))  # rounding sends a few tokens to other experts
+        else:
+            yield float((theirs - ours).norm() / ours.norm())
 
 
 def check(run, runtime, loader, by_method, cases, python=sys.executable):

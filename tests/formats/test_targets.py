@@ -83,7 +83,7 @@ def test_plus_beats_rounding_on_a_files_grid_and_tuning_stays_on_it(run, wide, t
         ({"target": "vllm", "skip": "up_proj"}, "fuses .*gate_proj"),
         ({"target": "compressed_tensors", "groupsize": 64}, "down_proj.*groupsize=32"),
         ({"target": "mlc_q4f16_1", "skip": "o_proj"}, "o_proj.*none can stay in float"),
-        ({"target": "mlc_q4f16_1", "bpw": 4.5}, "one width"),
+        ({"target": "mlc_q4f16_1", "bpw": 4.5}, "one bit-width"),
         ({"target": "exl2", "target.shards": 2}, "target.shards is for"),
         ({"wbits": 5}, "target=gptq has no 5-bit grid"),
     ],

@@ -1,6 +1,7 @@
-"""llama.cpp's GGUF. The folder also holds the config and the tokenizer, to read it back by."""
+"""llama.cpp's GGUF. The folder also holds the config and the tokenizer, for reading it back."""
 
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,18 +11,21 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from quant.errors import Refusal
+from quant.formats.architectures import Architecture, Loader, check_settings, supported
 from quant.formats.base import Contents, Format, InvalidCheckpoint, Shape, TensorSpecs
-from quant.formats.gguf import architectures, container, metadata, modelfile
+from quant.formats.gguf import container, metadata, modelfile
 from quant.formats.gguf.blocks import BY_SCHEME, TYPES, BlockType
+from quant.formats.gguf.tensors import arrange, check_all_are_read, stored_names
 from quant.formats.gguf.vocabulary import vocabulary
 from quant.formats.views import View, ViewStore
+from quant.model import skeleton
 from quant.model.spec import ModelSpec
 from quant.model.store import Stored, TensorStore
 from quant.solver import Scheme
 from quant.utils.console import Fallbacks
 from quant_kernels import PackedWeight
 
-_BY_WIDTH = {2: "q2_k", 3: "q3_k", 5: "q5_0", 6: "q6_k", 8: "q8_0"}
+_BY_BITS = {2: "q2_k", 3: "q3_k", 5: "q5_0", 6: "q6_k", 8: "q8_0"}
 _DIVISORS = "rope_freqs.weight"
 
 
@@ -48,10 +52,10 @@ class Gguf(Format):
             return own.scheme
         if bits == 4:
             return TYPES["q4_k" if own.length == 256 else "q4_0"].scheme
-        return TYPES[_BY_WIDTH[bits]].scheme
+        return TYPES[_BY_BITS[bits]].scheme
 
     def default_outer_bits(self, model: ModelSpec) -> dict[str, int]:
-        """As llama.cpp's own quantizer has them: the head is finer than the rest."""
+        """As llama.cpp's own quantizer has them: the LM head has more bits than the rest."""
         bits = self._own_type.scheme.bits
         head = 8 if bits == 8 or model.hidden_size % 256 else 6
         if model.is_tied:
@@ -60,9 +64,11 @@ class Gguf(Format):
 
     def check_model(self, model: ModelSpec, fallbacks: Fallbacks) -> None:
         container.package()
-        architectures.check(model)
-        context = metadata.describe(model)["context_length"]
-        if context != model.context:
+        config = model.skeleton.config
+        check_settings("llama.cpp", config, _architecture(config).requires)
+        check_all_are_read(model.skeleton)
+        metadata.describe(model)  # for its refusals
+        if (context := metadata.context_length(model)) != model.context:
             note = f"llama.cpp has no sliding window here, so the context is {context:,}."
             fallbacks.add("target", note)
         vocabulary(model, fallbacks)
@@ -97,26 +103,26 @@ class Gguf(Format):
             folder / "model.gguf",
             _metadata(contents),
             contents.text_source.tokenizer.chat_template,
-            partial(self._entries, contents),
+            partial(self._named_tensors, contents),
             contents.max_shard_size,
         )
 
-    def _entries(self, contents: Contents) -> Iterator[container.Entry]:
+    def _named_tensors(self, contents: Contents) -> Iterator[container.NamedTensor]:
         """Every tensor, as llama.cpp names and arranges it."""
-        config = contents.source.skeleton.config
-        architecture = architectures.architecture_of(config)
+        model = contents.source.skeleton
+        names = stored_names(model)
         divisors = metadata.rotary_divisors(contents.source)
         if divisors is not None:
             yield _DIVISORS, divisors, "f32"
         for tensors in self.tensors(contents):
             for key, tensor in tensors.items():
-                module, _, part = key.rpartition(".")
-                stored = architecture.stored_name(module)
-                name = f"{stored}.bias" if part == "bias" else f"{stored}.weight"
+                module, _, suffix = key.rpartition(".")
+                stored = names[module]
+                name = f"{stored}.bias" if suffix == "bias" else f"{stored}.weight"
                 if tensor.dim() == 1 or stored == "position_embd" or tensor.dtype == torch.double:
                     tensor = tensor.float()
-                kind = part if part in TYPES else container.FLOAT_NAMES[tensor.dtype]
-                yield name, architecture.arrange(key, tensor, config), kind
+                kind = suffix if suffix in TYPES else container.FLOAT_NAMES[tensor.dtype]
+                yield name, arrange(model.config, key, tensor), kind
 
     def documents(self, contents: Contents) -> dict[str, bytes]:
         text = modelfile.modelfile(contents.text_source, Fallbacks(quiet=True))
@@ -127,18 +133,20 @@ class Gguf(Format):
         return [] if (folder / "model.gguf").exists() else [modelfile.NAME]
 
     def open(self, folder: Path, config: PreTrainedConfig) -> TensorStore:
-        architecture = architectures.architecture_of(config)
+        _architecture(config)
         files = sorted(folder.glob("model*.gguf"))
         if not files:
             raise Refusal(f"{folder} has no model.gguf. Copy the model again.")
+        model = skeleton.build(deepcopy(config), torch.float32, folder)  # for its modules' names
+        modules = {stored: module for module, stored in stored_names(model).items()}
         views: dict[str, View] = {}
         for file in files:
-            for name, (place, kind) in container.read_places(file).items():
+            for name, (header, kind) in container.read_headers(file).items():
                 if name == _DIVISORS:
                     continue
-                stored, _, part = name.rpartition(".")
-                key = f"{architecture.module_name(stored)}.{kind if kind in TYPES else part}"
-                views[key] = place, partial(architecture.arrange, key, config=config, back=True)
+                stored, _, suffix = name.rpartition(".")
+                key = f"{modules.get(stored, stored)}.{kind if kind in TYPES else suffix}"
+                views[key] = header, partial(arrange, config, key, back=True)
         return ViewStore(files, views)
 
     def stored_scheme(
@@ -150,16 +158,20 @@ class Gguf(Format):
         return TYPES[kind].scheme
 
 
+def _architecture(config: PreTrainedConfig) -> Architecture:
+    return supported(config, Loader.LLAMA_CPP, "The gguf targets cover")
+
+
 def _metadata(contents: Contents) -> dict[str, Any]:
-    architecture = architectures.architecture_of(contents.source.skeleton.config).name
+    gguf, name = container.package(), _architecture(contents.source.skeleton.config).gguf_name
+    general = gguf.Keys.General
     keys = {
-        "general.architecture": architecture,
-        "general.file_type": container.file_type(BY_SCHEME[contents.default].name),
-        "general.quantization_version": 2,
-        "general.quantized_by": "quant",
+        general.ARCHITECTURE: name,
+        general.FILE_TYPE: container.file_type(BY_SCHEME[contents.default].name),
+        general.QUANTIZATION_VERSION: gguf.GGML_QUANT_VERSION,
+        general.QUANTIZED_BY: "quant",
     }
-    for key, value in metadata.describe(contents.source).items():
-        keys[f"{architecture}.{key}"] = value
-    for key, value in vocabulary(contents.text_source, Fallbacks(quiet=True)).items():
-        keys[f"tokenizer.ggml.{key}"] = value
-    return keys
+    sizes = metadata.describe(contents.source)
+    tokenizer = vocabulary(contents.text_source, Fallbacks(quiet=True))
+    keys |= {key.format(arch=name): value for key, value in sizes.items()}
+    return keys | {f"tokenizer.ggml.{key}": value for key, value in tokenizer.items()}

@@ -1,6 +1,6 @@
 """llama.cpp's block types: each one's grid, and its bytes in both directions.
 
-A block holds 32 or 256 weights of one row. Its *fields* are the codes and the parts of its grids.
+A block holds 32 or 256 weights of one row. Its *fields* are the codes, the scales and the offsets.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,20 +18,20 @@ Where = Callable[[Tensor], tuple[Tensor, Tensor]]  # from a value's index to a b
 
 @dataclass(frozen=True)
 class Bits:
-    """`width` bits of each value of a field, from bit `low` on, and their place in the block."""
+    """`count` bits of each value of a field, from bit `low` on, and their place in the block."""
 
     field: str  # "codes", "scales" or "offsets"
     low: int
-    width: int
+    count: int
     start: int  # the first byte
     where: Where
     values: range | None = None  # those that lie here, if not all
 
 
-def _woven(run: int, width: int) -> Where:
-    """Runs of `run` values share `run` bytes, each in the next `width` bits, until they fill."""
-    span = run * 8 // width
-    return lambda i: (i // span * run + i % run, i % span // run * width)
+def _interleaved(run: int, bits: int) -> Where:
+    """Runs of `run` values share `run` bytes, each in the next `bits` bits, until they are full."""
+    span = run * 8 // bits
+    return lambda i: (i // span * run + i % run, i % span // run * bits)
 
 
 def _at(shift: int) -> Where:
@@ -39,8 +39,8 @@ def _at(shift: int) -> Where:
     return lambda i: (i, torch.full_like(i, shift))
 
 
-_BYTES = _woven(1, 8)
-_SINGLE_BITS = _woven(1, 1)
+_BYTES = _interleaved(1, 8)
+_SINGLE_BITS = _interleaved(1, 1)
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,10 @@ class BlockType:
     name: str
     scheme: Scheme
     size: int  # in bytes
-    halves: Sequence[int]  # where its float16s lie: the scale or its unit, and the offset's
+    halves: Sequence[int]  # where the float16 scale and offset lie; a super-block's in K-quants
     bits: Sequence[Bits]
     code_flip: int = 0  # signed bytes differ from unsigned codes in their top bit
-    scale_bias: int = 0  # what the file adds to each scale's multiple of its unit
+    scale_bias: int = 0  # what the file adds to each group's integer scale
 
     @property
     def length(self) -> int:
@@ -82,7 +82,7 @@ class BlockType:
             data[:, start : start + 2] = halves[:, index, None].contiguous().view(torch.uint8)
         for bits in self.bits:
             values, places, shifts = self._places(bits)
-            part = (fields[bits.field][:, values] >> bits.low) & (2**bits.width - 1)
+            part = (fields[bits.field][:, values] >> bits.low) & (2**bits.count - 1)
             data.index_add_(1, places, part << shifts)
         return data.view(weight.outputs, -1)
 
@@ -123,7 +123,7 @@ class BlockType:
         fields = {name: blocks.new_zeros(len(blocks), count) for name, count in counts.items()}
         for bits in self.bits:
             values, places, shifts = self._places(bits)
-            part = (blocks[:, places] >> shifts) & (2**bits.width - 1)
+            part = (blocks[:, places] >> shifts) & (2**bits.count - 1)
             fields[bits.field].index_add_(1, values, part << bits.low)
         return fields
 
@@ -138,7 +138,7 @@ def _k_quant(bits: int, group: int, symmetric: bool, most: int) -> Scheme:
 
 
 def _nibbles(start: int, run: int = 16) -> Bits:
-    return Bits("codes", 0, 4, start, _woven(run, 4))
+    return Bits("codes", 0, 4, start, _interleaved(run, 4))
 
 
 _FIRST, _LAST = range(4), range(4, 8)  # of q4_k's eight groups
@@ -155,7 +155,7 @@ _TYPES = (
         [
             Bits("scales", 0, 4, 0, _at(0)),
             Bits("offsets", 0, 4, 0, _at(4)),
-            Bits("codes", 0, 2, 16, _woven(32, 2)),
+            Bits("codes", 0, 2, 16, _interleaved(32, 2)),
         ],
     ),
     BlockType(
@@ -164,10 +164,10 @@ _TYPES = (
         110,
         [108],
         [
-            Bits("codes", 2, 1, 0, _woven(32, 1)),
-            Bits("codes", 0, 2, 32, _woven(32, 2)),
-            Bits("scales", 0, 4, 96, _woven(8, 4)),
-            Bits("scales", 4, 2, 104, _woven(4, 2)),
+            Bits("codes", 2, 1, 0, _interleaved(32, 1)),
+            Bits("codes", 0, 2, 32, _interleaved(32, 2)),
+            Bits("scales", 0, 4, 96, _interleaved(8, 4)),
+            Bits("scales", 4, 2, 104, _interleaved(4, 2)),
         ],
         scale_bias=32,
     ),
@@ -193,7 +193,7 @@ _TYPES = (
         [208],
         [
             _nibbles(0, 64),
-            Bits("codes", 4, 2, 128, _woven(32, 2)),
+            Bits("codes", 4, 2, 128, _interleaved(32, 2)),
             Bits("scales", 0, 8, 192, _BYTES),
         ],
     ),

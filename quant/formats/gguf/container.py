@@ -18,7 +18,7 @@ from quant.model.store import Stored
 
 FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 FLOAT_NAMES = {dtype: name for name, dtype in FLOATS.items()}
-Entry = tuple[str, Tensor, str]  # a name, values or blocks, and the name of their type
+NamedTensor = tuple[str, Tensor, str]  # a name, values or blocks, and the name of their type
 
 
 def package() -> Any:
@@ -41,13 +41,15 @@ def write(
     path: Path,
     metadata: dict[str, Any],
     templates: Any,
-    entries: Callable[[], Iterable[Entry]],
+    tensors: Callable[[], Iterable[NamedTensor]],
     limit: int,
 ) -> None:
-    """`entries` is called twice. A model of more than `limit` bytes becomes several files."""
+    """`tensors` is called twice. A model of more than `limit` bytes becomes several files."""
     gguf = package()
     metadata = dict(metadata)
-    writer = gguf.GGUFWriter(path, metadata.pop("general.architecture"), split_max_size=limit)
+    writer = gguf.GGUFWriter(
+        path, metadata.pop(gguf.Keys.General.ARCHITECTURE), split_max_size=limit
+    )
     adders = {
         bool: writer.add_bool,
         int: writer.add_uint32,
@@ -61,7 +63,7 @@ def write(
         writer.add_chat_template([{"name": k, "template": v} for k, v in templates.items()])
     elif templates:
         writer.add_chat_template(templates)
-    for name, tensor, kind in entries():
+    for name, tensor, kind in tensors():
         data = _bytes_of(tensor)
         code = gguf.GGMLQuantizationType[kind.upper()]
         writer.add_tensor_info(name, data.shape, data.dtype, data.nbytes, code)
@@ -70,11 +72,11 @@ def write(
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for _, tensor, _ in entries():
-            writer.write_tensor_data(_bytes_of(tensor).view(_Checked))
+        for _, tensor, _ in tensors():
+            writer.write_tensor_data(_bytes_of(tensor).view(_CheckedArray))
 
 
-class _Checked(np.ndarray):
+class _CheckedArray(np.ndarray):
     """numpy's own `tofile` says nothing if the disk refuses the last few kilobytes."""
 
     def tofile(self, file: Any) -> None:  # type: ignore[override]
@@ -95,15 +97,15 @@ def _errors_only(logger: logging.Logger) -> Iterator[None]:
         logger.setLevel(level)
 
 
-def read_places(file: Path) -> dict[str, tuple[Stored, str]]:
-    """Each tensor's place, and the name of its type. Blocks are uint8 [rows, bytes]."""
+def read_headers(file: Path) -> dict[str, tuple[Stored, str]]:
+    """Each tensor's header, and the name of its type. Blocks are uint8 [rows, bytes]."""
     try:
-        tensors = _read_header(file).tensors
+        tensors = _open_reader(file).tensors
     except (OSError, ValueError, KeyError, IndexError, OverflowError, struct.error) as error:
         raise Refusal(
             f"{file} is damaged or cut short ({first_line(error)}). Copy it again."
         ) from error
-    places = {}
+    headers = {}
     for tensor in tensors:
         kind = tensor.tensor_type.name.lower()
         if kind in FLOATS:
@@ -112,12 +114,12 @@ def read_places(file: Path) -> dict[str, tuple[Stored, str]]:
             shape = tuple(tensor.data.shape)
         else:
             raise Refusal(f"{tensor.name} in {file} is {kind}, which is not run here.")
-        place = Stored(file, shape, FLOATS.get(kind, torch.uint8), tensor.data_offset)
-        places[tensor.name] = place, kind
-    return places
+        header = Stored(file, shape, FLOATS.get(kind, torch.uint8), tensor.data_offset)
+        headers[tensor.name] = header, kind
+    return headers
 
 
-def _read_header(file: Path) -> Any:
+def _open_reader(file: Path) -> Any:
     """The package's reader, made to step over arrays: it takes many seconds for a vocabulary."""
     gguf = package()
 

@@ -78,7 +78,7 @@ def _unmerged_word(document: Document, rule: Rule) -> str | None:
 
 
 def _check_normalizer(backend: Tokenizer, fallbacks: Fallbacks) -> None:
-    """llama.cpp has none. Composing accents is let through, since most text is so already."""
+    """llama.cpp has none. Composing accents is tolerated, since most text is in NFC already."""
     if backend.normalizer is None:
         return
     text = _UNNORMALIZED + mixed_text() + " "

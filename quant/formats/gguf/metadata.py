@@ -7,95 +7,98 @@ import torch
 from torch import Tensor
 
 from quant.errors import Refusal
-from quant.formats.gguf.architectures import architecture_of
+from quant.formats.architectures import architecture_of
+from quant.formats.gguf.container import package
 from quant.model.spec import ModelSpec
 
 _YARN_TURNS = (32, 1)  # llama.cpp's beta_fast and beta_slow, which no file of ours can change
 
 
+def context_length(model: ModelSpec) -> int:
+    """A sliding window limits it, since llama.cpp has none for these families."""
+    limits = [model.context, getattr(model.skeleton.config, "sliding_window", None)]
+    return min(limit for limit in limits if limit)
+
+
 def describe(model: ModelSpec) -> dict[str, Any]:
-    """The keys that go under the architecture's name. Refuses what they cannot express."""
-    config = model.skeleton.config
-    limits = [model.context, getattr(config, "sliding_window", None)]
+    """The keys that contain `{arch}`, the architecture's name. Refuses what they cannot express."""
+    config, names = model.skeleton.config, package().Keys
+    architecture, attention = architecture_of(config), names.Attention
     *_, (_, feed_forward) = model.matrices(0).values()  # the inputs of a block's last matrix
     keys = {
-        "context_length": min(limit for limit in limits if limit),
-        "embedding_length": model.hidden_size,
-        "block_count": len(model.block_names),
-        "feed_forward_length": feed_forward,
-        "attention.head_count": config.num_attention_heads,
+        names.LLM.CONTEXT_LENGTH: context_length(model),
+        names.LLM.EMBEDDING_LENGTH: model.hidden_size,
+        names.LLM.BLOCK_COUNT: len(model.block_names),
+        names.LLM.FEED_FORWARD_LENGTH: feed_forward,
+        attention.HEAD_COUNT: config.num_attention_heads,
     }
-    if architecture_of(config).is_llama_like:
-        head_width = model.skeleton.model.layers[0].self_attn.head_dim
-        keys["attention.key_length"] = head_width
-        keys["attention.value_length"] = head_width
-        keys["rope.dimension_count"] = head_width
-        keys |= _rotary(model)
-        keys["attention.head_count_kv"] = config.num_key_value_heads
-        keys["attention.layer_norm_rms_epsilon"] = float(config.rms_norm_eps)
-        return keys
-    is_multi_query = config.model_type == "gpt_bigcode"
-    keys["attention.layer_norm_epsilon"] = float(config.layer_norm_epsilon)
-    keys["attention.head_count_kv"] = 1 if is_multi_query else config.num_attention_heads
-    if config.model_type == "mpt":
-        keys |= _alibi(config.attn_config)
-    return keys
+    if architecture.positions == "rotary":
+        of_head = attention.KEY_LENGTH, attention.VALUE_LENGTH, names.Rope.DIMENSION_COUNT
+        keys |= dict.fromkeys(of_head, _head_dim(model)) | _rotary(model)
+        keys[attention.HEAD_COUNT_KV] = config.num_key_value_heads
+        return keys | {attention.LAYERNORM_RMS_EPS: float(config.rms_norm_eps)}
+    keys[attention.LAYERNORM_EPS] = float(config.layer_norm_epsilon)
+    keys[attention.HEAD_COUNT_KV] = 1 if architecture.is_multi_query else config.num_attention_heads
+    return keys | (_alibi(config.attn_config) if architecture.positions == "alibi" else {})
+
+
+def _head_dim(model: ModelSpec) -> int:
+    return model.skeleton.model.layers[0].self_attn.head_dim
 
 
 def _alibi(attention: Any) -> dict[str, Any]:
     has_usual_alibi = attention.alibi and attention.alibi_bias_max == 8
     if not has_usual_alibi or attention.softmax_scale is not None:
         raise Refusal("Only an MPT with the usual ALiBi and softmax scale runs alike in llama.cpp.")
-    keys = {"attention.max_alibi_bias": 8.0}
+    names = package().Keys.Attention
+    keys = {names.MAX_ALIBI_BIAS: 8.0}
     if attention.clip_qkv:
-        keys["attention.clamp_kqv"] = float(attention.clip_qkv)
+        keys[names.CLAMP_KQV] = float(attention.clip_qkv)
     return keys
 
 
 def _rotary(model: ModelSpec) -> dict[str, Any]:
     """Judged by the frequencies that transformers derives, whichever keys the config has."""
-    config = model.skeleton.config
-    rope, table = config.rope_parameters, model.skeleton.model.rotary_emb
-    kind = rope["rope_type"]
-    keys: dict[str, Any] = {"rope.freq_base": float(rope["rope_theta"])}
-    is_whole_head = 2 * len(table.inv_freq) == model.skeleton.model.layers[0].self_attn.head_dim
-    if is_whole_head and kind in ("default", "dynamic"):  # which starts only beyond the context
+    rope, rotary = model.skeleton.config.rope_parameters, model.skeleton.model.rotary_emb
+    kind, names = rope["rope_type"], package().Keys.Rope
+    keys: dict[str, Any] = {names.FREQ_BASE: float(rope["rope_theta"])}
+    is_whole_head = 2 * len(rotary.inv_freq) == _head_dim(model)
+    if is_whole_head and kind in ("default", "dynamic"):  # dynamic starts only beyond the context
         return keys
     if is_whole_head and (kind == "linear" or _is_usual_yarn(model)):
-        keys["rope.scaling.type"] = kind
-        keys["rope.scaling.factor"] = factor = _factor(model)
+        keys[names.SCALING_TYPE] = kind
+        keys[names.SCALING_FACTOR] = factor = _factor(model)
         if original := rope.get("original_max_position_embeddings"):
-            keys["rope.scaling.original_context_length"] = int(original)
-        gain = table.attention_scaling / (1 + 0.1 * math.log(factor) if kind == "yarn" else 1)
+            keys[names.SCALING_ORIG_CTX_LEN] = int(original)
+        gain = rotary.attention_scaling / (1 + 0.1 * math.log(factor) if kind == "yarn" else 1)
     elif is_whole_head and rotary_divisors(model) is not None:
-        gain = table.attention_scaling
+        gain = rotary.attention_scaling
     else:
         raise Refusal(
             f"These rotary positions cannot be written for llama.cpp: {rope}. Use target=gptq."
         )
     if not math.isclose(gain, 1, rel_tol=1e-6):
-        keys["rope.scaling.attn_factor"] = float(gain)
+        keys[names.SCALING_ATTN_FACTOR] = float(gain)
     return keys
 
 
 def _factor(model: ModelSpec) -> float:
     config = model.skeleton.config
     rope = config.rope_parameters
-    factor = rope["factor"]
-    return float(
-        factor or config.max_position_embeddings / rope["original_max_position_embeddings"]
-    )
+    if rope["factor"]:
+        return float(rope["factor"])
+    return config.max_position_embeddings / rope["original_max_position_embeddings"]
 
 
 def _divisors(model: ModelSpec) -> Tensor:
-    """What the scaling divides each frequency by: float32 [head width / 2]."""
+    """What the scaling divides each frequency by: float32 [head_dim / 2]."""
     scaled = model.skeleton.model.rotary_emb.inv_freq.float()
     base = model.skeleton.config.rope_parameters["rope_theta"]
     return base ** -(torch.arange(len(scaled)) / len(scaled)) / scaled
 
 
 def _is_usual_yarn(model: ModelSpec) -> bool:
-    """Whether llama.cpp's YaRN, from the factor and the first context, has these frequencies."""
+    """Whether llama.cpp's YaRN, from the factor and the original context, has these frequencies."""
     rope = model.skeleton.config.rope_parameters
     if rope["rope_type"] != "yarn":
         return False
@@ -113,7 +116,7 @@ def _is_usual_yarn(model: ModelSpec) -> bool:
 def rotary_divisors(model: ModelSpec) -> Tensor | None:
     """A fixed scaling that no keys express, as the tensor that only llama.cpp's Llama reads."""
     config = model.skeleton.config
-    if architecture_of(config).name != "llama":
+    if not architecture_of(config).gguf_rope_divisors:
         return None
     kind = config.rope_parameters["rope_type"]
     is_needed = kind == "llama3" or (kind == "yarn" and not _is_usual_yarn(model))

@@ -36,21 +36,21 @@ def _template(tokenizer: Tokenizer, fallbacks: Fallbacks) -> str | None:
     pieces = around_messages(tokenizer, TURNS)
     if pieces is None:
         return None
-    opening, after_user, after_reply, after_last = pieces
-    longer = [opening, after_user, after_reply, after_user, after_reply, after_last]
+    preamble, after_user, after_reply, after_last = pieces
+    longer = [preamble, after_user, after_reply, after_user, after_reply, after_last]
     if around_messages(tokenizer, TURNS + _MORE_TURNS) != longer:
         return None
     framed = around_messages(tokenizer, SYSTEM + TURNS)
     if framed and framed[2:] == pieces[1:]:
         before_system, after_system = framed[:2]
     else:
-        before_system, after_system = opening, "\n\n"
+        before_system, after_system = preamble, "\n\n"
         fallbacks.add("target", "In Ollama, a system message will open the user's first message.")
     added = tokenizer.decode(leading_tokens(tokenizer))  # Ollama adds it as it tokenizes
-    opening, before_system = opening.removeprefix(added), before_system.removeprefix(added)
+    preamble, before_system = preamble.removeprefix(added), before_system.removeprefix(added)
     return (
         "{{ if .System }}" + _text(before_system) + "{{ .System }}" + _text(after_system)
-        + "{{ else }}" + _text(opening) + "{{ end }}"
+        + "{{ else }}" + _text(preamble) + "{{ end }}"
         + "{{ range $i, $_ := .Messages }}{{ $last := eq (len (slice $.Messages $i)) 1 }}"
         + '{{ if eq .Role "assistant" }}{{ .Content }}'
         + "{{ if not $last }}" + _text(after_reply) + "{{ end }}"

@@ -12,7 +12,7 @@ from typing import Any
 from tokenizers import Regex, Tokenizer, pre_tokenizers
 
 _WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -20,8 +20,8 @@ _DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
 _CASE_CAVEAT = "knows the case of ASCII letters only, and may split at a combining mark"
 
 
-def _by_letters(digits: str, letters: str = r"\p{L}+", not_signs: str = r"\s\p{L}\p{N}") -> str:
-    return rf"{_ENDINGS}|{_LEAD}{letters}|{digits}| ?[^{not_signs}]+[\r\n]*|{_SPACES}"
+def _by_letters(digits: str, letters: str = r"\p{L}+", not_symbols: str = r"\s\p{L}\p{N}") -> str:
+    return rf"{_CONTRACTIONS}|{_LEAD}{letters}|{digits}| ?[^{not_symbols}]+[\r\n]*|{_SPACES}"
 
 
 def _by_case(digits: str, ending: str = "") -> str:
@@ -50,7 +50,7 @@ RULES = (
     Rule("llama-bpe", (_by_letters(_DIGITS),), ignores_merges=True),
     Rule("smaug-bpe", (_by_letters(_DIGITS),)),
     Rule("tekken", (_by_case(_DIGIT),), ignores_merges=True, caveat=_CASE_CAVEAT),
-    Rule("gpt-4o", (_by_case(_DIGITS, f"{_ENDINGS}?"),), caveat=_CASE_CAVEAT),
+    Rule("gpt-4o", (_by_case(_DIGITS, f"{_CONTRACTIONS}?"),), caveat=_CASE_CAVEAT),
     Rule(
         "deepseek-v3",
         (
@@ -97,8 +97,8 @@ def mixed_text() -> str:
     """Every kind of character beside every other, alone and in runs."""
     kinds = [*"azAZéÉǅʰяЯ猫がカ한कกا", *"\u0301\u093e", *"07٣²Ⅳ", *"   \t\r\n\u00a0\u3000\u200b"]
     kinds += [*"""!"#$%&'()*+,-./:;<=>?@[\\]^_`{|}~’。€🙂"""]
-    endings = ["'s", "'t", "'re", "'ve", "'m", "'ll", "'d"]
-    kinds += [*endings, *map(str.upper, endings)]
+    contractions = ["'s", "'t", "'re", "'ve", "'m", "'ll", "'d"]
+    kinds += [*contractions, *map(str.upper, contractions)]
     rng = random.Random(0)
     runs = [kind * length for kind in "aA猫7 \n." for length in (2, 3, 4, 5, 9, 17, 70, 600)]
     pairs = [first + second for first in kinds for second in kinds]

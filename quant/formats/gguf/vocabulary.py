@@ -6,13 +6,13 @@ from typing import Any
 
 from quant.errors import Refusal, some
 from quant.formats.chat_form import chat_stops
+from quant.formats.gguf.container import package
 from quant.formats.gguf.merging import Document, byte_level_keys, sentencepiece_keys
 from quant.formats.tokenizer_checks import PROBE
 from quant.model.spec import ModelSpec
 from quant.model.tokenizer import Tokenizer, encode
 from quant.utils.console import Fallbacks
 
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 _STOP_KEYS = ("eos", "eot", "eom")
 _KNOWN_STOPS = ("<|im_end|>", "<|eot_id|>", "<|endoftext|>", "<|end_of_text|>", "</s>")
 _CONTEXT_FLAGS = ("lstrip", "rstrip", "single_word")
@@ -51,18 +51,18 @@ def _tokens(
     model: ModelSpec, document: Document, is_sentencepiece: bool
 ) -> tuple[list[str], list[int]]:
     """The text and the type of a token for each of the embedding's rows."""
-    texts, types = {}, {}
+    texts, types, kinds = {}, {}, package().TokenType
     for text, token in document["model"]["vocab"].items():
         is_byte = is_sentencepiece and re.fullmatch(r"<0x[0-9A-F]{2}>", text)
         texts[token] = text
-        types[token] = BYTE if is_byte else NORMAL
+        types[token] = kinds.BYTE if is_byte else kinds.NORMAL
     for added in document["added_tokens"]:
         texts[added["id"]] = added["content"]
-        types[added["id"]] = CONTROL if added["special"] else USER_DEFINED
+        types[added["id"]] = kinds.CONTROL if added["special"] else kinds.USER_DEFINED
     if is_sentencepiece and model.tokenizer.unk_token_id is not None:
-        types[model.tokenizer.unk_token_id] = UNKNOWN
+        types[model.tokenizer.unk_token_id] = kinds.UNKNOWN
     rows = range(model.vocab_size)
-    return [texts.get(n, f"[PAD{n}]") for n in rows], [types.get(n, UNUSED) for n in rows]
+    return [texts.get(n, f"[PAD{n}]") for n in rows], [types.get(n, kinds.UNUSED) for n in rows]
 
 
 def _special(model: ModelSpec, tokens: list[str], fallbacks: Fallbacks) -> dict[str, Any]:

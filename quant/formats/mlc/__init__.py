@@ -1,9 +1,10 @@
 """MLC-LLM's group quantization, for Llama and GPTBigCode.
 
 Its zero point is one below the middle, so its grid is the usual symmetric one, mirrored.
-The folder also holds the config, by which we read it back.
+The folder also holds the config, for reading it back.
 """
 
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,8 +16,9 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import PreTrainedConfig
 
-from quant.errors import Refusal, some
-from quant.formats.base import Contents, Format, Shape, TensorSpecs, check_settings
+from quant.errors import Refusal
+from quant.formats.architectures import Loader, architecture_of, check_settings, supported
+from quant.formats.base import Contents, Format, Shape, TensorSpecs
 from quant.formats.mlc import cache
 from quant.formats.mlc.chat import chat_config
 from quant.formats.side_files import json_bytes
@@ -35,7 +37,7 @@ class _Mode:
     bits: int
     group: int  # the inputs whose codes fill four words
     dtype: torch.dtype
-    is_transposed: bool = False  # in linear layers; tables never are
+    is_transposed: bool = False  # in linear layers; embeddings never are
 
 
 _MODES = {
@@ -44,16 +46,7 @@ _MODES = {
     "q4f16_0": _Mode(4, 32, torch.float16, is_transposed=True),
     "q3f16_1": _Mode(3, 40, torch.float16),
 }
-_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
-_NEEDS: dict[str, dict[str, tuple[Any, ...]]] = {
-    "llama": {"hidden_act": ("silu",), "attention_bias": (False,), "mlp_bias": (False,)},
-    "gpt_bigcode": {
-        "activation_function": ("gelu_pytorch_tanh", "gelu_new", "gelu"),
-        "multi_query": (True,),
-        "scale_attn_weights": (True,),
-    },
-}
-_TABLES = ("embed_tokens", "wte", "wpe")
+_EMBEDDINGS = ("embed_tokens", "wte", "wpe")
 
 
 class Mlc(Format):
@@ -79,16 +72,13 @@ class Mlc(Format):
         return Scheme(bits, self._mode.group, True, Storage(signed=True))
 
     def default_outer_bits(self, model: ModelSpec) -> dict[str, int]:
-        tables = [model.embedding_name, *model.other_embeddings, model.head_name]
-        return dict.fromkeys(tables, self._mode.bits)
+        outer = [model.embedding_name, *model.other_embeddings, model.head_name]
+        return dict.fromkeys(outer, self._mode.bits)
 
     def check_model(self, model: ModelSpec, fallbacks: Fallbacks) -> None:
         config = model.skeleton.config
-        if config.model_type not in _NEEDS:
-            raise Refusal(
-                f"The mlc targets cover {some(_NEEDS)}, not {config.model_type}. Use target=gptq."
-            )
-        check_settings("MLC", config, _NEEDS[config.model_type])
+        architecture = supported(config, Loader.MLC, "The mlc targets cover")
+        check_settings("MLC", config, {**architecture.requires, **architecture.mlc_requires})
         rope = getattr(config, "rope_parameters", {}).get("rope_type", "default")
         if rope not in ("default", "llama3"):
             raise Refusal(f"MLC has no {rope} scaling of rotary positions. Use target=gptq.")
@@ -99,7 +89,7 @@ class Mlc(Format):
 
     def _check_shards(self, model: ModelSpec) -> None:
         config = model.skeleton.config
-        kv_heads = config.num_key_value_heads if config.model_type == "llama" else 1
+        kv_heads = 1 if architecture_of(config).is_multi_query else config.num_key_value_heads
         if kv_heads % self.shards:
             heads = "a single KV head" if kv_heads == 1 else f"{kv_heads} KV heads"
             others = "" if kv_heads == 1 else f", or another divisor of {kv_heads}"
@@ -114,15 +104,15 @@ class Mlc(Format):
         if scheme is None:
             if name == model.head_name and model.is_tied:
                 return None
-            return f"{self.name} packs every matrix and table, so none can stay in float."
+            return f"{self.name} packs every matrix and embedding, so none can stay in float."
         if self._shards_evenly(model, name):
             return None
         other = replace(self, name="mlc_q4f16_1")
         other_fits = all(other._shards_evenly(model, each) for each in model.shapes)
         instead = f"target={other.name}, or " if other_fits else ""
         return (
-            f"MLC cannot deal the groups of {scheme.group_size} in its {model.shapes[name][1]} "
-            f"inputs out evenly to {self.shards} shards. Use {instead}target.shards=1."
+            f"MLC cannot divide the groups of {scheme.group_size} in its {model.shapes[name][1]} "
+            f"inputs evenly among {self.shards} shards. Use {instead}target.shards=1."
         )
 
     def _shards_evenly(self, model: ModelSpec, name: str) -> bool:
@@ -158,7 +148,7 @@ class Mlc(Format):
         length = PackedWeight.run_length(inputs)
         runs = []
         for words, scales in zip(
-            *(tensors[part].split(length) for part in self.suffixes), strict=True
+            *(tensors[end].split(length) for end in self.suffixes), strict=True
         ):
             mirrored = (words[..., None] >> _shifts(scheme)) & scheme.top
             codes = scheme.top - mirrored.flatten(1)[:, :inputs]
@@ -168,17 +158,17 @@ class Mlc(Format):
 
     def _oriented(self, key: str, tensor: Tensor) -> Tensor:
         """A tensor as the cache has it, or back again."""
-        module, _, part = key.rpartition(".")
-        is_linear = part in self.suffixes and not module.endswith(_TABLES)
+        module, _, suffix = key.rpartition(".")
+        is_linear = suffix in self.suffixes and not module.endswith(_EMBEDDINGS)
         return tensor.T if self._mode.is_transposed and is_linear else tensor
 
     def _cache_tensors(self, contents: Contents) -> Iterator[tuple[str, Tensor]]:
         source = contents.source
         embedding, head = source.embedding_name, source.head_name
-        # MLC's GPTBigCode always has a head of its own.
-        copies_head = source.skeleton.config.model_type != "llama" and head not in contents.schemes
+        architecture = architecture_of(source.skeleton.config)
+        copies_head = not architecture.mlc_ties and head not in contents.schemes
         for tensors in self.tensors(contents):
-            _fuse(tensors)
+            _fuse(tensors, architecture.fusions)
             if copies_head:
                 for key in [key for key in tensors if key.startswith(embedding)]:
                     tensors[key.replace(embedding, head)] = tensors[key]
@@ -203,14 +193,14 @@ class Mlc(Format):
         def take(key: str, rows: slice, tensor: Tensor) -> Tensor:
             return self._oriented(key, tensor)[rows]
 
-        places = cache.read_places(folder)
+        headers = cache.read_headers(folder)
         views: dict[str, View] = {}
-        for key, place in places.items():
+        for key, header in headers.items():
             if config.tie_word_embeddings and key.startswith("lm_head."):
                 continue
             for own_key, rows in _unfused(key, config).items():
-                views[own_key] = place, partial(take, key, rows)
-        return ViewStore(sorted({place.file for place in places.values()}), views)
+                views[own_key] = header, partial(take, key, rows)
+        return ViewStore(sorted({header.file for header in headers.values()}), views)
 
     def stored_scheme(
         self, settings: dict[str, Any], name: str, headers: Mapping[str, Stored], shape: Shape
@@ -223,9 +213,9 @@ def _shifts(scheme: Scheme) -> Tensor:
     return torch.arange(32 // scheme.bits, dtype=torch.int32) * scheme.bits
 
 
-def _fuse(tensors: dict[str, Tensor]) -> None:
-    """Replace the tensors of q, k and v, and of gate and up, by their rows in turn."""
-    for fused, members in _FUSED.items():
+def _fuse(tensors: dict[str, Tensor], fusions: Mapping[str, tuple[str, ...]]) -> None:
+    """Replace the tensors of q, k and v, and of gate and up, by their concatenations."""
+    for fused, members in fusions.items():
         first = members[0]
         for key in [key for key in tensors if f".{first}." in key]:
             rows = [tensors.pop(key.replace(first, member)) for member in members]
@@ -234,17 +224,15 @@ def _fuse(tensors: dict[str, Tensor]) -> None:
 
 def _unfused(key: str, config: PreTrainedConfig) -> dict[str, slice]:
     """transformers' tensors within one of the cache, and the rows of each."""
-    fused = next((name for name in _FUSED if f".{name}." in key), None)
-    if fused is None or config.model_type != "llama":
+    architecture = architecture_of(config)
+    fused = next((name for name in architecture.fusions if f".{name}." in key), None)
+    if fused is None or not hasattr(config, "head_dim"):
         return {key: slice(None)}
     if fused == "gate_up_proj":
         counts = [config.intermediate_size] * 2
     else:
         heads = config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads
         counts = [count * config.head_dim for count in heads]
-    spans = {}
-    start = 0
-    for member, count in zip(_FUSED[fused], counts, strict=True):
-        spans[key.replace(fused, member)] = slice(start, start + count)
-        start += count
-    return spans
+    spans = itertools.pairwise(itertools.accumulate(counts, initial=0))
+    members = zip(architecture.fusions[fused], spans, strict=True)
+    return {key.replace(fused, member): slice(*span) for member, span in members}

@@ -55,9 +55,9 @@ def write(folder: Path, tensors: Iterable[tuple[str, Tensor]], limit: int, weigh
     (folder / INDEX).write_text(to_json(index), encoding="utf-8")
 
 
-def read_places(folder: Path) -> dict[str, Stored]:
+def read_headers(folder: Path) -> dict[str, Stored]:
     """Where each tensor lies, by the index."""
-    places = {}
+    headers = {}
     try:
         for shard in read_json(folder / INDEX)["records"]:
             file = folder / Path(shard["dataPath"]).name
@@ -68,11 +68,11 @@ def read_places(folder: Path) -> dict[str, Stored]:
                     raise ValueError(f"{record['name']} is stored as {record['format']}")
                 shape = tuple(map(int, record["shape"]))
                 dtype = _TYPES[record["dtype"]]
-                places[record["name"]] = Stored(file, shape, dtype, int(record["byteOffset"]))
-        if not places:
+                headers[record["name"]] = Stored(file, shape, dtype, int(record["byteOffset"]))
+        if not headers:
             raise ValueError("it lists no tensors")
     except (KeyError, TypeError, ValueError) as error:
         raise Refusal(
             f"Cannot use {folder / INDEX}: {first_line(error)}. Copy the model again."
         ) from error
-    return places
+    return headers

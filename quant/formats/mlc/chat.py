@@ -5,12 +5,13 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+from quant.formats.architectures import architecture_of
 from quant.formats.chat_form import SYSTEM, TURNS, around_messages, chat_stops
 from quant.model.spec import ModelSpec
 from quant.model.tokenizer import Tokenizer, leading_tokens
 from quant.utils.console import Fallbacks
 
-_MOST_PREFILL = 8192
+_MAX_PREFILL = 8192
 _BATCH = 128  # MLC's own default; a config without one compiles for a batch of 1
 
 
@@ -23,7 +24,7 @@ def chat_config(
     common = {
         "vocab_size": model.vocab_size,
         "context_window_size": model.context,
-        "prefill_chunk_size": min(model.context or _MOST_PREFILL, _MOST_PREFILL),
+        "prefill_chunk_size": min(model.context or _MAX_PREFILL, _MAX_PREFILL),
         "tensor_parallel_shards": shards,
     }
     return {
@@ -51,15 +52,11 @@ def chat_config(
 
 def _sizes(config: PreTrainedConfig, is_tied: bool) -> dict[str, Any]:
     """The part of `model_config` that depends on the architecture."""
-    if config.model_type == "gpt_bigcode":
-        keys = ["n_embd", "n_head", "n_layer", "n_positions", "layer_norm_epsilon"]
-        sizes = {key: getattr(config, key) for key in keys}
-        sizes["n_inner"] = config.n_inner or 4 * config.n_embd
-        return sizes
-    keys = ["hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers"]
-    keys += ["rms_norm_eps", "num_key_value_heads", "head_dim"]
+    architecture = architecture_of(config)
+    sizes = {key: getattr(config, key) for key in architecture.mlc_config_keys}
+    if architecture.positions == "learned":
+        return sizes | {"n_inner": config.n_inner or 4 * config.n_embd}
     rope = dict(config.rope_parameters)
-    sizes = {key: getattr(config, key) for key in keys}
     sizes["position_embedding_base"] = rope.pop("rope_theta")
     sizes["tie_word_embeddings"] = is_tied
     sizes["rope_scaling"] = rope if rope["rope_type"] == "llama3" else None
@@ -77,7 +74,7 @@ def _tokenizer_info(tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def _conversation(tokenizer: Tokenizer, fallbacks: Fallbacks) -> dict[str, Any]:
-    """MLC writes an opening, and then each message with a separator behind it.
+    """MLC writes a preamble, and then each message with a separator after it.
 
     The roles have no names here: each separator also holds the start of the next turn.
     """
@@ -101,8 +98,8 @@ def _conversation(tokenizer: Tokenizer, fallbacks: Fallbacks) -> dict[str, Any]:
     if pieces is None:
         fallbacks.add("target", "The chat template has no form in MLC, which will run plain text.")
         return form
-    opening, after_user, after_reply, after_last_user = pieces
-    form["system_template"] = opening
+    preamble, after_user, after_reply, after_last_user = pieces
+    form["system_template"] = preamble
     form["system_prefix_token_ids"] = []
     form["seps"] = [after_last_user, after_reply]
     if after_user.startswith(after_last_user):
@@ -110,20 +107,20 @@ def _conversation(tokenizer: Tokenizer, fallbacks: Fallbacks) -> dict[str, Any]:
         form["role_templates"] = {"user": "{user_message}", "assistant": reply}
     else:
         fallbacks.add("target", "In MLC, earlier turns of a chat end as the latest one does.")
-    system = _system_message(tokenizer, opening)
+    system = _system_message(tokenizer, preamble)
     if not system:
         note = "The chat template has no default system message, so MLC takes none."
         fallbacks.add("target", note)
     return form | system
 
 
-def _system_message(tokenizer: Tokenizer, opening: str) -> dict[str, str]:
-    """The template's default system message and its frame, if the usual `opening` holds one."""
+def _system_message(tokenizer: Tokenizer, preamble: str) -> dict[str, str]:
+    """The template's default system message and its frame, if the usual `preamble` holds one."""
     pieces = around_messages(tokenizer, SYSTEM + TURNS)
     if pieces is None:
         return {}
     before, after = pieces[:2]
-    match = re.fullmatch(f"{re.escape(before)}(.*){re.escape(after)}", opening, re.DOTALL)
+    match = re.fullmatch(f"{re.escape(before)}(.*){re.escape(after)}", preamble, re.DOTALL)
     if match is None:
         return {}
     return {"system_template": before + "{system_message}" + after, "system_message": match[1]}

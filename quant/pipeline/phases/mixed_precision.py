@@ -40,11 +40,11 @@ def _menu(schemes: Schemes, source: ModelSpec, name: str) -> list[solver.Scheme]
     ]
 
 
-def _sets(schemes: Schemes) -> list[list[str]]:
+def _sets(model: ModelSpec, schemes: Schemes) -> list[list[str]]:
     """The free matrices, with those that the runtime fuses together."""
     sets = defaultdict(list)
     for name in schemes.free:
-        sets[schemes.format.fused_name(name)].append(name)
+        sets[schemes.format.fused_name(model, name)].append(name)
     return list(sets.values())
 
 
@@ -53,7 +53,7 @@ def _sizes(schemes: Schemes, source: ModelSpec, bpw: float) -> tuple[np.ndarray,
     shapes, by_name, format_ = source.shapes, schemes.by_name, schemes.format
     if len(format_.bit_widths) == 1:
         raise Refusal(f"target={format_.name} has one bit-width only. Leave bpw unset.")
-    sets = _sets(schemes)
+    sets = _sets(source, schemes)
     sizes = np.zeros((len(sets), len(format_.bit_widths)), dtype=np.int64)
     for row, names in zip(sizes, sets, strict=True):
         for name in names:
@@ -95,7 +95,7 @@ def _with_bit_widths(schemes: Schemes, bit_widths: dict[str, int]) -> Schemes:
 
 def _bit_widths(schemes: Schemes, source: ModelSpec, options: Iterable[int]) -> dict[str, int]:
     """Each free matrix's bit-width, given each set's option."""
-    chosen = zip(_sets(schemes), options, strict=True)
+    chosen = zip(_sets(source, schemes), options, strict=True)
     return {k: _menu(schemes, source, k)[option].bits for names, option in chosen for k in names}
 
 
@@ -164,7 +164,7 @@ def _choose(run: Run) -> dict[str, int]:
     costs = cached("sensitivities", key, partial(_measure, run, windows), run.fallbacks)
     by_name = dict(zip(source.block_shapes, costs.tolist(), strict=True))
     sizes, budget = _sizes(schemes, source, bpw)
-    summed = [np.sum([by_name[name] for name in names], 0) for names in _sets(schemes)]
+    summed = [np.sum([by_name[name] for name in names], 0) for names in _sets(source, schemes)]
     return _bit_widths(schemes, source, solver.allocate(sizes, np.array(summed), budget))
 
 
