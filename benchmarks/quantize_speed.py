@@ -102,7 +102,7 @@ def threads(args: argparse.Namespace) -> None:
 
 
 def large(args: argparse.Namespace) -> None:
-    model = generate(args.scratch / "large", blocks=1, **LLAMA | {"vocabulary": 1000})
+    model = generate(args.scratch / "large", blocks=1, **LLAMA | {"vocab_size": 1000})
     tokens = args.scratch / "tokens.npy"
     np.save(tokens, np.random.default_rng(0).integers(1000, size=(4, 1024)))
     for method in METHODS:

@@ -6,15 +6,13 @@ of a word hold the outputs 0, 2, 4, 6, 1, 3, 5, 7.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from quant.formats.base import Format, Shape, TensorSpecs, checked_scheme
-from quant.formats.gptq_reading import module_settings
-from quant.model.quantization import AUTO_ROUND_AWQ
-from quant.model.store import Stored
+from quant.formats.base import Format, Headers, Shape, TensorSpecs, checked_scheme
+from quant.formats.gptq import module_settings
+from quant.model.quantization import AUTO_ROUND_AWQ, Settings
 from quant.solver import Scheme
 from quant_kernels import PackedWeight, unpack
 
@@ -44,9 +42,7 @@ class AwqReading(Format):
         scales = tensors["scales"].T.float()
         return PackedWeight.from_codes(codes, scales, zeros, scheme.groups(inputs), _BITS)
 
-    def stored_scheme(
-        self, settings: dict[str, Any], name: str, headers: Mapping[str, Stored], shape: Shape
-    ) -> Scheme:
+    def stored_scheme(self, settings: Settings, name: str, stored: Headers, shape: Shape) -> Scheme:
         own = module_settings(settings, name)
         return checked_scheme(own.get("bits"), own.get("group_size"), own.get("sym"), (_BITS,))
 

@@ -18,6 +18,7 @@ from quant.errors import Problems, Refusal, some
 from quant.formats.safetensors_writer import write_safetensors
 from quant.formats.side_files import carried_config, json_bytes, side_contents
 from quant.model.lazy import LazyModel
+from quant.model.quantization import Settings
 from quant.model.spec import ModelSpec
 from quant.model.store import Shards, Stored, TensorStore
 from quant.solver import Scheme
@@ -30,6 +31,7 @@ DEFAULT_SHARD_BYTES = 2**32  # the commands' `max_shard_size`
 
 Shape = tuple[int, int]  # outputs and inputs
 TensorSpecs = dict[str, tuple[tuple[int, ...], torch.dtype]]  # shapes and dtypes, by suffix
+Headers = Mapping[str, Stored]  # of a matrix's stored tensors, by suffix
 TensorGroup = dict[str, Tensor | PackedWeight]  # floats by tensor name, matrices by module name
 
 
@@ -275,9 +277,7 @@ class Format:
         """The tensors, under the names that `tensors` gave them."""
         return Shards(folder)
 
-    def stored_scheme(
-        self, settings: dict[str, Any], name: str, headers: Mapping[str, Stored], shape: Shape
-    ) -> Scheme:
+    def stored_scheme(self, settings: Settings, name: str, stored: Headers, shape: Shape) -> Scheme:
         """A stored matrix's scheme. May raise `InvalidCheckpoint`."""
         raise NotImplementedError
 

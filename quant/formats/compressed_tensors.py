@@ -15,6 +15,7 @@ from quant.formats import vllm
 from quant.formats.base import (
     Contents,
     Format,
+    Headers,
     InvalidCheckpoint,
     Shape,
     TensorSpecs,
@@ -22,8 +23,8 @@ from quant.formats.base import (
     dividing_size,
     symmetric_weight,
 )
+from quant.model.quantization import Settings
 from quant.model.spec import ModelSpec
-from quant.model.store import Stored
 from quant.solver import Scheme, Storage
 from quant_kernels import PackedWeight
 from quant_kernels.packing import word_count
@@ -125,9 +126,7 @@ class CompressedTensors(Format):
             )
         return cls(cls.targets[0])
 
-    def stored_scheme(
-        self, settings: dict[str, Any], name: str, headers: Mapping[str, Stored], shape: Shape
-    ) -> Scheme:
+    def stored_scheme(self, settings: Settings, name: str, stored: Headers, shape: Shape) -> Scheme:
         try:
             group = _group_of(settings["config_groups"], name)
             weights = group["weights"]

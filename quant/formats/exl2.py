@@ -15,14 +15,15 @@ from quant.formats.architectures import Loader, architecture_of, supported
 from quant.formats.base import (
     Contents,
     Format,
+    Headers,
     InvalidCheckpoint,
     Shape,
     TensorSpecs,
     symmetric_weight,
 )
 from quant.formats.tokenizer_checks import bare_tokenizer_files
+from quant.model.quantization import Settings
 from quant.model.spec import ModelSpec
-from quant.model.store import Stored
 from quant.solver import Scheme
 from quant.solver.storage import Squares
 from quant.utils.console import Fallbacks
@@ -134,21 +135,19 @@ class Exl2(Format):
     def stored_bias(self, bias: Tensor) -> Tensor:
         return half_bias(bias)
 
-    def stored_scheme(
-        self, settings: dict[str, Any], name: str, headers: Mapping[str, Stored], shape: Shape
-    ) -> Scheme:
+    def stored_scheme(self, settings: Settings, name: str, stored: Headers, shape: Shape) -> Scheme:
         sizes = settings.get("group_sizes")
         size = sizes.get(name) if isinstance(sizes, dict) else None
         if type(size) is not int or size <= 0:
             raise InvalidCheckpoint(
                 "it is an EXL2 model from another tool, and only our own are run here"
             )
-        if "q_weight" not in headers:
+        if "q_weight" not in stored:
             raise InvalidCheckpoint(f"{name}.q_weight is missing", "missing_tensor")
         for bits in self.bit_widths:
             scheme = self.grid(bits, size, True)
             sides, _ = self.tensor_specs(shape, scheme)["q_weight"]
-            if headers["q_weight"].shape == sides:
+            if stored["q_weight"].shape == sides:
                 return scheme
         raise InvalidCheckpoint(f"{name}.q_weight has the shape of no bit-width", "damaged_tensor")
 

@@ -5,6 +5,7 @@ in `architectures` names a loader only once it has predicted there what `quant.l
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from quant.formats import traits as t
@@ -66,19 +67,24 @@ _ONNX = (
     "pip install onnxruntime-genai onnx-ir\npython -m onnxruntime_genai.models.builder -i . "
     "-o ../onnx -p int4 -e cpu --extra_options nodes_to_exclude=/lm_head/MatMul"
 )
-_EXLLAMA = "python PATH_TO_EXLLAMAV2/test_inference.py -m . -p 'Once upon a time'"
-
 _HEADLESS_IN_VLLM = tuple(t.family(name) & t.PACKED_HEAD for name in ("gemma", "gemma2"))
 _EXLLAMA_FAILS = (t.OTHER_BIASES, t.NO_TOKENIZER_JSON)
+_transformers = partial(Runtime, "transformers", "5.27", takes_others=True)
+_vllm = partial(Runtime, VLLM, "0.32", command="vllm serve .", checked="by hand", takes_others=True)
+_exllama = partial(
+    Runtime,
+    "ExLlamaV2",
+    "0.3.2",
+    loader=Loader.EXLLAMA,
+    command="python PATH_TO_EXLLAMAV2/test_inference.py -m . -p 'Once upon a time'",
+    checked="rules only",
+)
 
 TABLE = (
-    Runtime(
-        "transformers",
-        "5.27",
+    _transformers(
         "gptq",
         Loader.TRANSFORMERS_GPTQ,
         _python(_PIPELINE, "optimum gptqmodel"),
-        takes_others=True,
         fails_on=(
             t.MIXED,
             t.PACKED_EMBEDDING,
@@ -103,14 +109,9 @@ TABLE = (
         misreads=(t.DENSE_BLOCKS,),
         untried=(t.FLOAT_EXPERTS,),
     ),
-    Runtime(
-        VLLM,
-        "0.32",
+    _vllm(
         "gptq",
         Loader.VLLM_GPTQ,
-        "vllm serve .",
-        "by hand",
-        takes_others=True,
         fails_on=(
             *_HEADLESS_IN_VLLM,
             t.ASYMMETRIC,
@@ -134,38 +135,21 @@ TABLE = (
         misreads=(t.VERSION_2,),
         untried=(t.SCALED_ROPE, t.PACKED_EMBEDDING, t.OTHER_HEAD),
     ),
-    Runtime(
-        "ExLlamaV2",
-        "0.3.2",
+    _exllama(
         "gptq",
-        Loader.EXLLAMA,
-        _EXLLAMA,
-        "rules only",
         fails_on=(t.bits_other_than(4), t.PACKED_EMBEDDING, t.SHORT_GROUPS, *_EXLLAMA_FAILS),
         misreads=(t.VERSION_2, t.NEW_ROPE_KEYS, t.YARN),
     ),
     Runtime("mlx-lm", "0.32", "gptq", Loader.NONE, fails_on=(t.ANY,)),
-    Runtime(
-        "transformers",
-        "5.27",
+    _transformers(
         "compressed-tensors",
         Loader.TRANSFORMERS_CT,
         _python(_PIPELINE, "compressed-tensors"),
-        takes_others=True,
-        fails_on=(
-            t.MOE & t.ASYMMETRIC,
-            t.MOE & t.MIXED,
-            t.FLOAT_EXPERTS,
-        ),
+        fails_on=(t.MOE & t.ASYMMETRIC, t.MOE & t.MIXED, t.FLOAT_EXPERTS),
     ),
-    Runtime(
-        VLLM,
-        "0.32",
+    _vllm(
         "compressed-tensors",
         Loader.VLLM_CT,
-        "vllm serve .",
-        "by hand",
-        takes_others=True,
         fails_on=(*_HEADLESS_IN_VLLM, t.UNLISTED),
         untried=(t.bits_other_than(4), t.groups_other_than(32, 64, 128, -1), t.FLOAT_EXPERTS),
     ),
@@ -180,16 +164,7 @@ TABLE = (
         misreads=(t.NO_MODELFILE, t.family("qwen3") & t.YARN),
     ),
     Runtime("MLC-LLM", "July 2026", "mlc", Loader.MLC, "mlc_llm chat .", "rules only"),
-    Runtime(
-        "ExLlamaV2",
-        "0.3.2",
-        "exl2",
-        Loader.EXLLAMA,
-        _EXLLAMA,
-        "rules only",
-        fails_on=_EXLLAMA_FAILS,
-        misreads=(t.NEW_ROPE_KEYS, t.YARN),
-    ),
+    _exllama("exl2", fails_on=_EXLLAMA_FAILS, misreads=(t.NEW_ROPE_KEYS, t.YARN)),
 )
 
 

@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
+from safetensors import TensorSpec
 from torch import Tensor
 
+from quant.utils.devices import dtype_name
 from quant.utils.files import to_json
 
 Blocks = Callable[[], Iterable[dict[str, Tensor]]]  # the tensors, a few at a time; called twice
@@ -70,20 +70,9 @@ def _write_header(file: Path, shard: dict[str, Tensor]) -> dict[str, int]:
         tensor = shard[name]
         starts[name] = end
         end += tensor.nbytes
-        header[name] = {
-            "dtype": _dtype_name(tensor.dtype),
-            "shape": tensor.shape,
-            "data_offsets": [starts[name], end],
-        }
+        code = TensorSpec(dtype=dtype_name(tensor.dtype), shape=[], data_ptr=0, data_len=0).dtype
+        header[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": [starts[name], end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     file.write_bytes(len(text).to_bytes(8, "little") + text)
     return {name: 8 + len(text) + start for name, start in starts.items()}
-
-
-@cache
-def _dtype_name(dtype: torch.dtype) -> str:
-    """What the library calls a dtype, such as BF16. Its own table is private."""
-    data = safetensors.torch.save({"sample": torch.empty(1, dtype=dtype)})
-    [(_, sample)] = safetensors.deserialize(data)
-    return sample["dtype"]

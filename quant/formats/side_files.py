@@ -42,7 +42,9 @@ def side_files(source: LazyModel) -> tuple[list[Path], list[str]]:
     Checkpoints get published, and people keep data and logs beside their models. So a file is
     taken only if it is known to be as true of the checkpoint as of the source.
     """
-    needed = _tokenizer_files(source) | _code_files(source)
+    needed = _code_files(source)
+    if source.has_tokenizer:  # its class may read further files, such as `spiece.model`
+        needed.update(source.tokenizer.vocab_files_names.values())
     overruled = {name for conflict in source.tokenizer_conflicts for name in conflict.left_out}
     copied: list[Path] = []
     left = []
@@ -59,14 +61,6 @@ def side_files(source: LazyModel) -> tuple[list[Path], list[str]]:
         else:
             left.append(name)
     return copied, left
-
-
-def _tokenizer_files(source: LazyModel) -> set[str]:
-    """Those that the tokenizer's class reads, such as `spiece.model`."""
-    try:
-        return set(source.tokenizer.vocab_files_names.values())
-    except Refusal:  # a checkpoint can be converted without a tokenizer
-        return set()
 
 
 def _keeps_model_code(source: LazyModel) -> bool:

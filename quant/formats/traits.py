@@ -12,7 +12,7 @@ from quant.formats.base import Format
 from quant.formats.compressed_tensors import float_layers
 from quant.formats.exl2 import rope_keys
 from quant.formats.gguf import modelfile
-from quant.formats.gptq_reading import module_settings, version_label
+from quant.formats.gptq import module_settings, version_label
 from quant.model.experts import find_experts
 from quant.model.spec import ModelSpec
 from quant.solver import Scheme

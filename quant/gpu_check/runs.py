@@ -19,25 +19,25 @@ from quant.pipeline.run import execute
 from quant.utils.files import read_json
 
 LLAMA: dict[str, Any] = {  # Llama-3-8B's sizes
-    "width": 4096,
-    "inner": 14336,
-    "head_width": 128,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "head_dim": 128,
     "num_key_value_heads": 8,
-    "vocabulary": 128256,
+    "vocab_size": 128256,
 }
 LLAMA_BLOCKS = 32
 MOE: dict[str, Any] = {  # Qwen3-30B-A3B's, with a quarter of its experts and a small vocabulary
     "family": "qwen3_moe",
-    "width": 2048,
-    "head_width": 128,
+    "hidden_size": 2048,
+    "head_dim": 128,
     "num_attention_heads": 32,
     "num_key_value_heads": 4,
-    "vocabulary": 4096,
+    "vocab_size": 4096,
     "num_experts": 32,
     "num_experts_per_tok": 8,
     "moe_intermediate_size": 768,
 }
-SMALL: dict[str, Any] = {"width": 256, "inner": 768, "vocabulary": 1024}
+SMALL: dict[str, Any] = {"hidden_size": 256, "intermediate_size": 768, "vocab_size": 1024}
 WINDOWS = {"blocks": (128, 2048), "moe": (32, 2048), "small": (32, 256)}  # of the calibration
 PROMPT = "1 2 3 4"
 NEW_TOKENS = {"lean": 256, "transformers": 32}

@@ -108,7 +108,7 @@ class Experts(nn.Module):
         return fused._apply_gate(joined.flatten(-2))
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        """The output [tokens, hidden_size], for each token's experts and their weights [tokens, k]."""
+        """The output [tokens, hidden_size], given the chosen experts and weights [tokens, k]."""
         self.tap(hidden_states, top_k_index, top_k_weights)
         total = torch.zeros_like(hidden_states, dtype=torch.float32)
         tokens, weights, spans = self.sort(top_k_index, top_k_weights)

@@ -18,8 +18,7 @@ def generate(
     folder: Path,
     hidden_size: int,
     blocks: int,
-    vocabulary: int,
-    inner: int = 0,
+    vocab_size: int,
     head_dim: int = 64,
     family: str = "llama",
     device: torch.device | str = "cpu",
@@ -27,13 +26,13 @@ def generate(
 ) -> Path:
     """A bfloat16 model whose blocks are all identical, so that it is never held whole.
 
-    Its words are the numbers below `vocabulary`. `device` draws the weights, and `changes` are
+    Its words are the numbers below `vocab_size`. `device` draws the weights, and `changes` are
     further keys of the family's config.
     """
     sizes = {
         "hidden_size": hidden_size,
-        "intermediate_size": inner or hidden_size * 11 // 4,
-        "vocab_size": vocabulary,
+        "intermediate_size": hidden_size * 11 // 4,
+        "vocab_size": vocab_size,
         "num_attention_heads": hidden_size // head_dim,
         "head_dim": head_dim,
         "eos_token_id": None,
@@ -49,7 +48,7 @@ def generate(
         state[name] = values.cpu()
     config.save_pretrained(folder)
     _save(folder, state, blocks)
-    words = Tokenizer(models.WordLevel({str(n): n for n in range(vocabulary)}, "0"))
+    words = Tokenizer(models.WordLevel({str(n): n for n in range(vocab_size)}, "0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
     return folder

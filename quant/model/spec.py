@@ -73,18 +73,20 @@ class ModelSpec:
         return load_tokenizer(self.folder)
 
     @cached_property
-    def tokenizer_conflicts(self) -> list[Conflict]:
+    def has_tokenizer(self) -> bool:
+        """A checkpoint can be converted without one."""
         try:
-            return find_conflicts(self.folder, self.tokenizer)
-        except Refusal:  # a checkpoint can be converted without a tokenizer
-            return []
+            return self.tokenizer is not None
+        except Refusal:
+            return False
+
+    @cached_property
+    def tokenizer_conflicts(self) -> list[Conflict]:
+        return find_conflicts(self.folder, self.tokenizer) if self.has_tokenizer else []
 
     @property
     def can_chat(self) -> bool:
-        try:
-            return bool(self.tokenizer.chat_template)
-        except Refusal:  # a checkpoint can be converted without a tokenizer
-            return False
+        return self.has_tokenizer and bool(self.tokenizer.chat_template)
 
     def matrices(self, index: int) -> dict[str, tuple[int, int]]:
         """The (outputs, inputs) of a block's matrices, by their names within it."""

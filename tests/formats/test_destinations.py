@@ -113,7 +113,7 @@ def test_vllm_finds_the_rules_of_a_family_that_it_renames(run):
 
 
 @pytest.mark.parametrize("states_it", [True, False])
-def test_scales_have_the_models_type_and_not_the_runs(run, states_it):
+def test_scales_have_the_models_dtype_and_not_the_runs(run, states_it):
     folder = source("llama")
     if not states_it:
         tiny.edit_json(folder / "config.json", dtype=None)

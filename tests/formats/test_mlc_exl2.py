@@ -130,7 +130,7 @@ def exl2_matrix(stored, name):
     return torch.from_numpy(np.concatenate(rows)[stored[f"{name}.q_invperm"]].T).float()
 
 
-def test_exl2_meets_a_budget_with_mixed_widths(run, tmp_path):
+def test_exl2_meets_a_budget_with_mixed_precision(run, tmp_path):
     folder = tiny.save("llama", tmp_path / "source", vocab_size=330, tie_word_embeddings=True)
     results = run(folder, target="exl2", method="plus", groupsize=64, bpw=4.4, head_bits=5)
     stored = load_file(Path(results["checkpoint"], "model.safetensors"))

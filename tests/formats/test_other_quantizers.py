@@ -28,14 +28,14 @@ def words(codes, bits):
     return torch.from_numpy(np.ascontiguousarray(raw).view(np.int32).T.copy())
 
 
-def published(zero_offset=1, widths=lambda name: 4):
+def published(zero_offset=1, bits_of=lambda name: 4):
     """A folder with a float config, the tensors to put in it, and the model that they stand for."""
     model, folder = tiny.model("llama"), Path("published")
     model.config.save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     state = dict(model.state_dict())
     for name, layer in model.model.layers.named_modules(prefix="model.layers"):
-        if not isinstance(layer, torch.nn.Linear) or (bits := widths(name)) == 16:
+        if not isinstance(layer, torch.nn.Linear) or (bits := bits_of(name)) == 16:
             continue
         groups = torch.arange(layer.in_features) // 32
         grid = int(groups[-1]) + 1, layer.out_features
@@ -122,11 +122,11 @@ def test_zero_biases_are_no_fault_and_are_not_passed_on(command):
         ({"quant_method": "intel/auto-round", "backend": "auto_round:exllamav2"}, 0),
     ],
 )
-def test_auto_rounds_packings_with_mixed_widths(packing, zero_offset):
-    def widths(name):
+def test_auto_rounds_packings_with_mixed_precision(packing, zero_offset):
+    def bits_of(name):
         return 3 if name == UP else 16 if "o_proj" in name else 8 if "up_proj" in name else 4
 
-    folder, state, model = published(zero_offset, widths)
+    folder, state, model = published(zero_offset, bits_of)
     save_file(state, folder / "model.safetensors")
     layers = {r".*up_proj.*": {"bits": 8}, UP: {"bits": 3}}
     layers |= {r".*o_proj.*": {"bits": 16, "data_type": "float"}}

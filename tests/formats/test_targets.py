@@ -94,7 +94,7 @@ def test_constraints_are_checked_before_any_work(run, tmp_path, settings, messag
     assert not (tmp_path / "out").exists()
 
 
-def test_vllm_gets_one_width_for_each_fused_set_and_rules_for_its_own_names(run):
+def test_vllm_gets_one_bit_width_for_each_fused_set_and_rules_for_its_own_names(run):
     results = run(target="vllm", bpw=6.5, skip="layers.1.self_attn")
     config = open_model(results["checkpoint"]).packed.settings
     assert (config["sym"], config["desc_act"], config["group_size"]) == (True, False, 32)
@@ -156,13 +156,13 @@ def test_export_changes_no_weight(run, command, settings, route):
         assert distance(logits(checkpoint), expected) < 1e-5
 
 
-def test_export_leaves_no_table_packed_that_the_runtime_cannot_read(run, command, tmp_path):
+def test_export_leaves_no_embedding_packed_that_the_runtime_cannot_read(run, command, tmp_path):
     source = tiny.save("gpt_bigcode", tmp_path / "source")
     checkpoint = run(source, target="mlc_q4f16_1")["checkpoint"]
-    for target, tables in {"gguf_q4_0": {"transformer.wte"}, "gptq": set()}.items():
+    for target, outer in {"gguf_q4_0": {"transformer.wte"}, "gptq": set()}.items():
         code, *_ = command(export, f"checkpoint={checkpoint}", f"target={target}", f"out={target}")
         assert code == 0
-        assert {name for name in matrices(target) if ".h." not in name} == tables
+        assert {name for name in matrices(target) if ".h." not in name} == outer
         assert distance(logits(target), logits(checkpoint)) < 1e-5
 
 
@@ -174,7 +174,7 @@ def test_export_leaves_no_table_packed_that_the_runtime_cannot_read(run, command
         ({"static_groups": False}, "compressed_tensors", "activation order"),
         ({"wbits": 3, "sym": True}, "mlc_q3f16_1", "do not split into groups of 40"),
         ({"sym": True}, "mlc_q4f16_1", "(?s)lm_head.*float.*quant run"),
-        ({"sym": True}, "exl2", "shared unit"),
+        ({"sym": True}, "exl2", "super-block scale"),
         ({"target": "gguf_q4_1"}, "gptq", "not whole numbers"),
     ],
 )
@@ -205,7 +205,7 @@ def test_act_order_groups_are_declared(run):
     assert "Not in vLLM: it fails on act-order" in describe_run(RunResults(**results))
 
 
-def test_every_tensor_is_aligned_to_its_type(tmp_path):
+def test_every_tensor_is_aligned_to_its_dtype(tmp_path):
     """Runtimes that map the file use the bytes where they lie."""
     tensors = {"a": torch.ones(3).half(), "b": torch.ones(3).int(), "c": torch.ones(1).long()}
     write_safetensors(tmp_path, lambda: [dict(tensors)], 1000)
@@ -217,10 +217,10 @@ def test_every_tensor_is_aligned_to_its_type(tmp_path):
 
 
 def test_compressed_tensors_groups_are_chosen_in_that_packages_order():
-    widths = {"re:model.*": 8, "re:.*_proj": 3, "Linear": 4, "model.o_proj": 2}
+    bit_widths = {"re:model.*": 8, "re:.*_proj": 3, "Linear": 4, "model.o_proj": 2}
     groups = {
         target: {"targets": [target], "weights": {"num_bits": bits, "group_size": 32}}
-        for target, bits in widths.items()
+        for target, bits in bit_widths.items()
     }
     format = CompressedTensors("compressed_tensors")
     for name, bits in {"model.o_proj": 2, "model.q_proj": 3, "model.fc": 8, "embed_out": 4}.items():

@@ -15,7 +15,7 @@ from quant.gpu_check import command, runs, solving
 from quant.methods import build_method
 from quant_kernels import gpu_check
 
-TINY = {"width": 32, "inner": 32, "head_width": 32, "vocabulary": 64}
+TINY = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 32, "vocab_size": 64}
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Sound folders of other kinds, and with things left in them: each is read, or named as it is."""
+"""Intact folders of other kinds, or with leftovers: each is read, or refused as what it is."""
 
 import codecs
 import json
@@ -215,7 +215,7 @@ def test_a_processors_template_serves_where_the_tokenizer_has_none(folder, name)
 
 
 @pytest.mark.slow
-def test_a_processors_template_does_not_rename_a_run_on_its_own_text(run, folder):
+def test_a_processors_template_does_not_rename_a_run_with_self_calibration(run, folder):
     (folder / "chat_template.jinja").unlink()
     before = run(folder, "self", dry_run=True)["identity"]
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": tiny.TEMPLATE}))

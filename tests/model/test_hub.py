@@ -70,7 +70,7 @@ def test_a_hub_that_stays_busy_is_refused_unless_the_text_is_cached(hub, c4, cal
     assert calibration("auto") == first
 
 
-def test_with_no_hub_the_default_is_the_models_own_text(calibration, monkeypatch):
+def test_with_no_hub_the_default_is_self_generated_calibration(calibration, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert calibration("auto")["dataset"] == "self"
 

@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 from quant.diagnosis.checkpoint import Checkpoint
 from quant.diagnosis.findings import CONFIG, Findings
 from quant.errors import Refusal
-from quant.formats.gptq_reading import version_label
+from quant.formats.gptq import version_label
 from quant.model.folder import read_config
 from quant.model.lazy import LazyModel
 from quant.utils.files import read_json

@@ -10,8 +10,7 @@ from torch import Tensor
 from quant.diagnosis.checkpoint import Checkpoint
 from quant.diagnosis.findings import CONFIG, Findings, Remedy
 from quant.formats.base import InvalidCheckpoint, Shape
-from quant.formats.gptq import Gptq, exact_rule, scheme_settings
-from quant.formats.gptq_reading import module_settings
+from quant.formats.gptq import Gptq, exact_rule, module_settings, scheme_settings
 from quant.model.overlay import Overlay
 from quant.solver import Scheme
 from quant_kernels import WIDTHS

@@ -12,13 +12,14 @@ from transformers import PreTrainedConfig
 
 from quant.errors import Refusal
 from quant.formats.architectures import Architecture, Loader, check_settings, supported
-from quant.formats.base import Contents, Format, InvalidCheckpoint, Shape, TensorSpecs
+from quant.formats.base import Contents, Format, Headers, InvalidCheckpoint, Shape, TensorSpecs
 from quant.formats.gguf import container, metadata, modelfile
 from quant.formats.gguf.blocks import BY_SCHEME, TYPES, BlockType
 from quant.formats.gguf.tensors import arrange, check_all_are_read, stored_names
 from quant.formats.gguf.vocabulary import vocabulary
 from quant.formats.views import View, ViewStore
 from quant.model import skeleton
+from quant.model.quantization import Settings
 from quant.model.spec import ModelSpec
 from quant.model.store import Stored, TensorStore
 from quant.solver import Scheme
@@ -149,10 +150,8 @@ class Gguf(Format):
                 views[key] = header, partial(arrange, config, key, back=True)
         return ViewStore(files, views)
 
-    def stored_scheme(
-        self, settings: dict[str, Any], name: str, headers: Mapping[str, Stored], shape: Shape
-    ) -> Scheme:
-        kind, *others = headers
+    def stored_scheme(self, settings: Settings, name: str, stored: Headers, shape: Shape) -> Scheme:
+        kind, *others = stored
         if others or shape[1] % TYPES[kind].length:
             raise InvalidCheckpoint(f"{name} cannot be of type {kind}")
         return TYPES[kind].scheme

@@ -98,9 +98,8 @@ class BlockType:
         if scheme.storage.has_super_blocks:
             scales = halves[:, :1] * (fields["scales"].view(torch.int8) - self.scale_bias)
             offsets = halves[:, 1:] * fields["offsets"]
-            units = halves.repeat_interleave(scheme.storage.super_block_groups, dim=0).view(
-                outputs, -1, 2
-            )
+            per_group = halves.repeat_interleave(scheme.storage.super_block_groups, dim=0)
+            units = per_group.view(outputs, -1, 2)
         else:
             scales = halves[:, :1]
             offsets = -halves[:, 1:]

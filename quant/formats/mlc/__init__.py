@@ -18,13 +18,14 @@ from transformers import PreTrainedConfig
 
 from quant.errors import Refusal
 from quant.formats.architectures import Loader, architecture_of, check_settings, supported
-from quant.formats.base import Contents, Format, Shape, TensorSpecs
+from quant.formats.base import Contents, Format, Headers, Shape, TensorSpecs
 from quant.formats.mlc import cache
 from quant.formats.mlc.chat import chat_config
 from quant.formats.side_files import json_bytes
 from quant.formats.tokenizer_checks import bare_tokenizer_files
 from quant.formats.views import View, ViewStore
 from quant.formats.vllm import splits_inputs
+from quant.model.quantization import Settings
 from quant.model.spec import ModelSpec
 from quant.model.store import Stored, TensorStore
 from quant.solver import Scheme, Storage
@@ -202,9 +203,7 @@ class Mlc(Format):
                 views[own_key] = header, partial(take, key, rows)
         return ViewStore(sorted({header.file for header in headers.values()}), views)
 
-    def stored_scheme(
-        self, settings: dict[str, Any], name: str, headers: Mapping[str, Stored], shape: Shape
-    ) -> Scheme:
+    def stored_scheme(self, settings: Settings, name: str, stored: Headers, shape: Shape) -> Scheme:
         return self.grid(self._mode.bits, self._mode.group, True)
 
 
