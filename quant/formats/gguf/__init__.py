@@ -21,7 +21,7 @@ from quant.formats.views import View, ViewStore
 from quant.model import skeleton
 from quant.model.quantization import Settings
 from quant.model.spec import ModelSpec
-from quant.model.store import Stored, TensorStore
+from quant.model.store import TensorStore
 from quant.solver import Scheme
 from quant.utils.console import Fallbacks
 from quant_kernels import PackedWeight

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,7 +26,7 @@ from quant.formats.views import View, ViewStore
 from quant.formats.vllm import splits_inputs
 from quant.model.quantization import Settings
 from quant.model.spec import ModelSpec
-from quant.model.store import Stored, TensorStore
+from quant.model.store import TensorStore
 from quant.solver import Scheme, Storage
 from quant.utils.console import Fallbacks
 from quant_kernels import PackedWeight
