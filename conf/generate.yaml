@@ -7,8 +7,8 @@ revision: null        # a branch, a tag or a commit, if that is on the Hub
 prompt: ???
 max_new_tokens: 128
 chat: false           # send the prompt as a user's message, through the model's template
-temperature: 0.0      # 0 always takes the likeliest token
+temperature: 0.0      # 0 is greedy decoding
 top_p: 1.0
 seed: 0
-lean: true            # our own decoder, for packed Llama-family models
-head_bits: 8          # it rounds a float head to this width; null leaves it
+lean: true            # the native decoder, for packed Llama-family models
+head_bits: 8          # it rounds a float LM head to this bit-width; null leaves it

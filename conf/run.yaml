@@ -15,10 +15,10 @@ dry_run: false
 max_shard_size: 4GiB
 dequantize: false     # true takes a GPTQ or FP8 model as the source
 
-wbits: ${quant.either:${target.bits},4}   # 2, 3, 4 or 8; some targets have 5 and 6
+wbits: ${quant.either:${target.bits},4}   # 2, 3, 4 or 8; some formats have 5 and 6
 groupsize: auto       # inputs per scale; -1 is a whole row
-sym: ${target.sym}    # false, unless the target needs it
-bpw: null             # a budget in stored bits per weight, met by mixing widths; replaces wbits
+sym: ${target.sym}    # false, unless the format needs it
+bpw: null             # a budget in stored bits per weight, met by mixed precision; replaces wbits
 overrides: []         # PATTERN:BITS or PATTERN:BITS:GROUPSIZE; the first match wins
 skip: []              # patterns of matrices to leave in float
 head_bits: null
@@ -39,4 +39,4 @@ wandb:
   mode: disabled      # offline or online
   project: quant
   entity: null
-  group: null         # null groups the jobs of one sweep
+  group: null         # null groups the jobs of one multirun

@@ -41,7 +41,7 @@ def test_a_layer_passes_gradients_to_its_input(backend, device, bits, dtype, mon
 
 
 @pytest.mark.slow
-def test_a_model_has_the_gradients_of_its_float_twin(run):
+def test_a_model_has_the_gradients_of_its_float_copy(run):
     checkpoint = run(method="rtn")["checkpoint"]
     found = []
     for model in (quant.load(checkpoint, "cpu"), naive.decoded(checkpoint)):
@@ -76,7 +76,7 @@ def test_a_saved_model_loads_as_it_was(run, tmp_path, family, changes, settings)
     assert torch.equal(again(TOKENS).logits, expected)
 
 
-def test_mixed_widths_survive_the_renaming_that_saving_does(run, tmp_path):
+def test_mixed_precision_survives_the_renaming_that_saving_does(run, tmp_path):
     folder = tiny.save("gpt_neox", tmp_path / "source")  # its lm_head is saved as embed_out
     model = quant.load(run(folder, None, method="rtn", head_bits=8)["checkpoint"], "cpu")
     model.save_pretrained("again")

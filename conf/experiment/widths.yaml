@@ -1,5 +1,5 @@
 # @package _global_
-# Width against group size, over three seeds.
+# Bit-width against group size, over three seeds.
 hydra:
   mode: MULTIRUN
   sweeper:

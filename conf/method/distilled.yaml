@@ -1,4 +1,4 @@
-# `tuned`, with its scales trained on KL through the whole model at every width, not only at 2 bits.
+# `tuned`, with its scales distilled through the whole model at every bit-width, not only at 2 bits.
 defaults: [tuned, _self_]
 name: distilled
 distillation:

@@ -1,4 +1,4 @@
-# GPTQ with each part that earns its time, and no backpropagation.
+# GPTQ with error correction, channel scaling, grid search and refinement. No backpropagation.
 defaults: [gptq, _self_]
 name: plus
 weighting:

@@ -1,4 +1,4 @@
-# `plus` on more text, and then what gradients can add.
+# `plus` with added self-generated calibration, gradient guidance, block tuning and distillation.
 defaults: [plus, _self_]
 name: tuned
 augmentation:
@@ -9,7 +9,7 @@ refinement:
   rounds: 2
   refit: true
 target:
-  alpha: 0.7    # more text bears a fuller correction
+  alpha: 0.7    # more calibration text allows a stronger error correction
 guidance:
   _target_: quant.solver.EndLoss
 tuning:

@@ -113,7 +113,7 @@ def test_a_step_is_one_graph_whose_position_moves(run):
 
 @needs_triton
 @pytest.mark.parametrize(("tokens", "shares"), [(33, False), (65, False), (64, True)])
-def test_a_lone_last_query_gets_keys_that_torch_masks_rightly(tokens, shares, monkeypatch):
+def test_a_lone_last_query_gets_keys_that_torch_masks_correctly(tokens, shares, monkeypatch):
     from quant_kernels import triton_decoder
 
     attend, strides = triton_decoder.F.scaled_dot_product_attention, []
@@ -134,7 +134,7 @@ def test_logits_on_a_gpu_are_those_of_transformers(checkpoint):
 
 
 @pytest.mark.gpu
-def test_generate_on_a_gpu_is_lean(run, command):
+def test_generate_on_a_gpu_uses_the_native_decoder(run, command):
     arguments = f"checkpoint={run(method='rtn')['checkpoint']}", "prompt=the cat", "device=cuda"
     _, results, _ = command(generate, *arguments, "max_new_tokens=5", "json=true")
     assert (results["decoder"], results["head_rounded_to_bits"]) == ("lean", 8)
@@ -173,22 +173,22 @@ def test_threads_change_nothing_and_the_cache_has_an_end(run):
 
 @needs_native
 def test_generate_says_which_decoder_and_head_it_used(run, command, gpt2, tmp_path):
-    def route(checkpoint, *settings):
+    def decoder(checkpoint, *settings):
         arguments = f"checkpoint={checkpoint}", "prompt=the cat", "max_new_tokens=3", "device=cpu"
         _, results, _ = command(generate, *arguments, "json=true", *settings)
         return results["decoder"], results["head_rounded_to_bits"]
 
     checkpoint = run(method="rtn")["checkpoint"]
-    assert route(checkpoint) == ("lean", 8)
-    assert route(checkpoint, "head_bits=null") == ("lean", None)
-    assert route(checkpoint, "lean=false") == ("transformers", None)
+    assert decoder(checkpoint) == ("lean", 8)
+    assert decoder(checkpoint, "head_bits=null") == ("lean", None)
+    assert decoder(checkpoint, "lean=false") == ("transformers", None)
     for name, changes in {"a": {"model": gpt2}, "b": {"skip": "k_proj"}}.items():
         other = run(method="rtn", out=tmp_path / name, **changes)["checkpoint"]
-        assert route(other) == ("transformers", None)
+        assert decoder(other) == ("transformers", None)
 
 
 @needs_native
-def test_bench_reports_every_contender(run, command, llama, tmp_path, monkeypatch):
+def test_bench_reports_every_kernel_and_decoder(run, command, llama, tmp_path, monkeypatch):
     monkeypatch.setattr("quant_kernels.benchmark.CYCLED_BYTES", 2**16)
     monkeypatch.setattr("quant_kernels.benchmark._ROUND_SECONDS", 0)
     models = f"checkpoint={run(method='rtn')['checkpoint']}", f"reference={llama}", "tokens=4"
@@ -246,5 +246,5 @@ def test_a_70b_at_4_bits_generates_from_the_memory_of_an_80_gb_card(run, monkeyp
     monkeypatch.setattr(Budget, "measure", lambda *_: Budget(gpu, 2**34, 80 * 10**9, 0))
     monkeypatch.setattr(native_decoder, "NativeModel", lambda *_: "lean")
     monkeypatch.setattr(source, "whole", lambda: "transformers")
-    for length, route in {8192: "lean", 131072: "transformers"}.items():  # that cache takes 43 GB
-        assert generation._runnable(source.on(gpu), None, Fallbacks(), length) == (route, True)
+    for length, decoder in {8192: "lean", 131072: "transformers"}.items():  # its KV cache: 43 GB
+        assert generation._runnable(source.on(gpu), None, Fallbacks(), length) == (decoder, True)
