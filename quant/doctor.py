@@ -16,22 +16,22 @@ import sys
 
 from quant.cli.command import Command
 from quant.config import DoctorConfig
-from quant.diagnosis.findings import Diagnosis, Finding
+from quant.diagnosis.findings import Finding, Findings
 
 
-def _work(config: DoctorConfig) -> Diagnosis:
+def _work(config: DoctorConfig) -> Findings:
     from quant.diagnosis.examine import examine
 
     return examine(config)
 
 
-def _describe(diagnosis: Diagnosis) -> str:
+def _describe(diagnosis: Findings) -> str:
     lines = [f"Verdict: {diagnosis.verdict}"]
-    for finding in diagnosis.findings:
+    for finding in diagnosis.items:
         remedy = finding.advice(finding.remedy)
         lines += ["", _heading(finding), f"  {finding.evidence}", f"  Remedy: {remedy}"]
     if score := diagnosis.scores:
-        repairs = " with the repairs" if any(f.repaired for f in diagnosis.findings) else ""
+        repairs = " with the repairs" if any(f.repaired for f in diagnosis.items) else ""
         lines += ["", f"Perplexity on a short text{repairs}: {score.perplexity:.2f}"]
         if score.kl is not None:
             lines[-1] += f", and the reference's {score.float_perplexity:.2f}"
@@ -48,7 +48,7 @@ def _heading(finding: Finding) -> str:
     return f"{kind}, in {modules[0]}" if modules else kind
 
 
-COMMAND = Command("doctor", __doc__, DoctorConfig, _work, _describe, lambda found: found.healthy)
+COMMAND = Command("doctor", __doc__, DoctorConfig, _work, _describe, lambda found: not found.items)
 
 if __name__ == "__main__":
     sys.exit(COMMAND.main())

@@ -106,12 +106,11 @@ def to_csv(rows: Sequence[runs.Results]) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(rows[0].keys())
-    for row in rows:
-        writer.writerow(map(_inert, row.values()))
+    writer.writerows(map(_escape_formula, row.values()) for row in rows)
     return text.getvalue()
 
 
-def _inert(value: Any) -> Any:
+def _escape_formula(value: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
     is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{value}" if is_formula else value

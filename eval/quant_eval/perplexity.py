@@ -35,16 +35,20 @@ class Scorer:
     def add_windows(
         self, windows: Iterable[tuple[Tensor, Iterable[Tensor], Iterable[Tensor | None]]]
     ) -> None:
-        """`add_window` for each. The sums stay on the device until the last one is done."""
-        sums, lengths = [], []
+        """`add_window` for each. The totals stay on the device until the last one is done."""
+        totals, lengths = [], []
         for targets, logits, reference in windows:
             done, parts = 0, []
             for chunk, reference_chunk in zip(logits, reference, strict=False):
-                parts.append(self._sums(targets[done : done + len(chunk)], chunk, reference_chunk))
+                parts.append(
+                    self._totals(targets[done : done + len(chunk)], chunk, reference_chunk)
+                )
                 done += len(chunk)
-            sums.append(torch.stack(parts).sum(0))
+            totals.append(torch.stack(parts).sum(0))
             lengths.append(len(targets))
-        for found, length in zip(torch.stack(sums).tolist() if sums else [], lengths, strict=True):
+        for found, length in zip(
+            torch.stack(totals).tolist() if totals else [], lengths, strict=True
+        ):
             self._count(*found)
             self.window_losses.append(found[0] / length)
             self.float_window_losses.append(found[1] / length)
@@ -52,7 +56,7 @@ class Scorer:
 
     def add(self, targets: Tensor, logits: Tensor, reference: Tensor | None = None) -> None:
         """Count the next tokens `targets` [t], under both models' logits [t, vocabulary]."""
-        self._count(*self._sums(targets, logits, reference).tolist())
+        self._count(*self._totals(targets, logits, reference).tolist())
 
     def _count(self, loss: float, reference_loss: float, divergence: float, agreed: float) -> None:
         self.loss += loss
@@ -60,7 +64,7 @@ class Scorer:
         self.divergence += divergence
         self.agreements += round(agreed)
 
-    def _sums(self, targets: Tensor, logits: Tensor, reference: Tensor | None) -> Tensor:
+    def _totals(self, targets: Tensor, logits: Tensor, reference: Tensor | None) -> Tensor:
         """The arguments of `_count` [4], in float64 so that the chunks' size does not matter."""
         self.predictions += len(targets)
         self.has_reference |= reference is not None

@@ -6,6 +6,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 from quant_eval.labels import METHOD, SCORED_ON, label
@@ -102,17 +103,11 @@ def datasets(settings: Sequence[Setting]) -> list[str]:
 
 def front(settings: Sequence[Setting], dataset: str) -> list[Setting]:
     """The Pareto front of perplexity against size, among those scored on the commonest tokens."""
-    scored = []
-    for setting in settings:
-        perplexity, _ = setting.figure(dataset, "perplexity")
-        if perplexity is not None:
-            tokens = setting.scores(dataset)[0].get("fingerprint")
-            scored.append((setting, perplexity, tokens))
-    if not scored:
-        return []
-    commonest = statistics.mode(tokens for _, _, tokens in scored)
-    scored = [(setting, value, tokens) for setting, value, tokens in scored if tokens == commonest]
-    points = [(round(setting.bits, 6), perplexity) for setting, perplexity, _ in scored]
+    figures = [(setting, setting.figure(dataset, "perplexity")[0]) for setting in settings]
+    scored = [(setting, value) for setting, value in figures if value is not None]
+    tokens = [setting.scores(dataset)[0].get("fingerprint") for setting, _ in scored]
+    scored = list(compress(scored, (each == statistics.mode(tokens) for each in tokens)))
+    points = [(round(setting.bits, 6), perplexity) for setting, perplexity in scored]
     return [scored[index][0] for index in pareto_front(points)]
 
 
@@ -121,8 +116,7 @@ def rows(
 ) -> list[Results]:
     """A row for each setting, compared with `baseline` or else with that of least perplexity."""
     best = front(settings, dataset)
-    if baseline is None and best:
-        baseline = best[-1]
+    baseline = baseline or (best[-1] if best else None)
     return [
         _row(setting, dataset, baseline, is_on_front=any(setting is each for each in best))
         for setting in settings

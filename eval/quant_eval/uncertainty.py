@@ -43,10 +43,7 @@ def paired_ratio(
     pairs = zip(_mean_losses(ours), _mean_losses(theirs), strict=True)
     gaps = [our_loss - their_loss for our_loss, their_loss in pairs]
     spread = margin(gaps)
-    if spread is None:
-        return None
-    mean = statistics.fmean(gaps)
-    if abs(mean) + spread > MAX_EXPONENT:
+    if spread is None or abs(mean := statistics.fmean(gaps)) + spread > MAX_EXPONENT:
         return None
     return math.exp(mean), math.exp(mean - spread), math.exp(mean + spread)
 

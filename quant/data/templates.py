@@ -71,11 +71,11 @@ class ChatTemplate:
     def apply(self, messages: list[Message], **options: Any) -> str:
         """What transformers makes of the messages as they are."""
         try:
-            source = self.tokenizer.get_chat_template(tools=options.get("tools"))
+            template = self.tokenizer.get_chat_template(tools=options.get("tools"))
             if date := self._date:  # transformers lets no function be passed to a template
-                source = _TODAY.sub(lambda call: date.strftime(call[1]), source)
+                template = _TODAY.sub(lambda call: date.strftime(call[1]), template)
             return self.tokenizer.apply_chat_template(
-                list(messages), chat_template=source, tokenize=False, **options
+                list(messages), chat_template=template, tokenize=False, **options
             )
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
             raise Refusal(
@@ -111,8 +111,8 @@ class ChatTemplate:
         return adapted
 
     def _mentions(self, role: str) -> bool:
-        source = self.tokenizer.chat_template
-        text = "".join(source.values()) if isinstance(source, dict) else source
+        template = self.tokenizer.chat_template
+        text = "".join(template.values()) if isinstance(template, dict) else template
         return f"'{role}'" in text or f'"{role}"' in text
 
     def _content(self, text: str) -> Any:

@@ -14,7 +14,7 @@ from quant.diagnosis.checks.quality import judge_quality
 from quant.diagnosis.checks.rescaling import Factors
 from quant.diagnosis.checks.text import check_text
 from quant.diagnosis.checks.weights import check_weights
-from quant.diagnosis.findings import Diagnosis, Findings, ProbeScore, Remedy
+from quant.diagnosis.findings import Findings, ProbeScore, Remedy
 from quant.diagnosis.loading import open_checkpoint
 from quant.diagnosis.repair import repair
 from quant.errors import Refusal, some
@@ -36,17 +36,15 @@ _NOT_RUN = "The model could not be run, so its kernels and its text were not che
 
 
 @torch.no_grad()
-def examine(config: DoctorConfig) -> Diagnosis:
+def examine(config: DoctorConfig) -> Findings:
     runtime = choose_runtime(config.device, config.dtype, config.backend, torch.float32)
     reference = _open_reference(config.reference, config.device) if config.reference else None
     out = Path(config.repair).expanduser() if config.repair else None
     if out:
         check_empty(out)
-    findings = Findings()
-    if reference is None:
-        findings.unchecked.append(_WITHOUT_REFERENCE)
-
-    location, scores = config.pinned(config.checkpoint), None
+    unchecked = [] if reference else [_WITHOUT_REFERENCE]
+    findings = Findings(items=[], unchecked=unchecked, scores=None, repaired=None)
+    location = config.pinned(config.checkpoint)
     if checkpoint := open_checkpoint(location, reference, config.device, findings):
         if out:
             first_file = checkpoint.tensors.files[0]  # a bare state dict may lie elsewhere
@@ -55,21 +53,15 @@ def examine(config: DoctorConfig) -> Diagnosis:
         if changed := changed_weights(checkpoint.folder):
             findings.unchecked.append(f"{some(changed)} fails its checksum: it has been changed.")
         try:
-            scores = _check_model(checkpoint, reference, runtime, config.dtype, findings)
+            findings.scores = _check_model(checkpoint, reference, runtime, config.dtype, findings)
         except Refusal as refusal:
             if not findings.unrepaired():  # or else it follows from a fault that is known
                 _add_load_failure(refusal, findings)
-    if scores is None:
+    if findings.scores is None:
         findings.unchecked.append(_NOT_RUN)
-    copy = str(out) if checkpoint and out and repair(checkpoint, reference, out, findings) else None
-    return Diagnosis(
-        healthy=not findings.items,
-        verdict=findings.verdict(),
-        findings=findings.items,
-        unchecked=findings.unchecked,
-        scores=scores,
-        repaired=copy,
-    )
+    if checkpoint and out and (obstacle := repair(checkpoint, reference, out, findings)):
+        findings.unchecked.append(f"No copy was written: {obstacle}.")
+    return findings
 
 
 def _open_reference(name: str, device: str) -> LazyModel:

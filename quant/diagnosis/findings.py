@@ -1,6 +1,5 @@
 """The faults that the doctor has found, and its report on them."""
 
-from dataclasses import dataclass, field
 from enum import Enum
 
 from pydantic import Field, computed_field, field_serializer
@@ -51,10 +50,17 @@ class Finding(Record):
         return remedy.value.format(self.detail)
 
 
-@dataclass
-class Findings:
-    items: list[Finding] = field(default_factory=list)
-    unchecked: list[str] = field(default_factory=list)  # notes on what was not done
+class ProbeScore(Score):
+    layer_errors: dict[str, float]  # ‖ΔY‖² / ‖Y‖² of each packed layer, given a reference
+
+
+class Findings(Record):
+    """What the checks have found so far. `quant.doctor` prints it, and `diagnose` returns it."""
+
+    items: list[Finding] = Field(serialization_alias="findings")
+    unchecked: list[str]  # notes on what was not done
+    scores: ProbeScore | None  # on a short text, with the repairs in place
+    repaired: str | None  # the folder of the repaired copy
 
     def add(
         self,
@@ -72,7 +78,7 @@ class Findings:
         found = next((f for f in self.items if f.kind == kind and f.remedy is remedy), None)
         if module is None or found is None:
             found = Finding(
-                kind=kind, evidence=evidence, remedy=remedy, repaired=repaired, modules=[]
+                kind=kind, modules=[], evidence=evidence, remedy=remedy, repaired=repaired
             )
             self.items.append(found)
         elif found.modules[:1] == [module]:
@@ -88,22 +94,12 @@ class Findings:
         """The faults in the files that no check could undo."""
         return [f for f in self.items if not f.repaired and f.kind not in _NOT_IN_THE_FILES]
 
+    @computed_field
+    def healthy(self) -> bool:
+        return not self.items
+
+    @computed_field
     def verdict(self) -> str:
         kinds = dict.fromkeys(finding.kind for finding in self.items)
         words = [kind if kind == "g_idx" else kind.replace("_", " ") for kind in kinds]
         return some(words) or "healthy"
-
-
-class ProbeScore(Score):
-    layer_errors: dict[str, float]  # ‖ΔY‖² / ‖Y‖² of each packed layer, given a reference
-
-
-class Diagnosis(Record):
-    """What `quant.doctor` prints, and `quant.diagnose` returns."""
-
-    healthy: bool
-    verdict: str
-    findings: list[Finding]
-    unchecked: list[str]
-    scores: ProbeScore | None  # on a short text, with the repairs in place
-    repaired: str | None  # the folder of the repaired copy

@@ -21,21 +21,16 @@ _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 def repair(
     checkpoint: Checkpoint, reference: LazyModel | None, out: Path, findings: Findings
-) -> bool:
-    """Whether a copy was written to `out`. If none was, `findings` says why."""
-
-    def decline(reason: str) -> bool:
-        findings.unchecked.append(f"No copy was written: {reason}.")
-        return False
-
+) -> str | None:
+    """Write the copy to `out` and record it in `findings`, or return why that cannot be done."""
     if unrepaired := findings.unrepaired():
-        return decline(f"the {unrepaired[0].kind} finding cannot be undone exactly")
+        return f"the {unrepaired[0].kind} finding cannot be undone exactly"
     model = checkpoint.open()
     reader = model.packed
     if reader is None:
-        return decline("the model is not packed")
+        return "the model is not packed"
     if reader.is_reordered() and not reader.format.reorders:
-        return decline("only GPTQ is written with act-order groups, so export to that first")
+        return "only GPTQ is written with act-order groups, so export to that first"
 
     format: Format = replace(reader.format, dtype=checkpoint.config.dtype)
     schemes = reader.schemes
@@ -55,4 +50,5 @@ def repair(
     for finding in findings.items:
         if finding.repaired:
             finding.remedy, finding.detail = Remedy.USE_COPY, out
-    return True
+    findings.repaired = str(out)
+    return None

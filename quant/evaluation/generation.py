@@ -154,9 +154,8 @@ def generate_from_checkpoint(
     model = open_model(location, config.device, config.dtype, config.backend)
     ids = encode_prompt(model, config.prompt, config.chat)
     count = _new_tokens(model, ids, config.max_new_tokens, fallbacks)
-    decoder, _ = _runnable(
-        model, config, fallbacks, len(ids) + count, config.lean, config.head_bits
-    )
+    length = len(ids) + count
+    decoder, _ = _runnable(model, config, fallbacks, length, config.lean, config.head_bits)
     options = config.model_dump(include={"chat", "temperature", "top_p", "seed"})
     result = continue_prompt(decoder, model.tokenizer, ids, count, on_text, **options)
     if config.chat and result.ended_by == "length" and not end_of_turn_tokens(model.tokenizer):

@@ -45,8 +45,7 @@ def task_scores(
             continue
         found = tasks.score_tasks(each.whole(), each.tokenizer, loaded, settings.task_limit)
         for name, metrics in found.items():
-            prefixed = {prefix + key: value for key, value in metrics.items()}
-            scores.setdefault(name, {}).update(prefixed)
+            scores.setdefault(name, {}).update({prefix + key: metrics[key] for key in metrics})
     return scores
 
 

@@ -1,9 +1,9 @@
 """Run a short text through the checkpoint and its reference, one block at a time."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import repeat
 from statistics import fmean
@@ -76,14 +76,14 @@ def _probe_windows(tokenizer: Tokenizer, model: LazyModel) -> Tensor:
     return tokens.view(-1, length) % model.vocab_size
 
 
+@dataclass
 class _Hooks:
     """Forward hooks that report the first output out of range, and each packed layer's error."""
 
-    def __init__(self, factors: Factors, in_float16: bool, findings: Findings) -> None:
-        self.factors = factors
-        self.in_float16 = in_float16
-        self.findings = findings
-        self.errors: dict[str, list[float]] = defaultdict(list)  # ‖ΔY‖² / ‖Y‖², for each batch
+    factors: Factors
+    in_float16: bool
+    findings: Findings
+    errors: dict[str, list[float]] = field(default_factory=dict)  # ‖ΔY‖² / ‖Y‖², for each batch
 
     def attached(
         self, prefix: str, block: nn.Module, original: nn.Module | None = None
@@ -120,4 +120,4 @@ class _Hooks:
         if len(x):
             weight = self.factors.undone(name, layer.packed.dequantize().cpu()).to(x)
             error = relative_error(dense.linear(x, weight), dense.linear(x, original.weight))
-            self.errors[name].append(error**2)
+            self.errors.setdefault(name, []).append(error**2)
