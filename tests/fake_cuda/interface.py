@@ -55,12 +55,6 @@ class Graph:
                 for result, values in zip(results, tensors_in([run()]), strict=False):
                     result.copy_(values)
 
-    def pool(self):
-        return 0, 0
-
-    def reset(self):
-        Graph.__init__(self, self.gpu)
-
 
 def cuda_functions(gpu, capability, count):
     """What replaces the functions and classes of `torch.cuda`."""
@@ -117,7 +111,6 @@ def cuda_functions(gpu, capability, count):
         **dict.fromkeys(("init", "empty_cache", "manual_seed", "manual_seed_all"), constant(None)),
         **dict.fromkeys(("memory_allocated", "memory_reserved"), lambda *_: gpu.used),
         "max_memory_allocated": lambda *_: gpu.peak_since_reset,
-        "max_memory_reserved": lambda *_: gpu.peak_since_reset,
         "reset_peak_memory_stats": reset_peak,
         "mem_get_info": lambda *_: (gpu.capacity - gpu.used, gpu.capacity),
         "device_count": constant(count),
@@ -137,7 +130,6 @@ def cuda_functions(gpu, capability, count):
         "Event": bound(Event),
         "CUDAGraph": bound(Graph),
         "graph": capturing,
-        "graph_pool_handle": constant((0, 0)),
         "is_current_stream_capturing": lambda: gpu.graph is not None,
     }
 

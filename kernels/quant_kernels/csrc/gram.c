@@ -1,4 +1,4 @@
-/* out += aᵀb for bfloat16, with exact products and float32 sums, which torch lacks on a CPU. */
+/* out += aᵀb for bfloat16, with exact products and float32 accumulation, which torch lacks on a CPU. */
 #include "bfloat16.h"
 
 #ifdef HAVE_BFLOAT16

@@ -6,7 +6,7 @@ typedef struct {
     const float *logits;
     int64_t vocabulary;
     int64_t *tokens;        /* [rows]: drawn, or to be scored */
-    const float *shares;    /* [rows] */
+    const float *quantiles; /* [rows] */
     float temperature;
     const float *reference; /* like `logits`, or NULL */
     Scores *scores;         /* [rows] */
@@ -14,12 +14,12 @@ typedef struct {
 
 static void draw_row(void *context, int64_t row, int thread) {
     const Rows *r = context;
-    r->tokens[row] = r->kernels->draw(r->logits + row * r->vocabulary, r->vocabulary, r->temperature, r->shares[row]);
+    r->tokens[row] = r->kernels->draw(r->logits + row * r->vocabulary, r->vocabulary, r->temperature, r->quantiles[row]);
 }
 
-EXPORT void quant_draw(const Kernels *kernels, const float *logits, const float *shares, int64_t *tokens,
+EXPORT void quant_draw(const Kernels *kernels, const float *logits, const float *quantiles, int64_t *tokens,
                        int64_t rows, int64_t vocabulary, float temperature, int threads) {
-    parallel_for(threads, rows, draw_row, &(Rows){kernels, logits, vocabulary, tokens, shares, temperature});
+    parallel_for(threads, rows, draw_row, &(Rows){kernels, logits, vocabulary, tokens, quantiles, temperature});
 }
 
 static void score_row(void *context, int64_t row, int thread) {
