@@ -101,7 +101,8 @@ class Decoder:
             nonlocal position
             hidden, end = embed(tokens).to(torch.float32, copy=True), position + tokens.shape[0]
             if hidden.shape[1:] != (self._hidden_size,) or end > rope.shape[0]:
-                raise ValueError(f"There is room for [{len(rope) - position}, {self._width}].")
+                room = [len(rope) - position, self._hidden_size]
+                raise ValueError(f"There is room for {room}.")
             hidden = hidden.contiguous()
             addresses = ctypes.addressof(self._blocks), self._final_gamma, cache.data_ptr()
             model = _Decoder(*addresses, *sizes, widest, steps, self._epsilon)
