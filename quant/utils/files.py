@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import xxhash
-from platformdirs import user_cache_path
 from pydantic import TypeAdapter, ValidationError
 
 from quant.errors import Refusal, first_line
@@ -133,6 +132,8 @@ def remembered_digest(path: Path) -> str:
 
 def cache_folder() -> Path:
     """`$QUANT_CACHE_DIR`, or our folder in the user's cache."""
+    from platformdirs import user_cache_path  # here, so that `--help` answers at once
+
     if chosen := os.environ.get("QUANT_CACHE_DIR"):
         return Path(chosen).expanduser()
     if sys.platform == "darwin":  # platformdirs would follow $XDG_CACHE_HOME; releases have not
