@@ -1,13 +1,11 @@
 """The files of a checkpoint that come from its source: the tokenizer, the licence and such."""
 
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from transformers.dynamic_module_utils import get_relative_import_files
-
-from quant.errors import Refusal, some
+from quant.errors import some
+from quant.model.folder import code_files, generation_document
 from quant.model.kinds import ADAPTER_CONFIG, needs_own_code, own_model_classes
 from quant.model.lazy import LazyModel
 from quant.model.quantization import read_settings
@@ -69,17 +67,11 @@ def _keeps_model_code(source: LazyModel) -> bool:
 
 
 def _code_files(source: LazyModel) -> set[str]:
-    """The Python files that the checkpoint's `auto_map`s name, and those that they import."""
+    """The Python files that the configs which go into the checkpoint need."""
     configs = [path for path in source.folder.iterdir() if _SETTINGS_FILE.fullmatch(path.name)]
     if _keeps_model_code(source):
         configs.append(source.folder / "config.json")
-    found = set()
-    for config in configs:
-        with suppress(Refusal, OSError, UnicodeError):  # then that code cannot be loaded either
-            for module in re.findall(r"'(\w+)\.\w+'", str(read_json(config).get("auto_map"))):
-                file = source.folder / f"{module}.py"
-                found |= {file.name, *(Path(each).name for each in get_relative_import_files(file))}
-    return found
+    return {name for config in configs for name in code_files(config)}
 
 
 def side_contents(source: LazyModel) -> dict[str, bytes]:
@@ -90,8 +82,7 @@ def side_contents(source: LazyModel) -> dict[str, bytes]:
     card = files.pop("README.md", None)
     if card is not None and CARD_MARK.encode() not in card:
         files["README.source.md"] = card  # it describes another model
-    generation = source.skeleton.generation_config.to_diff_dict()
-    generation.pop("_from_model_config", None)  # or transformers may derive it afresh
+    generation = generation_document(source.skeleton.generation_config)
     documents = repaired_files(source.folder) | {"generation_config.json": generation}
     for conflict in source.tokenizer_conflicts:
         if conflict.changes:

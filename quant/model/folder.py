@@ -1,12 +1,15 @@
 """Finding a model's folder, and reading its configuration."""
 
 import json
+import re
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING, AutoConfig, GenerationConfig, PreTrainedConfig
+from transformers.dynamic_module_utils import get_relative_import_files
 
 from quant.errors import Refusal, first_line
 from quant.model.config_checks import BadConfig, check_document, check_values
@@ -91,3 +94,18 @@ def read_generation_config(folder: Path, config: PreTrainedConfig) -> Generation
         return GenerationConfig.from_dict(document)
     except (ValueError, TypeError) as error:
         raise Refusal(f"Cannot use {path}: {first_line(error)}. Fix or remove it.") from error
+
+
+def generation_document(config: GenerationConfig) -> dict[str, Any]:
+    """As generation_config.json, without the flag that lets transformers derive it again."""
+    return {k: v for k, v in config.to_diff_dict().items() if k != "_from_model_config"}
+
+
+def code_files(config: Path) -> set[str]:
+    """The Python files that a config's `auto_map` names, and those that they import."""
+    found = set()
+    with suppress(Refusal, OSError, UnicodeError):  # then that code cannot be loaded either
+        for module in re.findall(r"'(\w+)\.\w+'", str(read_json(config).get("auto_map"))):
+            file = config.with_name(f"{module}.py")
+            found |= {file.name, *(Path(each).name for each in get_relative_import_files(file))}
+    return found
