@@ -34,12 +34,9 @@ def is_group_size(size: int) -> bool:
     return size == -1 or (size > 0 and size % 8 == 0)
 
 
-def _expects(description: str) -> Any:
-    """A field's message to the user, where pydantic would list each way that a union failed."""
-    return Field(description=description)
-
-
 class Settings(BaseModel):
+    """A field's `description` is shown where pydantic would list each way that a union failed."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
     )
@@ -90,13 +87,13 @@ class TargetConfig(Settings):
     bits: BitWidth | None  # the bit-width that the format's name implies
     sym: bool  # whether it needs a symmetric grid
     shards: Annotated[int, Field(strict=True, gt=0, le=1024)]  # for tensor parallelism
-    version: Literal["auto", 1, 2] = _expects("auto, 1 or 2")
+    version: Literal["auto", 1, 2] = Field(description="auto, 1 or 2")
 
 
 class EvalConfig(Settings):
     datasets: Texts
-    windows: Count | Literal["auto", "all"] = _expects("a positive count, all or auto")
-    seqlen: Length | Auto = _expects("at least 2, or auto")
+    windows: Count | Literal["auto", "all"] = Field(description="a positive count, all or auto")
+    seqlen: Length | Auto = Field(description="at least 2, or auto")
     column: Text | None
     encoding: Text | None
     prompts: Texts
@@ -117,8 +114,8 @@ class CommonConfig(Settings):
     device: Text
     dtype: Literal["auto", "float32", "float16", "bfloat16"]
     backend: Literal["auto", "triton", "cpu", "reference"]
-    max_memory: MemorySize = _expects("a size such as 2GiB")
-    max_gpu_memory: MemorySize = _expects("a size such as 5.5GiB")
+    max_memory: MemorySize = Field(description="a size such as 2GiB")
+    max_gpu_memory: MemorySize = Field(description="a size such as 5.5GiB")
     as_json: bool = Field(alias="json")
     plugins: Texts = []  # modules to import, which register formats
 
@@ -149,12 +146,12 @@ class RunConfig(ModelConfig):
     skip: Texts
     head_bits: BitWidth | None
     embedding_bits: BitWidth | None
-    groupsize: Annotated[int, Field(strict=True)] | Auto = _expects(
-        "a multiple of 8 (such as 32, 64 or 128), -1 for whole rows, or auto"
+    groupsize: Annotated[int, Field(strict=True)] | Auto = Field(
+        description="a multiple of 8 (such as 32, 64 or 128), -1 for whole rows, or auto"
     )
     sym: bool
-    nsamples: Count | Auto = _expects("a positive count, or auto")
-    seqlen: Length | Auto = _expects("at least 2, or auto")
+    nsamples: Count | Auto = Field(description="a positive count, or auto")
+    seqlen: Length | Auto = Field(description="at least 2, or auto")
     seed: Seed
     damp: Annotated[float, Field(ge=0, le=100)]
     act_order: bool
@@ -237,7 +234,9 @@ Side = Annotated[int, Field(strict=True, gt=0, le=2**15)]
 
 
 class BenchConfig(CommonConfig):
-    shapes: list[tuple[Side, Side]] = _expects("like [[4096,4096]], with sides of at most 32768")
+    shapes: list[tuple[Side, Side]] = Field(
+        description="like [[4096,4096]], with sides of at most 32768"
+    )
     batches: Annotated[list[Side], Listed, Field(min_length=1)]
     wbits: Annotated[list[KernelBitWidth], Listed]
     threads: Annotated[int, Field(strict=True, gt=0, le=1024)] | None

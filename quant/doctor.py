@@ -14,15 +14,11 @@ docs/troubleshooting.md explains each finding.
 
 import sys
 
-from quant.cli.command import Command
+from quant.cli.command import Command, imported_on_call
 from quant.config import DoctorConfig
 from quant.diagnosis.findings import Finding, Findings
 
-
-def _work(config: DoctorConfig) -> Findings:
-    from quant.diagnosis.examine import examine
-
-    return examine(config)
+_work = imported_on_call("quant.diagnosis.examine:examine")
 
 
 def _describe(diagnosis: Findings) -> str:

@@ -14,16 +14,12 @@
 import sys
 from typing import Any
 
-from quant.cli.command import Command
+from quant.cli.command import Command, imported_on_call
 from quant.config import ExportConfig
 from quant.results import Runtimes
 from quant.summary import describe_runtimes
 
-
-def _work(config: ExportConfig) -> dict[str, Any]:
-    from quant.formats.export import export_checkpoint
-
-    return export_checkpoint(config)
+_work = imported_on_call("quant.formats.export:export_checkpoint")
 
 
 def _describe(results: dict[str, Any]) -> str:

@@ -40,15 +40,13 @@ class Scorer:
         for targets, logits, reference in windows:
             done, parts = 0, []
             for chunk, reference_chunk in zip(logits, reference, strict=False):
-                parts.append(
-                    self._totals(targets[done : done + len(chunk)], chunk, reference_chunk)
-                )
+                own_targets = targets[done : done + len(chunk)]
+                parts.append(self._totals(own_targets, chunk, reference_chunk))
                 done += len(chunk)
             totals.append(torch.stack(parts).sum(0))
             lengths.append(len(targets))
-        for found, length in zip(
-            torch.stack(totals).tolist() if totals else [], lengths, strict=True
-        ):
+        on_host = torch.stack(totals).tolist() if totals else []
+        for found, length in zip(on_host, lengths, strict=True):
             self._count(*found)
             self.window_losses.append(found[0] / length)
             self.float_window_losses.append(found[1] / length)

@@ -24,6 +24,7 @@ _MARKERS = "os^Dv"
 _MEAN = "mean, 95% interval"
 _SEED: dict[str, Any] = {"marker": "x", "markersize": 4, "linestyle": "", "color": "k", "zorder": 3}
 _FLOAT: dict[str, Any] = {"color": "grey", "linewidth": 1, "label": "float model"}
+_LEGEND: dict[str, Any] = {"loc": "outside lower center", "fontsize": "small", "frameon": False}
 
 
 def save_pdf(figure: Figure, path: Path | str | IO[bytes]) -> None:
@@ -43,15 +44,8 @@ def plot_quality(settings: Sequence[runs.Setting], dataset: str) -> Figure:
     handles, names = figure.axes[0].get_legend_handles_labels()
     entries = dict(zip(names, handles, strict=True))  # each name once
     if entries:
-        longest = max(map(len, entries))
-        figure.legend(
-            entries.values(),
-            entries.keys(),
-            loc="outside lower center",
-            ncols=max(1, 90 // (longest + 8)),  # a line holds about 90 characters
-            fontsize="small",
-            frameon=False,
-        )
+        columns = max(1, 90 // (max(map(len, entries)) + 8))  # a line holds about 90 characters
+        figure.legend(entries.values(), entries.keys(), ncols=columns, **_LEGEND)
     return figure
 
 

@@ -117,10 +117,7 @@ def rows(
     """A row for each setting, compared with `baseline` or else with that of least perplexity."""
     best = front(settings, dataset)
     baseline = baseline or (best[-1] if best else None)
-    return [
-        _row(setting, dataset, baseline, is_on_front=any(setting is each for each in best))
-        for setting in settings
-    ]
+    return [_row(each, dataset, baseline, any(each is b for b in best)) for each in settings]
 
 
 def _row(setting: Setting, dataset: str, baseline: Setting | None, is_on_front: bool) -> Results:

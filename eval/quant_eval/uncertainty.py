@@ -78,8 +78,7 @@ def pareto_front(points: Sequence[tuple[float, float]]) -> list[int]:
     """The indices of the points (size, loss) that no other beats in both, from the smallest up."""
     front = []
     least = math.inf
-    for index in sorted(range(len(points)), key=lambda index: points[index]):
-        _, loss = points[index]
+    for index, (_, loss) in sorted(enumerate(points), key=lambda item: item[1]):
         if loss < least:
             front.append(index)
             least = loss

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import dataclass
+from pkgutil import resolve_name
 from typing import Any, Generic, TypeVar
 
 from quant.cli import multirun
@@ -18,6 +19,11 @@ from quant.utils.console import is_rank_zero, printable, say
 from quant.utils.files import to_json
 
 R = TypeVar("R")  # a command's results: a `Record`, or plain JSON values
+
+
+def imported_on_call(name: str) -> Callable[[Any], Any]:
+    """The function `module:function`, whose module takes seconds to import."""
+    return lambda settings: resolve_name(name)(settings)
 
 
 @dataclass(frozen=True)
@@ -53,8 +59,13 @@ class Command(Generic[S, R]):
         import hydra
         from hydra.core.hydra_config import HydraConfig
 
-        from quant.cli.overrides import CONFIGS, explained, split_arguments, to_settings
-        from quant.cli.plugins import offer_formats
+        from quant.cli.overrides import (
+            CONFIGS,
+            explained,
+            offer_formats,
+            split_arguments,
+            to_settings,
+        )
 
         overrides, options = split_arguments(self.schema, arguments)
         refusals: list[Refusal] = []

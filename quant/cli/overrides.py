@@ -1,15 +1,19 @@
-"""From `key=value` arguments to typed settings, by way of Hydra."""
+"""From `key=value` arguments to typed settings, by way of Hydra and the user's plugins."""
 
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib import import_module
 from traceback import walk_tb
 from typing import Any
 
 # Hydra's public `compose` needs its global state, which a calling program may be using.
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
@@ -18,7 +22,6 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from yaml import YAMLError
 
 from quant.cli.first_release import reconciled, released_method
-from quant.cli.plugins import import_plugins, offer_formats
 from quant.config import RunConfig, S, Settings, validate
 from quant.errors import Refusal, did_you_mean, first_line
 from quant.utils.files import cache_folder, flatten
@@ -239,3 +242,32 @@ def _literal(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{','.join(map(_literal, value))}]"
     return "null" if value is None else str(value)
+
+
+def import_plugins(modules: Any) -> None:
+    """Import the user's modules that register formats. `modules` is one name, or a list."""
+    for module in map(str, modules if isinstance(modules, list) else [modules]):
+        if not all(part.isidentifier() for part in module.split(".")) or module.endswith(".py"):
+            raise Refusal(f"plugins takes the names of modules, such as my_format, not {module}.")
+        try:
+            import_module(module)
+        except ImportError as error:
+            raise Refusal(
+                f"Cannot import the plugin {module}: {first_line(error)}. For a module in this "
+                "folder, set PYTHONPATH=. first."
+            ) from error
+
+
+def offer_formats(overrides: list[str]) -> None:
+    """Give Hydra an option of `target` for each format that has no YAML file of ours.
+
+    This precedes composition, so the plugins are taken from the `overrides`.
+    """
+    given = [override for override in overrides if override.startswith("plugins=")]
+    for override in OverridesParser.create().parse_overrides(given):
+        import_plugins(override.value())
+    # Nothing is registered before this module is imported, which takes seconds.
+    if registry := sys.modules.get("quant.formats.registry"):
+        for name, kind in registry.TARGETS.items():
+            if not kind.__module__.startswith("quant.formats."):
+                ConfigStore.instance().store(name, kind(name).defaults().model_dump(), "target")

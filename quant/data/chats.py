@@ -17,14 +17,9 @@ from quant.errors import Refusal, some
 
 Message = dict[str, Any]
 
-_ROLES = {  # from the names in datasets, in lower case, to those that all chat templates know
-    "system": "system",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-    "tool": "tool",
-}
+# From the names in datasets, in lower case, to those that all chat templates know.
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
+_ROLES |= {"human": "user", "gpt": "assistant"}
 _MESSAGE_KEYS = {"role": "role", "content": "content", "parts": "content"}
 SHARE_GPT_KEYS = {"from": "role", "value": "content"}
 _CALL_ROLES = ("function_call", "tool_call")  # roles of a turn whose content is a tool call in JSON

@@ -35,11 +35,8 @@ class TestSet:
     @property
     def protocol(self) -> dict[str, Any]:
         """What two perplexities must share to be comparable."""
-        sizes = {
-            "tokens": self.windows.numel(),
-            "windows": len(self.windows),
-            "seqlen": self.seqlen,
-        }
+        count, seqlen = self.windows.shape
+        sizes = {"tokens": count * seqlen, "windows": count, "seqlen": seqlen}
         return sizes | {"fingerprint": tensor_digest(self.windows)} | self.details
 
 

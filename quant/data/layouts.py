@@ -27,15 +27,11 @@ def json_rows(chunks: Iterable[str], path: Path, column: str | None) -> Iterator
         yield from _unwrapped(first[0], column)
         return
     for value in chain(first, values):
-        yield from _rows_in(value)
+        yield from value if _is_list(value) and not is_chat(value) else [value]
 
 
 def _is_list(value: Any) -> bool:
     return isinstance(value, list | Spool)
-
-
-def _rows_in(value: Any) -> Iterable[Any]:
-    return value if _is_list(value) and not is_chat(value) else [value]
 
 
 def _is_numbered(value: Any) -> bool:

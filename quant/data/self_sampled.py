@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quant.data.windows import pack
 from quant.errors import Refusal
-from quant.model.kv_cache import grow_caches_in_place
+from quant.model.attention import grow_caches_in_place
 from quant.model.lazy import LazyModel
 from quant.model.spec import ModelSpec
 from quant.model.tokenizer import leading_tokens, separator

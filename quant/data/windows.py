@@ -1,25 +1,28 @@
-"""Draw seeded windows of tokens from a corpus."""
+"""Tokenize a corpus, and draw seeded windows of tokens from it."""
 
 import random
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from quant.data.corpus import Corpus, Documents
+from quant.data.corpus import Corpus, Documents, cut
 from quant.data.spool import Scratch
 from quant.data.templates import ChatTemplate
-from quant.data.tokenizing import encode_in_pieces
 from quant.errors import Refusal
 from quant.model.spec import ModelSpec
-from quant.model.tokenizer import Tokenizer, encode, leading_tokens, separator
+from quant.model.tokenizer import Tokenizer, encode, leading_tokens, separator, tokens_around
 
 POOL = 4  # windows are drawn from this many times their tokens, so that no document dominates
 AUTO_LENGTH = 2048  # tokens in a window, unless the model's context is less
+CONTEXT = 1000  # characters on each side of a cut that may decide the tokens beside it
+_TRIES = 32  # places that are tried for one cut
+_COMPARED = 8  # tokens before a cut that must come out alike from the context and from the text
 
 
 def packed_windows(
@@ -159,3 +162,39 @@ def check_tokens(windows: Tensor, spec: ModelSpec, name: str) -> None:
             f"{name} holds token {token}{spelling}, but the model has embeddings for 0 to "
             f"{spec.vocab_size - 1} only. Use the tokenizer that belongs to this model."
         )
+
+
+def encode_in_pieces(tokenizer: Tokenizer, chunks: Iterable[str]) -> Iterator[list[int]]:
+    """Runs of token ids that together are those of the whole text, special tokens included.
+
+    Tokenizers take about 100 bytes for each character, so the text is cut between two tokens. Each
+    piece is tokenized behind the end of the one before, so that it does not get the space or the
+    token that starts a text.
+    """
+    plain = partial(encode, tokenizer, special=False)
+    context = text = ""
+    known = 0  # tokens in the context
+    for piece in cut(chunks):
+        if end := _boundary(tokenizer, text):
+            ids, next_context = plain(context + text[:end]), text[end - CONTEXT : end]
+            tail = plain(next_context)
+            if ids[-_COMPARED:] == tail[-_COMPARED:]:
+                yield ids[known:] if context else tokens_around(tokenizer)[0] + ids
+                context, text, known = next_context, text[end:], len(tail)
+        text += piece
+    if context:
+        yield plain(context + text)[known:] + tokens_around(tokenizer)[1]
+    else:
+        yield encode(tokenizer, text)
+
+
+def _boundary(tokenizer: Tokenizer, text: str) -> int | None:
+    """A place near the end of `text` where what follows does not change the tokens before."""
+    places = range(len(text) - CONTEXT, max(len(text) - 2 * CONTEXT, CONTEXT), -1)
+    word_ends = (end for end in places if text[end].isspace() and not text[end - 1].isspace())
+    for end in [*islice(word_ends, _TRIES), *places[:_TRIES]]:
+        before = encode(tokenizer, text[end - CONTEXT : end], special=False)
+        around = encode(tokenizer, text[end - CONTEXT : end + CONTEXT], special=False)
+        if around[: len(before)] == before:
+            return end
+    return None

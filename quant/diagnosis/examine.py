@@ -6,11 +6,10 @@ import torch
 
 from quant.config import DoctorConfig
 from quant.diagnosis.checkpoint import Checkpoint
-from quant.diagnosis.checks.behaviour import check_behaviour
+from quant.diagnosis.checks.behaviour import check_behaviour, judge_quality
 from quant.diagnosis.checks.configs import check_quantize_config
 from quant.diagnosis.checks.gptq_groups import check_groups
 from quant.diagnosis.checks.gptq_zeros import check_zeros
-from quant.diagnosis.checks.quality import judge_quality
 from quant.diagnosis.checks.rescaling import Factors
 from quant.diagnosis.checks.text import check_text
 from quant.diagnosis.checks.weights import check_weights

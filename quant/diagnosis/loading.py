@@ -3,13 +3,15 @@
 from collections.abc import Container
 from copy import deepcopy
 from pathlib import Path
+from typing import Any
 
-from quant.diagnosis import legacy
 from quant.diagnosis.checkpoint import Checkpoint, plain_runtime
 from quant.diagnosis.checks import configs, floats, gptq_headers
 from quant.diagnosis.findings import CONFIG, Findings, Remedy
 from quant.errors import Refusal
 from quant.formats import read_config, stored_format
+from quant.formats.base import Shape
+from quant.formats.gptq import Gptq, version_settings
 from quant.model.config_checks import BadConfig
 from quant.model.folder import locate
 from quant.model.kinds import WrongKind, check_no_adapter, check_no_task_head
@@ -18,6 +20,10 @@ from quant.model.names import Names
 from quant.model.overlay import Overlay
 from quant.model.spec import ModelSpec
 from quant.model.store import Shards, TensorStore
+from quant_kernels import WIDTHS, pack
+
+_BARE_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors")
+_BARE_TENSORS = (*Gptq.suffixes, "zeros")
 
 
 def open_checkpoint(
@@ -47,13 +53,13 @@ def open_checkpoint(
     checkpoint = Checkpoint(folder, config, stated, deepcopy(stated), tensors, device, changes)
     check_no_adapter(folder, tensors.stored)
     check_no_task_head(config, folder, tensors.stored, spec.names.has_place)
-    packed = _packed_modules(tensors, spec.names, stored.suffixes if stored else legacy.TENSORS)
+    packed = _packed_modules(tensors, spec.names, stored.suffixes if stored else _BARE_TENSORS)
     shapes = {packed[name]: shape for name, shape in spec.shapes.items() if name in packed}
     if shapes and not stored:
         if not bare_file:
             evidence = "The tensors are packed, but the config does not say so."
             findings.add("wrong_config", CONFIG, evidence, repaired=True)
-        checkpoint.settings = legacy.convert_to_gptq(tensors, shapes)
+        checkpoint.settings = _convert_to_gptq(tensors, shapes)
     if checkpoint.settings.get("quant_method") == "gptq":
         gptq_headers.check_headers(checkpoint, shapes, findings)
     checkpoint.keys = {spec.names.of_tensor(key)[0]: key for key in tensors.stored}
@@ -75,7 +81,7 @@ def _add_unreadable(refusal: Refusal, findings: Findings) -> None:
 def _locate(location: str, reference: LazyModel | None) -> tuple[Path, Path | None]:
     """The folder that has the config, and the checkpoint's file if it is a bare state dict."""
     path = Path(location).expanduser()
-    if not (path.is_file() and path.suffix in legacy.SUFFIXES):
+    if not (path.is_file() and path.suffix in _BARE_SUFFIXES):
         return locate(location), None
     has_config = path.with_name("config.json").exists()
     if has_config and path.name == "model.safetensors":
@@ -91,3 +97,33 @@ def _packed_modules(tensors: TensorStore, names: Names, suffixes: Container[str]
     """The name on disk of each module that has such a tensor, by its name in the model."""
     keys = (key.rpartition(".") for key in tensors.stored)
     return {names.of_module(module): module for module, _, suffix in keys if suffix in suffixes}
+
+
+def _convert_to_gptq(tensors: Overlay, shapes: dict[str, Shape]) -> dict[str, Any]:
+    """Convert an early tool's bare state dict. Returns the settings, but no bits or group size.
+
+    pyllama and the first GPTQ-for-LLaMa hold `scales` [N, 1], and `zeros` multiplied by the scales;
+    those become version 2. Later GPTQ-for-LLaMa is version 1.
+    """
+    early = [name for name in shapes if f"{name}.zeros" in tensors.stored]
+    for name in early:
+        _pack_zeros(tensors, name, shapes[name])
+    return {"quant_method": "gptq", "sym": False, **version_settings(2 if early else 1)}
+
+
+def _pack_zeros(tensors: Overlay, name: str, shape: Shape) -> None:
+    """Replace `zeros` by `qzeros`. If the other tensors do not fit, later checks miss `qzeros`."""
+    outputs, inputs = shape
+    scales_key, zeros_key = f"{name}.scales", f"{name}.zeros"
+    for key in (scales_key, zeros_key):
+        if key in tensors.stored and tensors.stored[key].shape in ((outputs,), (outputs, 1)):
+            tensors.change(key, lambda grid: grid.reshape(1, -1))
+    words = tensors.stored.get(f"{name}.qweight")
+    scales = tensors.stored.get(scales_key)
+    if words and scales and scales.shape == tensors.stored[zeros_key].shape:
+        stored_bits = 8 * words.nbytes / (outputs * inputs)
+        bits = min(WIDTHS, key=lambda each: abs(each - stored_bits))
+        zeros = (tensors.one(zeros_key) / tensors.one(scales_key)).nan_to_num()
+        qzeros = pack(zeros.round().clamp(0, 2**bits - 1).T, bits).T.contiguous()
+        tensors.put(f"{name}.qzeros", qzeros.clone)
+    tensors.drop(zeros_key)

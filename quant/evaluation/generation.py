@@ -140,9 +140,8 @@ def _add_first_differences(found: list[Sample], reference: LazyModel) -> None:
     ends = ModelEnds(reference, "back")
     for sample, each in zip(found, activations, strict=True):
         own = sample.token_ids
-        theirs = torch.cat(
-            [x.argmax(-1) for x in ends.logit_chunks(each.hidden[0][0, -len(own) :])]
-        )
+        chunks = ends.logit_chunks(each.hidden[0][0, -len(own) :])
+        theirs = torch.cat([logits.argmax(-1) for logits in chunks])
         pairs = enumerate(zip(own, theirs.tolist(), strict=True))
         sample.first_difference = next((n for n, (a, b) in pairs if a != b), None)
 

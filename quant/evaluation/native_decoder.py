@@ -13,15 +13,8 @@ from quant_kernels import PackedWeight, dense
 from quant_kernels.decoder import HEAD_DIMS, BlockWeights, Decoder, Step
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-_MATRICES = (
-    "self_attn.q_proj",
-    "self_attn.k_proj",
-    "self_attn.v_proj",
-    "self_attn.o_proj",
-    "mlp.gate_proj",
-    "mlp.up_proj",
-    "mlp.down_proj",
-)
+_MATRICES = tuple(f"self_attn.{name}_proj" for name in "qkvo")
+_MATRICES += ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
 _NORMS = ("input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm")
 _HEAD_GROUPS = (128, 96, 64)  # group sizes for the LM head: the first that fits, or else 32
 
@@ -35,8 +28,7 @@ def obstacle(model: LazyModel) -> str | None:
         return f"it takes {', '.join(FAMILIES)} models with SiLU"
     if not model.block_shapes.keys() <= set(model.packed.names):
         return "some matrices in the blocks are not packed"
-    rotary = model.skeleton.model.rotary_emb
-    head_dim = _head_dim(model)
+    rotary, head_dim = model.skeleton.model.rotary_emb, model.head_dim
     if rotary.rope_type == "longrope" or 2 * len(rotary.inv_freq) != head_dim:
         return "it does not know this kind of rotary positions"
     if head_dim not in HEAD_DIMS:
@@ -52,10 +44,6 @@ def kv_cache_bytes(model: LazyModel, length: int) -> int:
     return 2 * keys * length * model.runtime.dtype.itemsize
 
 
-def _head_dim(model: LazyModel) -> int:
-    return model.skeleton.model.layers[0].self_attn.head_dim
-
-
 class NativeModel:
     """Offers what `quant_eval.generation` needs of a model, for one text at a time.
 
@@ -69,7 +57,7 @@ class NativeModel:
         self._rotary = model.skeleton.model.rotary_emb
         norm = model.weights.read(["model.norm.weight"])["model.norm.weight"]
         blocks = map(self._block, range(len(model.block_names)))
-        runtime, sizes = model.runtime, (_head_dim(model), self.config.rms_norm_eps)
+        runtime, sizes = model.runtime, (model.head_dim, self.config.rms_norm_eps)
         self._decoder: Any
         if runtime.backend.name == "cpu":
             self._decoder = Decoder(blocks, norm, *sizes)

@@ -125,11 +125,8 @@ def _run_reference(
     model: LazyModel, windows: Tensor, store: BatchStore, label: str, fallbacks: Fallbacks
 ) -> None:
     """`_run_blocks`, through the cache where the outputs are small."""
-    if (
-        store.place is None
-        or model.packed
-        or estimates.hidden_bytes(model, windows) > MAX_CACHED_BYTES
-    ):
+    is_large = estimates.hidden_bytes(model, windows) > MAX_CACHED_BYTES
+    if store.place is None or model.packed or is_large:
         return _run_blocks(model, windows, store, label)
 
     def compute() -> Tensor:

@@ -24,21 +24,9 @@ from quant.model.store import Shards, TensorStore
 from quant.utils.devices import choose_runtime
 from quant.utils.files import read_json
 
-__all__ = [
-    "TARGETS",
-    "Contents",
-    "Format",
-    "InvalidCheckpoint",
-    "Shape",
-    "TensorSpecs",
-    "format_of",
-    "open_float",
-    "open_model",
-    "open_spec",
-    "read_config",
-    "register_format",
-    "stored_format",
-]
+__all__ = ["Contents", "Format", "InvalidCheckpoint", "Shape", "TensorSpecs"]  # to write a format
+__all__ += ["TARGETS", "format_of", "register_format", "stored_format"]  # to add or find one
+__all__ += ["open_float", "open_model", "open_spec", "read_config"]  # to open a folder
 
 
 def format_of(target: TargetConfig, model: ModelSpec) -> Format:

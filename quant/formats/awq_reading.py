@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from quant.formats.base import Format, Headers, Shape, TensorSpecs, checked_scheme
+from quant.formats.base import Format, Headers, Shape, TensorSpecs
 from quant.formats.gptq import module_settings
 from quant.model.quantization import AUTO_ROUND_AWQ, Settings
 from quant.solver import Scheme
@@ -26,6 +26,7 @@ class AwqReading(Format):
     method = AUTO_ROUND_AWQ
     suffixes = ("qweight", "qzeros", "scales")
     any_float = ("scales",)
+    bit_widths = (_BITS,)
 
     def tensor_specs(self, shape: Shape, scheme: Scheme) -> TensorSpecs:
         outputs, inputs = shape
@@ -44,7 +45,7 @@ class AwqReading(Format):
 
     def stored_scheme(self, settings: Settings, name: str, stored: Headers, shape: Shape) -> Scheme:
         own = module_settings(settings, name)
-        return checked_scheme(own.get("bits"), own.get("group_size"), own.get("sym"), (_BITS,))
+        return self.checked_scheme(own.get("bits"), own.get("group_size"), own.get("sym"))
 
 
 def _by_output(words: Tensor) -> Tensor:

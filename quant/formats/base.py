@@ -281,6 +281,24 @@ class Format:
         """A stored matrix's scheme. May raise `InvalidCheckpoint`."""
         raise NotImplementedError
 
+    def checked_scheme(self, bits: Any, size: Any, symmetric: Any) -> Scheme:
+        """A scheme from the values in a config."""
+        if type(bits) is not int or bits not in self.bit_widths:
+            raise InvalidCheckpoint(f"its config has bits={bits}, not one of {self.bit_widths}")
+        if type(size) is not int or not (size > 0 or size == -1):
+            raise InvalidCheckpoint(f"its config has group_size={size}")
+        return Scheme(bits, size, bool(symmetric))
+
+    @staticmethod
+    def symmetric_weight(
+        words: Tensor, scales: Tensor, g_idx: Tensor, scheme: Scheme, units: Tensor | None = None
+    ) -> PackedWeight:
+        """A matrix with every zero point at the middle, from packed codes and scales [N, G]."""
+        zeros = torch.full(scales.shape, scheme.middle)
+        tensors = words.contiguous(), zeros, scales, g_idx.int()
+        codes_only = PackedWeight(*tensors, scheme.bits, codebook=scheme.codebook)
+        return codes_only.with_grids(scales.float(), zeros, units)
+
 
 def is_fixed_folder(path: Path) -> bool:
     """Whether a rename cannot replace it, since it is the current folder or a mount point."""
@@ -304,28 +322,3 @@ def _new_folder(path: Path) -> Iterator[Path]:
         for file in sorted(whole.iterdir(), key=lambda file: file.name == "config.json"):
             file.rename(path / file.name)
         whole.rmdir()
-
-
-def checked_scheme(bits: Any, size: Any, symmetric: Any, bit_widths: tuple[int, ...]) -> Scheme:
-    """A scheme from the values in a config."""
-    if type(bits) is not int or bits not in bit_widths:
-        raise InvalidCheckpoint(f"its config has bits={bits}, not one of {bit_widths}")
-    if type(size) is not int or not (size > 0 or size == -1):
-        raise InvalidCheckpoint(f"its config has group_size={size}")
-    return Scheme(bits, size, bool(symmetric))
-
-
-def symmetric_weight(
-    words: Tensor, scales: Tensor, g_idx: Tensor, scheme: Scheme, units: Tensor | None = None
-) -> PackedWeight:
-    """A matrix whose zero points are all the middle code, from packed codes and scales [N, G]."""
-    zeros = torch.full(scales.shape, scheme.middle)
-    codes_only = PackedWeight(
-        words.contiguous(), zeros, scales, g_idx.int(), scheme.bits, codebook=scheme.codebook
-    )
-    return codes_only.with_grids(scales.float(), zeros, units)
-
-
-def dividing_size(inputs: int, sizes: Iterable[int] = (128, 64, 32)) -> int:
-    """A group size to suggest: the first that divides `inputs`, or else whole rows."""
-    return next((size for size in sizes if inputs % size == 0), -1)

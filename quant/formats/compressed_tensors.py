@@ -12,17 +12,7 @@ from torch import Tensor, nn
 
 from quant.errors import Refusal
 from quant.formats import vllm
-from quant.formats.base import (
-    Contents,
-    Format,
-    Headers,
-    InvalidCheckpoint,
-    Shape,
-    TensorSpecs,
-    checked_scheme,
-    dividing_size,
-    symmetric_weight,
-)
+from quant.formats.base import Contents, Format, Headers, InvalidCheckpoint, Shape, TensorSpecs
 from quant.model.quantization import Settings
 from quant.model.spec import ModelSpec
 from quant.solver import Scheme, Storage
@@ -33,23 +23,15 @@ from quant_kernels.packing import word_count
 class CompressedTensors(Format):
     targets = ("compressed_tensors",)
     method = "compressed-tensors"
-    suffixes = (
-        "weight_packed",
-        "weight_scale",
-        "weight_zero_point",
-        "weight_shape",
-        "weight_g_idx",
-    )
     indices = optional = ("weight_shape", "weight_g_idx")
+    suffixes = ("weight_packed", "weight_scale", "weight_zero_point", *indices)
     any_float = ("weight_scale",)
     bit_widths = (2, 3, 4, 5, 6, 8)
+    fused_name = staticmethod(vllm.fused_name)
 
     def grid(self, bits: int, group_size: int, symmetric: bool) -> Scheme:
         """Runtimes hold the scales in the model's dtype."""
         return Scheme(bits, group_size, symmetric, Storage(bfloat16=self.dtype == torch.bfloat16))
-
-    def fused_name(self, model: ModelSpec, name: str) -> str:
-        return vllm.fused_name(model, name)
 
     def obstacle(self, model: ModelSpec, name: str, scheme: Scheme | None) -> str | None:
         if scheme is None:
@@ -62,7 +44,7 @@ class CompressedTensors(Format):
         if scheme.group_size > 0 and inputs % scheme.group_size:
             return (
                 f"compressed-tensors needs groups that divide its {inputs} inputs. "
-                f"Use groupsize={dividing_size(inputs, (128, 64, 32, 16, 8))}."
+                f"Use groupsize={vllm.dividing_size(inputs, (128, 64, 32, 16, 8))}."
             )
         return None
 
@@ -93,9 +75,8 @@ class CompressedTensors(Format):
 
     def decode(self, tensors: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> PackedWeight:
         g_idx = tensors.get("weight_g_idx", scheme.groups(shape[1])).flatten()
-        weight = symmetric_weight(
-            tensors["weight_packed"].T, tensors["weight_scale"], g_idx, scheme
-        )
+        words, scales = tensors["weight_packed"].T, tensors["weight_scale"]
+        weight = self.symmetric_weight(words, scales, g_idx, scheme)
         if scheme.symmetric:
             return weight
         return replace(weight, qzeros=tensors["weight_zero_point"].T.contiguous())
@@ -138,7 +119,7 @@ class CompressedTensors(Format):
             raise InvalidCheckpoint("it rounds or transforms activations, which is not run here")
         if weights.get("type", "int") != "int":
             raise InvalidCheckpoint("it has float codes, which are not run here")
-        return checked_scheme(bits, size, weights.get("symmetric", True), self.bit_widths)
+        return self.checked_scheme(bits, size, weights.get("symmetric", True))
 
 
 def float_layers(model: ModelSpec, packed: Collection[str]) -> list[str]:

@@ -7,8 +7,7 @@ import torch
 
 from quant.errors import Refusal
 from quant.formats.base import DEFAULT_SHARD_BYTES, Contents, Format
-from quant.formats.conversion import Lossy
-from quant.formats.converter import Converter, contents_of
+from quant.formats.converter import Converter, Lossy, contents_of
 from quant.formats.reader import Reader
 from quant.formats.runtimes import VLLM, Verdict, verdicts
 from quant.formats.traits import Files
@@ -28,9 +27,8 @@ def destinations(model: LazyModel[Reader], shards: int = 1) -> Runtimes:
     assert reader is not None
     names = [path.name for path in model.folder.iterdir()]
     config = read_json(model.folder / "config.json")
-    found = verdicts(
-        Files(model, reader.format, reader.schemes, config, names, _bias_dtypes(reader), shards)
-    )
+    files = Files(model, reader.format, reader.schemes, config, names, _bias_dtypes(reader), shards)
+    found = verdicts(files)
     gguf = min((name for name in names if name.endswith(".gguf")), default="")
     return Runtimes(
         verdicts=[_record(verdict, gguf, shards) for verdict in found],

@@ -12,15 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from quant.formats.architectures import Loader, architecture_of, supported
-from quant.formats.base import (
-    Contents,
-    Format,
-    Headers,
-    InvalidCheckpoint,
-    Shape,
-    TensorSpecs,
-    symmetric_weight,
-)
+from quant.formats.base import Contents, Format, Headers, InvalidCheckpoint, Shape, TensorSpecs
 from quant.formats.tokenizer_checks import bare_tokenizer_files
 from quant.model.quantization import Settings
 from quant.model.spec import ModelSpec
@@ -99,13 +91,9 @@ class Exl2(Format):
             raise InvalidCheckpoint(problem, "damaged_tensor")
         units = tensors["q_scale_max"] / 256
         roots = unpack(tensors["q_scale"].T, 4, outputs).half() + 1
-        return symmetric_weight(
-            tensors["q_weight"][:, :outputs],
-            roots.square() * units,
-            scheme.groups(inputs),
-            scheme,
-            units[None, :, None].expand(outputs, -1, 2),
-        )
+        words, scales = tensors["q_weight"][:, :outputs], roots.square() * units
+        by_row = units[None, :, None].expand(outputs, -1, 2)
+        return self.symmetric_weight(words, scales, scheme.groups(inputs), scheme, by_row)
 
     def settings(self, contents: Contents) -> dict[str, Any]:
         source, schemes = contents.source, contents.schemes

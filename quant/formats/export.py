@@ -14,8 +14,7 @@ from quant.errors import Refusal, first_line
 from quant.formats import TARGETS, format_of, open_model
 from quant.formats.base import InvalidCheckpoint, is_fixed_folder
 from quant.formats.card import Converted, write_card
-from quant.formats.conversion import Lossy
-from quant.formats.converter import Converter, contents_of
+from quant.formats.converter import Converter, Lossy, contents_of
 from quant.formats.destinations import check_destination, destinations
 from quant.results import RunResults
 from quant.solver import Scheme

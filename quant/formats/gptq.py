@@ -15,15 +15,7 @@ import torch
 from torch import Tensor
 
 from quant.errors import Refusal
-from quant.formats.base import (
-    Contents,
-    Format,
-    Headers,
-    InvalidCheckpoint,
-    Shape,
-    TensorSpecs,
-    checked_scheme,
-)
+from quant.formats.base import Contents, Format, Headers, InvalidCheckpoint, Shape, TensorSpecs
 from quant.formats.exl2 import half_bias, rope_keys
 from quant.formats.side_files import json_bytes
 from quant.model.quantization import Settings
@@ -66,9 +58,7 @@ def module_settings(settings: dict[str, Any], name: str) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Gptq(Format):
-    borrows: bool = (
-        False  # GPTQModel subtracts 1 from whole words, so a 0 borrows from its neighbour
-    )
+    borrows: bool = False  # GPTQModel subtracts 1 from whole words: a 0 borrows from its neighbour
 
     targets = ("gptq",)
     method = "gptq"
@@ -121,9 +111,7 @@ class Gptq(Format):
 
     def stored_scheme(self, settings: Settings, name: str, stored: Headers, shape: Shape) -> Scheme:
         own = module_settings(settings, name)
-        scheme = checked_scheme(
-            own.get("bits"), own.get("group_size"), own.get("sym"), self.bit_widths
-        )
+        scheme = self.checked_scheme(own.get("bits"), own.get("group_size"), own.get("sym"))
         if own.get("desc_act") and "g_idx" not in stored and scheme.group_count(shape[1]) > 1:
             raise InvalidCheckpoint(f"{name}.g_idx is missing", "g_idx")
         return scheme

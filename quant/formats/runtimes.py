@@ -68,6 +68,8 @@ _ONNX = (
     "-o ../onnx -p int4 -e cpu --extra_options nodes_to_exclude=/lm_head/MatMul"
 )
 _HEADLESS_IN_VLLM = tuple(t.family(name) & t.PACKED_HEAD for name in ("gemma", "gemma2"))
+_OPTIMUM_GROUPS = t.groups_other_than(32, 64, 128, 256, -1)  # the sizes that it cannot take
+_GPTQMODEL_GROUPS = t.groups_other_than(16, 32, 64, 128, 256, 512, 1024, -1)
 _EXLLAMA_FAILS = (t.OTHER_BIASES, t.NO_TOKENIZER_JSON)
 _transformers = partial(Runtime, "transformers", "5.27", takes_others=True)
 _vllm = partial(Runtime, VLLM, "0.32", command="vllm serve .", checked="by hand", takes_others=True)
@@ -85,12 +87,7 @@ TABLE = (
         "gptq",
         Loader.TRANSFORMERS_GPTQ,
         _python(_PIPELINE, "optimum gptqmodel"),
-        fails_on=(
-            t.MIXED,
-            t.PACKED_EMBEDDING,
-            t.groups_other_than(32, 64, 128, 256, -1),
-            t.ODD_3_BITS,
-        ),
+        fails_on=(t.MIXED, t.PACKED_EMBEDDING, _OPTIMUM_GROUPS, t.ODD_3_BITS),
         misreads=(t.MOE, t.LINEAR_SUBCLASS, t.PACKED_HEAD),
     ),
     Runtime(
@@ -100,12 +97,7 @@ TABLE = (
         Loader.GPTQMODEL,
         _python(_GPTQMODEL, "gptqmodel"),
         takes_others=True,
-        fails_on=(
-            t.ASYMMETRIC & t.VERSION_1,
-            t.PACKED_EMBEDDING,
-            t.groups_other_than(16, 32, 64, 128, 256, 512, 1024, -1),
-            t.ODD_3_BITS,
-        ),
+        fails_on=(t.ASYMMETRIC & t.VERSION_1, t.PACKED_EMBEDDING, _GPTQMODEL_GROUPS, t.ODD_3_BITS),
         misreads=(t.DENSE_BLOCKS,),
         untried=(t.FLOAT_EXPERTS,),
     ),

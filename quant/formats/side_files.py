@@ -23,13 +23,8 @@ _SIDE_FILE = re.compile(
     r"|([A-Z_]*(LICEN[CS]E|NOTICES?|USE_POLICY|COPYING)([-_][\w-]+)?|(?i:licen[cs]e|notice))"
     r"(\.(txt|md|pdf))?"
 )
-_REWRITTEN = {
-    "config.json",
-    "generation_config.json",
-    "quantize_config.json",
-    "mlc-chat-config.json",
-    "tensor-cache.json",
-}
+_REWRITTEN = {"config.json", "generation_config.json", "quantize_config.json"}
+_REWRITTEN |= {"mlc-chat-config.json", "tensor-cache.json"}
 # Keys of config.json that describe a quantization. `register_format` adds each format's own.
 QUANTIZATION_KEYS = {"quantization_config", "compression_config", "quantization"}
 
@@ -113,9 +108,8 @@ def folder_notes(source: LazyModel) -> list[tuple[str, str]]:
         stale = f"The folder's quantization settings ({settings['quant_method']}) are stale"
         notes.append(("files", f"{stale}, and are ignored: its weights are plain floats."))
     if classes := own_model_classes(model.config):
-        outcome = (
-            "" if _keeps_model_code(source) else " The checkpoint has neither it nor auto_map."
-        )
+        is_kept = _keeps_model_code(source)
+        outcome = "" if is_kept else " The checkpoint has neither it nor auto_map."
         message = (
             f"The model's own code ({some(classes, 2)}, in auto_map) is not run. transformers' "
             f"{type(model).__name__} is, so any difference between the two is lost.{outcome}"

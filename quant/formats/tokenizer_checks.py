@@ -1,6 +1,7 @@
 """Probe texts, and the checks that a checkpoint's tokenizer files give the source's ids on them."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -51,23 +52,19 @@ def check_copied_tokenizer(source: LazyModel) -> None:
         return
     own = source.tokenizer
     with TemporaryDirectory() as scratch:
-        files = side_contents(source) | {
-            "config.json": (source.folder / "config.json").read_bytes()
-        }
+        files = side_contents(source)
+        files["config.json"] = (source.folder / "config.json").read_bytes()
         for name, data in files.items():
             Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
             Path(scratch, name).write_bytes(data)
-        try:
+        with suppress(Refusal):
             copied = load_tokenizer(scratch)
-        except Refusal:
-            is_alike = False
-        else:
-            is_alike = all(encode(copied, text) == encode(own, text) for text in probes(own))
-    if not is_alike:
-        raise Refusal(
-            f"The tokenizer of {source.folder} needs a file that no checkpoint takes along. Load "
-            "it in transformers, and save it there again with `save_pretrained`."
-        )
+            if all(encode(copied, text) == encode(own, text) for text in probes(own)):
+                return
+    raise Refusal(
+        f"The tokenizer of {source.folder} needs a file that no checkpoint takes along. Load "
+        "it in transformers, and save it there again with `save_pretrained`."
+    )
 
 
 def bare_tokenizer_files(model: ModelSpec, runtime: str) -> dict[str, bytes]:

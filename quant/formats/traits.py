@@ -101,11 +101,9 @@ def _has_dense_blocks(files: Files) -> bool:
 
 
 def _splits_fused(files: Files) -> bool:
-    found: dict[str, Scheme | None] = {}
-    own = {name: files.schemes.get(name) for name in files.model.block_shapes}
-    return any(
-        found.setdefault(vllm.fused_name(files.model, name), s) != s for name, s in own.items()
-    )
+    model = files.model
+    pairs = {(vllm.fused_name(model, name), files.schemes.get(name)) for name in model.block_shapes}
+    return len(pairs) > len({fused for fused, _ in pairs})
 
 
 def _misses_vllms_names(files: Files) -> bool:
@@ -120,16 +118,11 @@ def _misses_vllms_names(files: Files) -> bool:
 
 def _leaves_layers_unlisted(files: Files) -> bool:
     """Whether a compressed-tensors config is silent on a router, or on a packed head."""
-    named = {
-        name for group in files.settings["config_groups"].values() for name in group["targets"]
-    }
+    groups = files.settings["config_groups"].values()
+    named = {name for group in groups for name in group["targets"]}
     head = files.model.head_name
     unlisted = set(float_layers(files.model, files.schemes)) - set(files.settings["ignore"])
     return bool(unlisted) or (head in files.schemes and head not in named)
-
-
-def _lacks_older_rope_keys(files: Files) -> bool:
-    return not all(files.config.get(key) for key in rope_keys(files.model))
 
 
 ANY = Trait("these files", lambda f: True)
@@ -160,7 +153,10 @@ UNLISTED = Trait("routers or a head that the config does not list", _leaves_laye
 SHARDED = Trait("tensor parallelism", lambda f: f.shards > 1)
 YARN = Trait("YaRN", lambda f: f.rope == "yarn")
 SCALED_ROPE = Trait("scaled rotary positions", lambda f: f.rope != "default")
-NEW_ROPE_KEYS = Trait("a config with `rope_parameters` alone", _lacks_older_rope_keys)
+NEW_ROPE_KEYS = Trait(
+    "a config with `rope_parameters` alone",
+    lambda f: not all(map(f.config.get, rope_keys(f.model))),
+)
 OTHER_BIASES = Trait("biases not in float16", lambda f: set(f.bias_dtypes) - {torch.float16})
 NO_TOKENIZER_JSON = Trait("a lone `tokenizer.model`", lambda f: "tokenizer.json" not in f.names)
 SPLIT_GGUF = Trait("a GGUF in several files", lambda f: "model.gguf" not in f.names)

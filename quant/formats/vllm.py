@@ -1,10 +1,10 @@
 """GPTQ safetensors, restricted to what vLLM's loader accepts."""
 
 import re
+from collections.abc import Iterable
 
 from quant.errors import Refusal
 from quant.formats.architectures import architecture_of
-from quant.formats.base import dividing_size
 from quant.formats.gptq import Gptq
 from quant.model.spec import ModelSpec
 from quant.solver import Scheme
@@ -34,20 +34,21 @@ def splits_inputs(model: ModelSpec, name: str) -> bool:
     return name.endswith(writers) and name in model.block_shapes
 
 
+def dividing_size(inputs: int, sizes: Iterable[int] = (128, 64, 32)) -> int:
+    """A group size to suggest: the first that divides `inputs`, or else whole rows."""
+    return next((size for size in sizes if inputs % size == 0), -1)
+
+
 class Vllm(Gptq):
     targets = ("vllm",)
     reorders = False
     is_tensor_parallel = True
     bit_widths = (4, 8)
+    fused_name = staticmethod(fused_name)
+    rule_names = staticmethod(rule_names)
 
     def grid(self, bits: int, group_size: int, symmetric: bool) -> Scheme:
         return Scheme(bits, group_size, True)
-
-    def fused_name(self, model: ModelSpec, name: str) -> str:
-        return fused_name(model, name)
-
-    def rule_names(self, model: ModelSpec, name: str) -> list[str]:
-        return rule_names(model, name)
 
     def check_model(self, model: ModelSpec, fallbacks: Fallbacks) -> None:
         config = model.skeleton.config.get_text_config()

@@ -91,11 +91,8 @@ def build_problem(config: PreTrainedConfig, error: Exception) -> str:
     if isinstance(error, AssertionError) and padding and rows and not -rows <= padding < rows:
         return f"pad_token_id={padding} must be below vocab_size={rows}"
     if isinstance(error, KeyError) and error.args:
-        [name, *_] = error.args
-        keys = [
-            key for key, value in vars(text).items() if isinstance(value, str) and value == name
-        ]
-        if keys:
-            return f"transformers does not know {keys[0]}={name}"
-        return f"transformers does not know {name!r}"
+        name = error.args[0]
+        keys = (k for k, value in vars(text).items() if isinstance(value, str) and value == name)
+        unknown = next((f"{key}={name}" for key in keys), repr(name))
+        return f"transformers does not know {unknown}"
     return first_line(error)

@@ -3,21 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from huggingface_hub import (
-    get_cached_repo_tree,
-    hf_hub_download,
-    list_repo_files,
-    snapshot_download,
-)
-from huggingface_hub.errors import (
-    CachedRepoTreeNotFoundError,
-    EntryNotFoundError,
-    HfHubHTTPError,
-    HFValidationError,
-    LocalEntryNotFoundError,
-    RemoteEntryNotFoundError,
-    RevisionNotFoundError,
-)
+import huggingface_hub as hub
+from huggingface_hub import errors
 from huggingface_hub.utils import httpx
 
 from quant.errors import Refusal, first_line
@@ -26,7 +13,7 @@ from quant.model.store import shard_names
 from quant.model.weight_files import INDEX, main_weight_file
 from quant.utils.console import say
 
-HUB_ERRORS = (OSError, httpx.HTTPError, EntryNotFoundError, HFValidationError)
+HUB_ERRORS = (OSError, httpx.HTTPError, errors.EntryNotFoundError, errors.HFValidationError)
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*", "NOTICE*"]
 
 
@@ -37,17 +24,17 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _status(error: BaseException) -> int | None:
-    answers = (each for each in _causes(error) if isinstance(each, HfHubHTTPError))
+    answers = (each for each in _causes(error) if isinstance(each, errors.HfHubHTTPError))
     return next((answer.response.status_code for answer in answers), None)
 
 
 def reason(error: BaseException) -> str:
     """Why a request failed, in a few words."""
-    if any(isinstance(each, RevisionNotFoundError) for each in _causes(error)):
+    if any(isinstance(each, errors.RevisionNotFoundError) for each in _causes(error)):
         return "it has no such revision"
     if status := _status(error):
         return f"the Hub answered {status}"
-    if isinstance(error, LocalEntryNotFoundError) and error.__cause__:
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
         return f"it is not cached, and: {first_line(error.__cause__)}"
     return first_line(error)
 
@@ -72,9 +59,9 @@ def download_model(repo: str, revision: str | None) -> Path:
     """The small files and one set of weights (a repository may have several), of one commit."""
     try:
         try:
-            folder = Path(hf_hub_download(repo, "config.json", revision=revision)).parent
-        except RemoteEntryNotFoundError:
-            raise no_config_refusal(repo, list_repo_files(repo, revision=revision)) from None
+            folder = Path(hub.hf_hub_download(repo, "config.json", revision=revision)).parent
+        except errors.RemoteEntryNotFoundError:
+            raise no_config_refusal(repo, hub.list_repo_files(repo, revision=revision)) from None
         _add_files(repo, folder)
     except HUB_ERRORS as error:
         if is_temporary(error):
@@ -94,12 +81,12 @@ def _add_files(repo: str, folder: Path) -> None:
     commit = folder.name
 
     def add(files: list[str]) -> None:
-        snapshot_download(repo, revision=commit, allow_patterns=files, ignore_patterns=["*/*"])
+        hub.snapshot_download(repo, revision=commit, allow_patterns=files, ignore_patterns=["*/*"])
 
     try:
         add(_SMALL_FILES)
-        files = [file.path for file in get_cached_repo_tree(repo, revision=commit)]
-    except (LocalEntryNotFoundError, CachedRepoTreeNotFoundError) as error:
+        files = [file.path for file in hub.get_cached_repo_tree(repo, revision=commit)]
+    except (errors.LocalEntryNotFoundError, errors.CachedRepoTreeNotFoundError) as error:
         if is_temporary(error):
             raise
         # transformers caches only the files that it loads, which is all that is needed.

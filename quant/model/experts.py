@@ -30,9 +30,7 @@ class Slice:
     def of(self, fused: Tensor) -> Tensor:
         """The weight [outputs, inputs] or the bias [outputs], as a view of `fused`."""
         own = fused[self.expert]
-        if self.transposed:
-            own = own.T
-        return own[self.rows]
+        return (own.T if self.transposed else own)[self.rows]
 
 
 class _RoutingHook(nn.Module):
@@ -83,18 +81,14 @@ class Experts(nn.Module):
         """For each of an expert's matrices, the fused parameter that holds it, and its rows."""
         fused: Any = self.fused
         if not fused.has_gate:
-            [up] = self.readers
-            return {up: ("up_proj", slice(None)), self.writer: ("down_proj", slice(None))}
-        gate, up = self.readers
-        if fused.is_concatenated:
-            gate_rows, up_rows = slice(self.intermediate_size), slice(self.intermediate_size, None)
+            inputs = [("up_proj", slice(None))]
+        elif fused.is_concatenated:
+            size = self.intermediate_size
+            inputs = [("gate_up_proj", slice(size)), ("gate_up_proj", slice(size, None))]
         else:
-            gate_rows, up_rows = slice(0, None, 2), slice(1, None, 2)
-        return {
-            gate: ("gate_up_proj", gate_rows),
-            up: ("gate_up_proj", up_rows),
-            self.writer: ("down_proj", slice(None)),
-        }
+            inputs = [("gate_up_proj", slice(0, None, 2)), ("gate_up_proj", slice(1, None, 2))]
+        output = {self.writer: ("down_proj", slice(None))}
+        return dict(zip(self.readers, inputs, strict=True)) | output
 
     def inner(self, expert: int, x: Tensor) -> Tensor:
         """The activations [tokens, intermediate_size], for x [tokens, hidden_size]."""

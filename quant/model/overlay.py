@@ -1,12 +1,16 @@
-"""A `TensorStore` that replaces some of another store's tensors, and never touches the files."""
+"""`TensorStore`s that replace or rearrange stored tensors, and never touch the files."""
 
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
+import torch
 from torch import Tensor
 
-from quant.model.store import Stored, TensorStore
+from quant.errors import Refusal
+from quant.model.store import Stored, TensorStore, read_raw
 
 Maker = Callable[[], Tensor]
+View = tuple[Stored, Callable[[Tensor], Tensor]]  # and the function that undoes the arrangement
 
 
 class Overlay:
@@ -41,3 +45,27 @@ class Overlay:
     def _maker(self, key: str) -> Maker:
         """Reads the tensor as it is now, whatever replaces it later."""
         return self._makers.get(key) or (lambda: self._base.read([key])[key])
+
+
+class ViewStore:
+    """For a container that names and arranges tensors otherwise than transformers does.
+
+    `views` has, under transformers' names, where each tensor lies and how to arrange it.
+    """
+
+    def __init__(self, files: list[Path], views: dict[str, View]) -> None:
+        self.files = files
+        self.stored: dict[str, Stored] = {}
+        self._views = views
+        for name, (raw, arrange) in views.items():
+            if not 0 <= raw.offset <= raw.file.stat().st_size - raw.nbytes:
+                raise Refusal(f"{raw.file} is cut short: it ends before {name}. Copy it again.")
+            try:
+                like = arrange(torch.empty(raw.shape, dtype=raw.dtype, device="meta"))
+            except (RuntimeError, IndexError) as error:
+                raise Refusal(f"{name} in {raw.file} does not fit config.json.") from error
+            self.stored[name] = Stored(raw.file, tuple(like.shape), like.dtype)
+
+    def read(self, names: Iterable[str]) -> dict[str, Tensor]:
+        views = {name: self._views[name] for name in names}
+        return {name: arrange(read_raw(raw)).contiguous() for name, (raw, arrange) in views.items()}

@@ -5,14 +5,8 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.models.auto import modeling_auto as auto
 from transformers.pytorch_utils import Conv1D
 
 from quant.errors import Refusal, first_line
@@ -46,13 +40,13 @@ def use_fast_head(model: PreTrainedModel) -> None:
 
 def build(config: PreTrainedConfig, dtype: torch.dtype, folder: Path) -> PreTrainedModel:
     """The model with its parameters on the meta device. Buffers (rotary frequencies) are real."""
-    is_multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.sub_configs
-    if not is_multimodal and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    is_multimodal = config.sub_configs and type(config) in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if not is_multimodal and type(config) not in auto.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise WrongKind(
             f"transformers cannot build {folder}, a {config.model_type}, as a causal language "
             "model. Name a decoder-only model."
         )
-    kind = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+    kind = auto.AutoModelForImageTextToText if is_multimodal else auto.AutoModelForCausalLM
     try:
         model = build_on_meta(kind, config, dtype)
     except ImportError as error:

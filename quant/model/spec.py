@@ -88,6 +88,11 @@ class ModelSpec:
     def can_chat(self) -> bool:
         return self.has_tokenizer and bool(self.tokenizer.chat_template)
 
+    @property
+    def head_dim(self) -> int:
+        """Only for families whose modules are named as Llama's are."""
+        return self.skeleton.model.layers[0].self_attn.head_dim
+
     def matrices(self, index: int) -> dict[str, tuple[int, int]]:
         """The (outputs, inputs) of a block's matrices, by their names within it."""
         return self._matrices[index]

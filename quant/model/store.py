@@ -6,7 +6,6 @@ import pickle
 import zipfile
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 from typing import Protocol
 
@@ -169,14 +168,11 @@ class Shards:
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
         """Copies of the named tensors: no shard stays mapped. A shard may not change meanwhile."""
-
-        def file_of(name: str) -> Path:
-            return self.stored[name].file
-
+        wanted = {name: self.stored[name] for name in names}
         tensors: dict[str, Tensor] = {}
-        for file, wanted in groupby(sorted(names, key=file_of), key=file_of):
+        for file in sorted({stored.file for stored in wanted.values()}):
             try:
-                tensors |= _copies(file, {name: self.stored[name] for name in wanted})
+                tensors |= _copies(file, {k: v for k, v in wanted.items() if v.file == file})
             finally:
                 if file_stamp(file) != self._stamps[file]:
                     raise Refusal(

@@ -73,9 +73,10 @@ def repaired_files(folder: Path) -> dict[str, dict[str, Any]]:
         if not (folder / name).is_file():
             continue
         settings = read_json(folder / name)
-        repaired = {
-            key: value for key, value in settings.items() if not _is_empty_token(key, value)
-        }
+        empty = [
+            k for k, value in settings.items() if k.endswith("_token") and spelling(value) == ""
+        ]
+        repaired = {key: value for key, value in settings.items() if key not in empty}
         if isinstance(kind := repaired.get("tokenizer_class"), str):
             repaired["tokenizer_class"] = kind.replace("LLaMA", "Llama")
         if repaired != settings:
@@ -86,10 +87,6 @@ def repaired_files(folder: Path) -> dict[str, dict[str, Any]]:
 def spelling(token: Any) -> Any:
     """A special token's text, which a settings file gives bare or with its options."""
     return token.get("content") if isinstance(token, dict) else token
-
-
-def _is_empty_token(key: str, value: Any) -> bool:
-    return key.endswith("_token") and spelling(value) == ""
 
 
 def recoded_files(folder: Path) -> dict[str, bytes]:
@@ -138,6 +135,13 @@ def leading_tokens(tokenizer: Tokenizer) -> list[int]:
     with_special = encode(tokenizer, _PROBE)
     plain = encode(tokenizer, _PROBE, special=False)
     return bos if with_special[:1] == bos and plain[:1] != bos else []
+
+
+def tokens_around(tokenizer: Tokenizer, text: str = _PROBE) -> tuple[list[int], list[int]]:
+    """The special tokens that the tokenizer puts before a text, and those that it puts after."""
+    whole, plain = encode(tokenizer, text), encode(tokenizer, text, special=False)
+    start = next(n for n in range(len(whole)) if whole[n : n + len(plain)] == plain)
+    return whole[:start], whole[start + len(plain) :]
 
 
 def separator(tokenizer: Tokenizer) -> list[int]:

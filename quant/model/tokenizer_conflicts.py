@@ -1,6 +1,6 @@
 """Tokenizer files that disagree. Each reader picks its own winner, so a checkpoint keeps ours."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -80,9 +80,10 @@ def _in_settings(folder: Path, tokenizer: Tokenizer) -> Iterator[Conflict]:
             if own not in (None, "", value) and value is not None:
                 difference = f"has {key}={own!r}, but transformers uses {value!r}"
                 yield Conflict(name, difference, {key: value})
-        if _is_other_template(stated, tokenizer):
+        own, template = stated.get("chat_template"), tokenizer.chat_template
+        if isinstance(own, str) and isinstance(template, str) and own.strip() != template.strip():
             difference = "has another chat template than chat_template.jinja, which is used"
-            yield Conflict(name, difference, {"chat_template": tokenizer.chat_template})
+            yield Conflict(name, difference, {"chat_template": template})
 
 
 def _added_at_the_ends(tokenizer: Tokenizer) -> dict[str, bool]:
@@ -92,8 +93,3 @@ def _added_at_the_ends(tokenizer: Tokenizer) -> dict[str, bool]:
     return {
         f"add_{end}_token": does for end, does in ends.items() if getattr(tokenizer, f"{end}_token")
     }
-
-
-def _is_other_template(stated: Mapping[str, Any], tokenizer: Tokenizer) -> bool:
-    own, used = stated.get("chat_template"), tokenizer.chat_template
-    return isinstance(own, str) and isinstance(used, str) and own.strip() != used.strip()

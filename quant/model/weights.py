@@ -64,7 +64,12 @@ class Weights:
         }
         if not faults:  # tying reads the tensors
             self._tie()
-        self._check_complete(faults)
+        found = {*self._recipe_of, *self._sliced, *self.aliases}
+        if faults:  # nothing has been tied, so tied tensors would seem to be missing
+            found.update(self.model.all_tied_weights_keys)
+        missing = [name for name in self.expected if name not in found]
+        if faults or missing:
+            raise self._refusal(missing, faults)
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
         """The named parameters, in their stored dtypes."""
@@ -89,9 +94,8 @@ class Weights:
         first_key, first_pattern = sources[0]
         if first_pattern is None:
             return {recipe: stored[first_key]}
-        rule = next(
-            each for each in self._names.converters if first_pattern in each.source_patterns
-        )
+        rules = self._names.converters
+        rule = next(each for each in rules if first_pattern in each.source_patterns)
         converter = deepcopy(rule)  # it collects the tensors in itself
         for key, pattern in sources:
             converter.add_tensor(recipe, key, pattern, stored[key])
@@ -135,15 +139,6 @@ class Weights:
         matrix = self.read([name])[name]
         return digest([tensor_digest(rows.float()) for rows in matrix.split(1024)])
 
-    def _check_complete(self, faults: list[str]) -> None:
-        """Refuse if there are `faults`, or if a tensor is missing."""
-        found = {*self._recipe_of, *self._sliced, *self.aliases}
-        if faults:  # nothing has been tied, so tied tensors would seem to be missing
-            found.update(self.model.all_tied_weights_keys)
-        missing = [name for name in self.expected if name not in found]
-        if faults or missing:
-            raise self._refusal(missing, faults)
-
     def _refusal(self, missing: list[str], faults: list[str]) -> Refusal:
         """The likeliest reason why the tensors do not make up the model."""
         model, folder = self.model, self._folder
@@ -155,11 +150,8 @@ class Weights:
         lacks_only_head = not faults and all(
             id(model.get_parameter_or_buffer(name)) in head for name in missing
         )
-        if (
-            lacks_only_head
-            and model.config.architectures
-            and not kinds.claims_to_generate(model.config)
-        ):
+        is_backbone = model.config.architectures and not kinds.claims_to_generate(model.config)
+        if lacks_only_head and is_backbone:
             return kinds.WrongKind(
                 f"{folder} has no LM head ({some(missing)}): it is an embedding model, or the "
                 "backbone of one. Name a model that generates text."

@@ -18,9 +18,10 @@ import tiny
 from quant import Refusal
 from quant.cli.overrides import compose
 from quant.config import RunConfig
-from quant.data import corpus, decoding, json_stream, readers, spool, tokenizing
+from quant.data import corpus, decoding, json_stream, readers, spool
 from quant.data.calibration import load_calibration
 from quant.data.evaluation import load_test_sets
+from quant.data.windows import encode_in_pieces
 from quant.formats import open_spec
 from quant.utils.console import Fallbacks
 
@@ -178,7 +179,7 @@ def test_a_mistake_deep_in_a_large_array_is_named_by_its_line(monkeypatch):
 @pytest.mark.parametrize("kind", ["bytes", "with an end token", "sentencepiece"])
 def test_a_text_in_pieces_has_the_tokens_of_the_whole(monkeypatch, kind):
     monkeypatch.setattr(corpus, "PIECE", 300)
-    monkeypatch.setattr(tokenizing, "CONTEXT", 60)
+    monkeypatch.setattr("quant.data.windows.CONTEXT", 60)
     tokenizer = tiny.tokenizer()
     if kind == "sentencepiece":
         Path("tokenizer.model").write_bytes(tiny.sentencepiece_model())
@@ -191,7 +192,7 @@ def test_a_text_in_pieces_has_the_tokens_of_the_whole(monkeypatch, kind):
     awkward = ["\n\n\n", "   ", "</s>", "1234567" * 40, "thecat" * 200, "日本語" * 300, " " * 200]
     rng = random.Random(0)
     text = "".join(document + rng.choice(awkward) for document in DOCUMENTS)
-    runs = list(tokenizing.encode_in_pieces(tokenizer, [text]))
+    runs = list(encode_in_pieces(tokenizer, [text]))
     assert [token for run in runs for token in run] == tokenizer(text).input_ids
     assert len(runs) > len(text) / 1000
 

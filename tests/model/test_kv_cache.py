@@ -5,7 +5,7 @@ import torch
 
 import tiny
 from quant.formats import open_model
-from quant.model.kv_cache import grow_caches_in_place
+from quant.model.attention import grow_caches_in_place
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

@@ -27,9 +27,7 @@ def check_groups(checkpoint: Checkpoint, reference: LazyModel, findings: Finding
         first, *others = finding.modules
         doubts[first] = finding.evidence
         doubts |= {name: f"{name}.g_idx is missing or in doubt." for name in others}
-    for name in model.block_shapes:
-        if name not in reader.names:
-            continue
+    for name in [name for name in model.block_shapes if name in reader.names]:
         on_disk = reader.on_disk[name]
         weight = reader.matrix(name)
         current = weight.g_idx.long()

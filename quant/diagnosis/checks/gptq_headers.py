@@ -77,8 +77,7 @@ def _compare_settings(
     name: str, scheme: Scheme, stated: dict[str, Any], findings: Findings
 ) -> None:
     for key in ("bits", "group_size"):
-        said = stated.get(key)
-        real = getattr(scheme, key)
+        said, real = stated.get(key), getattr(scheme, key)
         if said != real:
             evidence = f"The config gives {name} {key}={said}, but its shapes say {real}."
             findings.add(f"wrong_{key}", name, evidence, repaired=True)

@@ -23,9 +23,7 @@ def check_zeros(checkpoint: Checkpoint, reference: LazyModel | None, findings: F
     assert reader
     offsets = {}  # how many levels too high each matrix lies, and the standard error of that
     constant = {}  # the same, exactly, for a matrix whose zero points are all alike
-    for name in model.shapes:
-        if name not in reader.names:
-            continue
+    for name in [name for name in model.shapes if name in reader.names]:
         weight = reader.matrix(name)
         offsets[name] = zero_offset(weight, float_matrix(reference, name) if reference else None)
         zeros = weight.zeros().unique()

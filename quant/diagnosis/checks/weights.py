@@ -26,11 +26,9 @@ def check_weights(checkpoint: Checkpoint, reference: LazyModel, findings: Findin
     plans = rescaling_plans(checkpoint, model, reference)
     factors = Factors()
 
-    tied_head = (
-        f"{model.head_name}.weight" if model.shares_embedding and reference.shares_embedding else ""
-    )
+    is_tied = model.shares_embedding and reference.shares_embedding
     for name in reference.tensor_names(None):  # one at a time, since embeddings are large
-        if name != tied_head and not model.in_tower(name):
+        if not (model.in_tower(name) or (is_tied and name == f"{model.head_name}.weight")):
             own, wanted = float_tensors(model, [name]), float_tensors(reference, [name])
             comparison.compare(name, own[name], wanted[name], is_original=True)
             del own, wanted
@@ -95,11 +93,9 @@ class _Comparison:
             self.checkpoint.tensors.change(self.checkpoint.keys[name], torch.t)
             return
         if attribute == "bias" and not own.any():
-            kind = "lost_bias"
-            evidence = f"{name} is all zeros, and the reference's is not."
+            kind, evidence = "lost_bias", f"{name} is all zeros, and the reference's is not."
         elif attribute == "bias" and not wanted.any():
-            kind = "spurious_bias"
-            evidence = f"{name} is all zeros in the reference, and not here."
+            kind, evidence = "spurious_bias", f"{name} is all zeros in the reference, and not here."
         else:
             kind = "damaged_tensor"
             evidence = f"{name} is {error:.0%} from the reference's, and is not packed."

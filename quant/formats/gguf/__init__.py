@@ -15,10 +15,10 @@ from quant.formats.architectures import Architecture, Loader, check_settings, su
 from quant.formats.base import Contents, Format, Headers, InvalidCheckpoint, Shape, TensorSpecs
 from quant.formats.gguf import container, metadata, modelfile
 from quant.formats.gguf.blocks import BY_SCHEME, TYPES, BlockType
-from quant.formats.gguf.tensors import arrange, check_all_are_read, stored_names
+from quant.formats.gguf.metadata import arrange, check_all_are_read, stored_names
 from quant.formats.gguf.vocabulary import vocabulary
-from quant.formats.views import View, ViewStore
 from quant.model import skeleton
+from quant.model.overlay import View, ViewStore
 from quant.model.quantization import Settings
 from quant.model.spec import ModelSpec
 from quant.model.store import TensorStore
@@ -112,8 +112,7 @@ class Gguf(Format):
         """Every tensor, as llama.cpp names and arranges it."""
         model = contents.source.skeleton
         names = stored_names(model)
-        divisors = metadata.rotary_divisors(contents.source)
-        if divisors is not None:
+        if (divisors := metadata.rotary_divisors(contents.source)) is not None:
             yield _DIVISORS, divisors, "f32"
         for tensors in self.tensors(contents):
             for key, tensor in tensors.items():

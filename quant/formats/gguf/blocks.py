@@ -141,61 +141,40 @@ def _nibbles(start: int, run: int = 16) -> Bits:
 
 
 _FIRST, _LAST = range(4), range(4, 8)  # of q4_k's eight groups
+_Q2_K = [
+    Bits("scales", 0, 4, 0, _at(0)),
+    Bits("offsets", 0, 4, 0, _at(4)),
+    Bits("codes", 0, 2, 16, _interleaved(32, 2)),
+]
+_Q3_K = [
+    Bits("codes", 2, 1, 0, _interleaved(32, 1)),
+    Bits("codes", 0, 2, 32, _interleaved(32, 2)),
+    Bits("scales", 0, 4, 96, _interleaved(8, 4)),
+    Bits("scales", 4, 2, 104, _interleaved(4, 2)),
+]
+_Q4_K = [
+    Bits("scales", 0, 6, 4, _at(0), _FIRST),
+    Bits("offsets", 0, 6, 8, _at(0), _FIRST),
+    Bits("scales", 0, 4, 12, _at(0), _LAST),
+    Bits("offsets", 0, 4, 12, _at(4), _LAST),
+    Bits("scales", 4, 2, 4, _at(6), _LAST),
+    Bits("offsets", 4, 2, 8, _at(6), _LAST),
+    _nibbles(16, 32),
+]
+_Q6_K = [
+    _nibbles(0, 64),
+    Bits("codes", 4, 2, 128, _interleaved(32, 2)),
+    Bits("scales", 0, 8, 192, _BYTES),
+]
 _TYPES = (
     BlockType("q4_0", _plain(4), 18, [0], [_nibbles(2)]),
     BlockType("q4_1", Scheme(4, 32, False, Storage(offsets=True)), 20, [0, 2], [_nibbles(4)]),
     BlockType("q5_0", _plain(5), 22, [0], [_nibbles(6), Bits("codes", 4, 1, 2, _SINGLE_BITS)]),
     BlockType("q8_0", _plain(8), 34, [0], [Bits("codes", 0, 8, 2, _BYTES)], code_flip=128),
-    BlockType(
-        "q2_k",
-        _k_quant(2, 16, False, 15),
-        84,
-        [80, 82],
-        [
-            Bits("scales", 0, 4, 0, _at(0)),
-            Bits("offsets", 0, 4, 0, _at(4)),
-            Bits("codes", 0, 2, 16, _interleaved(32, 2)),
-        ],
-    ),
-    BlockType(
-        "q3_k",
-        _k_quant(3, 16, True, 31),
-        110,
-        [108],
-        [
-            Bits("codes", 2, 1, 0, _interleaved(32, 1)),
-            Bits("codes", 0, 2, 32, _interleaved(32, 2)),
-            Bits("scales", 0, 4, 96, _interleaved(8, 4)),
-            Bits("scales", 4, 2, 104, _interleaved(4, 2)),
-        ],
-        scale_bias=32,
-    ),
-    BlockType(
-        "q4_k",
-        _k_quant(4, 32, False, 63),
-        144,
-        [0, 2],
-        [
-            Bits("scales", 0, 6, 4, _at(0), _FIRST),
-            Bits("offsets", 0, 6, 8, _at(0), _FIRST),
-            Bits("scales", 0, 4, 12, _at(0), _LAST),
-            Bits("offsets", 0, 4, 12, _at(4), _LAST),
-            Bits("scales", 4, 2, 4, _at(6), _LAST),
-            Bits("offsets", 4, 2, 8, _at(6), _LAST),
-            _nibbles(16, 32),
-        ],
-    ),
-    BlockType(
-        "q6_k",
-        _k_quant(6, 16, True, 127),
-        210,
-        [208],
-        [
-            _nibbles(0, 64),
-            Bits("codes", 4, 2, 128, _interleaved(32, 2)),
-            Bits("scales", 0, 8, 192, _BYTES),
-        ],
-    ),
+    BlockType("q2_k", _k_quant(2, 16, False, 15), 84, [80, 82], _Q2_K),
+    BlockType("q3_k", _k_quant(3, 16, True, 31), 110, [108], _Q3_K, scale_bias=32),
+    BlockType("q4_k", _k_quant(4, 32, False, 63), 144, [0, 2], _Q4_K),
+    BlockType("q6_k", _k_quant(6, 16, True, 127), 210, [208], _Q6_K),
 )
 TYPES = {kind.name: kind for kind in _TYPES}
 BY_SCHEME = {kind.scheme: kind for kind in _TYPES}

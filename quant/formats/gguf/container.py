@@ -47,9 +47,8 @@ def write(
     """`tensors` is called twice. A model of more than `limit` bytes becomes several files."""
     gguf = package()
     metadata = dict(metadata)
-    writer = gguf.GGUFWriter(
-        path, metadata.pop(gguf.Keys.General.ARCHITECTURE), split_max_size=limit
-    )
+    architecture = metadata.pop(gguf.Keys.General.ARCHITECTURE)
+    writer = gguf.GGUFWriter(path, architecture, split_max_size=limit)
     adders = {
         bool: writer.add_bool,
         int: writer.add_uint32,

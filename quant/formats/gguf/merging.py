@@ -16,15 +16,9 @@ from sentencepiece import SentencePieceProcessor
 from tokenizers import Tokenizer, models
 
 from quant.errors import Refusal
+from quant.formats import tokenizer_checks as checks
 from quant.formats.gguf.splitting import RULES, Rule, mixed_text, rules_of
-from quant.formats.tokenizer_checks import (
-    PROBE,
-    Encoder,
-    first_difference,
-    plain_encoder,
-    probes,
-    rules_encoder,
-)
+from quant.formats.tokenizer_checks import PROBE, Encoder, first_difference, probes
 from quant.model.spec import ModelSpec
 from quant.utils.console import Fallbacks
 
@@ -51,7 +45,7 @@ def byte_level_keys(model: ModelSpec, document: Document, fallbacks: Fallbacks) 
             f"This tokenizer has ignore_merges={str(ignores_merges).lower()} and llama.cpp's rule "
             f"{rule.name} has not, which matters for {word!r}, {_REMEDY}"
         )
-    _check_alike(rules_encoder(rebuilt), plain_encoder(tokenizer), probes(tokenizer))
+    _check_alike(checks.rules_encoder(rebuilt), checks.plain_encoder(tokenizer), probes(tokenizer))
     if rule.caveat:
         fallbacks.add("target", f"With this tokenizer's splitting rule, llama.cpp {rule.caveat}.")
     merges = [" ".join(pair) for pair in document["model"]["merges"]]
@@ -109,7 +103,7 @@ def sentencepiece_keys(
     _check_normalizer(tokenizer.backend_tokenizer, fallbacks)
     added = {token["content"]: token["id"] for token in document["added_tokens"]}
     plain = [text for text in probes(tokenizer) if not any(token in text for token in added)]
-    own = plain_encoder(tokenizer)
+    own = checks.plain_encoder(tokenizer)
     for scores, source in _scorings(model.folder, document, tokens, own):
         for has_prefix in (True, False):
             theirs = _SentencePiece(tokens, scores, added, has_prefix)

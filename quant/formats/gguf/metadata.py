@@ -1,12 +1,14 @@
-"""A model's sizes and its encoding of positions, as llama.cpp's metadata."""
+"""A model as llama.cpp describes it: sizes, positions, and its tensors' names and row order."""
 
 import math
+import re
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 
-from quant.errors import Refusal
+from quant.errors import Refusal, some
 from quant.formats.architectures import architecture_of
 from quant.formats.gguf.container import package
 from quant.model.spec import ModelSpec
@@ -34,16 +36,12 @@ def describe(model: ModelSpec) -> dict[str, Any]:
     }
     if architecture.positions == "rotary":
         of_head = attention.KEY_LENGTH, attention.VALUE_LENGTH, names.Rope.DIMENSION_COUNT
-        keys |= dict.fromkeys(of_head, _head_dim(model)) | _rotary(model)
+        keys |= dict.fromkeys(of_head, model.head_dim) | _rotary(model)
         keys[attention.HEAD_COUNT_KV] = config.num_key_value_heads
         return keys | {attention.LAYERNORM_RMS_EPS: float(config.rms_norm_eps)}
     keys[attention.LAYERNORM_EPS] = float(config.layer_norm_epsilon)
     keys[attention.HEAD_COUNT_KV] = 1 if architecture.is_multi_query else config.num_attention_heads
     return keys | (_alibi(config.attn_config) if architecture.positions == "alibi" else {})
-
-
-def _head_dim(model: ModelSpec) -> int:
-    return model.skeleton.model.layers[0].self_attn.head_dim
 
 
 def _alibi(attention: Any) -> dict[str, Any]:
@@ -62,7 +60,7 @@ def _rotary(model: ModelSpec) -> dict[str, Any]:
     rope, rotary = model.skeleton.config.rope_parameters, model.skeleton.model.rotary_emb
     kind, names = rope["rope_type"], package().Keys.Rope
     keys: dict[str, Any] = {names.FREQ_BASE: float(rope["rope_theta"])}
-    is_whole_head = 2 * len(rotary.inv_freq) == _head_dim(model)
+    is_whole_head = 2 * len(rotary.inv_freq) == model.head_dim
     if is_whole_head and kind in ("default", "dynamic"):  # dynamic starts only beyond the context
         return keys
     if is_whole_head and (kind == "linear" or _is_usual_yarn(model)):
@@ -121,3 +119,43 @@ def rotary_divisors(model: ModelSpec) -> Tensor | None:
     kind = config.rope_parameters["rope_type"]
     is_needed = kind == "llama3" or (kind == "yarn" and not _is_usual_yarn(model))
     return _divisors(model) if is_needed else None
+
+
+def stored_names(model: Any) -> dict[str, str]:
+    """llama.cpp's name for each module of `model` that it has a place for."""
+    gguf, config = package(), model.config
+    by_name = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
+    architecture = by_name[architecture_of(config).gguf_name]
+    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    modules = (name for name, module in model.named_modules() if hasattr(module, "weight"))
+    return {name: names[name] for name in modules if name in names}
+
+
+def check_all_are_read(model: Any) -> None:
+    """Refuse a model with a tensor that llama.cpp would leave out."""
+    architecture, names = architecture_of(model.config), stored_names(model)
+
+    def is_read(key: str) -> bool:
+        module, _, attribute = key.rpartition(".")
+        is_read_bias = attribute == "bias" and re.search(architecture.gguf_biases, module)
+        return module in names and bool(attribute == "weight" or is_read_bias)
+
+    if lost := [key for key in model.state_dict() if not is_read(key)]:
+        raise Refusal(
+            f"llama.cpp's {architecture.gguf_name} does not read {some(lost, 2)}. Use target=gptq."
+        )
+
+
+def arrange(config: PreTrainedConfig, key: str, tensor: Tensor, back: bool = False) -> Tensor:
+    """A tensor as the file has it, or if `back`, as transformers does.
+
+    In a head of q or k, llama.cpp's Llama rotates neighbouring rows together, and transformers
+    row i with row i + head_dim / 2. Rows move whole, so packed ones need no unpacking.
+    """
+    architecture = architecture_of(config)
+    if re.search(architecture.gguf_transposed, key):
+        return tensor.T
+    if not re.search(architecture.gguf_interleaved, key):
+        return tensor
+    halves = (config.head_dim // 2, 2) if back else (2, config.head_dim // 2)
+    return tensor.unflatten(0, (-1, *halves)).transpose(1, 2).flatten(0, 2)

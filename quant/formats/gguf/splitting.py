@@ -17,6 +17,11 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
+_CJK = "[一-龥\u3040-ゟ゠-ヿ]+"
+_DEEPSEEK_WORDS = (
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
+    r"|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
+)
 _CASE_CAVEAT = "knows the case of ASCII letters only, and may split at a combining mark"
 
 
@@ -51,15 +56,7 @@ RULES = (
     Rule("smaug-bpe", (_by_letters(_DIGITS),)),
     Rule("tekken", (_by_case(_DIGIT),), ignores_merges=True, caveat=_CASE_CAVEAT),
     Rule("gpt-4o", (_by_case(_DIGITS, f"{_CONTRACTIONS}?"),), caveat=_CASE_CAVEAT),
-    Rule(
-        "deepseek-v3",
-        (
-            _DIGITS,
-            "[一-龥\u3040-ゟ゠-ヿ]+",
-            r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
-            r"|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
-        ),
-    ),
+    Rule("deepseek-v3", (_DIGITS, _CJK, _DEEPSEEK_WORDS)),
 )
 
 

@@ -10,7 +10,7 @@ from quant.formats.gguf.container import package
 from quant.formats.gguf.merging import Document, byte_level_keys, sentencepiece_keys
 from quant.formats.tokenizer_checks import PROBE
 from quant.model.spec import ModelSpec
-from quant.model.tokenizer import Tokenizer, encode
+from quant.model.tokenizer import tokens_around
 from quant.utils.console import Fallbacks
 
 _STOP_KEYS = ("eos", "eot", "eom")
@@ -68,7 +68,7 @@ def _tokens(
 def _special(model: ModelSpec, tokens: list[str], fallbacks: Fallbacks) -> dict[str, Any]:
     """llama.cpp can add only its BOS and its EOS, so what the tokenizer adds takes those roles."""
     tokenizer = model.tokenizer
-    leading, trailing = _around_text(tokenizer)
+    leading, trailing = tokens_around(tokenizer, PROBE)
     if max(len(leading), len(trailing)) > 1 or max([0, *leading, *trailing]) >= len(tokens):
         raise Refusal(
             f"This tokenizer puts the ids {leading} before a text and {trailing} after it. GGUF "
@@ -88,13 +88,6 @@ def _special(model: ModelSpec, tokens: list[str], fallbacks: Fallbacks) -> dict[
     held = {role: n for role, n in roles.items() if n is not None and n < len(tokens)}
     keys: dict[str, Any] = {f"{role}_token_id": token for role, token in held.items()}
     return keys | {"add_bos_token": bool(leading), "add_eos_token": bool(trailing)}
-
-
-def _around_text(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-    """The ids that the tokenizer puts before every text, and those that it puts after."""
-    whole, plain = encode(tokenizer, PROBE), encode(tokenizer, PROBE, special=False)
-    start = next(n for n in range(len(whole)) if whole[n : n + len(plain)] == plain)
-    return whole[:start], whole[start + len(plain) :]
 
 
 def _stops(

@@ -22,8 +22,8 @@ from quant.formats.mlc import cache
 from quant.formats.mlc.chat import chat_config
 from quant.formats.side_files import json_bytes
 from quant.formats.tokenizer_checks import bare_tokenizer_files
-from quant.formats.views import View, ViewStore
 from quant.formats.vllm import splits_inputs
+from quant.model.overlay import View, ViewStore
 from quant.model.quantization import Settings
 from quant.model.spec import ModelSpec
 from quant.model.store import TensorStore
@@ -145,11 +145,9 @@ class Mlc(Format):
     def decode(self, tensors: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> PackedWeight:
         _, inputs = shape
         g_idx = scheme.groups(inputs)
-        length = PackedWeight.run_length(inputs)
+        strips = (tensors[end].split(PackedWeight.run_length(inputs)) for end in self.suffixes)
         runs = []
-        for words, scales in zip(
-            *(tensors[end].split(length) for end in self.suffixes), strict=True
-        ):
+        for words, scales in zip(*strips, strict=True):
             mirrored = (words[..., None] >> _shifts(scheme)) & scheme.top
             codes = scheme.top - mirrored.flatten(1)[:, :inputs]
             zeros = torch.full(scales.shape, scheme.middle)
