@@ -53,13 +53,9 @@ def _in_float32(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tens
     batch, heads, length, head_dim = query.shape
     query = query if query.stride(3) == 1 else query.contiguous()
     out = query.new_empty(batch, length, heads, head_dim)
-    library, kernels = native.kernels()
-    library.quant_attention_float32(
-        kernels,
-        *(x.data_ptr() for x in (query, key, value, out)),
-        (ctypes.c_int64 * 4)(*query.stride()),
-        *(batch, heads, key.shape[1], length, head_dim, scale, torch.get_num_threads()),
-    )
+    tensors, strides = (query, key, value, out), (ctypes.c_int64 * 4)(*query.stride())
+    sizes = _sizes(query, key)
+    native.run("quant_attention_float32", native.kernels(), *tensors, strides, *sizes, scale)
     return out
 
 
@@ -69,7 +65,7 @@ class _Attention(torch.autograd.Function):
         batch, heads, length, head_dim = query.shape
         out = query.new_empty(batch, length, heads, head_dim)
         logsumexp = torch.empty(batch, heads, length, dtype=torch.float32)
-        _call("quant_attention", (query, key, value, out, logsumexp), scale)
+        native.run("quant_attention", query, key, value, out, logsumexp, *_sizes(query, key), scale)
         ctx.save_for_backward(query, key, value, out, logsumexp)
         ctx.scale = scale
         return out
@@ -80,14 +76,11 @@ class _Attention(torch.autograd.Function):
         deltas = (gradient.float() * out).sum(-1).transpose(1, 2).contiguous()
         gradients = torch.empty(3, *query.shape, dtype=torch.float32)
         tensors = query, key, value, gradient.transpose(1, 2).contiguous(), logsumexp, deltas
-        _call("quant_attention_backward", (*tensors, gradients), ctx.scale)
+        native.run("quant_attention_backward", *tensors, gradients, *_sizes(query, key), ctx.scale)
         of_key, of_value = gradients[1:].unflatten(2, (key.shape[1], -1)).sum(3).bfloat16()
         return gradients[0].bfloat16(), of_key, of_value, None
 
 
-def _call(kernel: str, tensors: tuple[Tensor, ...], scale: float) -> None:
-    """Run a kernel on `tensors`, of which the first two are the queries and the keys."""
-    batch, heads, length, head_dim = tensors[0].shape
-    sizes = batch, heads, tensors[1].shape[1], length, head_dim, scale, torch.get_num_threads()
-    if not getattr(native.library(), kernel)(*(x.data_ptr() for x in tensors), *sizes):
-        raise MemoryError("no memory for attention's keys and values")
+def _sizes(query: Tensor, key: Tensor) -> tuple[int, ...]:
+    """The batch, heads, KV heads, length and head_dim."""
+    return *query.shape[:2], *key.shape[1:]

@@ -130,9 +130,8 @@ def _readers(device: torch.device) -> list[Callable[[], float]]:
         return [_timer([torch.sum], torch.ones(CYCLED_BYTES // 4, device=device))]
     x = Arena().take(CYCLED_BYTES).view(torch.float32).fill_(1)
     readers: list[Callable[[Tensor], Any]] = [torch.sum]
-    if library := native.library():
-        threads = torch.get_num_threads()
-        readers.append(lambda x: library.quant_read(x.data_ptr(), x.nbytes, threads))
+    if native.library():
+        readers.append(lambda x: native.run("quant_read", x, x.nbytes))
     return [_timer([reader], x) for reader in readers]
 
 

@@ -77,15 +77,11 @@ def decoder_error(device: str, dtype: torch.dtype, prompt: int, steps: int) -> f
     hidden_size, head_dim, length, window = 256, 128, prompt + steps, prompt
     pairs = [random_weight(m, hidden_size, 128, 4) for m in (256, 128, 128, 256, 256, 256, 256)]
     biases = [torch.randn(len(matrix)) for _, matrix in pairs]
-    gammas = [
-        torch.rand(size) + 0.5
-        for size in (hidden_size, hidden_size, head_dim, head_dim, hidden_size)
-    ]
+    norm_sizes = hidden_size, hidden_size, head_dim, head_dim, hidden_size
+    gammas = [torch.rand(size) + 0.5 for size in norm_sizes]
     gammas[2] *= 3  # attention to a few positions shows a fault that an average would hide
-    embedding, angles = (
-        torch.randn(length, hidden_size),
-        torch.randn(length, head_dim // 2).repeat(1, 2),
-    )
+    embedding = torch.randn(length, hidden_size)
+    angles = torch.randn(length, head_dim // 2).repeat(1, 2)
 
     def product(index: int, x: Tensor) -> Tensor:
         return x @ pairs[index][1].T + biases[index]
@@ -101,9 +97,8 @@ def decoder_error(device: str, dtype: torch.dtype, prompt: int, steps: int) -> f
     q, k, v = (product(n, x).view(length, -1, head_dim).transpose(0, 1) for n in range(3))
     scores = rope(norm(2, q)) @ rope(norm(3, k)).mT / head_dim**0.5
     sees = torch.ones(length, length).tril().triu(1 - window)
-    residual = embedding + product(
-        3, ((scores + sees.log()).softmax(-1) @ v).transpose(0, 1).flatten(1)
-    )
+    attended = ((scores + sees.log()).softmax(-1) @ v).transpose(0, 1).flatten(1)
+    residual = embedding + product(3, attended)
     x = norm(1, residual)
     expected = norm(4, residual + product(6, F.silu(product(4, x)) * product(5, x)))
 

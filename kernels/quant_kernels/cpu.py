@@ -102,12 +102,9 @@ def _describe(lines: Tensor, columns: Tensor | None, inputs: int, bits: int) -> 
 
 
 def _multiply(x: Tensor, lines: Tensor, columns: Tensor | None, outputs: int, bits: int) -> Tensor:
-    library, kernels = native.kernels()
     rows, weight = x.float().contiguous(), _describe(lines, columns, x.shape[1], bits)
     y = rows.new_empty(rows.shape[0], weight.tiles * TILE)
-    pointers = kernels, ctypes.byref(weight), rows.data_ptr(), y.data_ptr()
-    if not library.quant_matmul(*pointers, rows.shape[0], torch.get_num_threads()):
-        raise MemoryError("no memory for the rounded activations")
+    native.run("quant_matmul", native.kernels(), ctypes.byref(weight), rows, y, rows.shape[0])
     return (y if y.shape[1] == outputs else y[:, :outputs].contiguous()).to(x.dtype)
 
 

@@ -86,7 +86,7 @@ class Decoder:
         The function takes the next tokens [count], and gives the logits [1, vocabulary] after them.
         `embed` takes tokens to [count, hidden_size], and `head` takes [1, hidden_size] to logits.
         """
-        library, kernels = native.kernels()
+        kernels = native.kernels()
         rope, position = torch.stack([cosines, sines], dim=1).float(), 0
         weights = [weight for block in self._blocks for weight in block.weights]
         heads, kv_heads = (weight.tiles * TILE // self._head_dim for weight in weights[:2])
@@ -105,11 +105,9 @@ class Decoder:
                 raise ValueError(f"There is room for {room}.")
             hidden = hidden.contiguous()
             addresses = ctypes.addressof(self._blocks), self._final_gamma, cache.data_ptr()
-            model = _Decoder(*addresses, *sizes, widest, steps, self._epsilon)
-            pointers = kernels, ctypes.byref(model), hidden.data_ptr(), rope[position:].data_ptr()
-            threads = torch.get_num_threads()
-            if not library.quant_decode(*pointers, position, end - position, threads):
-                raise MemoryError("no memory for a step's activations")
+            model = ctypes.byref(_Decoder(*addresses, *sizes, widest, steps, self._epsilon))
+            span = position, end - position
+            native.run("quant_decode", kernels, model, hidden, rope[position:], *span)
             position = end
             return head(hidden[-1:])
 

@@ -50,13 +50,11 @@ def add_outer_products(total: Tensor, a: Tensor, b: Tensor, scale: Tensor | None
             else:
                 total[rows, columns].addcmul_(product, scale)
         return
-    library = native.bfloat16_library()
-    if library and a.is_cpu and a.dtype == b.dtype == torch.bfloat16 and scale is None:
+    is_native = a.is_cpu and a.dtype == b.dtype == torch.bfloat16 and native.bfloat16_library()
+    if is_native and scale is None:
         a = a.contiguous()
         b = a if symmetric else b.contiguous()
-        arguments = a.data_ptr(), b.data_ptr(), total.data_ptr(), len(a), *total.shape
-        if not library.quant_gram(*arguments, torch.get_num_threads()):
-            raise MemoryError("no memory for the packed activations")
+        native.run("quant_gram", a, b, total, len(a), *total.shape)
         return
     a = a.float()
     b = a if symmetric else b.float()

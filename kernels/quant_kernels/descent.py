@@ -5,7 +5,7 @@ Moving the weight of column k by δ lowers the pull in column j by δ times thei
 H_kj / H_jj. So the pull is kept up to date, and never formed again.
 """
 
-import ctypes
+from ctypes import Structure, byref, c_int64, c_void_p
 
 import torch
 from torch import Tensor
@@ -18,11 +18,11 @@ from quant_kernels.precision import float32_products
 from quant_kernels.sweep import BLOCK, Block, Grids, sweep_on_grids
 
 
-class _Descent(ctypes.Structure):
+class _Descent(Structure):
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("pull", "codes", "scales", "coupling", "groups")),
-        *((name, ctypes.c_int64) for name in ("rows", "columns", "group_count", "top")),
-        *((name, ctypes.c_void_p) for name in ("moves", "tiles")),
+        *((name, c_void_p) for name in ("pull", "codes", "scales", "coupling", "groups")),
+        *((name, c_int64) for name in ("rows", "columns", "group_count", "top")),
+        *((name, c_void_p) for name in ("moves", "tiles")),
     )
 
 
@@ -50,7 +50,7 @@ def descend_codes(
         for own in zip(*tensors, strict=True) if codes.dim() == 3 else [tensors]:
             pointers = [tensor.data_ptr() for tensor in (*own, groups)]
             for _ in range(passes):
-                native.run("quant_descend", _Descent(*pointers, *sizes))
+                native.run("quant_descend", native.kernels(), byref(_Descent(*pointers, *sizes)))
         return
 
     # Elsewhere a pass is a sweep whose target is the old Q, whose carry is the pull, and whose

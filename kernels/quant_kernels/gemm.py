@@ -1,7 +1,6 @@
 """GEMM: adding a float32 matrix product to a matrix in place, for operands with any strides."""
 
-import ctypes
-from ctypes import c_float, c_int64, c_void_p
+from ctypes import Structure, byref, c_float, c_int64, c_void_p
 
 from torch import Tensor
 
@@ -10,18 +9,17 @@ from quant_kernels import native
 STRIPS = {"cpu": 256, "cuda": 2048}  # rows of a triangle that torch computes at once
 
 
-class _Matrix(ctypes.Structure):
+class _Matrix(Structure):
     _fields_ = (("values", c_void_p), ("row_stride", c_int64), ("column_stride", c_int64))
 
 
-class _Gemm(ctypes.Structure):
+class _Gemm(Structure):
     _fields_ = (
         ("a", _Matrix),
         ("b", _Matrix),
         ("out", c_void_p),
         *((name, c_int64) for name in ("out_stride", "rows", "columns", "depth")),
-        ("is_lower", c_int64),
-        ("in_int16", c_int64),
+        *((name, c_int64) for name in ("is_lower", "in_int16")),
         ("alpha", c_float),
         ("scratch", c_void_p),
     )
@@ -47,7 +45,8 @@ def add_product(
         for own, left, right in zip(out, a, b, strict=True) if out.dim() == 3 else [(out, a, b)]:
             operands = (_Matrix(x.data_ptr(), *x.stride()) for x in (left, right))
             sizes = own.stride(0), *own.shape, len(right)
-            native.run("quant_gemm", _Gemm(*operands, own.data_ptr(), *sizes, lower, int16, alpha))
+            gemm = _Gemm(*operands, own.data_ptr(), *sizes, lower, int16, alpha)
+            native.run("quant_gemm", native.kernels(), byref(gemm))
     elif lower:
         strip = STRIPS[out.device.type]
         for start in range(0, out.shape[-2], strip):

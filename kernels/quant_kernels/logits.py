@@ -21,9 +21,8 @@ def draw(logits: Tensor, quantiles: Tensor, temperature: float) -> Tensor:
         return torch.searchsorted(cumulative, quantiles[:, None] * cumulative[:, -1:])[:, 0]
     tokens = torch.empty(len(logits), dtype=torch.int64)
     logits, quantiles = logits.contiguous(), quantiles.expand(len(logits)).contiguous()
-    library, kernels = native.kernels()
-    pointers = (x.data_ptr() for x in (logits, quantiles, tokens))
-    library.quant_draw(kernels, *pointers, *logits.shape, temperature, torch.get_num_threads())
+    tensors = logits, quantiles, tokens
+    native.run("quant_draw", native.kernels(), *tensors, *logits.shape, temperature)
     if (tokens < 0).any():
         raise FloatingPointError("the model's logits are not finite")
     return tokens
@@ -44,10 +43,8 @@ def scores(targets: Tensor, logits: Tensor, reference: Tensor | None) -> Tensor:
     if ((targets < 0) | (targets >= vocabulary)).any():
         raise IndexError(f"A target lies outside the vocabulary of {vocabulary}.")
     targets, found = targets.long().contiguous(), torch.empty(rows, 4, dtype=torch.float64)
-    library, kernels = native.kernels()
-    theirs = None if reference is None else both[1].data_ptr()
-    pointers = both[0].data_ptr(), theirs, targets.data_ptr(), found.data_ptr()
-    library.quant_score(kernels, *pointers, rows, vocabulary, torch.get_num_threads())
+    theirs = None if reference is None else both[1]
+    native.run("quant_score", native.kernels(), both[0], theirs, targets, found, rows, vocabulary)
     return found
 
 

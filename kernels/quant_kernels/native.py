@@ -25,10 +25,11 @@ def library() -> ctypes.CDLL | None:
     loaded.quant_matmul.argtypes = [c_void_p] * 4 + [c_int64, c_int]
     loaded.quant_decode.argtypes = [c_void_p] * 4 + [c_int64, c_int64, c_int]
     loaded.quant_read.argtypes = [c_void_p, c_int64, c_int]
-    loaded.quant_read.restype = None
     loaded.quant_draw.argtypes = [c_void_p] * 4 + [c_int64, c_int64, c_float, c_int]
     loaded.quant_score.argtypes = [c_void_p] * 5 + [c_int64, c_int64, c_int]
     loaded.quant_attention_float32.argtypes = [c_void_p] * 6 + [c_int64] * 5 + [c_float, c_int]
+    for name in ("read", "draw", "score", "attention_float32"):  # these need no scratch memory
+        getattr(loaded, f"quant_{name}").restype = None
     for kernel in (loaded.quant_gemm, loaded.quant_sweep, loaded.quant_descend):
         kernel.argtypes = [c_void_p, c_void_p, c_int]
     if loaded.quant_has_bfloat16():
@@ -85,16 +86,15 @@ def _is_intel_with_mkl() -> bool:
     return torch.backends.mkl.is_available() and "Intel" in name
 
 
-def kernels() -> tuple[ctypes.CDLL, int]:
-    """The library, and the address of the chosen instruction set's kernel table."""
-    loaded = library()
-    if loaded is None:
+def kernels() -> int:
+    """The address of the chosen instruction set's kernel table, which most kernels take first."""
+    if (loaded := library()) is None:
         raise LookupError("The native extension was not built; reinstall with a C compiler.")
-    return loaded, loaded.quant_kernels(instruction_set().encode())
+    return loaded.quant_kernels(instruction_set().encode())
 
 
-def run(kernel: str, arguments: ctypes.Structure) -> None:
-    """Run one of the kernels of csrc/solver.c, on as many threads as torch has."""
-    loaded, table = kernels()
-    if not getattr(loaded, kernel)(table, ctypes.byref(arguments), torch.get_num_threads()):
+def run(kernel: str, *arguments: Any) -> None:
+    """Run a kernel on as many threads as torch has. Tensors are passed by their addresses."""
+    plain = [each.data_ptr() if isinstance(each, Tensor) else each for each in arguments]
+    if getattr(library(), kernel)(*plain, torch.get_num_threads()) == 0:
         raise MemoryError(f"no memory for the scratch of {kernel}")

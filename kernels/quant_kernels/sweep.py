@@ -9,7 +9,7 @@ what lies above the diagonal is read. Column j is rounded at
 and its residual is u_j − rounded_j. Every tensor may have one batch dimension in front.
 """
 
-import ctypes
+from ctypes import Structure, byref, c_int64, c_void_p
 from typing import Any, NamedTuple
 
 import torch
@@ -154,12 +154,12 @@ def _in_torch(
         codes[j], errors[j], residuals[j] = results
 
 
-class _Sweep(ctypes.Structure):
+class _Sweep(Structure):
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in (*Block._fields, *Grids._fields)),
-        *((name, ctypes.c_void_p) for name in ("trial_scales", "trial_zeros", "pivots")),
-        *((name, ctypes.c_int64) for name in ("columns", "rows", "feedback_stride", "top")),
-        *((name, ctypes.c_int64) for name in ("trials", "length")),
+        *((name, c_void_p) for name in (*Block._fields, *Grids._fields)),
+        *((name, c_void_p) for name in ("trial_scales", "trial_zeros", "pivots")),
+        *((name, c_int64) for name in ("columns", "rows", "feedback_stride", "top")),
+        *((name, c_int64) for name in ("trials", "length")),
     )
 
 
@@ -170,4 +170,4 @@ def _in_c(block: Block, grids: Grids, trials: Trials | None, top: int) -> None:
     pointers = [x if x is None else x.data_ptr() for x in (*block[:5], feedback, *rest)]
     count, length = (len(trials.scales), columns // len(grids.scales)) if trials else (0, columns)
     sizes = columns, rows, feedback.stride(0), top, count, length
-    native.run("quant_sweep", _Sweep(*pointers, *sizes))
+    native.run("quant_sweep", native.kernels(), byref(_Sweep(*pointers, *sizes)))

@@ -62,9 +62,7 @@ class _Block:
             _Fused(weights.matrices[span], weights.biases[span], like)
             for span in (slice(0, 3), slice(3, 4), slice(4, 6), slice(6, 7))
         )
-        gammas = [
-            each.to(like.device, torch.float32) for each in weights.gammas if each is not None
-        ]
+        gammas = [g.to(like.device, torch.float32) for g in weights.gammas if g is not None]
         self.attention_gamma, self.mlp_gamma = gammas[:2]
         self.head_gammas = torch.stack(gammas[2:]) if gammas[2:] else None
         self.heads, self.kv_heads = (each.outputs // head_dim for each in weights.matrices[:2])
@@ -154,13 +152,9 @@ class TritonDecoder:
         sums = q.new_empty(block.heads, splits, self._head_dim, dtype=torch.float32)
         weights, y = sums.new_empty(block.heads, splits, 2), torch.empty_like(q)
         sizes = self._sizes | {"SPLITS": splits}
-        self._launch(
-            kernels.attention_kernel,
-            (block.heads, splits),
-            *(q, cache, position, sums, weights, block.window, block.heads, block.kv_heads),
-            BLOCK=TILE // sizes["PADDED"],
-            **sizes,
-        )
+        arguments = q, cache, position, sums, weights, block.window, block.heads, block.kv_heads
+        grid, tile = (block.heads, splits), TILE // sizes["PADDED"]
+        self._launch(kernels.attention_kernel, grid, *arguments, BLOCK=tile, **sizes)
         self._launch(kernels.merge_kernel, (block.heads,), sums, weights, y, **sizes)
         return y
 

@@ -90,17 +90,13 @@ def _multiply(x: Tensor, words: Tensor, grids: Tensor, outputs: int, bits: int) 
         x = _paired(x, depth, bits)
     parts = y if splits == 1 else y.new_empty(splits, batch, outputs, dtype=torch.float32)
     bucket = min(1 << (batch - 1).bit_length(), 1024)
-    launch(
-        kernel,
-        lambda sizes: (-(-batch // sizes["BLOCK_M"]), across(sizes), splits),
-        device,
-        *(x.contiguous(), words, grids, parts, batch, bucket),
-        SPLITS=splits,
-        IS_PAIRED=path == "prefill",
-        HAS_PTX=x.is_cuda and not torch.version.hip,
-        BLOCK_K=depth,
-        **constants,
-    )
+    constants |= {"SPLITS": splits, "BLOCK_K": depth, "IS_PAIRED": path == "prefill"}
+    constants["HAS_PTX"] = x.is_cuda and not torch.version.hip
+
+    def grid(sizes: dict[str, int]) -> tuple[int, int, int]:
+        return -(-batch // sizes["BLOCK_M"]), across(sizes), splits
+
+    launch(kernel, grid, device, x.contiguous(), words, grids, parts, batch, bucket, **constants)
     if splits > 1:
         programs = (-(-y.numel() // _SUMMED),)
         launch(sum_kernel, programs, device, parts, y, y.numel(), SPLITS=splits, BLOCK=_SUMMED)

@@ -1,14 +1,10 @@
 """GPTQ's column loop in Triton: one launch for a block, its groups' trials included."""
 
-from typing import TYPE_CHECKING
-
 import triton
 import triton.language as tl
 
+from quant_kernels.sweep import Block, Grids, Trials
 from quant_kernels.triton_launch import launch
-
-if TYPE_CHECKING:
-    from quant_kernels.sweep import Block, Grids, Trials
 
 # A program is one warp, which needs no barrier between columns. Its rows, and its trials at once:
 PLAIN, WITH_TRIALS = {"ROWS": 1, "TRIALS": 1}, {"ROWS": 1, "TRIALS": 32}
@@ -137,7 +133,7 @@ def sweep_kernel(
             j += 1
 
 
-def sweep(block: "Block", grids: "Grids", trials: "Trials | None", top: int) -> None:
+def sweep(block: Block, grids: Grids, trials: Trials | None, top: int) -> None:
     *batch, columns, rows = block.target.shape
     feedback, (scales, zeros, groups) = block.feedback, grids
     scales, zeros = scales.contiguous(), zeros.contiguous()
@@ -154,16 +150,9 @@ def sweep(block: "Block", grids: "Grids", trials: "Trials | None", top: int) -> 
     tiles = (WITH_TRIALS if trials else PLAIN) if block.target.is_cuda else _INTERPRETED
     batched = block.target, groups, tried[2], feedback
     stride, *strides = (x.stride(0) if batch and x is not None else 0 for x in batched)
-    launch(
-        sweep_kernel,
-        (triton.cdiv(rows, tiles["ROWS"]), *(batch or [1])),
-        block.target.device,
-        *(*block[:5], feedback, scales, zeros, groups, *tried),
-        *(rows, columns, length, count, float(top)),
-        *(stride, scales.shape[-2] * rows, *strides, feedback.stride(-2)),
-        COLUMNS=128,
-        NEAR=NEAR,
-        WINDOW=window,
-        num_warps=1,
-        **tiles,
-    )
+    grid = triton.cdiv(rows, tiles["ROWS"]), *(batch or [1])
+    tensors = *block[:5], feedback, scales, zeros, groups, *tried
+    sizes = rows, columns, length, count, float(top)
+    steps = stride, scales.shape[-2] * rows, *strides, feedback.stride(-2)
+    constants = tiles | {"COLUMNS": 128, "NEAR": NEAR, "WINDOW": window, "num_warps": 1}
+    launch(sweep_kernel, grid, block.target.device, *tensors, *sizes, *steps, **constants)

@@ -6,11 +6,7 @@
 TARGET INLINE float power_of_two(float x) {
     const float shifted = x + 12582912.0f; /* 1.5 * 2^23: its low bits are now x, rounded */
     const float f = x - (shifted - 12582912.0f);
-    uint32_t bits;
-    memcpy(&bits, &shifted, sizeof bits);
-    bits = (bits + 127) << 23;
-    float power;
-    memcpy(&power, &bits, sizeof power);
+    const float power = float_of((bits_of(shifted) + 127) << 23);
     const float high = (0.0013333558f + f * 0.00015403530f) * f + 0.0096181291f;
     return power * ((((high * f + 0.055504109f) * f + 0.24022651f) * f + 0.69314718f) * f + 1.0f);
 }
@@ -27,10 +23,7 @@ TARGET INLINE float weight_of(float x) { return x < -64.0f ? 0.0f : power_of_two
 /* The nearest finite float16. Scaled by 2^-112, a float32 has the same fields; subnormals too. */
 TARGET INLINE uint16_t to_half(float x) {
     const float size = fabsf(x), small = (size < 65504.0f ? size : 65504.0f) * 0x1p-112f;
-    uint32_t bits, sign;
-    memcpy(&bits, &small, sizeof bits);
-    memcpy(&sign, &x, sizeof sign);
-    return (uint16_t)((bits + 0x1000) >> 13 | (sign >> 16 & 0x8000));
+    return (uint16_t)((bits_of(small) + 0x1000) >> 13 | (bits_of(x) >> 16 & 0x8000));
 }
 
 /* RMSNorm. `out` may be x. */
@@ -106,10 +99,7 @@ TARGET static void attend(const KvCache *m, const Query *given, int count) {
                              MIN(queries[q].last + 1 - start, span), span, peaks + q, totals + q);
         for (int64_t i = 0; i < m->head_dim; i += LANES) {
             Floats sums[QUERIES];
-            UNROLL for (int q = 0; q < QUERIES; q++) {
-                memcpy(&sums[q], out[q] + i, sizeof(Floats));
-                sums[q] *= splat(fades[q]);
-            }
+            UNROLL for (int q = 0; q < QUERIES; q++) sums[q] = load_floats(out[q] + i) * splat(fades[q]);
             for (int64_t p = 0; p < span; p++) {
                 const Floats value = load_halves(m->values + (start + p) * m->head_dim + i);
                 UNROLL for (int q = 0; q < QUERIES; q++) sums[q] += value * splat(scores[q][p]);

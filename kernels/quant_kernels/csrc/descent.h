@@ -3,12 +3,7 @@
 
 enum { CHUNK_VECTORS = 8, CHUNK_WIDTH = CHUNK_VECTORS * LANES }; /* of a row's pull, in registers */
 
-TARGET INLINE float from_bfloat16(uint16_t bits) {
-    const uint32_t wide = (uint32_t)bits << 16;
-    float value;
-    memcpy(&value, &wide, sizeof value);
-    return value;
-}
+TARGET INLINE float from_bfloat16(uint16_t bits) { return float_of((uint32_t)bits << 16); }
 
 /* Move a row's codes in the columns `first` to below `end`, and keep its pull up to date there. */
 TARGET static void descend_panel(const Descent *d, int64_t row, int64_t first, int64_t end, Moves *moves) {

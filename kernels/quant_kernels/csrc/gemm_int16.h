@@ -10,12 +10,7 @@ enum { GEMM_LINES = 3 * GEMM_COLUMNS }; /* that are packed together: whole panel
 TARGET INLINE float unit_of(float squares) { return sqrtf(squares + 1e-32f) / 32700; }
 
 /* The nearest int16, as the low half of a word. A NaN shows in the run's scale instead. */
-TARGET INLINE uint32_t nearest_int16(float x) {
-    const float shifted = x + 0x1.8p23f;
-    uint32_t bits;
-    memcpy(&bits, &shifted, sizeof bits);
-    return bits & 0xffff;
-}
+TARGET INLINE uint32_t nearest_int16(float x) { return bits_of(x + 0x1.8p23f) & 0xffff; }
 
 /* Lines that lie side by side, as the columns of a contiguous matrix do. */
 TARGET INLINE void round_across(float *packed, const float *x, int64_t stride, int count, int64_t depth, int width) {

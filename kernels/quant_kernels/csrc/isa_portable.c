@@ -20,10 +20,7 @@ INLINE Ints field(Ints v, int shift, int mask) {
 
 /* A finite float16, moved into a float32's fields, is 2^112 too small; subnormals too. */
 INLINE Floats load_halves(const uint16_t *p) {
-    uint32_t bits = (uint32_t)(*p & 0x8000) << 16 | (uint32_t)(*p & 0x7fff) << 13;
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value * 0x1p112f;
+    return float_of((uint32_t)(*p & 0x8000) << 16 | (uint32_t)(*p & 0x7fff) << 13) * 0x1p112f;
 }
 
 INLINE Ints dot(Ints sum, Ints codes, int32_t quad, int bits) {

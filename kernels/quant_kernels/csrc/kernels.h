@@ -33,6 +33,10 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
+typedef union { float value; uint32_t bits; } Word;
+INLINE uint32_t bits_of(float value) { return (Word){.value = value}.bits; }
+INLINE float float_of(uint32_t bits) { return (Word){.bits = bits}.value; }
+
 enum {
     TILE = 16,         /* outputs whose codes are interleaved */
     STEP = 32,         /* inputs that share one activation scale */

@@ -17,8 +17,7 @@ TARGET static void round_row(const Weight *w, const float *x, Step *out) {
             int32_t magnitude = bits[i] & 0x7fffffff;
             largest = magnitude > largest ? magnitude : largest;
         }
-        float peak;
-        memcpy(&peak, &largest, sizeof peak);
+        const float peak = float_of(largest);
         if (peak > 1e-30f && peak < INFINITY) {
             float inverse = 127.0f / peak;
             for (int i = 0; i < STEP; i++) {
