@@ -28,8 +28,6 @@ _DUTIES = {  # each part, and the method that it must have
     "tuning": "optimizer",
     "distillation": "optimizer",
 }
-
-
 # These parts change weights even where each is rounded to nearest, and need calibration for it.
 _CALIBRATED = ("scaling", "target", "refinement", "gain", "guidance", "tuning", "distillation")
 

@@ -141,7 +141,7 @@ class Rows:
         return self._count
 
     def extend(self, rows: Tensor) -> None:
-        """Add a copy of `rows` [count, width]."""
+        """Add a copy of `rows` [count, columns]."""
         if not self._count:
             shape = self._capacity, rows.shape[1]
             self._matrix = rows.new_empty(shape, device=self.place or "meta")

@@ -1,7 +1,7 @@
 """Backpropagation through a whole model, with one block in memory."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -27,9 +27,7 @@ class Tape:
         self, ends: ModelEnds, windows: Tensor, new_store: Callable[[], BatchStore]
     ) -> None:
         self.ends, self._new_store = ends, new_store
-        self.activations = ends.embed(
-            windows, new_store()
-        )  # hidden states; on the way back, gradients
+        self.activations = ends.embed(windows, new_store())  # on the way back, their gradients
         self._inputs: list[Activations] = []
 
     @torch.no_grad()
@@ -90,8 +88,11 @@ def fisher_gradients(
     tape.seed_gradient(_FisherProbe(tape.ends.chunk_length, source.vocab_size, device))
 
     def batches(index: int) -> Iterator[dict[str, InputsAndGradient]]:
-        block = source.block(index)
-        with _watching(block, source.matrices(index)) as seen:
+        block, seen = source.block(index), dict[str, InputsAndGradient]()
+        with ExitStack() as hooks:
+            for name in source.matrices(index):
+                layer = block.get_submodule(name)
+                hooks.enter_context(layer.register_forward_hook(partial(_watch, seen, name)))
             for gradient in tape.backward(block):
                 gradient = gradient.flatten(0, -2)
                 yield seen | {OUTPUT: InputsAndGradient(gradient[:, :0], gradient)}
@@ -107,22 +108,12 @@ def check_gradients(source: LazyModel, index: int, sums: Iterable[Tensor]) -> No
         raise Refusal(f"The gradients in {source.block_names[index]} overflow. Use dtype=float32.")
 
 
-@contextmanager
-def _watching(block: nn.Module, names: Iterable[str]) -> Iterator[dict[str, InputsAndGradient]]:
-    seen: dict[str, InputsAndGradient] = {}
-
-    def watch(name: str, _: nn.Module, args: tuple[Tensor], output: Tensor) -> None:
-        inputs = args[0].detach().flatten(0, -2)
-        output.register_hook(
-            lambda g: seen.update({name: InputsAndGradient(inputs, g.flatten(0, -2))})
-        )
-
-    hooks = [
-        block.get_submodule(name).register_forward_hook(partial(watch, name)) for name in names
-    ]
-    yield seen
-    for hook in hooks:
-        hook.remove()
+def _watch(
+    seen: dict[str, InputsAndGradient], name: str, _: nn.Module, args: tuple[Tensor], output: Tensor
+) -> None:
+    """A forward hook, by which the backward pass leaves in `seen` what this matrix saw."""
+    x = args[0].detach().flatten(0, -2)
+    output.register_hook(lambda g: seen.update({name: InputsAndGradient(x, g.flatten(0, -2))}))
 
 
 class _FisherProbe:

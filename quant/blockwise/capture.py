@@ -54,9 +54,8 @@ class InputCapture:
         self.activations, self.keep = activations, keep
         self._paused: dict[int, _Pass] = {}
         self._follows_residual = False
-        taps = (
-            f"{m}.tap" if (m := structure.moe_layers.get(s)) else s[0] for s in structure.stages
-        )
+        moe_layers = structure.moe_layers
+        taps = (f"{moe_layers[s]}.tap" if s in moe_layers else s[0] for s in structure.stages)
         for name in dict.fromkeys(taps):
             layer = block.get_submodule(name)
             register = layer.register_forward_hook if past else layer.register_forward_pre_hook
@@ -71,11 +70,9 @@ class InputCapture:
                 layer.register_forward_hook(_note_addition, prepend=True)  # ahead of a pause
 
     def residual(self, batch: int) -> Tensor:
-        """The residual stream where the batch is paused, in float32 [tokens, width]."""
-        current = self._paused[batch]
-        entered = (
-            self.activations.hidden.peek(batch) if current.entered is None else current.entered
-        )
+        """The residual stream where the batch is paused, in float32 [tokens, hidden_size]."""
+        current, store = self._paused[batch], self.activations.hidden
+        entered = store.peek(batch) if current.entered is None else current.entered
         total = entered.flatten(0, -2).to(torch.float32, copy=True)
         for addition in current.additions:
             total += addition.view_as(total)

@@ -50,7 +50,7 @@ def hidden_of(output: Any) -> Tensor:
 
 @dataclass
 class Activations:
-    """All windows' hidden states as they enter a block, in batches [windows, length, width]."""
+    """The hidden states as they enter a block, in batches [windows, length, hidden_size]."""
 
     hidden: BatchStore
     calls: dict[torch.Size, list[Call]]  # each block's arguments, by the shape of the batch
@@ -104,9 +104,8 @@ class ModelEnds:
 
         def first_block(index: int, *args: Any, **kwargs: Any) -> None:
             hidden, call = Call.split(args, kwargs)  # without the front, it is NaN
-            output = self.source.load_block(index)(
-                hidden.nan_to_num(1.0), *call.args, **call.kwargs
-            )
+            block = self.source.load_block(index)
+            output = block(hidden.nan_to_num(1.0), *call.args, **call.kwargs)
             _EXTRAS[self.source.skeleton] = None if isinstance(output, Tensor) else len(output) - 1
             raise _Captured
 
@@ -149,8 +148,8 @@ class ModelEnds:
         return activations
 
     def logit_chunks(self, hidden: Tensor, length: int | None = None) -> Iterator[Tensor]:
-        """The logits [tokens, vocabulary] of the last block's output [tokens, width], in chunks
-        of `length` tokens."""
+        """The logits [tokens, vocabulary] of the last block's output [tokens, hidden_size], in
+        chunks of `length` tokens."""
         length = length or self.chunk_length
         if len(hidden) > length and self._head_is_last is None:
             self._head_is_last = self._ends_with_head(hidden[None, :1])
@@ -180,22 +179,20 @@ class ModelEnds:
         return max(16, LOGITS_AT_ONCE // self.source.vocab_size)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """All the logits of the last block's output [windows, length, width]."""
+        """All the logits of the last block's output [windows, length, hidden_size]."""
         output = _as_output(hidden, self._extras)
         return self.run(torch.zeros(hidden.shape[:2], dtype=torch.int64), lambda *_, **__: output)
 
     def head_inputs(self, hidden: Tensor) -> Tensor:
-        """What the head is given [tokens, width], for the last block's output."""
+        """What the head is given [tokens, hidden_size], for the last block's output."""
         seen = []
 
         def capture(_: nn.Module, args: tuple[Tensor, ...]) -> None:
             seen.append(args[0])
             raise _Captured
 
-        with (
-            self.model.get_output_embeddings().register_forward_pre_hook(capture),
-            suppress(_Captured),
-        ):
+        head = self.model.get_output_embeddings()
+        with head.register_forward_pre_hook(capture), suppress(_Captured):
             self.logits(hidden)
         return seen[0].flatten(0, -2)
 

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from quant.blockwise.replay import Call
 from quant.model.experts import Experts, find_experts
 from quant.model.skeleton import Dense
-from quant.solver.strips import elements_at_once, row_spans
+from quant.solver.strips import WEIGHTS_AT_ONCE, row_spans
 
 TOLERANCE = 1e-3  # relative to what the block adds to its input
 
@@ -64,7 +64,7 @@ def probe(block: nn.Module, call: Call, hidden: Tensor, with_folds: bool) -> Blo
     """Learn the structure of `block`, which is used up, from one batch `hidden`."""
     dense = {name: layer for name, layer in block.named_modules() if isinstance(layer, Dense)}
     for layer in dense.values():
-        if layer.weight.numel() <= elements_at_once("cpu") // 4:  # a block may read it directly
+        if layer.weight.numel() <= WEIGHTS_AT_ONCE["cpu"] // 4:  # a block may read it directly
             layer.weight = layer.weight.float()
         layer.forward = partial(_widened, weakref.proxy(layer))  # type: ignore[method-assign]
     experts = find_experts(block)
@@ -90,20 +90,14 @@ def probe(block: nn.Module, call: Call, hidden: Tensor, with_folds: bool) -> Blo
             owners |= dict.fromkeys(found, stage[0])
         else:
             taken = {fold.producer for fold in folds.values()}
-            found = {stage: _find_fold(block, stage, taken, seen, trace) if with_folds else None}
+            candidates = _candidates(block, stage, seen, trace) if with_folds else ()
+            free = (fold for fold in candidates if fold.producer not in taken)
+            harmless = (fold for fold in free if _is_harmless(block, stage, fold, seen, trace))
+            found = {stage: next(harmless, None)}
         stages += found
         folds |= {each: fold for each, fold in found.items() if fold and with_folds}
     writers = [name for name in _writers(seen) if (name,) in by_input.values()]
     return BlockStructure(stages, writers, folds, sorted(bypassed), owners)
-
-
-def _find_fold(
-    block: nn.Module, stage: Stage, taken: set[str], seen: _Trace, trace: Callable[[], _Trace]
-) -> Fold | None:
-    for fold in _candidates(block, stage, seen, trace):
-        if fold.producer not in taken and _is_harmless(block, stage, fold, seen, trace):
-            return fold
-    return None
 
 
 class _Opaque(nn.Module):
@@ -166,10 +160,10 @@ def _trace(
         inputs.setdefault(name, args[0] if args else output)
         outputs.setdefault(name, output.clone())
 
-    hooks = [layer.register_forward_hook(partial(note, name)) for name, layer in matrices.items()]
-    added = call.run(block, hidden.clone()) - hidden
-    for hook in hooks:
-        hook.remove()
+    with ExitStack() as hooks:
+        for name, layer in matrices.items():
+            hooks.enter_context(layer.register_forward_hook(partial(note, name)))
+        added = call.run(block, hidden.clone()) - hidden
     return _Trace(inputs, outputs, added)
 
 
@@ -219,16 +213,16 @@ def _candidates(
     if stage[0] not in seen.inputs:
         return
     before = seen.inputs[stage[0]].flatten(0, -2).double()
-    width, order = before.shape[1], list(seen.inputs)
+    inputs, order = before.shape[1], list(seen.inputs)
     options: list[tuple[str, int, int, float]] = []  # producer, first channel, channels, offset
     earlier = order[: order.index(stage[0])]
     for name in (n for n in reversed(earlier) if isinstance(block.get_submodule(n), Dense)):
         count = seen.outputs[name].shape[-1]
-        options.append((name, max(count - width, 0), count, 0.0))  # a fused matrix ends in v or up
+        options.append((name, max(count - inputs, 0), count, 0.0))  # a fused matrix ends in v or up
     for name, module in block.named_modules():
         weight = getattr(module, "weight", None)
-        if isinstance(weight, Tensor) and weight.shape == (width,):
-            options += [(name, 0, width, 0.0), (name, 0, width, 1.0)]
+        if isinstance(weight, Tensor) and weight.shape == (inputs,):
+            options += [(name, 0, inputs, 0.0), (name, 0, inputs, 1.0)]
 
     for name, first, count, offset in options:
         channels = torch.arange(first, count, device=before.device)

@@ -1,7 +1,7 @@
 """One short pass through the float model, before any work: it checks the weights, proves that
 replaying the blocks is the model's own computation, and probes their structure."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ TOKENS = 16
 def verify(source: LazyModel, with_folds: bool) -> list[BlockStructure]:
     """Each block's structure. Refuses a model whose replay is not its forward pass."""
     ends, dtype = ModelEnds(source), source.runtime.dtype
-    _check_finite(ends.model, "", source.in_tower)
+    _check_finite(each for each in ends.model.named_parameters() if not source.in_tower(each[0]))
     shape = (2, 2, min(TOKENS, source.context or TOKENS))
     count = max(2, source.vocab_size * 9 // 10)  # special tokens, as for images, come last
     tokens, others = torch.randint(count, shape, generator=torch.Generator().manual_seed(0))
@@ -39,11 +39,10 @@ def verify(source: LazyModel, with_folds: bool) -> list[BlockStructure]:
     def watch(index: int, *args: Any, **kwargs: Any) -> Any:
         nonlocal expected
         name, (hidden, call) = source.block_names[index], Call.split(args, kwargs)
-        _check_same(
-            expected, hidden, dtype, f"the input of {name}", in_order=index == len(structures)
-        )
+        is_next = index == len(structures)
+        _check_same(expected, hidden, dtype, f"the input of {name}", in_order=is_next)
         block = source.load_block(index)
-        _check_finite(block, f"{name}.")
+        _check_finite(block.named_parameters(prefix=name))
         _check_experts(block, hidden, dtype, name)
         output = block(hidden.clone(), *call.args, **call.kwargs)
         expected = hidden_of(output).clone()
@@ -66,27 +65,19 @@ def verify(source: LazyModel, with_folds: bool) -> list[BlockStructure]:
 def _check_experts(block: nn.Module, hidden: Tensor, dtype: torch.dtype, prefix: str) -> None:
     """The experts were split into matrices; compare one with transformers' own code."""
     for name, experts in find_experts(block).items():
-        x = torch.randn(8, experts.hidden_size, generator=torch.Generator().manual_seed(0)).to(
-            hidden
-        )
+        generator = torch.Generator().manual_seed(0)
+        x = torch.randn(8, experts.hidden_size, generator=generator).to(hidden)
         arguments = x, x.new_zeros(8, 1, dtype=torch.int64), x.new_full((8, 1), 0.5)
         _check_same(experts.as_fused()(*arguments), experts(*arguments), dtype, f"{prefix}.{name}")
 
 
-def _check_finite(
-    module: nn.Module, prefix: str, is_unloaded: Callable[[str], bool] | None = None
-) -> None:
-    for name, child in module.named_modules():
-        if is_unloaded and is_unloaded(f"{name}."):
-            continue
-        tensors = dict(child.named_parameters(recurse=False))
-        for attribute, tensor in tensors.items():
-            is_weight = isinstance(tensor, nn.Parameter) and tensor.numel()
-            if is_weight and not tensor.is_meta and not is_finite(tensor):
-                raise Refusal(
-                    f"{prefix}{name}.{attribute} holds a NaN or an infinity in {tensor.dtype}. "
-                    "Download the model again, or use dtype=float32 if it overflowed."
-                )
+def _check_finite(parameters: Iterable[tuple[str, Tensor]]) -> None:
+    for name, tensor in parameters:
+        if not (tensor.is_meta or is_finite(tensor)):
+            raise Refusal(
+                f"{name} holds a NaN or an infinity in {tensor.dtype}. "
+                "Download the model again, or use dtype=float32 if it overflowed."
+            )
 
 
 def _check_same(

@@ -42,9 +42,7 @@ WINDOWS = {"blocks": (128, 2048), "moe": (32, 2048), "small": (32, 256)}  # of t
 PROMPT = "1 2 3 4"
 NEW_TOKENS = {"lean": 256, "transformers": 32}
 METHODS = "gptq", "plus"
-STORED_SIDE = (
-    4096  # of the matrices that are offloaded, so that copies and products both take a while
-)
+STORED_SIDE = 4096  # of the offloaded matrices, so that copies and products both take a while
 _MOST_GAP = 0.2  # between the GPU's KL and the CPU's
 
 

@@ -14,8 +14,6 @@ import psutil
 import torch
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's parameters
-
-
 _IS_SPARING = ContextVar("is_sparing", default=False)
 
 

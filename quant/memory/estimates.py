@@ -12,7 +12,7 @@ from quant.model.lazy import LazyModel
 from quant.model.spec import ModelSpec
 from quant.solver import Method
 from quant.solver.batch import batch_size
-from quant.solver.strips import GPU_STRIP_SIZE, STRIP_SIZE, elements_at_once
+from quant.solver.strips import GPU_STRIP_SIZE, STRIP_SIZE, WEIGHTS_AT_ONCE
 from quant.utils.devices import Runtime
 from quant_kernels.columns import laid_out_bytes
 
@@ -88,7 +88,7 @@ def solver_bytes(shape: tuple[int, int], method: Method, device: torch.device) -
     m, n = shape
     strip = min(n, GPU_STRIP_SIZE if device.type == "cuda" else STRIP_SIZE)
     copies = 7 if method.refinement or method.gain or method.searches_grids else 5
-    scratch = 4 * (copies * min(m * n, elements_at_once(device.type)) + 4 * strip * n)
+    scratch = 4 * (copies * min(m * n, WEIGHTS_AT_ONCE[device.type]) + 4 * strip * n)
     squares = 0.0  # besides H: its factor, or else the order's copy or the descent's in bfloat16
     if method.rounding:
         squares = (not method.factors_in_place) + 0.5 * bool(method.refinement)
@@ -199,7 +199,7 @@ def sequential_bytes(
 
 
 def verification_bytes(model: ModelSpec) -> int:
-    return ends_bytes(model) + float_block_bytes(model) + 8 * elements_at_once("cpu")
+    return ends_bytes(model) + float_block_bytes(model) + 8 * WEIGHTS_AT_ONCE["cpu"]
 
 
 def backward_bytes(model: ModelSpec, windows: Tensor) -> int:

@@ -19,7 +19,7 @@ from quant.pipeline.plan import Workload
 from quant.solver import Method
 from quant.solver.batch import batch_size
 from quant.solver.curvature import WINDOW
-from quant.solver.strips import elements_at_once
+from quant.solver.strips import WEIGHTS_AT_ONCE
 from quant.utils.devices import Runtime, product_speed
 
 EFFICIENCY = 0.85  # the share of a square product's speed that those of other shapes reach
@@ -48,9 +48,8 @@ def forward_seconds(model: ModelSpec, windows: Tensor, with_head: bool = False) 
     """One forward pass over `windows` [windows, length]."""
     each = _forward_operations(model, windows.shape[1])
     if with_head:
-        each += model.vocab_size * (
-            2 * model.hidden_size + ACTIVATION[model.runtime.device.type] / 2
-        )
+        activation = ACTIVATION[model.runtime.device.type]
+        each += model.vocab_size * (2 * model.hidden_size + activation / 2)
     return windows.numel() * each / Speeds.measure(model.runtime).forward / EFFICIENCY
 
 
@@ -73,9 +72,8 @@ def sequential_seconds(
             waiting += _column_seconds((m, n), length, method, ranks) / together
             waiting += own * n * PIVOT_SECONDS * method.order_copies_hessian
     paused = place_activations(model, windows, method, budget).paused_batches
-    computing = (
-        _on_tokens(model, windows, method, paused) / speeds.forward + solving / speeds.solver
-    )
+    computing = _on_tokens(model, windows, method, paused) / speeds.forward
+    computing += solving / speeds.solver
     reading = len(model.block_names) * estimates.float_block_bytes(model) / DISK_SPEED
     return reading + computing / EFFICIENCY + waiting
 
@@ -110,9 +108,8 @@ def _on_tokens(model: ModelSpec, windows: Tensor, method: Method, paused_batches
         is_compared = m == model.hidden_size and (method.weighting or method.follows_residual)
         hessians += reached * (_hessian_share(model, n) * each + bool(is_compared) * 2 * m * n)
 
-    paused = min(
-        1, paused_batches * model.runtime.batch_size(max(length, 1)) / max(len(windows), 1)
-    )
+    paused_windows = paused_batches * model.runtime.batch_size(max(length, 1))
+    paused = min(1, paused_windows / max(len(windows), 1))
     again = RESTARTS if method.true_sequential else 2
     passes = (1 + method.follows_float_model) * (paused + (1 - paused) * again)
     passes += 3.5 * method.tuning.passes + 1 if method.tuning else 0
@@ -148,4 +145,4 @@ def _column_seconds(shape: tuple[int, int], length: int, method: Method, ranks: 
     """The seconds that a GPU spends going through a matrix column by column."""
     m, n = shape
     sweeps = 1 + method.refinement_rounds + 2 * method.takes_whole_groups(length)
-    return n * COLUMN_SECONDS * sweeps * math.ceil(m * n / elements_at_once("cuda") / ranks)
+    return n * COLUMN_SECONDS * sweeps * math.ceil(m * n / WEIGHTS_AT_ONCE["cuda"] / ranks)

@@ -29,9 +29,8 @@ def to_packed(tensors: dict[str, Tensor], schemes: Mapping[str, Scheme]) -> dict
     packed = {}
     for name in filter(_modules(tensors).__contains__, schemes):
         fields = {field: tensors[key] for field in _FIELDS if (key := f"{name}.{field}") in tensors}
-        packed[name] = PackedWeight(
-            **fields, bits=schemes[name].bits, codebook=schemes[name].codebook
-        )
+        scheme = schemes[name]
+        packed[name] = PackedWeight(**fields, bits=scheme.bits, codebook=scheme.codebook)
     return packed
 
 
@@ -49,15 +48,11 @@ def to_solutions(
 def replaced(tensors: dict[str, Tensor], revised: dict[str, Tensor]) -> dict[str, Tensor]:
     """`tensors`, with each matrix of `revised` replaced whole."""
     names = _modules(revised)
-    return {key: each for key, each in tensors.items() if _module(key) not in names} | revised
-
-
-def _module(key: str) -> str:
-    return key.rpartition(".")[0]
+    return {k: each for k, each in tensors.items() if k.rpartition(".")[0] not in names} | revised
 
 
 def _modules(tensors: dict[str, Tensor]) -> set[str]:
-    return set(map(_module, tensors))
+    return {key.rpartition(".")[0] for key in tensors}
 
 
 def to_layers(

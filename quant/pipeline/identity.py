@@ -105,12 +105,10 @@ def _unwritten(value: Any) -> set[str]:
     ours = [kind for kind in type(value).__mro__ if _is_ours(kind) and is_dataclass(kind)]
     released = {name for kind in ours for name in _RELEASED_FIELDS.get(kind.__name__, ())}
     gained = [field for field in fields(ours[0]) if field.name not in released] if ours else []
-    return {
-        field.name
-        for field in gained
-        if getattr(value, field.name)
-        == (field.default_factory() if callable(field.default_factory) else field.default)
+    defaults = {
+        f.name: f.default_factory() if callable(f.default_factory) else f.default for f in gained
     }
+    return {name for name, default in defaults.items() if getattr(value, name) == default}
 
 
 def _record(value: Any) -> Any:

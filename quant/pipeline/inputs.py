@@ -74,9 +74,8 @@ class Inputs:
         if not (self.source and self.method and self.schemes and (tokens := self.augmented())):
             return None
         model, scheme = self.source.fingerprint, self.schemes.default
-        identity = identity_of(
-            self.config, model, self.method, scheme, tokens, self.is_released, self.phases
-        )
+        how = self.is_released, self.phases
+        identity = identity_of(self.config, model, self.method, scheme, tokens, *how)
         name = folder_name(self.config.model, identity) if self._has_subfolder else ""
         return Journal(self.out / name, identity, self.group)
 
@@ -140,9 +139,7 @@ def _released(inputs: Inputs, given: RunConfig) -> Inputs | None:
 def _find(inputs: Inputs, released: Inputs | None) -> dict[str, Any] | None:
     """Which release began the run, and its calibration's fields. Only plain values go to ranks."""
     candidates, begun = [], inputs.begun_runs()
-    old = (
-        released.matching([run for run in begun if run.is_from_first_release()]) if released else []
-    )
+    old = released and released.matching([run for run in begun if run.is_from_first_release()])
     if released and old:  # only then is the text worth reading a second time
         with suppress(Refusal):
             calibration = released.load_calibration(Fallbacks(quiet=True))

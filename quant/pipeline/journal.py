@@ -144,9 +144,8 @@ class Journal:
                     raise Refusal(f"{path} exists, and is not from this run. {_REMEDY}")
             return
         if not 1 <= header.version <= VERSION:
-            raise Refusal(
-                f"{self.out} was written by a newer release. Upgrade, or choose another out."
-            )
+            remedy = "Upgrade, or choose another out."
+            raise Refusal(f"{self.out} was written by a newer release. {remedy}")
         theirs, ours = dict(flatten(header.identity)), dict(flatten(self.identity))
         if changed := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]:
             raise Refusal(f"{self.out} holds a run with another {some(changed)}. {_REMEDY}")
@@ -169,9 +168,8 @@ class Journal:
             self._folder.mkdir(parents=True, exist_ok=True)
             held.enter_context(FileLock(self._folder / "lock", timeout=-1 if waits else 0))
         except Timeout:
-            raise Refusal(
-                f"Another run is writing {self.out}. Wait, or choose another out."
-            ) from None
+            remedy = "Wait, or choose another out."
+            raise Refusal(f"Another run is writing {self.out}. {remedy}") from None
         self._check_owner()
         for path in partial_files(self.out, _OUTPUTS) + partial_files(self._folder, _FILES):
             remove(path)

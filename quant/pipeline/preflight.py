@@ -30,7 +30,7 @@ from quant.pipeline.plan import Plan, Workload
 from quant.pipeline.schemes import Schemes, choose_schemes
 from quant.pipeline.unapplied import note_unapplied
 from quant.utils.console import Fallbacks, say
-from quant.utils.devices import idle_gpu_note
+from quant.utils.devices import Runtime, idle_gpu_note
 from quant.utils.distributed import ProcessGroup, SharedRefusal
 from quant.utils.files import check_apart, digest
 
@@ -146,18 +146,14 @@ def _verified(
     if work.config.dry_run and estimates.model_bytes(source) > QUICK_BYTES:
         say("A run first checks every weight and the replay of every block; this dry run has not.")
         return []
-    structures = retry_on_oom(
-        lambda runtime: verify(source.on(runtime), with_folds=bool(work.method.scaling)),
-        source.runtime,
-        sys.maxsize,
-        "Checking the model",
-        fallbacks,
-        group,
-    )
+
+    def check(runtime: Runtime) -> list[BlockStructure]:
+        return verify(source.on(runtime), with_folds=bool(work.method.scaling))
+
+    step, schemes = "Checking the model", work.schemes.by_name
+    structures = retry_on_oom(check, source.runtime, sys.maxsize, step, fallbacks, group)
     for prefix, structure in zip(source.block_names, structures, strict=True):
-        if read := [
-            name for name in structure.bypassed if f"{prefix}.{name}" in work.schemes.by_name
-        ]:
+        if read := [name for name in structure.bypassed if f"{prefix}.{name}" in schemes]:
             raise Refusal(
                 f"{prefix} reads the weights of {some(read)} directly, so they cannot be "
                 f"packed. Add skip=[{','.join(read)}]."

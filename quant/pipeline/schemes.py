@@ -78,14 +78,12 @@ def choose_schemes(config: RunConfig, source: ModelSpec, fallbacks: Fallbacks) -
         pattern, scheme = _parse(rule, default, format_)
         matched = _matching(pattern, list(source.block_shapes), "overrides")
         if not (fresh := [name for name in matched if name not in ruled and name not in skipped]):
-            raise Refusal(
-                f"`{rule}` has no effect: skips or earlier rules take all that it matches."
-            )
+            reason = "skips or earlier rules take all that it matches"
+            raise Refusal(f"`{rule}` has no effect: {reason}.")
         ruled |= dict.fromkeys(fresh, scheme)
     schemes = {name: ruled.get(name, default) for name in names}
-    schemes |= {
-        name: format_.scheme(bits, default.group_size, config.sym) for name, bits in outer.items()
-    }
+    for name, bits in outer.items():
+        schemes[name] = format_.scheme(bits, default.group_size, config.sym)
     return Schemes(default, schemes, [name for name in names if name not in ruled], format_)
 
 
@@ -124,9 +122,8 @@ def _parse(rule: str, default: Scheme, format_: Format) -> tuple[str, Scheme]:
         )
     scheme = format_.scheme(int(match[2]), size, default.symmetric)
     if match[3] and scheme.group_size != size:
-        raise Refusal(
-            f"target={format_.name} chooses the group size itself: take it out of `{rule}`."
-        )
+        reason = f"target={format_.name} chooses the group size itself"
+        raise Refusal(f"{reason}: take it out of `{rule}`.")
     return match[1], scheme
 
 
@@ -140,9 +137,8 @@ def _outer_bits(
     if source.is_tied and embedding and head in (None, embedding):
         head = None
     elif source.is_tied and head:
-        fallbacks.add(
-            "tensors", f"head_bits={head} unties the head from the embedding; both are stored."
-        )
+        note = f"head_bits={head} unties the head from the embedding; both are stored."
+        fallbacks.add("tensors", note)
     wanted = usual | {source.embedding_name: embedding, source.head_name: head}
     if odd := [name for name, bits in wanted.items() if bits and name not in source.shapes]:
         raise Refusal(f"{odd[0]} is not a plain matrix. Leave head_bits and embedding_bits unset.")

@@ -83,10 +83,8 @@ class Run:
             self.fallbacks.add(**note)
         logged = [note.as_dict() for record in self.records for note in record.fallbacks]
         notes = [note for note in self.fallbacks.records[self._first_note :] if note not in logged]
-        seconds = time.perf_counter() - self._since
-        return EntryRecord(
-            layers=layers, fallbacks=[Note(**n) for n in notes], seconds=seconds
-        ).as_dict()
+        fallbacks, seconds = [Note(**note) for note in notes], time.perf_counter() - self._since
+        return EntryRecord(layers=layers, fallbacks=fallbacks, seconds=seconds).as_dict()
 
     def log(self, number: int, values: dict[str, Any], is_resumed: bool) -> None:
         """Count that entry's record towards the results, once however often a retry passes it."""

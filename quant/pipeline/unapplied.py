@@ -52,10 +52,8 @@ def _without_rounding(work: Workload) -> Unapplied:
 
 
 def _with_rounding(work: Workload) -> Unapplied:
-    method, shapes = work.method, work.source.shapes
-    lengths = {
-        name: scheme.group_length(shapes[name][1]) for name, scheme in work.schemes.by_name.items()
-    }
+    method, shapes, schemes = work.method, work.source.shapes, work.schemes.by_name
+    lengths = {name: scheme.group_length(shapes[name][1]) for name, scheme in schemes.items()}
     if type(method.rounding) is Nearest:
         yield from _with_nearest(method)
     elif all(length >= shapes[name][1] for name, length in lengths.items()):
@@ -98,36 +96,29 @@ def _with_nearest(method: Method) -> Unapplied:
 
 
 def _on_text(work: Workload) -> Unapplied:
-    method, calibration = work.method, work.calibration
-    if augmentation := method.augmentation:
-        count, length = calibration.given.shape
+    if augmentation := work.method.augmentation:
+        (count, length), added = work.calibration.given.shape, len(work.calibration.generated)
         if not count:
             yield ["method.augmentation"], "all of the calibration is self-generated already"
-        elif not len(calibration.generated):
+        elif not added:
             yield ["method.augmentation"], "no windows are added to the calibration"
-        elif getattr(augmentation, "times", 0) * count > len(calibration.generated) + 1:
-            reason = (
-                f"its limit allows {len(calibration.generated)} more windows of {length} tokens"
-            )
+        elif getattr(augmentation, "times", 0) * count > added + 1:
+            reason = f"its limit allows {added} more windows of {length} tokens"
             yield ["method.augmentation.times"], reason
 
 
 def _by_outcome(work: Workload, layers: list[Layer]) -> Unapplied:
-    def never(key: str) -> bool:
-        return bool(layers and work.method.rounding) and not any(
-            getattr(each, key) for each in layers
-        )
-
     weighting, calibration = work.method.weighting, work.calibration
-    if weighting and (
-        layers or not len(calibration.generated)
-    ):  # self-generated windows come later
+    has_all_windows = layers or not len(calibration.generated)  # self-generated ones come later
+    if weighting and has_all_windows:
         found = len(weighting.openings(calibration.windows)[0])
         if found < getattr(weighting, "samples", 0):
             yield ["method.weighting.samples"], f"the calibration gives {found} first tokens"
-    if never("scaled"):
+    if not (layers and work.method.rounding):
+        return
+    if not any(layer.scaled for layer in layers):
         yield ["method.scaling"], "no matrix has a norm or matrix before it to hold the factors"
-    if never("adds_to_residual"):
+    if not any(layer.adds_to_residual for layer in layers):
         yield ["method.target.residual"], "no matrix adds straight into the residual stream"
-    if never("tuning_gain"):
+    if not any(layer.tuning_gain for layer in layers):
         yield ["method.tuning"], "it lowered no block's loss on the batches that were held out"

@@ -10,13 +10,12 @@ them in turn, and each of the other parts that a method may add has a file of it
 from quant.solver.allocation import allocate
 from quant.solver.augmentation import OwnText
 from quant.solver.batch import solve_batch
-from quant.solver.codebook import Codebook
 from quant.solver.curvature import Curvature, NotFinite, SingularHessian, factor
 from quant.solver.gain import Gain, Unbiased
-from quant.solver.grid import CandidateGrid, Grid, MinMaxGrid, Quantized, Scheme, round_to_nearest
+from quant.solver.grid import CandidateGrid, Grid, MinMaxGrid, Quantized, Scheme
 from quant.solver.guidance import EndLoss
 from quant.solver.method import Method
-from quant.solver.nearest import Nearest, nearest
+from quant.solver.nearest import Nearest, nearest, round_to_nearest
 from quant.solver.order import ActOrder, MinPivot, Order
 from quant.solver.problem import Problem
 from quant.solver.refinement import Descent, Refinement
@@ -31,6 +30,7 @@ from quant.solver.storage import Storage, storable
 from quant.solver.target import CorrectedTarget, Target
 from quant.solver.tuning import BlockTuning, Distillation
 from quant.solver.weighting import TokenWeighting, Weighting
+from quant_kernels import Codebook
 
 __all__ = [
     "ActOrder",

@@ -13,7 +13,7 @@ from quant.solver.method import Method
 from quant.solver.solution import Solution
 from quant.solver.solve import solve_stacked
 from quant.solver.statistics import Statistics
-from quant.solver.strips import Workers, elements_at_once
+from quant.solver.strips import WEIGHTS_AT_ONCE, Workers
 
 Matrices = list[tuple[Tensor, Scheme]]
 
@@ -23,7 +23,7 @@ def batch_size(shape: tuple[int, int], method: Method) -> int:
     if not (method.rounding and method.is_built_in and method.static_groups):
         return 1
     outputs, inputs = shape
-    return max(1, elements_at_once("cuda") // max(outputs * inputs, inputs * inputs // 2))
+    return max(1, WEIGHTS_AT_ONCE["cuda"] // max(outputs * inputs, inputs * inputs // 2))
 
 
 def can_batch(matrices: Matrices) -> bool:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from quant.solver.codebook import UNIFORM, Codebook
 from quant.solver.storage import Storage, storable
 from quant_kernels import PackedWeight
+from quant_kernels.codebook import UNIFORM, Codebook
 
 # By bit-width: the share of its groups' largest range that a super-block scale covers, if not all.
 _REACH = {2: 0.85, 3: 0.95}
@@ -244,21 +244,3 @@ def fit_grid(
     importance = scheme.grouped(importance if weights.dim() == 2 else importance[:, None])
     proposed = grid.fit(scheme.grouped(weights.clone()), importance, scheme)
     return fit_for_file(*proposed, scheme, units)
-
-
-def round_to_nearest(
-    weight: Tensor, grid: Grid, scheme: Scheme, units: Tensor | None = None
-) -> Quantized:
-    """Each weight of W [m, n] at its nearest level, whatever the inputs are."""
-    units = super_scales(weight, scheme) if units is None else units
-    scales, zeros = fit_grid(grid, weight, torch.ones_like(weight[0]), scheme, units)
-    return on_grids(weight, scales, zeros, scheme, units)
-
-
-def on_grids(
-    weight: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme, units: Tensor | None
-) -> Quantized:
-    """Each weight of W [..., m, n] at the nearest level of its group's grid [..., m, groups]."""
-    groups = scheme.groups(weight.shape[-1], weight.device)
-    codes = scheme.codebook.encode(weight / scales[..., groups] + zeros[..., groups], scheme.top)
-    return Quantized(codes.to(torch.uint8), scales, zeros, groups, units, scheme.codebook)

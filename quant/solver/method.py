@@ -104,9 +104,9 @@ class Method:
 
     def obstacle(self, scheme: Scheme) -> str | None:
         """Why the method cannot quantize to `scheme`, or None if it can."""
-        for slot in (
-            () if scheme.codebook.is_uniform else ("grid", "rounding", "refinement", "gain")
-        ):
+        if scheme.codebook.is_uniform:
+            return None
+        for slot in ("grid", "rounding", "refinement", "gain"):
             part = getattr(self, slot)
             if part is not None and not _own_declaration(part, "supports_codebooks"):
                 return (

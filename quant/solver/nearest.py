@@ -2,18 +2,10 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from quant.solver.grid import (
-    Grid,
-    Quantized,
-    Scheme,
-    fit_grid,
-    on_grids,
-    round_to_nearest,
-    shared_super_scales,
-    super_scales,
-)
+from quant.solver.grid import Grid, Quantized, Scheme, fit_grid, shared_super_scales, super_scales
 from quant.solver.problem import Problem
 from quant.solver.rounding import Rounding
 from quant.solver.solution import Solution, relative_error
@@ -31,7 +23,25 @@ class Nearest(Rounding):
         target, scheme, units = problem.target, problem.scheme, problem.units
         importance = problem.curvature.diagonal()  # no later column makes up for an error
         scales, zeros = fit_grid(problem.grid, target, importance, scheme, units)
-        return on_grids(target, scales, zeros, scheme, units)
+        return _on_grids(target, scales, zeros, scheme, units)
+
+
+def round_to_nearest(
+    weight: Tensor, grid: Grid, scheme: Scheme, units: Tensor | None = None
+) -> Quantized:
+    """Each weight of W [m, n] at its nearest level, whatever the inputs are."""
+    units = super_scales(weight, scheme) if units is None else units
+    scales, zeros = fit_grid(grid, weight, torch.ones_like(weight[0]), scheme, units)
+    return _on_grids(weight, scales, zeros, scheme, units)
+
+
+def _on_grids(
+    weight: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme, units: Tensor | None
+) -> Quantized:
+    """Each weight of W [..., m, n] at the nearest level of its group's grid [..., m, groups]."""
+    groups = scheme.groups(weight.shape[-1], weight.device)
+    codes = scheme.codebook.encode(weight / scales[..., groups] + zeros[..., groups], scheme.top)
+    return Quantized(codes.to(torch.uint8), scales, zeros, groups, units, scheme.codebook)
 
 
 def nearest(weight: Tensor, scheme: Scheme, grid: Grid, hessian: Tensor | None = None) -> Solution:

@@ -79,9 +79,8 @@ class _Columns:
         if span.stop > self._panel.stop:
             self.start_panel(slice(span.start, span.start + max(_PANEL, span.stop - span.start)))
         self._feed(slice(self._panel.start, span.start), span)
-        target, carry, errors, codes = (
-            each[..., span, :] for each in (self.target, self.carry, self.errors, self.codes)
-        )
+        whole = self.target, self.carry, self.errors, self.codes
+        target, carry, errors, codes = (each[..., span, :] for each in whole)
         return Block(target, carry, errors, carry, codes, self.feedback[..., span, span])
 
     def _feed(self, done: slice, span: slice) -> None:
@@ -160,10 +159,8 @@ def _sweep_with_trials(problem: Problem) -> Quantized:
             best = sweep_with_trials(block, trials, scheme.top, problem.backend, scheme.codebook)
             chosen.append((best.scales, best.zeros))
         done += count
-    scales, zeros = (
-        take_rows(torch.cat(each, dim=-2), numbers.argsort()).mT
-        for each in zip(*chosen, strict=True)
-    )
+    in_order = (torch.cat(each, dim=-2) for each in zip(*chosen, strict=True))
+    scales, zeros = (take_rows(each, numbers.argsort()).mT for each in in_order)
     return columns.result(scales, zeros)
 
 

@@ -69,7 +69,8 @@ def solve_stacked(
     shifts = _shifts(weights, statistics, method)
 
     # Matrices share one factored H, unless their orders must keep different groups together.
-    lengths = [_whole_group_length(method, scheme, inputs) for _, scheme in matrices]
+    sizes = (scheme.group_length(inputs) for _, scheme in matrices)
+    lengths = [n if method.static_groups and method.takes_whole_groups(n) else None for n in sizes]
     overwrite = method.factors_in_place and len(set(lengths)) == 1
     settings = shrinkage, overwrite, backend, bool(method.refinement)
     curvatures: dict[int | None, Curvature] = {}
@@ -119,12 +120,6 @@ def _shifts(
     shift = target.shift(torch.cat(weights, dim=-2), statistics, method.damp)
     assert shift is not None
     return iter(shift.split([weight.shape[-2] for weight in weights], dim=-2))
-
-
-def _whole_group_length(method: Method, scheme: Scheme, inputs: int) -> int | None:
-    """The length of the groups that the order must keep together, if the rounding asks for that."""
-    length = scheme.group_length(inputs)
-    return length if method.static_groups and method.takes_whole_groups(length) else None
 
 
 @dataclass(frozen=True)

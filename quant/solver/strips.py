@@ -10,7 +10,7 @@ from torch import Tensor
 from quant_kernels.gemm import add_product
 
 STRIP_SIZE, GPU_STRIP_SIZE = 384, 1024  # the rows in a strip of a square matrix
-_ELEMENTS = {"cpu": 2**22, "cuda": 2**26}  # the weights that are solved at once
+WEIGHTS_AT_ONCE = {"cpu": 2**22, "cuda": 2**26}  # the weights that are solved at once
 
 
 class Workers(Protocol):
@@ -37,13 +37,8 @@ def runs(start: int, stop: int, length: int) -> list[slice]:
 
 def strips(matrix: Tensor) -> list[slice]:
     """Split the rows of [..., n, n]. A GPU is limited by launches, so its strips are larger."""
-    return runs(
-        0, matrix.shape[-1], GPU_STRIP_SIZE if matrix.is_cuda and matrix.dim() == 2 else STRIP_SIZE
-    )
-
-
-def elements_at_once(device_type: str) -> int:
-    return _ELEMENTS[device_type]
+    size = GPU_STRIP_SIZE if matrix.is_cuda and matrix.dim() == 2 else STRIP_SIZE
+    return runs(0, matrix.shape[-1], size)
 
 
 def row_spans(matrix: Tensor, workers: int = 1, device: torch.device | None = None) -> list[slice]:
@@ -51,7 +46,7 @@ def row_spans(matrix: Tensor, workers: int = 1, device: torch.device | None = No
 
     `device` is where they will be worked on, if that is not where they are.
     """
-    rows, limit = matrix.shape[-2], _ELEMENTS[(device or matrix.device).type]
+    rows, limit = matrix.shape[-2], WEIGHTS_AT_ONCE[(device or matrix.device).type]
     count = min(rows, workers * -(-matrix.numel() // (workers * limit)))
     return [slice(*ends) for ends in pairwise(rows * k // count for k in range(count + 1))]
 

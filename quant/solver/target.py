@@ -40,12 +40,10 @@ class CorrectedTarget(Target):
     def shift(self, weight: Tensor, statistics: Statistics, damp: float) -> Tensor | None:
         outputs, inputs = weight.shape[-2:]
         # With more rows than inputs, it is cheaper to divide before multiplying by W.
-        divides_first = "drift" in statistics.sums and outputs > inputs
-        pull = (
-            statistics.sums["drift"].clone().mT if divides_first else statistics.take_pull(weight)
-        )
+        drift = statistics.sums.get("drift") if outputs > inputs else None
+        pull = statistics.take_pull(weight) if drift is None else drift.clone().mT
         if pull is None:
             return None
         ridge = SamplingNoise(self.ridge).share(inputs, statistics.tokens)
         divide_in_place(pull.mul_(self.alpha), statistics.hessian(), damp, ridge)
-        return times(weight, pull) if divides_first else pull
+        return pull if drift is None else times(weight, pull)

@@ -126,7 +126,7 @@ class LiveBytes(TorchDispatchMode):
 def test_a_wide_layer_is_factored_in_place(monkeypatch, method, hessians):
     """A 4,096 × 16,384 matrix, with its strips and spans, at a sixteenth of the size."""
     monkeypatch.setattr(strips, "STRIP_SIZE", strips.STRIP_SIZE // 16)
-    monkeypatch.setitem(strips._ELEMENTS, "cpu", strips.elements_at_once("cpu") // 256)
+    monkeypatch.setitem(strips.WEIGHTS_AT_ONCE, "cpu", strips.WEIGHTS_AT_ONCE["cpu"] // 256)
     monkeypatch.setattr("quant.solver.order.PANEL", 8)
     monkeypatch.setattr("quant.solver.curvature.WINDOW", 128)
     monkeypatch.setattr("quant.solver.solution.SKETCH_ROWS", 16)
@@ -161,7 +161,7 @@ def test_solving_in_spans_and_strips_changes_nothing_but_rounding(monkeypatch):
 
     whole = solved()
     monkeypatch.setattr(strips, "STRIP_SIZE", 20)
-    monkeypatch.setitem(strips._ELEMENTS, "cpu", 700)
+    monkeypatch.setitem(strips.WEIGHTS_AT_ONCE, "cpu", 700)
     cut = solved()
     assert ((whole.weight() - cut.weight()).abs().amax(1) < 1e-3).float().mean() >= 0.9
     assert cut.error == pytest.approx(whole.error, rel=0.02)

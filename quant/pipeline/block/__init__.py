@@ -22,9 +22,7 @@ class Block:
     shapes: dict[str, tuple[int, int]]  # (outputs, inputs)
     schemes: dict[str, Scheme]  # a matrix that stays in float is absent
     load: Callable[[], nn.Module]  # reads a fresh copy, with the float weights
-    copy: Callable[
-        [nn.Module], nn.Module
-    ]  # of a loaded one, sharing its weights until they are set
+    copy: Callable[[nn.Module], nn.Module]  # of a loaded one; shares weights until they are set
 
     def full_name(self, name: str) -> str:
         return f"{self.name}.{name}"

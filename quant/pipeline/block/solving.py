@@ -29,6 +29,11 @@ class Task:
     ties: Tensor | None = None
     fishers: Sequence[Tensor | None] = ()
 
+    @property
+    def can_batch(self) -> bool:
+        is_guided = any(fisher is not None for fisher in self.fishers)
+        return bool(self.statistics) and not is_guided and can_batch([*self.matrices.values()])
+
 
 @dataclass(frozen=True)
 class StageSolver:
@@ -58,25 +63,15 @@ class StageSolver:
 
     def solve_all(self, tasks: list[Task]) -> dict[str, Solution]:
         """Several experts' tasks of one kind, as a batch where they can be."""
-        batch = [
-            task
-            for task in tasks
-            if task.statistics
-            and can_batch([*task.matrices.values()])
-            and all(fisher is None for fisher in task.fishers)
-        ]
+        batch = [task for task in tasks if task.can_batch]
         solutions: dict[str, Solution] = {}
         if len(batch) > 1:
             self._check_inputs(batch)
+            matrices = [[*task.matrices.values()] for task in batch]
+            statistics = [task.statistics for task in batch if task.statistics]
+            how = batch[0].ties, self.runtime.backend.name, self.group
             with suppress(solver.SingularHessian):  # alone, each gets the damping that it needs
-                found = solver.solve_batch(
-                    [[*task.matrices.values()] for task in batch],
-                    [task.statistics for task in batch if task.statistics],
-                    self.method,
-                    batch[0].ties,
-                    self.runtime.backend.name,
-                    self.group,
-                )
+                found = solver.solve_batch(matrices, statistics, self.method, *how)
                 for task, own in zip(batch, found, strict=True):
                     solutions |= dict(zip(task.matrices, own, strict=True))
                 solutions = self._checked(solutions)

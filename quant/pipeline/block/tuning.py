@@ -91,9 +91,8 @@ def tunable(
                 if fold and ties is None:  # a stage shares them
                     ties = fold.channels.to(start.scales.device)
                     factors = zeros(int(fold.channels.max()) + 1)
-                scales, codes = zeros(start.scales.shape), None
-                if with_codes:
-                    codes = zeros(start.codes.shape)
+                scales = zeros(start.scales.shape)
+                codes = zeros(start.codes.shape) if with_codes else None
                 trainable[name] = Trainable(scheme.bits, scales, factors, ties, codes)
             bias: Any = module.get_submodule(local).bias
             module.set_submodule(local, TunableMatrix(solution, scheme, trainable[name], bias))

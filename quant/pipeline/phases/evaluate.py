@@ -40,10 +40,8 @@ class Evaluate(Phase):
             budget.reserve_if_it_fits(loaded, instead_of=before - budget.on_device)
 
     def seconds(self, work: Workload) -> float:
-        windows = (each.windows for each in work.test_sets.values())
-        return sum(
-            2 * duration.forward_seconds(work.source, each, with_head=True) for each in windows
-        )
+        source, sets = work.source, work.test_sets.values()
+        return 2 * sum(duration.forward_seconds(source, s.windows, with_head=True) for s in sets)
 
     def run(self, run: Run) -> None:
         run.results = RunResults(**run.group.on_rank_zero(lambda: _evaluate(run).as_dict()))

@@ -32,12 +32,10 @@ QUICK = solver.Method(solver.SearchGrid(3), order=solver.ActOrder(), rounding=so
 
 def _menu(schemes: Schemes, source: ModelSpec, name: str) -> list[solver.Scheme]:
     """A scheme for each of the format's bit-widths. One that does not fit is the next up."""
-    format_ = schemes.format
-    by_name = [schemes.at_bits(bits) for bits in format_.bit_widths]
-    fitting = [each for each in by_name if not format_.obstacle(source, name, each)] or by_name
-    return [
-        next((s for s in fitting if s.bits >= bits), fitting[-1]) for bits in format_.bit_widths
-    ]
+    format_, bit_widths = schemes.format, schemes.format.bit_widths
+    options = [schemes.at_bits(bits) for bits in bit_widths]
+    fitting = [each for each in options if not format_.obstacle(source, name, each)] or options
+    return [next((s for s in fitting if s.bits >= bits), fitting[-1]) for bits in bit_widths]
 
 
 def _sets(model: ModelSpec, schemes: Schemes) -> list[list[str]]:
@@ -57,9 +55,7 @@ def _sizes(schemes: Schemes, source: ModelSpec, bpw: float) -> tuple[np.ndarray,
     sizes = np.zeros((len(sets), len(format_.bit_widths)), dtype=np.int64)
     for row, names in zip(sizes, sets, strict=True):
         for name in names:
-            row += [
-                format_.stored_bits(shapes[name], each) for each in _menu(schemes, source, name)
-            ]
+            row += [format_.stored_bits(shapes[name], s) for s in _menu(schemes, source, name)]
     ruled = by_name.keys() - set(schemes.free)
     fixed = sum(format_.stored_bits(shapes[name], by_name[name]) for name in ruled)
     count = sum(shapes[name][0] * shapes[name][1] for name in by_name)
@@ -200,9 +196,7 @@ def _measure_block(
             judged_on[stage].add(batch[stage[0]].inputs, weights=norms)
             for name in stage:
                 squares[name] += own[name].sum(0)
-    check_gradients(
-        source, index, (statistics.hessian().diagonal() for statistics in judged_on.values())
-    )
+    check_gradients(source, index, (each.hessian().diagonal() for each in judged_on.values()))
 
     block: Any = source.block(index)
     prefix, backend = source.block_names[index], source.runtime.backend.name

@@ -75,9 +75,8 @@ def _embed(run: Run, placement: Placement) -> BlockActivations:
         return replace(made, expert_place=placement.expert_inputs[number])
 
     quantized, original = embed(0), embed(1) if method.follows_float_model else None
-    return BlockActivations(
-        quantized, original, placement.paused_batches, first_token_weight, placement.solver_bytes
-    )
+    paused, room = placement.paused_batches, placement.solver_bytes
+    return BlockActivations(quantized, original, paused, first_token_weight, room)
 
 
 def _quantize(run: Run, index: int) -> Entry:
