@@ -215,9 +215,9 @@ def test_a_long_context_and_a_large_vocabulary_come_in_pieces(
     run, tmp_path, text_file, monkeypatch
 ):
     sizes = {"max_position_embeddings": 32768, "vocab_size": 20000, "num_hidden_layers": 1}
-    folder, chunks, add = tiny.save("llama", tmp_path / "source", **sizes), [], Scorer._sums
+    folder, chunks, add = tiny.save("llama", tmp_path / "source", **sizes), [], Scorer._totals
     monkeypatch.setattr(
-        Scorer, "_sums", lambda s, t, own, *a: chunks.append(own.numel()) or add(s, t, own, *a)
+        Scorer, "_totals", lambda s, t, own, *a: chunks.append(own.numel()) or add(s, t, own, *a)
     )
     scored = {"eval.datasets": [str(text_file)], "eval.windows": 1}
     results = run(folder, nsamples=1, seqlen="auto", **scored)
