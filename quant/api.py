@@ -21,8 +21,8 @@ from quant.errors import Refusal, some
 from quant.formats import open_model
 from quant.formats.gptq import exact_rule, scheme_settings, version_settings
 from quant.formats.reader import Reader
+from quant.model import LazyModel
 from quant.model.kinds import check_no_adapter
-from quant.model.lazy import LazyModel
 from quant.model.skeleton import skip_when_saving
 from quant.model.tokenizer import Tokenizer, load_tokenizer
 from quant.pipeline.run import execute

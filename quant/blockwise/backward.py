@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from quant.blockwise.activations import BatchStore
 from quant.blockwise.replay import Activations, ModelEnds
 from quant.errors import Refusal
-from quant.model.lazy import LazyModel
+from quant.model import LazyModel
 from quant.utils.console import progress
 from quant_kernels.dense import is_finite
 

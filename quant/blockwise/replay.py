@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from quant.blockwise.activations import BatchStore
-from quant.model.lazy import LazyModel
+from quant.model import LazyModel
 from quant.model.skeleton import use_fast_head
 from quant.utils.transfers import upload
 

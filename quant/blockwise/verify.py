@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from quant.blockwise.replay import Call, ModelEnds, hidden_of
 from quant.blockwise.structure import BlockStructure, probe, watching_weights
 from quant.errors import Refusal, some
+from quant.model import LazyModel
 from quant.model.experts import find_experts
-from quant.model.lazy import LazyModel
 from quant_kernels.dense import is_finite
 
 TOKENS = 16

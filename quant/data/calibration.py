@@ -17,7 +17,7 @@ from quant.data.released import VerbatimTemplate
 from quant.data.templates import ChatTemplate
 from quant.data.windows import check_tokens, packed_windows, paper_windows, window_length
 from quant.errors import Refusal, some
-from quant.model.spec import ModelSpec
+from quant.model import ModelSpec
 from quant.model.tokenizer import tokenizer_digest
 from quant.utils.cache import cached, tensor_digest
 from quant.utils.console import Fallbacks

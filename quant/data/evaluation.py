@@ -14,7 +14,7 @@ from quant.data.named import CORPORA, Unavailable, named_corpus, python_manual
 from quant.data.templates import ChatTemplate
 from quant.data.windows import check_tokens, tokenize_corpus, window_length
 from quant.errors import Refusal, did_you_mean, some
-from quant.model.spec import ModelSpec
+from quant.model import ModelSpec
 from quant.model.tokenizer import leading_tokens, tokenizer_digest
 from quant.utils.cache import cache_path, cached, tensor_digest
 from quant.utils.console import Fallbacks

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from quant.data.windows import pack
 from quant.errors import Refusal
+from quant.model import LazyModel, ModelSpec
 from quant.model.attention import grow_caches_in_place
-from quant.model.lazy import LazyModel
-from quant.model.spec import ModelSpec
 from quant.model.tokenizer import leading_tokens, separator
 from quant.utils.console import progress, size
 from quant.utils.devices import product_speed

@@ -15,7 +15,7 @@ from quant.data.corpus import Corpus, Documents, cut
 from quant.data.spool import Scratch
 from quant.data.templates import ChatTemplate
 from quant.errors import Refusal
-from quant.model.spec import ModelSpec
+from quant.model import ModelSpec
 from quant.model.tokenizer import Tokenizer, encode, leading_tokens, separator, tokens_around
 
 POOL = 4  # windows are drawn from this many times their tokens, so that no document dominates

@@ -11,9 +11,8 @@ from transformers.pytorch_utils import Conv1D
 
 from quant.formats import stored_format
 from quant.formats.reader import Reader, lazy_model
-from quant.model.lazy import LazyModel
+from quant.model import LazyModel, ModelSpec
 from quant.model.overlay import Overlay
-from quant.model.spec import ModelSpec
 from quant.utils.devices import Runtime, choose_runtime
 
 CAST_ERROR = 0.02  # the relative error that a change of float type may leave

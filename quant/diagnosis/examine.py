@@ -18,11 +18,10 @@ from quant.diagnosis.loading import open_checkpoint
 from quant.diagnosis.repair import repair
 from quant.errors import Refusal, some
 from quant.evaluation.health import kernel_fault
-from quant.formats import open_model
-from quant.formats.base import InvalidCheckpoint
+from quant.formats import InvalidCheckpoint, open_model
 from quant.formats.export import check_empty
+from quant.model import LazyModel
 from quant.model.kinds import WrongKind
-from quant.model.lazy import LazyModel
 from quant.utils.checksums import changed_weights
 from quant.utils.devices import Runtime, choose_runtime
 from quant.utils.files import check_apart

@@ -9,17 +9,14 @@ from quant.diagnosis.checkpoint import Checkpoint, plain_runtime
 from quant.diagnosis.checks import configs, floats, gptq_headers
 from quant.diagnosis.findings import CONFIG, Findings, Remedy
 from quant.errors import Refusal
-from quant.formats import read_config, stored_format
-from quant.formats.base import Shape
+from quant.formats import Shape, read_config, stored_format
 from quant.formats.gptq import Gptq, version_settings
+from quant.model import LazyModel, ModelSpec, Shards, TensorStore
 from quant.model.config_checks import BadConfig
 from quant.model.folder import locate
 from quant.model.kinds import WrongKind, check_no_adapter, check_no_task_head
-from quant.model.lazy import LazyModel
 from quant.model.names import Names
 from quant.model.overlay import Overlay
-from quant.model.spec import ModelSpec
-from quant.model.store import Shards, TensorStore
 from quant_kernels import WIDTHS, pack
 
 _BARE_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors")

@@ -6,14 +6,13 @@ from pathlib import Path
 from quant.diagnosis.checkpoint import Checkpoint
 from quant.diagnosis.checks.text import TEXT_KINDS
 from quant.diagnosis.findings import Findings, Remedy
-from quant.formats import open_model
+from quant.formats import Format, open_model
 from quant.formats.awq_reading import AwqReading
-from quant.formats.base import Format
 from quant.formats.card import Converted, write_card
 from quant.formats.converter import contents_of
 from quant.formats.destinations import destinations
 from quant.formats.gptq import Gptq
-from quant.model.lazy import LazyModel
+from quant.model import LazyModel
 from quant.utils.console import Fallbacks
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")

@@ -15,7 +15,7 @@ from quant.config import BenchConfig
 from quant.errors import Refusal
 from quant.evaluation import native_decoder
 from quant.formats import open_model
-from quant.model.lazy import LazyModel
+from quant.model import LazyModel
 from quant.utils.checksums import write_output
 from quant.utils.console import Fallbacks, progress
 from quant.utils.devices import choose_runtime, dtype_name

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from quant.blockwise.activations import BatchStore
-from quant.blockwise.replay import ModelEnds
+from quant.blockwise import BatchStore, ModelEnds
 from quant.config import CommonConfig, EvalConfig, GenerateConfig
 from quant.data.chats import Chat
 from quant.data.templates import ChatTemplate
@@ -16,12 +15,8 @@ from quant.data.windows import check_tokens
 from quant.errors import Refusal
 from quant.evaluation import native_decoder
 from quant.formats import open_model
-from quant.memory import estimates
-from quant.memory.allocator import peak_resident_bytes, release
-from quant.memory.budget import Budget
-from quant.memory.oom import retry_on_oom
-from quant.model.lazy import LazyModel
-from quant.model.spec import ModelSpec
+from quant.memory import Budget, estimates, peak_resident_bytes, release, retry_on_oom
+from quant.model import LazyModel, ModelSpec
 from quant.model.tokenizer import encode
 from quant.results import Sample
 from quant.utils.console import Fallbacks, progress

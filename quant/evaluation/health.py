@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from quant.model.lazy import LazyModel
+from quant.model import LazyModel
 from quant.results import Health, Score
 from quant.utils.devices import Runtime
 from quant_eval.diagnosis import relative_error

@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quant.model.lazy import LazyModel
-from quant.solver import MinMaxGrid, Quantized, Scheme
-from quant.solver.nearest import round_to_nearest
+from quant.model import LazyModel
+from quant.solver import MinMaxGrid, Quantized, Scheme, round_to_nearest
 from quant.solver.strips import row_spans
 from quant_kernels import PackedWeight, dense
 from quant_kernels.decoder import HEAD_DIMS, BlockWeights, Decoder, Step

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quant.blockwise.activations import BatchStore
-from quant.blockwise.replay import LOGITS_AT_ONCE, ModelEnds
+from quant.blockwise import LOGITS_AT_ONCE, BatchStore, ModelEnds
 from quant.config import CommonConfig, EvaluateConfig
 from quant.data.evaluation import TestSet, load_test_sets
 from quant.data.windows import check_tokens
@@ -19,12 +18,15 @@ from quant.errors import Refusal
 from quant.evaluation.generation import encode_prompt, samples
 from quant.evaluation.tasks import prepare_tasks, task_scores
 from quant.formats import open_model
-from quant.memory import estimates
-from quant.memory.allocator import release, return_freed_memory
-from quant.memory.budget import Budget
-from quant.memory.oom import retry_on_oom
-from quant.memory.placement import hold_next_block
-from quant.model.lazy import LazyModel
+from quant.memory import (
+    Budget,
+    estimates,
+    hold_next_block,
+    release,
+    retry_on_oom,
+    return_freed_memory,
+)
+from quant.model import LazyModel
 from quant.results import Evaluation, Score
 from quant.utils.cache import cached, tensor_digest
 from quant.utils.checksums import note_changed_weights

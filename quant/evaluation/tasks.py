@@ -7,11 +7,9 @@ from typing import Any
 from quant.config import CommonConfig, EvalConfig
 from quant.data.named import in_mirror
 from quant.errors import Refusal, first_line
-from quant.memory import estimates
-from quant.memory.allocator import release
-from quant.memory.budget import Budget
+from quant.memory import Budget, estimates, release
+from quant.model import LazyModel
 from quant.model.download import HUB_ERRORS
-from quant.model.lazy import LazyModel
 from quant.utils.console import Fallbacks
 from quant_eval import tasks
 

@@ -15,12 +15,9 @@ from quant.formats.dequantized import FromFloat8, FromPacked
 from quant.formats.gptq import Gptq
 from quant.formats.reader import Reader, lazy_model, packed_keys
 from quant.formats.registry import READERS, TARGETS, register_format
+from quant.model import LazyModel, ModelSpec, Shards, TensorStore, kinds
 from quant.model import folder as model_folder
-from quant.model import kinds
-from quant.model.lazy import LazyModel
 from quant.model.quantization import quantized_as
-from quant.model.spec import ModelSpec
-from quant.model.store import Shards, TensorStore
 from quant.utils.devices import choose_runtime
 from quant.utils.files import read_json
 

@@ -17,10 +17,8 @@ from quant.config import TargetConfig, validate
 from quant.errors import Problems, Refusal, some
 from quant.formats.safetensors_writer import write_safetensors
 from quant.formats.side_files import carried_config, json_bytes, side_contents
-from quant.model.lazy import LazyModel
+from quant.model import LazyModel, ModelSpec, Shards, Stored, TensorStore
 from quant.model.quantization import Settings
-from quant.model.spec import ModelSpec
-from quant.model.store import Shards, Stored, TensorStore
 from quant.solver import Scheme
 from quant.utils.checksums import record_all
 from quant.utils.console import Fallbacks

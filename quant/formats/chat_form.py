@@ -4,7 +4,7 @@ import re
 
 from jinja2 import TemplateError
 
-from quant.model.spec import ModelSpec
+from quant.model import ModelSpec
 from quant.model.tokenizer import Tokenizer
 from quant_eval.generation import end_of_turn_tokens, stop_tokens
 

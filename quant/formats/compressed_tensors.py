@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from quant.errors import Refusal
 from quant.formats import vllm
 from quant.formats.base import Contents, Format, Headers, InvalidCheckpoint, Shape, TensorSpecs
+from quant.model import ModelSpec
 from quant.model.quantization import Settings
-from quant.model.spec import ModelSpec
 from quant.solver import Scheme, Storage
 from quant_kernels import PackedWeight
 from quant_kernels.packing import word_count

@@ -12,7 +12,7 @@ from torch import Tensor
 from quant.formats import TARGETS, format_of
 from quant.formats.base import DEFAULT_SHARD_BYTES, Contents, Format, TensorGroup
 from quant.formats.reader import Reader
-from quant.model.lazy import LazyModel
+from quant.model import LazyModel
 from quant.solver import Quantized, Scheme
 from quant.solver.grid import fit_for_file
 from quant_kernels import PackedWeight

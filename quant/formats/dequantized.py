@@ -11,8 +11,8 @@ from transformers.pytorch_utils import Conv1D
 
 from quant.errors import Refusal
 from quant.formats.reader import Reader
+from quant.model import Stored, TensorStore
 from quant.model.quantization import is_float8
-from quant.model.store import Stored, TensorStore
 
 _SCALES = ("weight_scale_inv", "weight_scale")  # both multiply, whatever their names say
 

@@ -11,7 +11,7 @@ from quant.formats.converter import Converter, Lossy, contents_of
 from quant.formats.reader import Reader
 from quant.formats.runtimes import VLLM, Verdict, verdicts
 from quant.formats.traits import Files
-from quant.model.lazy import LazyModel
+from quant.model import LazyModel
 from quant.results import Conversion, Runtimes, RuntimeVerdict
 from quant.utils.console import Fallbacks, command
 from quant.utils.files import folder_bytes, read_json

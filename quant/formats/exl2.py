@@ -14,8 +14,8 @@ from torch.nn import functional as F
 from quant.formats.architectures import Loader, architecture_of, supported
 from quant.formats.base import Contents, Format, Headers, InvalidCheckpoint, Shape, TensorSpecs
 from quant.formats.tokenizer_checks import bare_tokenizer_files
+from quant.model import ModelSpec
 from quant.model.quantization import Settings
-from quant.model.spec import ModelSpec
 from quant.solver import Scheme
 from quant.solver.storage import Squares
 from quant.utils.console import Fallbacks

@@ -18,8 +18,8 @@ from quant.errors import Refusal
 from quant.formats.base import Contents, Format, Headers, InvalidCheckpoint, Shape, TensorSpecs
 from quant.formats.exl2 import half_bias, rope_keys
 from quant.formats.side_files import json_bytes
+from quant.model import ModelSpec
 from quant.model.quantization import Settings
-from quant.model.spec import ModelSpec
 from quant.solver import Scheme, Storage
 from quant_kernels import PackedWeight, pack, unpack
 from quant_kernels.packing import word_count

@@ -9,9 +9,7 @@ import torch
 
 from quant.errors import some
 from quant.formats.base import Format, InvalidCheckpoint
-from quant.model.lazy import LazyModel
-from quant.model.spec import ModelSpec
-from quant.model.store import TensorStore
+from quant.model import LazyModel, ModelSpec, TensorStore
 from quant.model.weights import Weights
 from quant.solver import Scheme
 from quant_kernels import PackedWeight

@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from quant.errors import some
+from quant.model import LazyModel, Shards
 from quant.model.folder import code_files, generation_document
 from quant.model.kinds import ADAPTER_CONFIG, needs_own_code, own_model_classes
-from quant.model.lazy import LazyModel
 from quant.model.quantization import read_settings
-from quant.model.store import Shards
 from quant.model.tokenizer import MORE_TEMPLATES, recoded_files, repaired_files
 from quant.utils.files import read_json, to_json
 

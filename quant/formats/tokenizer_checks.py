@@ -9,8 +9,7 @@ import tokenizers
 
 from quant.errors import Refusal
 from quant.formats.side_files import side_contents, side_files
-from quant.model.lazy import LazyModel
-from quant.model.spec import ModelSpec
+from quant.model import LazyModel, ModelSpec
 from quant.model.tokenizer import Tokenizer, encode, load_tokenizer
 
 Encoder = Callable[[str], list[int]]

@@ -13,8 +13,8 @@ from quant.formats.compressed_tensors import float_layers
 from quant.formats.exl2 import rope_keys
 from quant.formats.gguf import modelfile
 from quant.formats.gptq import module_settings, version_label
+from quant.model import ModelSpec
 from quant.model.experts import find_experts
-from quant.model.spec import ModelSpec
 from quant.solver import Scheme
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from quant.errors import Refusal
 from quant.formats.architectures import architecture_of
 from quant.formats.gptq import Gptq
-from quant.model.spec import ModelSpec
+from quant.model import ModelSpec
 from quant.solver import Scheme
 from quant.utils.console import Fallbacks
 

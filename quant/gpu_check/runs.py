@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from quant.blockwise.activations import BatchStore
+from quant.blockwise import BatchStore
 from quant.cli.overrides import compose
 from quant.config import GenerateConfig, RunConfig
 from quant.evaluation.generation import generate_from_checkpoint

@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from quant.blockwise.replay import LOGITS_AT_ONCE
+from quant.blockwise import LOGITS_AT_ONCE
+from quant.model import LazyModel, ModelSpec
 from quant.model.experts import find_experts
-from quant.model.lazy import LazyModel
-from quant.model.spec import ModelSpec
 from quant.solver import Method
 from quant.solver.batch import batch_size
 from quant.solver.strips import GPU_STRIP_SIZE, STRIP_SIZE, WEIGHTS_AT_ONCE

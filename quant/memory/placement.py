@@ -9,8 +9,8 @@ from torch import Tensor
 from quant.data.calibration import LEAST_TOKENS
 from quant.memory import estimates
 from quant.memory.budget import Budget
+from quant.model import ModelSpec
 from quant.model.experts import find_experts
-from quant.model.spec import ModelSpec
 from quant.solver import Method
 
 Places = list[torch.device | None]  # for the quantized model, then the float one; None is a file

@@ -11,10 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quant.memory import estimates
-from quant.memory.budget import Budget
-from quant.memory.placement import place_activations
-from quant.model.spec import ModelSpec
+from quant.memory import Budget, estimates, place_activations
+from quant.model import ModelSpec
 from quant.pipeline.plan import Workload
 from quant.solver import Method
 from quant.solver.batch import batch_size

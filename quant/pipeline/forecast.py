@@ -6,9 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from quant.errors import Refusal
-from quant.memory import estimates
-from quant.memory.allocator import resident_bytes
-from quant.memory.budget import GPU_SLACK, LIBRARIES, Budget
+from quant.memory import Budget, estimates, resident_bytes
+from quant.memory.budget import GPU_SLACK, LIBRARIES
 from quant.pipeline.phase import Phase
 from quant.pipeline.plan import Workload
 from quant.results import Forecast

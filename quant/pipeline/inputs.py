@@ -10,8 +10,7 @@ from quant.config import RunConfig
 from quant.data.calibration import Calibration, load_calibration
 from quant.data.evaluation import TestSet
 from quant.errors import Refusal
-from quant.model.lazy import LazyModel
-from quant.model.spec import ModelSpec
+from quant.model import LazyModel, ModelSpec
 from quant.pipeline.identity import differences, folder_name, identity_of
 from quant.pipeline.journal import Journal, begun_runs
 from quant.pipeline.phase import Phase

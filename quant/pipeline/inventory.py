@@ -4,7 +4,7 @@ import re
 
 from quant.errors import some
 from quant.formats.side_files import folder_notes, side_files
-from quant.model.lazy import LazyModel
+from quant.model import LazyModel
 from quant.model.tokenizer import repaired_files
 from quant.utils.console import Fallbacks
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import chain, repeat
 from typing import NamedTuple
 
-from quant.memory.budget import Budget
+from quant.memory import Budget
 from quant.pipeline import entries
 from quant.pipeline.journal import Entry, Journal
 from quant.pipeline.plan import Workload

@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from quant.blockwise.structure import BlockStructure
+from quant.blockwise import BlockStructure
 from quant.config import RunConfig
 from quant.data.calibration import Calibration
 from quant.data.evaluation import TestSet
-from quant.model.lazy import LazyModel
-from quant.model.spec import ModelSpec
+from quant.model import LazyModel, ModelSpec
 from quant.pipeline.schemes import Schemes
 from quant.results import Forecast
 from quant.solver import Method

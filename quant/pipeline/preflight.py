@@ -4,7 +4,7 @@ import sys
 from dataclasses import replace
 
 from quant import methods
-from quant.blockwise.structure import BlockStructure
+from quant.blockwise import BlockStructure
 from quant.blockwise.verify import verify
 from quant.config import RunConfig
 from quant.data import readers
@@ -12,14 +12,11 @@ from quant.data.evaluation import load_test_sets
 from quant.errors import Problems, Refusal, some
 from quant.evaluation.generation import encode_prompt
 from quant.evaluation.tasks import prepare_tasks
-from quant.formats import open_float, open_spec
-from quant.formats.base import Contents
+from quant.formats import Contents, open_float, open_spec
 from quant.formats.destinations import check_destination
 from quant.formats.tokenizer_checks import check_copied_tokenizer
-from quant.memory import estimates
-from quant.memory.oom import retry_on_oom
-from quant.model.lazy import LazyModel
-from quant.model.spec import ModelSpec
+from quant.memory import estimates, retry_on_oom
+from quant.model import LazyModel, ModelSpec
 from quant.pipeline.forecast import check_disk, forecast
 from quant.pipeline.inputs import Inputs, as_begun
 from quant.pipeline.inventory import take_inventory

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from quant.errors import Refusal
-from quant.memory.allocator import peak_resident_bytes
+from quant.memory import peak_resident_bytes
+from quant.model import ModelSpec
 from quant.model.download import commit_of
-from quant.model.spec import ModelSpec
 from quant.pipeline.schemes import Schemes
 from quant.pipeline.state import Run
 from quant.pipeline.unapplied import note_unapplied

@@ -8,8 +8,7 @@ import torch
 from filelock import FileLock
 
 from quant.config import Multirun, RunConfig
-from quant.memory.allocator import reset_peak, return_freed_memory, reusing_memory
-from quant.memory.oom import retry_on_oom
+from quant.memory import reset_peak, retry_on_oom, return_freed_memory, reusing_memory
 from quant.pipeline.phase import Phase
 from quant.pipeline.preflight import preflight
 from quant.pipeline.results import finished_results, planned_results

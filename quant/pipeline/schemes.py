@@ -5,10 +5,8 @@ from dataclasses import dataclass, replace
 
 from quant.config import RunConfig, is_group_size
 from quant.errors import Refusal, some
-from quant.formats import format_of
-from quant.formats.base import Format
-from quant.model.lazy import LazyModel
-from quant.model.spec import ModelSpec
+from quant.formats import Format, format_of
+from quant.model import LazyModel, ModelSpec
 from quant.solver import Distillation, Scheme
 from quant.utils.console import Fallbacks
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from quant.config import RunConfig
 from quant.errors import first_line
-from quant.memory.allocator import resident_bytes
+from quant.memory import resident_bytes
 from quant.pipeline.journal import EntryRecord, Journal
 from quant.results import RunResults
 from quant.utils.console import Fallbacks

@@ -12,13 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quant.blockwise.activations import BatchStore
-from quant.blockwise.replay import ModelEnds
+from quant.blockwise import BatchStore, ModelEnds
 from quant.data.named import python_manual
 from quant.diagnosis.checkpoint import Checkpoint
 from quant.diagnosis.checks.rescaling import Factors
 from quant.diagnosis.findings import Findings, ProbeScore, Remedy
-from quant.model.lazy import LazyModel
+from quant.model import LazyModel
 from quant.model.tokenizer import Tokenizer, encode
 from quant.solver import Scheme
 from quant.utils.console import progress

@@ -10,8 +10,8 @@ from quant.diagnosis.checkpoint import Checkpoint
 from quant.diagnosis.findings import CONFIG, Findings
 from quant.errors import Refusal
 from quant.formats.gptq import version_label
+from quant.model import LazyModel
 from quant.model.folder import read_config
-from quant.model.lazy import LazyModel
 from quant.utils.files import read_json
 
 _IDENTITY = {"model_type", "hidden_size", "n_embd", "d_model", "vocab_size"}

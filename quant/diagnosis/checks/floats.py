@@ -7,9 +7,8 @@ import torch
 
 from quant.diagnosis.checkpoint import Checkpoint
 from quant.diagnosis.findings import Findings, Remedy
-from quant.model.lazy import LazyModel
+from quant.model import LazyModel, ModelSpec
 from quant.model.names import Names
-from quant.model.spec import ModelSpec
 from quant_kernels.dense import is_finite
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from quant.diagnosis.checkpoint import Checkpoint, float_matrix
 from quant.diagnosis.findings import Findings, Remedy
-from quant.model.lazy import LazyModel
+from quant.model import LazyModel
 from quant_kernels import PackedWeight
 
 _SURE = 2  # an input is sure of its group if others fit this many times worse; tenfold is usual

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from quant.diagnosis.checkpoint import Checkpoint
 from quant.diagnosis.findings import CONFIG, Findings, Remedy
-from quant.formats.base import InvalidCheckpoint, Shape
+from quant.formats import InvalidCheckpoint, Shape
 from quant.formats.gptq import Gptq, exact_rule, module_settings, scheme_settings
 from quant.model.overlay import Overlay
 from quant.solver import Scheme

@@ -11,7 +11,7 @@ from quant.diagnosis.checkpoint import Checkpoint, float_matrix
 from quant.diagnosis.findings import CONFIG, Findings
 from quant.formats.gptq import Gptq, version_settings
 from quant.formats.reader import Reader
-from quant.model.lazy import LazyModel
+from quant.model import LazyModel
 from quant_eval.diagnosis import zero_offset
 
 _CLEAR = 0.1  # a standard error, in levels, below which a matrix's own offset is trusted

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from quant.blockwise.structure import BlockStructure, Fold
+from quant.blockwise import BlockStructure, Fold
 from quant.blockwise.verify import verify
 from quant.diagnosis.checkpoint import Checkpoint, float_tensors
-from quant.model.lazy import LazyModel
+from quant.model import LazyModel
 from quant_eval.diagnosis import UNRELATED, cosine
 
 Tensors = dict[str, Tensor]

@@ -5,7 +5,7 @@ from jinja2 import TemplateError
 from quant.diagnosis.findings import Findings, Remedy
 from quant.errors import Refusal
 from quant.formats.tokenizer_checks import PROBE
-from quant.model.spec import ModelSpec
+from quant.model import ModelSpec
 from quant.model.tokenizer import Tokenizer, encode, leading_tokens
 from quant_eval.generation import stop_tokens
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from quant.diagnosis.checkpoint import CAST_ERROR, Checkpoint, float_tensors, stored_module
 from quant.diagnosis.checks.rescaling import Factors, rescale, rescaling_plans
 from quant.diagnosis.findings import Findings
-from quant.model.lazy import LazyModel
+from quant.model import LazyModel
 from quant.solver import MinMaxGrid, Scheme, round_to_nearest
 from quant.utils.console import progress
 from quant_eval.diagnosis import UNRELATED, cosine, damage, relative_error

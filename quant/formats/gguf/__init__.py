@@ -17,11 +17,9 @@ from quant.formats.gguf import container, metadata, modelfile
 from quant.formats.gguf.blocks import BY_SCHEME, TYPES, BlockType
 from quant.formats.gguf.metadata import arrange, check_all_are_read, stored_names
 from quant.formats.gguf.vocabulary import vocabulary
-from quant.model import skeleton
+from quant.model import ModelSpec, TensorStore, skeleton
 from quant.model.overlay import View, ViewStore
 from quant.model.quantization import Settings
-from quant.model.spec import ModelSpec
-from quant.model.store import TensorStore
 from quant.solver import Scheme
 from quant.utils.console import Fallbacks
 from quant_kernels import PackedWeight

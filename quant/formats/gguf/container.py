@@ -14,7 +14,7 @@ from torch import Tensor
 
 from quant.errors import Refusal, first_line
 from quant.formats.gguf.blocks import TYPES
-from quant.model.store import Stored
+from quant.model import Stored
 
 FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 FLOAT_NAMES = {dtype: name for name, dtype in FLOATS.items()}

@@ -19,7 +19,7 @@ from quant.errors import Refusal
 from quant.formats import tokenizer_checks as checks
 from quant.formats.gguf.splitting import RULES, Rule, mixed_text, rules_of
 from quant.formats.tokenizer_checks import PROBE, Encoder, first_difference, probes
-from quant.model.spec import ModelSpec
+from quant.model import ModelSpec
 from quant.utils.console import Fallbacks
 
 Document = dict[str, Any]  # as in tokenizer.json

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 from quant.errors import Refusal, some
 from quant.formats.architectures import architecture_of
 from quant.formats.gguf.container import package
-from quant.model.spec import ModelSpec
+from quant.model import ModelSpec
 
 _YARN_TURNS = (32, 1)  # llama.cpp's beta_fast and beta_slow, which no file of ours can change
 

@@ -1,7 +1,7 @@
 """Ollama's Modelfile. Without one, Ollama swaps the chat template for the nearest of its own."""
 
 from quant.formats.chat_form import SYSTEM, TURNS, around_messages, chat_stops
-from quant.model.spec import ModelSpec
+from quant.model import ModelSpec
 from quant.model.tokenizer import Tokenizer, leading_tokens
 from quant.utils.console import Fallbacks
 

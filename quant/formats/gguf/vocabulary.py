@@ -9,7 +9,7 @@ from quant.formats.chat_form import chat_stops
 from quant.formats.gguf.container import package
 from quant.formats.gguf.merging import Document, byte_level_keys, sentencepiece_keys
 from quant.formats.tokenizer_checks import PROBE
-from quant.model.spec import ModelSpec
+from quant.model import ModelSpec
 from quant.model.tokenizer import tokens_around
 from quant.utils.console import Fallbacks
 

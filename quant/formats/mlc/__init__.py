@@ -23,10 +23,9 @@ from quant.formats.mlc.chat import chat_config
 from quant.formats.side_files import json_bytes
 from quant.formats.tokenizer_checks import bare_tokenizer_files
 from quant.formats.vllm import splits_inputs
+from quant.model import ModelSpec, TensorStore
 from quant.model.overlay import View, ViewStore
 from quant.model.quantization import Settings
-from quant.model.spec import ModelSpec
-from quant.model.store import TensorStore
 from quant.solver import Scheme, Storage
 from quant.utils.console import Fallbacks
 from quant_kernels import PackedWeight

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from quant.errors import Refusal, first_line
-from quant.model.store import Stored
+from quant.model import Stored
 from quant.utils.files import read_json, to_json
 
 INDEX = "tensor-cache.json"

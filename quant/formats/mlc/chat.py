@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig
 
 from quant.formats.architectures import architecture_of
 from quant.formats.chat_form import SYSTEM, TURNS, around_messages, chat_stops
-from quant.model.spec import ModelSpec
+from quant.model import ModelSpec
 from quant.model.tokenizer import Tokenizer, leading_tokens
 from quant.utils.console import Fallbacks
 

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quant.blockwise.replay import Activations
-from quant.blockwise.structure import BlockStructure, Fold, Stage
+from quant.blockwise import Activations, BlockStructure, Fold, Stage
 from quant.solver import EndLoss, Scheme, Solution
 
 

@@ -7,9 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from quant.blockwise.activations import Rows
-from quant.blockwise.capture import InputCapture
-from quant.blockwise.structure import Stage
+from quant.blockwise import InputCapture, Rows, Stage
 from quant.pipeline.block import GradientStats
 from quant.solver import Method, Statistics
 from quant.utils.distributed import ProcessGroup

@@ -6,8 +6,7 @@ from contextlib import ExitStack
 from itertools import chain, groupby
 from typing import Any
 
-from quant.blockwise.capture import InputCapture
-from quant.blockwise.structure import Stage
+from quant.blockwise import InputCapture, Stage
 from quant.errors import some
 from quant.memory import estimates
 from quant.pipeline.block import Block, BlockActivations, GradientStats

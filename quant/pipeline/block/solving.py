@@ -9,7 +9,7 @@ from torch import Tensor
 
 from quant import solver
 from quant.errors import Refusal, some
-from quant.memory.allocator import return_freed_memory
+from quant.memory import return_freed_memory
 from quant.solver import Method, Scheme, Solution
 from quant.solver.batch import can_batch
 from quant.utils.console import Fallbacks

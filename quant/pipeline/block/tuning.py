@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quant.blockwise.activations import BatchStore
-from quant.blockwise.backward import OUTPUT
-from quant.blockwise.replay import Activations
+from quant.blockwise import OUTPUT, Activations, BatchStore
 from quant.pipeline.block import Block, GradientStats
 from quant.pipeline.block.solving import StageSolver
 from quant.solver import Solution

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from quant.errors import Refusal
-from quant.pipeline.phase import Phase, Revision
+from quant.pipeline import Phase, Revision, Workload
 from quant.pipeline.phases.distillation import Distill
 from quant.pipeline.phases.embeddings import Embeddings
 from quant.pipeline.phases.evaluate import Evaluate
@@ -12,7 +12,6 @@ from quant.pipeline.phases.mixed_precision import MixedPrecision
 from quant.pipeline.phases.save import Save
 from quant.pipeline.phases.self_calibration import SelfCalibration
 from quant.pipeline.phases.sequential import Sequential
-from quant.pipeline.plan import Workload
 
 BUILT_IN = (
     SelfCalibration(),

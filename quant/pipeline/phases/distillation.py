@@ -6,17 +6,11 @@ from functools import cache, partial
 import torch
 from torch import Tensor, nn
 
-from quant.blockwise.activations import BatchStore
-from quant.blockwise.backward import Tape
-from quant.blockwise.replay import ModelEnds
-from quant.memory import estimates
-from quant.memory.budget import Budget
-from quant.model.spec import ModelSpec
-from quant.pipeline import duration, entries
+from quant.blockwise import BatchStore, ModelEnds, Tape
+from quant.memory import Budget, estimates
+from quant.model import ModelSpec
+from quant.pipeline import Revision, Run, Workload, duration, entries
 from quant.pipeline.block.tuning import all_reduce_gradients, shuffled, tunable, tuned
-from quant.pipeline.phase import Revision
-from quant.pipeline.plan import Workload
-from quant.pipeline.state import Run
 from quant.solver import Distillation, Solution
 from quant.solver.tuning import Trainable
 from quant.utils.console import progress

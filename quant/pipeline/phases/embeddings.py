@@ -1,14 +1,11 @@
 """Quantizing the embeddings and the LM head, once the blocks are done."""
 
-from quant.blockwise.replay import ModelEnds
-from quant.memory import estimates
-from quant.memory.budget import Budget
-from quant.pipeline import entries
+from quant.blockwise import ModelEnds
+from quant.memory import Budget, estimates
+from quant.pipeline import Phase, Run, entries
 from quant.pipeline.block.hessians import all_reduced
 from quant.pipeline.block.solving import Task
 from quant.pipeline.journal import Entry
-from quant.pipeline.phase import Phase
-from quant.pipeline.state import Run
 from quant.solver import Solution, Statistics
 
 

@@ -10,14 +10,9 @@ from quant.evaluation.tasks import task_scores
 from quant.formats import open_model
 from quant.formats.card import write_card
 from quant.formats.destinations import destinations
-from quant.memory import estimates
-from quant.memory.allocator import peak_resident_bytes
-from quant.memory.budget import Budget
-from quant.pipeline import duration
-from quant.pipeline.phase import Phase
-from quant.pipeline.plan import Workload
+from quant.memory import Budget, estimates, peak_resident_bytes
+from quant.pipeline import Phase, Run, Workload, duration
 from quant.pipeline.results import quantized_results, save_results
-from quant.pipeline.state import Run
 from quant.results import RunResults
 from quant.utils.console import command
 from quant.utils.devices import dtype_name

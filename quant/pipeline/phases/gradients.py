@@ -5,16 +5,12 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from quant.blockwise.backward import InputsAndGradient, check_gradients, fisher_gradients
-from quant.memory import estimates
-from quant.memory.budget import Budget
-from quant.pipeline import duration
+from quant.blockwise import InputsAndGradient, check_gradients, fisher_gradients
+from quant.memory import Budget, estimates
+from quant.pipeline import Disk, Phase, Run, Workload, duration
 from quant.pipeline.block import GradientStats
 from quant.pipeline.block.hessians import all_reduced
 from quant.pipeline.journal import Entry
-from quant.pipeline.phase import Disk, Phase
-from quant.pipeline.plan import Workload
-from quant.pipeline.state import Run
 from quant.solver import Statistics
 
 MAX_ROWS = 2  # times the hidden size: taller matrices feed an elementwise gate, so S is diagonal

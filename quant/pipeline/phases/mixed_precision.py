@@ -12,17 +12,13 @@ import torch
 from torch import Tensor
 
 from quant import solver
-from quant.blockwise.backward import InputsAndGradient, check_gradients, fisher_gradients
+from quant.blockwise import InputsAndGradient, check_gradients, fisher_gradients
 from quant.data.calibration import Calibration
 from quant.errors import Refusal
-from quant.memory import estimates
-from quant.memory.budget import Budget
-from quant.model.spec import ModelSpec
-from quant.pipeline import duration
-from quant.pipeline.phase import Disk, Phase
-from quant.pipeline.plan import Workload
+from quant.memory import Budget, estimates
+from quant.model import ModelSpec
+from quant.pipeline import Disk, Phase, Run, Workload, duration
 from quant.pipeline.schemes import Schemes
-from quant.pipeline.state import Run
 from quant.solver.nearest import row_losses
 from quant.utils.cache import cached, tensor_digest
 

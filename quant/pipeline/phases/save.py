@@ -12,14 +12,13 @@ import xxhash
 from torch import Tensor
 
 from quant.errors import some
-from quant.formats.base import Contents, TensorGroup
+from quant.formats import Contents
+from quant.formats.base import TensorGroup
 from quant.formats.side_files import side_contents
-from quant.memory.allocator import release
+from quant.memory import release
+from quant.pipeline import Disk, Phase, Run, Workload
 from quant.pipeline.block import Block
 from quant.pipeline.entries import FACTORS, to_packed
-from quant.pipeline.phase import Disk, Phase
-from quant.pipeline.plan import Workload
-from quant.pipeline.state import Run
 from quant.solver import Quantized, Scheme
 from quant.utils import checksums
 from quant.utils.console import command

@@ -7,12 +7,10 @@ from torch import Tensor
 
 from quant.data import self_sampled
 from quant.errors import Refusal
-from quant.memory.budget import Budget
-from quant.model.spec import ModelSpec
+from quant.memory import Budget
+from quant.model import ModelSpec
+from quant.pipeline import Phase, Run, Workload
 from quant.pipeline.journal import Entry, Journal
-from quant.pipeline.phase import Phase
-from quant.pipeline.plan import Workload
-from quant.pipeline.state import Run
 from quant.utils.cache import cached
 
 

@@ -3,19 +3,13 @@
 from contextlib import closing
 from dataclasses import replace
 
-from quant.blockwise.activations import BatchStore
-from quant.blockwise.replay import Activations, ModelEnds
-from quant.memory import estimates
-from quant.memory.budget import Budget
-from quant.memory.placement import Placement, place_activations
-from quant.pipeline import duration, entries
+from quant.blockwise import Activations, BatchStore, ModelEnds
+from quant.memory import Budget, Placement, estimates, place_activations
+from quant.pipeline import Disk, Phase, Run, Workload, duration, entries
 from quant.pipeline.block import BlockActivations
 from quant.pipeline.block.quantize import quantize_block
 from quant.pipeline.journal import BackgroundWriter, Entry
-from quant.pipeline.phase import Disk, Phase
 from quant.pipeline.phases.gradients import read_gradients
-from quant.pipeline.plan import Workload
-from quant.pipeline.state import Run
 from quant.utils.console import progress
 
 
