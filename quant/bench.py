@@ -16,10 +16,14 @@
 import sys
 from typing import Any
 
-from quant.cli.command import Command, imported_on_call
+from quant.cli.command import Command
 from quant.config import BenchConfig
 
-_work = imported_on_call("quant.evaluation.bench:run_benchmarks")
+
+def _work(config: BenchConfig) -> dict[str, Any]:
+    from quant.evaluation.bench import run_benchmarks
+
+    return run_benchmarks(config)
 
 
 def _describe(results: dict[str, Any]) -> str:

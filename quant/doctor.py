@@ -14,11 +14,15 @@ docs/troubleshooting.md explains each finding.
 
 import sys
 
-from quant.cli.command import Command, imported_on_call
+from quant.cli.command import Command
 from quant.config import DoctorConfig
 from quant.diagnosis.findings import Finding, Findings
 
-_work = imported_on_call("quant.diagnosis.examine:examine")
+
+def _work(config: DoctorConfig) -> Findings:
+    from quant.diagnosis.examine import examine
+
+    return examine(config)
 
 
 def _describe(diagnosis: Findings) -> str:

@@ -14,11 +14,18 @@
 
 import sys
 
-from quant.cli.command import Command, imported_on_call
+from quant.cli.command import Command
 from quant.config import EvaluateConfig
+from quant.results import Evaluation
 from quant.summary import describe_scores
 
-_work = imported_on_call("quant.evaluation.scoring:evaluate_checkpoint")
+
+def _work(config: EvaluateConfig) -> Evaluation:
+    from quant.evaluation.scoring import evaluate_checkpoint
+
+    return evaluate_checkpoint(config)
+
+
 COMMAND = Command("evaluate", __doc__, EvaluateConfig, _work, describe_scores)
 
 if __name__ == "__main__":

@@ -14,12 +14,16 @@
 import sys
 from typing import Any
 
-from quant.cli.command import Command, imported_on_call
+from quant.cli.command import Command
 from quant.config import ExportConfig
 from quant.results import Runtimes
 from quant.summary import describe_runtimes
 
-_work = imported_on_call("quant.formats.export:export_checkpoint")
+
+def _work(config: ExportConfig) -> dict[str, Any]:
+    from quant.formats.export import export_checkpoint
+
+    return export_checkpoint(config)
 
 
 def _describe(results: dict[str, Any]) -> str:

@@ -15,10 +15,14 @@ import sys
 from itertools import groupby
 from typing import Any
 
-from quant.cli.command import Command, imported_on_call
+from quant.cli.command import Command
 from quant.config import ReportConfig
 
-_work = imported_on_call("quant.evaluation.report:write_report")
+
+def _work(config: ReportConfig) -> dict[str, Any]:
+    from quant.evaluation.report import write_report
+
+    return write_report(config)
 
 
 def _describe(results: dict[str, Any]) -> str:

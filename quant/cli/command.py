@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import dataclass
-from pkgutil import resolve_name
 from typing import Any, Generic, TypeVar
 
 from quant.cli import multirun
@@ -19,11 +18,6 @@ from quant.utils.console import is_rank_zero, printable, say
 from quant.utils.files import to_json
 
 R = TypeVar("R")  # a command's results: a `Record`, or plain JSON values
-
-
-def imported_on_call(name: str) -> Callable[[Any], Any]:
-    """The function `module:function`, whose module takes seconds to import."""
-    return lambda settings: resolve_name(name)(settings)
 
 
 @dataclass(frozen=True)
