@@ -26,6 +26,7 @@ TARGET INLINE Floats load_floats(const float *p) {
 #include "matmul.h"
 #include "softmax.h"
 #include "sweep.h"
+#include "viterbi.h"
 
-const Kernels KERNELS = {round_row, multiply_tiles, gemm, gemm_int16, sweep, descend, normalize,
+const Kernels KERNELS = {round_row, multiply_tiles, gemm, gemm_int16, sweep, descend, search, normalize,
                          gate, cache_token, attend, attend_causally, draw, score_logits};

@@ -10,6 +10,7 @@ typedef __m256 Floats;
 #define WIDE(operation) _mm256_##operation
 #define WHOLE(operation) _mm256_##operation##_si256
 #define HALF(operation) _mm_##operation##_si128
+#define REPEATED _mm256_broadcastsi128_si256
 
 #include "x86.h"
 #include "isa.h"

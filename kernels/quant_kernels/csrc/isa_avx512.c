@@ -15,6 +15,7 @@ typedef __m512 Floats;
 #define WIDE(operation) _mm512_##operation
 #define WHOLE(operation) _mm512_##operation##_si512
 #define HALF(operation) _mm256_##operation##_si256
+#define REPEATED _mm512_broadcast_i32x4
 
 #include "x86.h"
 #include "isa.h"

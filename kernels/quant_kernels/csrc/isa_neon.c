@@ -41,5 +41,21 @@ INLINE Ints dot(Ints sum, Ints codes, int32_t quad, int bits) {
 
 INLINE Ints widen(Ints sum, int bits) { return sum; }
 
+#define SHORTS 8
+typedef int16x8_t Shorts;
+
+INLINE Shorts splat_short(int16_t x) { return vdupq_n_s16(x); }
+INLINE Shorts plus(Shorts a, Shorts b) { return vreinterpretq_s16_u16((uint16x8_t)a + (uint16x8_t)b); }
+INLINE Shorts minus(Shorts a, Shorts b) { return vreinterpretq_s16_u16((uint16x8_t)a - (uint16x8_t)b); }
+INLINE Shorts least(Shorts a, Shorts b) { return vreinterpretq_s16_u16(vminq_u16((uint16x8_t)a, (uint16x8_t)b)); }
+INLINE Shorts at_most(Shorts a, Shorts b) { return vminq_s16(a, b); }
+INLINE Shorts at_least(Shorts a, Shorts b) { return vmaxq_s16(a, b); }
+INLINE Shorts shifted(Shorts a, int left) { return vshlq_s16(a, vdupq_n_s16(left)); }
+INLINE Shorts high_product(Shorts a, Shorts b) { return vqrdmulhq_s16(a, b); }
+
+INLINE Shorts fan_out(const int16_t *p, Shorts pattern) {
+    return vreinterpretq_s16_u8(vqtbl1q_u8((uint8x16_t)vld1q_s16(p), (uint8x16_t)pattern));
+}
+
 #include "isa.h"
 #endif

@@ -92,7 +92,7 @@ typedef struct {
     void (*multiply_tiles)(const Weight *, int64_t first, int64_t end, const Step *x, int64_t batch,
                            float *y);
     void (*gemm)(void *, Thread), (*gemm_int16)(void *, Thread);
-    void (*sweep)(void *, Thread), (*descend)(void *, Thread);
+    void (*sweep)(void *, Thread), (*descend)(void *, Thread), (*search)(void *, Thread);
     void (*normalize)(const float *x, const float *gamma, float epsilon, int64_t n, float *out);
     void (*gate)(float *gates, const float *values, int64_t n);
     void (*cache_token)(const KvCache *, int64_t position, const float *key, const float *value);

@@ -30,3 +30,15 @@ EXPORT int quant_descend(const Kernels *kernels, Descent *d, int threads) {
     free(d->moves);
     return has_memory;
 }
+
+EXPORT int quant_search(const Kernels *kernels, Search *s, int threads) {
+    const int64_t states = (int64_t)1 << s->state_bits;
+    threads = MIN(threads, s->rings);
+    s->scratch_length = 2 * states + SEARCH_LENGTH + (s->length + 1) * (states >> s->bits) + 32;
+    char *memory = malloc(threads * s->scratch_length * sizeof(int16_t) + 64);
+    if (!memory) return 0;
+    s->scratch = (int16_t *)aligned(memory);
+    parallel_region(threads, kernels->search, s);
+    free(memory);
+    return 1;
+}

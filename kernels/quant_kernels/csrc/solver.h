@@ -7,6 +7,7 @@ enum {
     GEMM_PANEL = GEMM_DEPTH + 1, /* words of a packed line, with room for a scale */
     SWEEP_BLOCK = 128,   /* the most columns in one sweep */
     DESCENT_PANEL = 512, /* columns whose moves are applied to the others together */
+    SEARCH_LENGTH = 256, /* the most samples in a ring */
     DESCENT_TILE = DESCENT_PANEL * 128,
 };
 
@@ -57,3 +58,13 @@ typedef struct {
     Moves *moves;             /* [rows] */
     float *tiles;             /* [threads, DESCENT_TILE] */
 } Descent;
+
+/* Rounding rings of samples to paths through a trellis. See viterbi.h. */
+typedef struct {
+    const float *samples; /* [rings, length] */
+    const float *values;  /* [2^state_bits], each within ±3.5 */
+    uint8_t *codes;       /* [rings, length]: the bits that each step shifts in */
+    int64_t rings, length, bits, state_bits;
+    int16_t *scratch;     /* [threads, scratch_length] */
+    int64_t scratch_length;
+} Search;

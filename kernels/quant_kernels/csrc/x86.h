@@ -1,5 +1,5 @@
 /* The operations of isa.h for x86. WIDE names an intrinsic on a vector's lanes, WHOLE one on all of
-   its bits, and HALF one on half as many. */
+   its bits, and HALF one on half as many. REPEATED fills a vector with copies of 128 bits. */
 TARGET INLINE Ints no_ints(void) { return WHOLE(setzero)(); }
 TARGET INLINE Ints load_words(const uint32_t *p) { return WHOLE(loadu)((const void *)p); }
 TARGET INLINE Ints either(Ints a, Ints b) { return WHOLE(or)(a, b); }
@@ -48,3 +48,20 @@ TARGET INLINE Ints dot_int16(Ints sum, Ints a, Ints b) {
     return sum;
 }
 #endif
+
+/* The operations of viterbi.h. */
+#define SHORTS (2 * LANES)
+typedef Ints Shorts;
+
+TARGET INLINE Shorts splat_short(int16_t x) { return WIDE(set1_epi16)(x); }
+TARGET INLINE Shorts plus(Shorts a, Shorts b) { return WIDE(add_epi16)(a, b); }
+TARGET INLINE Shorts minus(Shorts a, Shorts b) { return WIDE(sub_epi16)(a, b); }
+TARGET INLINE Shorts least(Shorts a, Shorts b) { return WIDE(min_epu16)(a, b); }
+TARGET INLINE Shorts at_most(Shorts a, Shorts b) { return WIDE(min_epi16)(a, b); }
+TARGET INLINE Shorts at_least(Shorts a, Shorts b) { return WIDE(max_epi16)(a, b); }
+TARGET INLINE Shorts shifted(Shorts a, int left) { return WIDE(slli_epi16)(a, left); }
+TARGET INLINE Shorts high_product(Shorts a, Shorts b) { return WIDE(mulhrs_epi16)(a, b); }
+
+TARGET INLINE Shorts fan_out(const int16_t *p, Shorts pattern) {
+    return WIDE(shuffle_epi8)(REPEATED(_mm_loadu_si128((const __m128i *)p)), pattern);
+}
