@@ -88,6 +88,7 @@ class TargetConfig(Settings):
     sym: bool  # whether it needs a symmetric grid
     shards: Annotated[int, Field(strict=True, gt=0, le=1024)]  # for tensor parallelism
     version: Literal["auto", 1, 2] = Field(description="auto, 1 or 2")
+    parts: dict[str, Part | None] = {}  # that take the place of the method's, by slot
 
 
 class EvalConfig(Settings):

@@ -27,6 +27,7 @@ _DUTIES = {  # each part, and the method that it must have
     "guidance": "round_rows",
     "tuning": "optimizer",
     "distillation": "optimizer",
+    "transform": "scales",
 }
 # These parts change weights even where each is rounded to nearest, and need calibration for it.
 _CALIBRATED = ("scaling", "target", "refinement", "gain", "guidance", "tuning", "distillation")
@@ -42,10 +43,20 @@ def with_rounding(config: RunConfig) -> RunConfig:
     return config.model_copy(update={"method": method.model_copy(update={"rounding": rounding})})
 
 
+def configured_parts(config: RunConfig) -> dict[str, Part | None]:
+    """The method's parts by slot, with those that the format brings in their place."""
+    own = {slot: getattr(config.method, slot, None) for slot in _DUTIES}
+    if strays := config.target.parts.keys() - own.keys():
+        raise Refusal(f"There is no key target.parts.{min(strays)}. Choose from {', '.join(own)}.")
+    if own["rounding"] is None:  # no calibration, and so no sweep for the format's parts to join
+        return own | {"transform": config.target.parts.get("transform")}
+    return own | config.target.parts
+
+
 def build_method(config: RunConfig) -> Method:
-    parts = {name: _build(name, getattr(config.method, name)) for name in _DUTIES}
+    parts = {name: _build(name, settings) for name, settings in configured_parts(config).items()}
     if parts["rounding"] is None:
-        parts = {"grid": parts["grid"]}
+        parts = {"grid": parts["grid"], "transform": parts["transform"]}
     settings = config.model_dump(include={"damp", "static_groups", "true_sequential"})
     if not config.act_order:
         parts["order"] = None

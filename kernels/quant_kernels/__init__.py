@@ -4,6 +4,7 @@ from quant_kernels.backends import Backend, BackendUnavailable, choose_backend
 from quant_kernels.codebook import Codebook
 from quant_kernels.layer import PackedEmbedding, PackedLinear
 from quant_kernels.packing import WIDTHS, PackedWeight, pack, unpack
+from quant_kernels.trellis import TrellisWeight
 
 __all__ = [
     "WIDTHS",
@@ -13,6 +14,7 @@ __all__ = [
     "PackedEmbedding",
     "PackedLinear",
     "PackedWeight",
+    "TrellisWeight",
     "choose_backend",
     "pack",
     "unpack",

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ class Codebook:
     """
 
     levels: tuple[float, ...] = ()
+    tile: ClassVar[int] = 1  # the side of the squares of weights that are coded together
 
     def __post_init__(self) -> None:
         levels = tuple(map(float, self.levels))  # so that a list or a tensor can be hashed

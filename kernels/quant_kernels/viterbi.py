@@ -36,13 +36,16 @@ def search(samples: Tensor, values: Tensor, bits: int, backend: str = "auto") ->
     """
     state_bits = len(values).bit_length() - 1
     if not (2 <= bits <= min(8, state_bits - 5) and 0 < samples.shape[1] <= 256):
-        raise ValueError(f"Cannot search {state_bits}-bit states at {bits} bits, on {samples.shape}.")
+        raise ValueError(
+            f"Cannot search {state_bits}-bit states at {bits} bits, on {samples.shape}."
+        )
     samples, values = samples.float().nan_to_num().contiguous(), values.float().contiguous()
     name = choose_backend(backend, samples.device).name
     if name == "cpu":
         codes = torch.empty_like(samples, dtype=torch.uint8)
         pointers = (tensor.data_ptr() for tensor in (samples, values, codes))
-        native.run("quant_search", _Search(*pointers, *samples.shape, bits, state_bits))
+        arguments = _Search(*pointers, *samples.shape, bits, state_bits)
+        native.run("quant_search", native.kernels(), ctypes.byref(arguments))
         return codes
     batches = samples.split(max(1, _STATES_AT_ONCE >> state_bits))
     return torch.cat([_search(batch, values, bits) for batch in batches])

@@ -232,7 +232,11 @@ def _unquoted(text: str) -> str:
 
 def _settable(key: str) -> str:
     """A part's arguments are in its class and seldom in YAML, so Hydra must let them be added."""
-    return f"++{key.lstrip('+')}" if re.fullmatch(r"\+?(method|phases)\.\w+\.[\w.]+", key) else key
+    return (
+        f"++{key.lstrip('+')}"
+        if re.fullmatch(r"\+?(method|phases|target\.parts)\.\w+\.[\w.]+", key)
+        else key
+    )
 
 
 def _literal(value: Any) -> str:

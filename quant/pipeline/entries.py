@@ -5,14 +5,16 @@ Each matrix is packed, as tensors named MODULE.FIELD, with the factors that divi
 
 from collections.abc import Collection, Mapping
 
+import torch
 from torch import Tensor
 
 from quant.results import Layer
 from quant.solver import Quantized, Scheme, Solution
-from quant_kernels import PackedWeight
+from quant.solver.trellis import Trellis, TrellisQuantized
+from quant_kernels import PackedWeight, TrellisWeight
 
 FACTORS = "input_factors"
-_FIELDS = ("qweight", "qzeros", "scales", "g_idx", "units")
+_FIELDS = ("qweight", "qzeros", "scales", "g_idx", "units", "trellis", "suh", "svh")
 
 
 def to_tensors(solutions: dict[str, Solution], schemes: Mapping[str, Scheme]) -> dict[str, Tensor]:
@@ -20,17 +22,25 @@ def to_tensors(solutions: dict[str, Solution], schemes: Mapping[str, Scheme]) ->
     for name, solution in solutions.items():
         fields = solution.quantized.pack(schemes[name].bits).tensors()
         tensors |= {f"{name}.{field}": tensor for field, tensor in fields.items()}
+        if "trellis" in fields:  # which may be padded
+            tensors[f"{name}.shape"] = torch.tensor(solution.quantized.shape)
         if solution.factors is not None:
             tensors[f"{name}.{FACTORS}"] = solution.factors.clone()
     return tensors
 
 
-def to_packed(tensors: dict[str, Tensor], schemes: Mapping[str, Scheme]) -> dict[str, PackedWeight]:
-    packed = {}
+def to_packed(
+    tensors: dict[str, Tensor], schemes: Mapping[str, Scheme]
+) -> dict[str, PackedWeight | TrellisWeight]:
+    packed: dict[str, PackedWeight | TrellisWeight] = {}
     for name in filter(_modules(tensors).__contains__, schemes):
         fields = {field: tensors[key] for field in _FIELDS if (key := f"{name}.{field}") in tensors}
-        scheme = schemes[name]
-        packed[name] = PackedWeight(**fields, bits=scheme.bits, codebook=scheme.codebook)
+        if "trellis" in fields:
+            outputs, inputs = tensors[f"{name}.shape"].tolist()
+            packed[name] = TrellisWeight(**fields, outputs=outputs, inputs=inputs)
+        else:
+            scheme = schemes[name]
+            packed[name] = PackedWeight(**fields, bits=scheme.bits, codebook=scheme.codebook)
     return packed
 
 
@@ -38,11 +48,16 @@ def to_solutions(
     tensors: dict[str, Tensor], schemes: Mapping[str, Scheme], errors: Mapping[str, float | None]
 ) -> dict[str, Solution]:
     """For the modules in `errors`, and in that order."""
-    packed = to_packed(tensors, schemes)
-    return {
-        name: Solution(Quantized.unpack(packed[name]), tensors.get(f"{name}.{FACTORS}"), error or 0)
-        for name, error in errors.items()
-    }
+    packed, solutions = to_packed(tensors, schemes), {}
+    for name, error in errors.items():
+        weight, codebook = packed[name], schemes[name].codebook
+        if isinstance(weight, PackedWeight):
+            quantized = Quantized.unpack(weight)
+        else:
+            assert isinstance(codebook, Trellis)
+            quantized = TrellisQuantized.from_packed(weight, codebook)
+        solutions[name] = Solution(quantized, tensors.get(f"{name}.{FACTORS}"), error or 0)
+    return solutions
 
 
 def replaced(tensors: dict[str, Tensor], revised: dict[str, Tensor]) -> dict[str, Tensor]:

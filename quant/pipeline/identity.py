@@ -11,9 +11,9 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
-from quant.config import MethodConfig, RunConfig
+from quant.config import RunConfig
 from quant.data.calibration import Calibration
-from quant.methods import named_classes
+from quant.methods import configured_parts, named_classes
 from quant.pipeline.provenance import source_digest
 from quant.solver import Method, Scheme
 from quant.utils.files import digest
@@ -56,7 +56,8 @@ def identity_of(
     `as_released` leaves out what the first release did not record: an outside part's source, and
     the arguments that a part does not keep as plain attributes.
     """
-    sources = {} if as_released else _sources(vars(method), dict(config.method))
+    parts = configured_parts(config)
+    sources = {} if as_released else _sources(vars(method), parts)
     added = [(name, _part(phase, config.phases[name])) for name, phase in (phases or {}).items()]
     return {
         "model": fingerprint,
@@ -64,7 +65,7 @@ def identity_of(
         "seed": config.seed if len(calibration.generated) else None,
         "scheme": _record(scheme),
         **config.model_dump(include=_BIT_WIDTH_KEYS),
-        "method": _method(method, None if as_released else config.method),
+        "method": _method(method, dict.fromkeys(parts) if as_released else parts),
         "target": config.target.model_dump(include=_TARGET_KEYS),
         "dtype": config.dtype,
         **({"part_sources": sources} if sources else {}),
@@ -119,13 +120,12 @@ def _record(value: Any) -> Any:
     return {name: _record(getattr(value, name)) for name in names}
 
 
-def _method(method: Method, settings: MethodConfig | None) -> dict[str, Any]:
+def _method(method: Method, settings: Mapping[str, Any]) -> dict[str, Any]:
     """The parts and settings. A part that is switched off is left out."""
     described = {}
     for name in (field.name for field in fields(method) if field.name not in _unwritten(method)):
         value = getattr(method, name)
-        is_part = name in MethodConfig.model_fields
-        described[name] = _part(value, getattr(settings, name, {})) if is_part else _record(value)
+        described[name] = _part(value, settings[name] or {}) if name in settings else _record(value)
     return described
 
 

@@ -1,6 +1,7 @@
 """Notes on the parts and settings of a method that have no effect in this run."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 from quant.config import MethodConfig
 from quant.pipeline.plan import Workload
@@ -11,7 +12,8 @@ from quant_kernels.sweep import BLOCK
 
 Unapplied = Iterator[tuple[list[str], str]]  # keys, and the reason why they have no effect
 
-_SLOTS = [slot for slot in MethodConfig.model_fields if slot not in ("name", "grid", "rounding")]
+_OWN_SLOTS = [slot for slot in MethodConfig.model_fields if slot != "name"]
+_SLOTS = [slot for slot in _OWN_SLOTS if slot not in ("grid", "rounding")]
 _DEFAULTS = {
     "damp": Method.damp,
     "act_order": True,
@@ -26,7 +28,13 @@ _DEFAULTS = {
 def note_unapplied(work: Workload, layers: list[Layer], fallbacks: Fallbacks) -> None:
     """`layers` are the run's records. Before there are any, only the plan is judged."""
     found = _without_rounding(work) if work.method.rounding is None else _with_rounding(work)
+    replaced = [f"method.{slot}" for slot in _OWN_SLOTS if slot in work.config.target.parts]
+    if replaced and work.method.rounding:
+        found = chain(_for_trellis(work, replaced), found)
+    said: set[str] = set()
     for keys, reason in (*found, *_by_outcome(work, layers)):
+        keys = [key for key in keys if not said & {key, key.rpartition(".")[0]}]
+        said.update(keys)
         if given := [key for key in keys if _is_given(work, key)]:
             verb = "is" if len(given) == 1 else "are"
             fallbacks.add("setting", f"{', '.join(given)} {verb} not applied: {reason}.")
@@ -39,6 +47,15 @@ def _is_given(work: Workload, key: str) -> bool:
     _, slot, *argument = key.split(".")
     part = getattr(work.config.method, slot)
     return part is not None and all(part.get(name) for name in argument)
+
+
+def _for_trellis(work: Workload, replaced: list[str]) -> Unapplied:
+    parts, name = work.config.target.parts.values(), work.schemes.format.name
+    brought = [part["_target_"].rpartition(".")[2] for part in parts if part]
+    yield replaced, f"target={name} brings its own parts, {', '.join(brought)}"
+    if work.method.transform:
+        yield ["method.grid", "static_groups"], "a trellis has no grid and no groups"
+        yield ["method.tuning.code_rate"], "a trellis's codes cannot be tuned one by one"
 
 
 def _without_rounding(work: Workload) -> Unapplied:

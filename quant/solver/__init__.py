@@ -16,7 +16,7 @@ from quant.solver.grid import CandidateGrid, Grid, MinMaxGrid, Quantized, Scheme
 from quant.solver.guidance import EndLoss
 from quant.solver.method import Method
 from quant.solver.nearest import Nearest, nearest, round_to_nearest
-from quant.solver.order import ActOrder, MinPivot, Order
+from quant.solver.order import ActOrder, MinPivot, Order, TileOrder
 from quant.solver.problem import Problem
 from quant.solver.refinement import Descent, Refinement
 from quant.solver.rounding import Rounding, Sweep, TrialSweep
@@ -28,6 +28,8 @@ from quant.solver.solve import solve
 from quant.solver.statistics import Statistics
 from quant.solver.storage import Storage, storable
 from quant.solver.target import CorrectedTarget, Target
+from quant.solver.transform import RandomHadamard, Transform
+from quant.solver.trellis import Trellis, ViterbiSweep
 from quant.solver.tuning import BlockTuning, Distillation
 from quant.solver.weighting import TokenWeighting, Weighting
 from quant_kernels import Codebook
@@ -54,6 +56,7 @@ __all__ = [
     "OwnText",
     "Problem",
     "Quantized",
+    "RandomHadamard",
     "Refinement",
     "Rounding",
     "SamplingNoise",
@@ -67,9 +70,13 @@ __all__ = [
     "Storage",
     "Sweep",
     "Target",
+    "TileOrder",
     "TokenWeighting",
+    "Transform",
+    "Trellis",
     "TrialSweep",
     "Unbiased",
+    "ViterbiSweep",
     "Weighting",
     "allocate",
     "factor",

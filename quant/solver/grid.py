@@ -94,6 +94,12 @@ class Quantized:
     units: Tensor | None = None  # [m, groups, 2]: the super-block scales; see storage.py
     codebook: Codebook = UNIFORM
 
+    row_multiple = 1  # rows can be taken apart only at multiples of this
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.codes.shape
+
     def __getitem__(self, rows: int | slice | Tensor | tuple[slice, ...]) -> "Quantized":
         units = None if self.units is None else self.units[rows]
         codes, scales, zeros = self.codes[rows], self.scales[rows], self.zeros[rows]

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from quant.solver.curvature import factor
 from quant.solver.grid import Quantized
-from quant.solver.order import ActOrder
+from quant.solver.order import ActOrder, TileOrder
 from quant.solver.strips import runs
 from quant_kernels.dense import linear
+from quant_kernels.trellis import TILE
 
 
 @dataclass(frozen=True)
@@ -42,18 +43,24 @@ class EndLoss:
         return base * ratios / ratios.mean().clamp(min=1e-30)
 
     def round_rows(
-        self, target: Tensor, fisher: Tensor, round_set: Callable[[Tensor], Quantized]
+        self,
+        target: Tensor,
+        fisher: Tensor,
+        round_set: Callable[[Tensor], Quantized],
+        in_tiles: bool = False,
     ) -> Quantized:
         """Round T [m, n] a set of rows at a time; later sets make up for earlier ones' errors.
 
-        This is the column sweep's recursion, on S [m, m] and across rows.
+        This is the column sweep's recursion, on S [m, m] and across rows. `in_tiles` keeps each
+        16 rows together, for a trellis.
         """
-        curvature = factor(fisher, self.damp, ActOrder())
+        curvature = factor(fisher, self.damp, TileOrder() if in_tiles else ActOrder())
+        tile = TILE if in_tiles else 1
         order, feedback = curvature.order, curvature.feedback
         target = target[order]
         errors = torch.empty_like(target)
         parts = []
-        for span in runs(0, len(target), -(-len(target) // self.row_sets)):
+        for span in runs(0, len(target), tile * -(-len(target) // (tile * self.row_sets))):
             done = slice(span.start)
             carry = linear(feedback[done, span].T, errors[done].T)
             shift = torch.linalg.solve_triangular(

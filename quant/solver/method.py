@@ -13,6 +13,8 @@ from quant.solver.rounding import Rounding
 from quant.solver.scaling import Scaling
 from quant.solver.shrinkage import Shrinkage
 from quant.solver.target import Target
+from quant.solver.transform import Transform
+from quant.solver.trellis import ViterbiSweep
 from quant.solver.tuning import BlockTuning, Distillation
 from quant.solver.weighting import Weighting
 
@@ -52,6 +54,7 @@ class Method:
     damp: float = 0.01
     static_groups: bool = True
     true_sequential: bool = True
+    transform: Transform | None = None  # for a trellis, whose format brings it
 
     @property
     def follows_float_model(self) -> bool:
@@ -104,6 +107,11 @@ class Method:
 
     def obstacle(self, scheme: Scheme) -> str | None:
         """Why the method cannot quantize to `scheme`, or None if it can."""
+        is_trellis = scheme.codebook.tile > 1
+        if self.rounding and is_trellis and (self.transform is None or self.refinement):
+            return "A trellis needs a transform, and takes no refinement. Reset target.parts."
+        if not is_trellis and (self.transform or isinstance(self.rounding, ViterbiSweep)):
+            return "A transform and ViterbiSweep are for trellis codes. Use target=trellis."
         if scheme.codebook.is_uniform:
             return None
         for slot in ("grid", "rounding", "refinement", "gain"):

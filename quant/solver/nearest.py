@@ -1,6 +1,6 @@
 """Rounding to nearest (RTN): the baseline, and the fallback for a matrix that cannot be solved."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,6 +10,9 @@ from quant.solver.problem import Problem
 from quant.solver.rounding import Rounding
 from quant.solver.solution import Solution, relative_error
 from quant.solver.strips import row_spans
+from quant.solver.transform import Transform
+from quant.solver.transformed import nearest_path
+from quant.solver.trellis import Trellis
 from quant_kernels.dense import linear
 
 
@@ -44,9 +47,23 @@ def _on_grids(
     return Quantized(codes.to(torch.uint8), scales, zeros, groups, units, scheme.codebook)
 
 
-def nearest(weight: Tensor, scheme: Scheme, grid: Grid, hessian: Tensor | None = None) -> Solution:
-    """Quantize W [m, n]. The undamped `hessian` [n, n] serves only to measure the error."""
+def nearest(
+    weight: Tensor,
+    scheme: Scheme,
+    grid: Grid,
+    hessian: Tensor | None = None,
+    transform: Transform | None = None,
+) -> Solution:
+    """Quantize W [m, n]. The undamped `hessian` [n, n] serves only to measure the error.
+
+    For a trellis, `transform` takes the place of the grid.
+    """
     device = weight.device if hessian is None else hessian.device
+    if isinstance(scheme.codebook, Trellis):
+        solution = Solution(nearest_path(weight.to(device), scheme.codebook, transform), None, 0.0)
+        rows = weight.to(device).float()
+        energies = [[float(row_losses(x, hessian).sum()) for x in (rows - solution.weight(), rows)]]
+        return replace(solution, error=relative_error(energies))
     spans = row_spans(weight, device=device)
     shared = shared_super_scales((weight[span] for span in spans), scheme)
     parts, energies = [], []

@@ -9,6 +9,7 @@ from torch import Tensor
 from quant.solver.strips import runs
 from quant_kernels.gemm import add_product
 from quant_kernels.pivots import PANEL, least_pivots
+from quant_kernels.trellis import TILE
 
 _COPIED = {"cpu": 2**22, "cuda": 2**26}  # elements of H that `MinPivot` moves at a time
 
@@ -68,3 +69,12 @@ def by_whole_groups(columns: Tensor, groups: Tensor) -> Tensor:
     sizes = torch.zeros_like(positions).index_add_(-1, groups, torch.ones_like(positions))
     ranks = (totals / sizes).argsort(stable=True).argsort()  # numbers of no group are NaN, and last
     return columns.gather(-1, ranks.gather(-1, groups[columns]).argsort(stable=True))
+
+
+@dataclass(frozen=True)
+class TileOrder(Order):
+    """Act-order for whole tiles: the 16 inputs of each stay together, and in their own order."""
+
+    def permutation(self, hessian: Tensor, backend: str) -> Tensor:
+        tiles = hessian.diagonal().view(-1, TILE).sum(1).argsort(descending=True, stable=True)
+        return (TILE * tiles[:, None] + torch.arange(TILE, device=tiles.device)).flatten()

@@ -57,7 +57,7 @@ class TrialSweep(Sweep):
         return isinstance(grid, CandidateGrid) and length <= BLOCK
 
 
-class _Columns:
+class Columns:
     """The state of a sweep. Its matrices are [n, m], with the columns in the order of rounding."""
 
     def __init__(self, problem: Problem) -> None:
@@ -115,7 +115,7 @@ def _sweep_on_fixed_grids(problem: Problem) -> Quantized:
     scales, zeros = fit_grid(problem.grid, problem.target, importance, scheme, problem.units)
     by_group = scales.mT.contiguous(), zeros.mT.contiguous()
     groups = scheme.groups(order.shape[-1], order.device)[order]
-    columns = _Columns(problem)
+    columns = Columns(problem)
     for span in runs(0, order.shape[-1], BLOCK):
         grids = Grids(*by_group, groups[..., span])
         sweep_on_grids(columns.block(span), grids, scheme.top, problem.backend, scheme.codebook)
@@ -125,7 +125,7 @@ def _sweep_on_fixed_grids(problem: Problem) -> Quantized:
 def _sweep_fitting_groups(problem: Problem) -> Quantized:
     """Groups follow the order, and each is fitted to its updated weights when it is reached."""
     scheme, pivots = problem.scheme, problem.curvature.pivots
-    columns, fitted = _Columns(problem), []
+    columns, fitted = Columns(problem), []
     first_group = torch.zeros_like(problem.curvature.order[:BLOCK])
     for group in runs(0, len(pivots), scheme.group_length(len(pivots))):
         columns.start_panel(group)
@@ -146,7 +146,7 @@ def _sweep_with_trials(problem: Problem) -> Quantized:
     units = problem.units  # as [groups, m, 2], in the order of rounding
     if units is not None:
         units = take_rows(units.transpose(-3, -2).flatten(-2), numbers).unflatten(-1, (-1, 2))
-    columns, chosen, done = _Columns(problem), [], 0
+    columns, chosen, done = Columns(problem), [], 0
     for panel, length in panels:
         columns.start_panel(panel)
         weights = columns.updated(panel).unflatten(-2, (-1, length)).mT

@@ -26,10 +26,10 @@ class Solution:
     def weight(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The dense weights [m, n] that replace W."""
         weight = torch.empty_like(self.quantized.codes, dtype=dtype)
-        for rows in row_spans(weight):
+        for rows in row_spans(weight, multiple=self.quantized.row_multiple):
             rounded = self.quantized[rows].dequantize()
             weight[rows] = rounded if self.factors is None else rounded.div_(self.factors)
-        return weight
+        return weight[tuple(map(slice, self.quantized.shape))].contiguous()  # without any padding
 
     def to(self, device: torch.device) -> "Solution":
         factors = None if self.factors is None else self.factors.to(device)

@@ -41,14 +41,19 @@ def strips(matrix: Tensor) -> list[slice]:
     return runs(0, matrix.shape[-1], size)
 
 
-def row_spans(matrix: Tensor, workers: int = 1, device: torch.device | None = None) -> list[slice]:
+def row_spans(
+    matrix: Tensor, workers: int = 1, device: torch.device | None = None, multiple: int = 1
+) -> list[slice]:
     """Split the rows of [..., m, n] into even spans that are small enough, as many for each rank.
 
-    `device` is where they will be worked on, if that is not where they are.
+    `device` is where they will be worked on, if that is not where they are. Each span's length
+    is a multiple of `multiple`, as m must be.
     """
-    rows, limit = matrix.shape[-2], WEIGHTS_AT_ONCE[(device or matrix.device).type]
+    rows, limit = matrix.shape[-2] // multiple, WEIGHTS_AT_ONCE[(device or matrix.device).type]
     count = min(rows, workers * -(-matrix.numel() // (workers * limit)))
-    return [slice(*ends) for ends in pairwise(rows * k // count for k in range(count + 1))]
+    return [
+        slice(*ends) for ends in pairwise(rows * k // count * multiple for k in range(count + 1))
+    ]
 
 
 def times(weight: Tensor, matrix: Tensor) -> Tensor:

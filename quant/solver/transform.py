@@ -67,7 +67,7 @@ class RandomHadamard:
 
 
 def _balanced(energies: Tensor, costs: Tensor, power: float) -> Tensor:
-    """r · (r² d)^(−power) for mean squares r², about 1 in size. Zeros, as of padding, are lifted."""
+    """r · (r² d)^(−power) for mean squares r², divided by its median and kept near that."""
     energies, costs = (x / x.mean().clamp(min=1e-30) for x in (energies, costs))
     scales = (energies + 1e-8) ** (0.5 - power) * (costs + 1e-8) ** -power
     typical = torch.where(energies > 0, scales, torch.nan).nanmedian().nan_to_num(1.0)

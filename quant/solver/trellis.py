@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from quant.solver.grid import Quantized, Scheme
-from quant.solver.order import Order
 from quant.solver.problem import Problem
 from quant.solver.rounding import Columns, Rounding
 from quant.solver.strips import row_spans, runs
@@ -20,7 +19,7 @@ from quant_kernels import Codebook, TrellisWeight, trellis, viterbi
 from quant_kernels.trellis import TILE, hadamard
 
 # By bit-width: the factor on the codebook for weights of variance 1, and the squared error that
-# this leaves on Gaussians. The codebook has no value beyond ±3.5, which matters more with more bits.
+# this leaves on Gaussians. The codebook ends at ±3.5, which matters more with more bits.
 SCALES = {2: 1.06, 3: 1.10, 4: 1.14, 5: 1.18, 6: 1.22, 7: 1.28, 8: 1.36}
 DISTORTIONS = {2: 0.069, 3: 0.0176, 4: 0.0045, 5: 1.17e-3, 6: 3.0e-4, 7: 7.9e-5, 8: 2.1e-5}
 
@@ -29,6 +28,7 @@ DISTORTIONS = {2: 0.069, 3: 0.0176, 4: 0.0045, 5: 1.17e-3, 6: 3.0e-4, 7: 7.9e-5,
 class Trellis(Codebook):
     """A codebook whose level for a weight depends on the codes before it in its 16 × 16 tile."""
 
+    tile = TILE
     bits: int = field(kw_only=True)
     multiple: int = TILE  # the format pads both sides of a matrix to a multiple of this
 
@@ -79,8 +79,20 @@ class TrellisQuantized(Quantized):
         return rows if self.input_scales is None else hadamard(rows) * self.input_scales
 
     def rescaled(self, factors: Tensor, scheme: Scheme) -> "TrellisQuantized":
-        padding = factors.new_ones(len(self.scales) - len(factors), 1)
-        return replace(self, scales=(self.scales * torch.cat([factors, padding])).half().float())
+        return self.scaled(factors)
+
+    def scaled(self, rows: Tensor, columns: Tensor | None = None) -> "TrellisQuantized":
+        """With its `rows` [m, 1] and `columns` [n] times these factors, as float16 can hold that.
+        The factors may leave out the padding."""
+
+        def times(scales: Tensor, factors: Tensor) -> Tensor:
+            return (
+                torch.cat([scales[: len(factors)] * factors, scales[len(factors) :]]).half().float()
+            )
+
+        inputs = self.input_scales
+        inputs = inputs if inputs is None or columns is None else times(inputs, columns)
+        return replace(self, scales=times(self.scales, rows), input_scales=inputs)
 
     def pack(self, bits: int) -> TrellisWeight:  # type: ignore[override]
         assert self.input_scales is not None
@@ -103,17 +115,8 @@ class TrellisQuantized(Quantized):
 
 
 @dataclass(frozen=True)
-class TileOrder(Order):
-    """Act-order for whole tiles: the 16 inputs of each stay together, and in their own order."""
-
-    def permutation(self, hessian: Tensor, backend: str) -> Tensor:
-        tiles = hessian.diagonal().view(-1, TILE).sum(1).argsort(descending=True, stable=True)
-        return (TILE * tiles[:, None] + torch.arange(TILE, device=tiles.device)).flatten()
-
-
-@dataclass(frozen=True)
 class ViterbiSweep(Rounding):
-    """GPTQ's sweep, 16 columns at a time (BlockLDLQ), with each tile rounded by Viterbi's algorithm.
+    """GPTQ's sweep, 16 columns at a time (BlockLDLQ), with a Viterbi search for each tile.
 
     The columns J are rounded at u = T_J + (T − Q)_{<J} A_{<J,J} (I + A_JJ)⁻¹.
     """
@@ -131,4 +134,6 @@ class ViterbiSweep(Rounding):
             block.codes.copy_(codes.T)
             torch.sub(block.target, codebook.decode(codes).T, out=block.errors)
         ones, codes = problem.target.new_ones(rows, 1), problem.curvature.as_rows(columns.codes)
-        return Quantized(codes, ones, 0 * ones, problem.scheme.groups(inputs, codes.device), None, codebook)
+        return Quantized(
+            codes, ones, 0 * ones, problem.scheme.groups(inputs, codes.device), None, codebook
+        )

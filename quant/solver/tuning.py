@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from quant.solver.grid import Scheme
 from quant.solver.solution import Solution
+from quant.solver.trellis import TrellisQuantized
 
 
 @dataclass(frozen=True)
@@ -119,3 +120,25 @@ class TunableMatrix(nn.Module):
             codes = self._moved_codes(self.trainable.codes).byte()
         result = replace(start, codes=codes).rescaled(self._scale_changes(), self.scheme)
         return replace(self.solution, quantized=result, factors=self._factors())
+
+
+class TunableTrellis(nn.Module):
+    """The same for a trellis. Only its scales move: one code decides several levels."""
+
+    def __init__(self, solution: Solution, trainable: Trainable, bias: Tensor | None) -> None:
+        super().__init__()
+        self.solution, self.trainable, self.bias = solution, trainable, bias
+        self._weight = solution.weight()
+
+    def forward(self, x: Tensor) -> Tensor:
+        assert self.trainable.factors is not None
+        weight = self._weight * self.trainable.scales.exp() * self.trainable.factors.exp()
+        return F.linear(x, weight.to(x.dtype), self.bias)
+
+    @torch.no_grad()
+    def tuned(self) -> Solution:
+        start, factors = self.solution.quantized, self.trainable.factors
+        assert isinstance(start, TrellisQuantized) and factors is not None
+        return replace(
+            self.solution, quantized=start.scaled(self.trainable.scales.exp(), factors.exp())
+        )

@@ -55,7 +55,10 @@ class StageSolver:
                     solutions = solver.solve(matrices, statistics, self.method, *how, self.group)
             except solver.SingularHessian as error:
                 self.fallbacks.add("rtn", f"The Hessian of {names} is {error}: rounded to nearest.")
-        solutions = solutions or [solver.nearest(*each, self.method.grid) for each in matrices]
+        solutions = solutions or [
+            solver.nearest(*each, self.method.grid, None, self.method.transform)
+            for each in matrices
+        ]
         if solutions[0].attempts > 1:
             note = f"The Hessian of {names} needed damping {solutions[0].damping:g}."
             self.fallbacks.add("damping", note)

@@ -12,7 +12,8 @@ from quant.blockwise import OUTPUT, Activations, BatchStore
 from quant.pipeline.block import Block, GradientStats
 from quant.pipeline.block.solving import StageSolver
 from quant.solver import Solution
-from quant.solver.tuning import Trainable, TunableMatrix
+from quant.solver.trellis import TrellisQuantized
+from quant.solver.tuning import Trainable, TunableMatrix, TunableTrellis
 from quant.utils.distributed import ProcessGroup
 
 HELD_OUT = 8  # one batch in this many is left out of the tuning, and judges it
@@ -84,15 +85,21 @@ def tunable(
             if not (solution := solutions.get(name := block.full_name(local))):
                 continue
             start, scheme = solution.quantized, block.schemes[local]
+            zeros = partial(torch.zeros, device=start.scales.device, requires_grad=True)
+            bias: Any = module.get_submodule(local).bias
+            if isinstance(start, TrellisQuantized):
+                if name not in trainable:
+                    m, n = start.shape
+                    trainable[name] = Trainable(scheme.bits, zeros(m, 1), zeros(n), None, None)
+                module.set_submodule(local, TunableTrellis(solution, trainable[name], bias))
+                continue
             if name not in trainable:
-                zeros = partial(torch.zeros, device=start.scales.device, requires_grad=True)
                 if fold and ties is None:  # a stage shares them
                     ties = fold.channels.to(start.scales.device)
                     factors = zeros(int(fold.channels.max()) + 1)
                 scales = zeros(start.scales.shape)
                 codes = zeros(start.codes.shape) if with_codes else None
                 trainable[name] = Trainable(scheme.bits, scales, factors, ties, codes)
-            bias: Any = module.get_submodule(local).bias
             module.set_submodule(local, TunableMatrix(solution, scheme, trainable[name], bias))
     return module
 
@@ -100,7 +107,11 @@ def tunable(
 def tuned(block: Block, module: nn.Module) -> dict[str, Solution]:
     """The solutions that a `tunable` block now stands for."""
     layers = module.named_modules(prefix=block.name)
-    return {name: layer.tuned() for name, layer in layers if isinstance(layer, TunableMatrix)}
+    return {
+        name: layer.tuned()
+        for name, layer in layers
+        if isinstance(layer, TunableMatrix | TunableTrellis)
+    }
 
 
 def shuffled(batches: list[int], passes: float, seed: int, group: ProcessGroup) -> list[int]:

@@ -1,7 +1,7 @@
 """Meeting a `bpw` budget: measure what each bit-width costs each matrix, and choose the mix."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -20,6 +20,7 @@ from quant.model import ModelSpec
 from quant.pipeline import Disk, Phase, Run, Workload, duration
 from quant.pipeline.schemes import Schemes
 from quant.solver.nearest import row_losses
+from quant.solver.transformed import typical_errors
 from quant.utils.cache import cached, tensor_digest
 
 TOKENS_PER_INPUT, LEAST_TOKENS = 10, 16 * 1024  # of the calibration, for the measurement
@@ -133,7 +134,8 @@ class MixedPrecision(Phase):
         """About a sequential pass with the quick method, for each bit-width."""
         measured = Calibration.of("", _measured_windows(work.source, work.calibration.windows))
         quick = replace(work, method=QUICK, calibration=measured, world_size=1)
-        return len(work.schemes.format.bit_widths) * duration.sequential_seconds(quick)
+        passes = 1 if work.method.transform else len(work.schemes.format.bit_widths)
+        return passes * duration.sequential_seconds(quick)
 
     def run(self, run: Run) -> None:
         schemes = run.schemes
@@ -199,11 +201,28 @@ def _measure_block(
     costs: dict[str, list[float]] = defaultdict(list)
     for stage in stages:
         total = sum(float(squares[name].sum()) for name in stage) or 1.0
-        options = list(product(stage, _menu(run.schemes, source, f"{prefix}.{stage[0]}")))
-        matrices = [(block.get_submodule(name).weight, scheme) for name, scheme in options]
-        solutions = solver.solve(matrices, solved_on.pop(stage), QUICK, backend=backend)
-        for (name, _), solution in zip(options, solutions, strict=True):
-            error = block.get_submodule(name).weight - solution.weight()
+        menu = _menu(run.schemes, source, f"{prefix}.{stage[0]}")
+        weights = [block.get_submodule(name).weight for name in stage]
+        errors = _errors(weights, menu, solved_on.pop(stage), run.plan.method, backend)
+        for (name, _), error in zip(product(stage, menu), errors, strict=True):
             losses = row_losses(error, judged_on[stage].hessian())
             costs[f"{prefix}.{name}"].append(float(squares[name] @ losses) / total)
     return costs
+
+
+def _errors(
+    weights: list[Tensor],
+    menu: list[solver.Scheme],
+    statistics: solver.Statistics,
+    method: solver.Method,
+    backend: str,
+) -> Iterator[Tensor]:
+    """E = W − Q for each matrix in each scheme. A trellis's is known without its slow search."""
+    if codebooks := [each.codebook for each in menu if isinstance(each.codebook, solver.Trellis)]:
+        for weight in weights:
+            yield from typical_errors(weight, codebooks, statistics.hessian(), method)
+        return
+    matrices = list(product(weights, menu))
+    solutions = solver.solve(matrices, statistics, QUICK, backend=backend)
+    for (weight, _), solution in zip(matrices, solutions, strict=True):
+        yield weight - solution.weight()

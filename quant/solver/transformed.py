@@ -1,0 +1,156 @@
+"""Solving a matrix for a trellis: change the basis, round there, and restore the gain."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from quant.solver.curvature import Curvature, factor
+from quant.solver.grid import Scheme
+from quant.solver.matrix import Matrix
+from quant.solver.method import Method
+from quant.solver.problem import Problem
+from quant.solver.solution import Solution
+from quant.solver.strips import Workers, row_spans
+from quant.solver.transform import RandomHadamard, Transform, transformed_hessian
+from quant.solver.trellis import DISTORTIONS, SCALES, Trellis, TrellisQuantized
+from quant_kernels.trellis import TILE, hadamard, hadamard_size
+
+
+class _Basis:
+    """A padded float32 copy of T [m, n], which changes into T̃ in place, with its scales u and v."""
+
+    def __init__(
+        self,
+        target: Tensor,
+        codebook: Trellis,
+        transform: Transform | None,
+        input_costs: Tensor | None = None,
+        output_costs: Tensor | None = None,
+    ) -> None:
+        self.codebook, (m, n) = codebook, target.shape
+        self.unpadded, padding = (m, n), (codebook.padded(m) - m, codebook.padded(n) - n)
+        self.target = F.pad(target, (0, padding[1], 0, padding[0])) if any(padding) else target
+        self.size = hadamard_size(len(self.target))
+        self.spans = row_spans(self.target, multiple=self.size)
+        costs = (
+            target.new_ones(length)
+            if own is None
+            else torch.cat([own, own.mean().expand(length - len(own))])
+            for own, length in zip(
+                (input_costs, output_costs), self.target.shape[::-1], strict=True
+            )
+        )
+        u, v = (transform or RandomHadamard()).scales(self._squares, *costs)
+        self.u, self.v = _as_stored(u), _as_stored(v * SCALES[codebook.bits])[:, None]
+        for rows in self.spans:
+            scaled = self.target[rows] / self.u / self.v[rows]
+            self.target[rows] = hadamard(hadamard(scaled), -2, self.size)
+
+    def _squares(self, scales: Tensor, dim: int) -> Tensor:
+        if dim == 1:
+            return torch.cat([(self.target[rows] / scales).square().mean(1) for rows in self.spans])
+        sums = [(self.target[rows] / scales[rows, None]).square().sum(0) for rows in self.spans]
+        return torch.stack(sums).sum(0) / len(self.target)
+
+    def restore_rows(self) -> None:
+        """Undo the change of the outputs' basis, and leave that of the inputs'."""
+        for rows in self.spans:
+            self.target[rows] = hadamard(self.target[rows], -2, self.size) * self.v[rows]
+
+    def quantized(self, codes: Tensor) -> TrellisQuantized:
+        """What `codes` for T̃ stand for after `restore_rows`."""
+        return TrellisQuantized.of(codes, self.v, codebook=self.codebook, row_multiple=self.size)
+
+    def finished(self, result: TrellisQuantized) -> TrellisQuantized:
+        return replace(result, input_scales=self.u, unpadded=self.unpadded)
+
+
+def _as_stored(scales: Tensor) -> Tensor:
+    """In float16, and never 0."""
+    return scales.abs().clamp(min=2**-24).copysign(scales).half().float()
+
+
+def _costs(matrix: Tensor, damp: float) -> Tensor:
+    """The diagonal of a Hessian or a Fisher matrix, damped."""
+    return matrix.diagonal() + damp * matrix.diagonal().mean()
+
+
+def solve_transformed(
+    weight: Tensor,
+    scheme: Scheme,
+    shift: Tensor | None,
+    hessian: Tensor,
+    fisher: Tensor | None,
+    overwrite: bool,
+    method: Method,
+    shrinkage: float | Tensor,
+    backend: str,
+    workers: Workers,
+) -> Solution:
+    """For T = W + `shift` [m, n]. The undamped `hessian` is destroyed if `overwrite`."""
+    assert isinstance(scheme.codebook, Trellis)
+    target = weight.to(hessian, copy=True) if shift is None else shift.add_(weight.to(shift.device))
+    fisher = fisher.to(target) if method.guidance and fisher is not None else None
+    output_costs = (
+        _costs(fisher, method.guidance.damp) if method.guidance and fisher is not None else None
+    )
+    costs = _costs(hessian, method.damp + float(shrinkage)), output_costs
+    basis = _Basis(target, scheme.codebook, method.transform, *costs)
+    hessian = transformed_hessian(hessian, basis.u, overwrite)
+    curvature = factor(
+        hessian, method.damp, method.order, None, shrinkage, method.factors_in_place, backend
+    )
+    _check_order(curvature)
+    if fisher is not None:
+        fisher = transformed_hessian(fisher, basis.v.flatten(), overwrite=False)
+
+    rounding = replace(method, gain=None)  # which belongs to the rows as they were
+    matrix = Matrix(basis.target, None, None, scheme, curvature, rounding, backend, workers)
+    result = basis.quantized(matrix.round(fisher).codes)
+    basis.restore_rows()
+    if gain := method.gain:
+
+        def restored(rows: slice) -> Tensor:
+            problem = Problem(basis.target[rows], curvature, method.grid, scheme, backend=backend)
+            return gain.restore(result[rows], problem).scales
+
+        result = replace(result, scales=torch.cat(workers.map(restored, basis.spans)).to(basis.v))
+    [error] = matrix.errors(result)
+    return Solution(basis.finished(result), None, error, curvature.damping, curvature.attempts)
+
+
+def _check_order(curvature: Curvature) -> None:
+    tiles = curvature.order.view(-1, TILE)
+    if not (
+        (tiles % TILE == torch.arange(TILE, device=tiles.device))
+        & (tiles // TILE == tiles[:, :1] // TILE)
+    ).all():
+        raise ValueError("For a trellis the order must keep each tile's 16 inputs as they are.")
+
+
+def nearest_path(
+    weight: Tensor, codebook: Trellis, transform: Transform | None
+) -> TrellisQuantized:
+    """W [m, n] with each tile on its nearest path through the trellis, whatever the inputs are."""
+    basis = _Basis(weight.to(torch.float32, copy=True), codebook, transform)
+    codes = torch.cat([codebook.encode(basis.target[rows]) for rows in basis.spans])
+    return basis.finished(basis.quantized(codes))
+
+
+def typical_errors(
+    weight: Tensor, codebooks: list[Trellis], hessian: Tensor, method: Method
+) -> Iterator[Tensor]:
+    """For each codebook, an error W − Q [m, n] like the solver's, with no search.
+
+    In the transformed basis the trellis leaves white noise, which the error feedback then shapes.
+    """
+    target, first = weight.to(hessian, copy=True), codebooks[0]
+    basis = _Basis(target, first, method.transform, _costs(hessian, method.damp))
+    curvature = factor(transformed_hessian(hessian, basis.u, False), method.damp, method.order)
+    noise = torch.randn(basis.target.T.shape, generator=torch.Generator().manual_seed(0))
+    error = hadamard(hadamard(curvature.divide(curvature.gradient(noise.to(hessian)))), -2)
+    error = (error * basis.u * basis.v / SCALES[first.bits])[: len(weight), : weight.shape[1]]
+    return (error * DISTORTIONS[codebook.bits] ** 0.5 for codebook in codebooks)
