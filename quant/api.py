@@ -30,7 +30,7 @@ from quant.utils.console import Fallbacks
 from quant.utils.devices import dtype_name, within_cpu_quota
 from quant.utils.files import flatten
 from quant_eval.runs import Setting
-from quant_kernels import PackedLinear
+from quant_kernels import QuantizedLinear
 
 __all__ = ["diagnose", "load", "load_runs", "quantize"]
 
@@ -55,7 +55,7 @@ def load(
     if reader := lazy.packed:
         _make_saving_safe(model, lazy, reader)
     for name, module in model.named_modules():
-        if isinstance(module, PackedLinear) and not name.endswith(".table"):
+        if isinstance(module, QuantizedLinear) and not name.endswith(".table"):
             module.prepare()
     return model
 

@@ -2,7 +2,7 @@
 
 from quant_kernels.backends import Backend, BackendUnavailable, choose_backend
 from quant_kernels.codebook import Codebook
-from quant_kernels.layer import PackedEmbedding, PackedLinear
+from quant_kernels.layer import PackedEmbedding, PackedLinear, QuantizedLinear, TrellisLinear
 from quant_kernels.packing import WIDTHS, PackedWeight, pack, unpack
 from quant_kernels.trellis import TrellisWeight
 
@@ -14,6 +14,8 @@ __all__ = [
     "PackedEmbedding",
     "PackedLinear",
     "PackedWeight",
+    "QuantizedLinear",
+    "TrellisLinear",
     "TrellisWeight",
     "choose_backend",
     "pack",

@@ -17,12 +17,23 @@ from quant_kernels import dense, native
 from quant_kernels.codebook import Codebook
 from quant_kernels.cpu import CpuProduct
 from quant_kernels.packing import PackedWeight
+from quant_kernels.trellis import TrellisWeight
 
 Product = Callable[[Tensor], Tensor]  # x [M, K] to x·Wᵀ [M, N], in x's type
 
 
 class BackendUnavailable(LookupError):
     """The back end that was asked for cannot run here."""
+
+
+@dataclass(frozen=True)
+class ReferenceProduct:
+    """Plain torch: it expands the matrix at every call."""
+
+    weight: PackedWeight | TrellisWeight
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return dense.linear(x.float(), self.weight.dequantize()).to(x.dtype)
 
 
 @dataclass(frozen=True)
@@ -37,8 +48,10 @@ class Backend:
         reason = f"the {self.name} back end has no kernel for a codebook with a table of levels."
         return Backend("reference", f"plain torch, which is slower: {reason}")
 
-    def prepare(self, weight: PackedWeight) -> Product:
+    def prepare(self, weight: PackedWeight | TrellisWeight) -> Product:
         """Repack `weight` for this back end, and return the function that multiplies by it."""
+        if isinstance(weight, TrellisWeight):
+            return self._prepare_trellis(weight)
         name = self.for_codebooks(weight.codebook).name
         if name == "cpu":
             return CpuProduct(weight)
@@ -46,7 +59,10 @@ class Backend:
             from quant_kernels.triton_product import TritonProduct
 
             return TritonProduct(weight)
-        return lambda x: dense.linear(x.float(), weight.dequantize()).to(x.dtype)
+        return ReferenceProduct(weight)
+
+    def _prepare_trellis(self, weight: TrellisWeight) -> Product:
+        return ReferenceProduct(weight)
 
 
 def has_triton() -> bool:

@@ -1,28 +1,28 @@
 """The packed layers, which stand in for a model's `Linear`, `Conv1D` or `Embedding`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from copy import copy
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import Any, ClassVar, Protocol, Self, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
-from quant_kernels.backends import Product, choose_backend
+from quant_kernels.backends import Product, ReferenceProduct, choose_backend
 from quant_kernels.codebook import UNIFORM
 from quant_kernels.packing import PackedWeight, pack
-
-_STORED = ("qweight", "qzeros", "scales", "g_idx")
+from quant_kernels.trellis import TrellisWeight
 
 
 @runtime_checkable
 class Repacked(Protocol):
-    """A product that holds the matrix in a layout of its own, and can give it back."""
+    """A product that holds the matrix in a layout of its own, and can give it back.
+
+    One for a `PackedWeight` also has `stored_grids`.
+    """
 
     def tensors(self) -> dict[str, Tensor]: ...
 
     def stored_words(self) -> Tensor: ...
-
-    def stored_grids(self) -> Tensor: ...
 
 
 class _Stored:
@@ -36,7 +36,7 @@ class _Stored:
             return self  # type: ignore[return-value]
         if self._name in layer._buffers:
             return layer._buffers[self._name]
-        if self._name == "qweight":
+        if self._name in ("qweight", "trellis"):
             return layer._product.stored_words()
         scales, zeros = layer._product.stored_grids()
         return (scales if self._name == "scales" else pack(zeros.T, layer.bits).T).contiguous()
@@ -50,69 +50,73 @@ class _KernelProduct(torch.autograd.Function):
     """x·Wᵀ by a kernel, with the gradient for x. The graph keeps neither x nor an unpacked W."""
 
     @staticmethod
-    def forward(x: Tensor, layer: "PackedLinear") -> Tensor:
+    def forward(x: Tensor, layer: "QuantizedLinear") -> Tensor:
         return layer.prepare()(x)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, "PackedLinear"], output: Tensor) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Tensor, "QuantizedLinear"], output: Tensor) -> None:
         _, ctx.layer = inputs
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         """gradient [M, N] to gradient·W [M, K], summed in float32 over runs of W's rows."""
-        weight = ctx.layer.packed
-        parts = gradient.float().split(weight.run_length(weight.inputs), dim=1)
-        total = gradient.new_zeros(len(gradient), weight.inputs, dtype=torch.float32)
-        for part, rows in zip(parts, weight.row_runs(), strict=True):
-            total = total + part @ rows.dequantize()
+        total = gradient.new_zeros(len(gradient), ctx.layer.in_features, dtype=torch.float32)
+        start = 0
+        for rows in ctx.layer.dequantized_runs():
+            total = total + gradient[:, start : start + len(rows)].float() @ rows
+            start += len(rows)
         return total.to(gradient.dtype), None
 
 
-class PackedLinear(nn.Module):
-    """y = x·Wᵀ + bias for a packed W. Follows `.to(device)` and `.to(dtype)`.
+class QuantizedLinear(nn.Module):
+    """y = x·Wᵀ + bias for a quantized W. Follows `.to(device)` and `.to(dtype)`.
 
     W is frozen, and gradients pass through it to x.
 
     The weights are held once: as they are stored until the first use, and then as the kernel reads
-    them. From then on, reading `qweight`, `qzeros`, `scales` or the state dict makes a copy.
+    them. From then on, reading a stored tensor or the state dict may make a copy.
     """
 
-    qweight, qzeros, scales = _Stored(), _Stored(), _Stored()
-    g_idx: Tensor
+    stored: ClassVar[tuple[str, ...]]  # the checkpoint's tensors, of which the last stays a buffer
     bias: Tensor | None
-    codebook = UNIFORM  # also that of a layer that was pickled without one
     is_embedding = False  # if so, it keeps the stored layout, in which rows are looked up
 
     def __init__(
-        self, weight: PackedWeight, bias: Tensor | None = None, backend: str = "auto"
+        self, weight: PackedWeight | TrellisWeight, bias: Tensor | None, backend: str
     ) -> None:
         super().__init__()
-        weight = weight.for_kernels()
         self.in_features, self.out_features = weight.inputs, weight.outputs
-        self.bits, self.codebook, self.backend = weight.bits, weight.codebook, backend
-        self._buffers.update({name: getattr(weight, name) for name in _STORED}, bias=bias)
+        self.bits, self.backend = weight.bits, backend
+        self._buffers.update({name: getattr(weight, name) for name in self.stored}, bias=bias)
         self._product: Product | None = None  # for the device of the time
 
     @property
-    def packed(self) -> PackedWeight:
-        tensors = self.qweight, self.qzeros, self.scales, self.g_idx
-        return PackedWeight(*tensors, self.bits, codebook=self.codebook)
+    def packed(self) -> PackedWeight | TrellisWeight:
+        raise NotImplementedError
+
+    def dequantized_runs(self) -> Iterator[Tensor]:
+        """The rows of W in float32 [rows, K], few enough at a time to take little memory."""
+        raise NotImplementedError
+
+    def _replaceable(self) -> list[str]:
+        """The stored tensors that a repacked product holds exactly."""
+        raise NotImplementedError
+
+    def _device(self) -> torch.device:
+        return getattr(self, self.stored[-1]).device
 
     def prepare(self) -> Product:
         """Repack the weights for the kernel, once. `torch.compile` needs that done before."""
         if self._product is None:
-            self._product = choose_backend(self.backend, self.g_idx.device).prepare(self.packed)
+            self._product = choose_backend(self.backend, self._device()).prepare(self.packed)
             if isinstance(self._product, Repacked) and not self.is_embedding:
                 self._hand_over(self._product)
         return self._product
 
     def _hand_over(self, product: Repacked) -> None:
         """Drop what `product` holds exactly. Its tensors become buffers, to be counted as such."""
-        del self._buffers["qweight"]
-        if self.scales.dtype == torch.half:
-            del self._buffers["scales"]
-        if not self.qzeros.is_floating_point():
-            del self._buffers["qzeros"]
+        for name in self._replaceable():
+            del self._buffers[name]
         for name, tensor in product.tensors().items():
             self.register_buffer(name, tensor, persistent=False)
 
@@ -122,13 +126,14 @@ class PackedLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """x [..., K] to [..., N], in x's type."""
-        if x.shape[-1] != self.in_features or x.device != self.g_idx.device:
+        if x.shape[-1] != self.in_features or x.device != self._device():
             raise ValueError(
-                f"This layer takes [..., {self.in_features}] on {self.g_idx.device}, "
+                f"This layer takes [..., {self.in_features}] on {self._device()}, "
                 f"not {list(x.shape)} on {x.device}."
             )
         product, rows = self.prepare(), x.reshape(-1, self.in_features)
-        if rows.requires_grad and torch.is_grad_enabled() and isinstance(product, Repacked):
+        needs_gradient = rows.requires_grad and torch.is_grad_enabled()
+        if needs_gradient and not isinstance(product, ReferenceProduct):
             y = _KernelProduct.apply(rows, self)
         else:  # the reference is plain torch, which autograd follows by itself
             y = product(rows)
@@ -140,11 +145,13 @@ class PackedLinear(nn.Module):
         return f"{self.in_features}, {self.out_features}, bits={self.bits}, {self.backend=}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        if fn(self.g_idx) is not self.g_idx:  # a move, and not only a cast of floats
+        probe = torch.empty(0, dtype=torch.int, device=self._device())
+        if fn(probe) is not probe:  # a move, and not only a cast of floats
             self._restore()
-        # Grids pass as integers, which a cast leaves alone: bfloat16 would change the weights.
+        # Scales pass as integers, which a cast leaves alone: bfloat16 would change the weights.
         held = self._buffers
-        kinds = {name: getattr(self, name).dtype for name in held.keys() & {"scales", "qzeros"}}
+        kinds = {name: getattr(self, name).dtype for name in held.keys() & self.stored}
+        kinds = {name: kind for name, kind in kinds.items() if kind.is_floating_point}
         for name, kind in kinds.items():
             held[name] = getattr(self, name).view(torch.short if kind == torch.half else torch.int)
         super()._apply(fn, recurse)
@@ -160,8 +167,63 @@ class PackedLinear(nn.Module):
         super()._load_from_state_dict(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        buffers = {name: getattr(self, name) for name in (*_STORED, "bias")}
+        buffers = {name: getattr(self, name) for name in (*self.stored, "bias")}
         return {**self.__dict__, "_buffers": buffers, "_product": None}
+
+
+class PackedLinear(QuantizedLinear):
+    """The layer for a `PackedWeight`: integer codes, with a scale and a zero point to a group."""
+
+    stored = ("qweight", "qzeros", "scales", "g_idx")
+    qweight, qzeros, scales = _Stored(), _Stored(), _Stored()
+    g_idx: Tensor
+    codebook = UNIFORM  # also that of a layer that was pickled without one
+
+    def __init__(
+        self, weight: PackedWeight, bias: Tensor | None = None, backend: str = "auto"
+    ) -> None:
+        super().__init__(weight.for_kernels(), bias, backend)
+        self.codebook = weight.codebook
+
+    @property
+    def packed(self) -> PackedWeight:
+        tensors = self.qweight, self.qzeros, self.scales, self.g_idx
+        return PackedWeight(*tensors, self.bits, codebook=self.codebook)
+
+    def dequantized_runs(self) -> Iterator[Tensor]:
+        return (rows.dequantize() for rows in self.packed.row_runs())
+
+    def _replaceable(self) -> list[str]:
+        is_exact = {
+            "qweight": True,
+            "scales": self.scales.dtype == torch.half,
+            "qzeros": not self.qzeros.is_floating_point(),
+        }
+        return [name for name in is_exact if is_exact[name]]
+
+
+class TrellisLinear(QuantizedLinear):
+    """The layer for a `TrellisWeight`. Its inputs and outputs are those without padding."""
+
+    stored = ("trellis", "suh", "svh")
+    trellis = _Stored()
+    suh: Tensor
+    svh: Tensor
+
+    def __init__(
+        self, weight: TrellisWeight, bias: Tensor | None = None, backend: str = "auto"
+    ) -> None:
+        super().__init__(weight, bias, backend)
+
+    @property
+    def packed(self) -> TrellisWeight:
+        return TrellisWeight(self.trellis, self.suh, self.svh, self.out_features, self.in_features)
+
+    def dequantized_runs(self) -> Iterator[Tensor]:
+        return self.packed.dequantized_runs()
+
+    def _replaceable(self) -> list[str]:
+        return ["trellis"]
 
 
 class PackedEmbedding(nn.Module):
@@ -203,6 +265,6 @@ def _use_module_keys(_: nn.Module, state: dict[str, Tensor], prefix: str, *__: A
 
 
 def _move_keys(state: dict[str, Tensor], old: str, new: str) -> None:
-    for name in _STORED:
+    for name in PackedLinear.stored:
         if old + name in state:
             state[new + name] = state.pop(old + name)
