@@ -24,7 +24,7 @@ MemorySize = Annotated[ByteSize, Field(ge=2**20)] | None
 Listed = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 Texts = Annotated[list[Text], Listed]
 Auto = Literal["auto"]
-BitWidth = Literal[2, 3, 4, 5, 6, 8]  # only some formats have 5 and 6
+BitWidth = Literal[2, 3, 4, 5, 6, 7, 8]  # only some formats have 5, 6 and 7
 KernelBitWidth = Literal[2, 3, 4, 8]
 ShardSize = Annotated[ByteSize, Field(ge=1000, description="a size such as 2GiB")]
 Part = dict[str, Any]  # a `_target_` and its arguments

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 
 from quant.model import LazyModel
+from quant.model.lazy import linear_layer
 from quant.results import Health, Score
 from quant.utils.devices import Runtime
 from quant_eval.diagnosis import relative_error
-from quant_kernels import PackedLinear, dense
+from quant_kernels import dense
 
 _BATCHES = (1, 9, 70)  # one batch size for each code path of the kernels
 _TOLERANCE = 0.04  # the kernels may round activations to int8 or to bfloat16
@@ -50,10 +51,12 @@ def kernel_fault(model: LazyModel, runtime: Runtime) -> tuple[str, str] | None:
     generator = torch.Generator().manual_seed(0)
     for name in first_of_kind.values():
         weight = packed.read([name])[name]
-        layer = PackedLinear(weight, backend=backend).to(runtime.device)
+        layer = linear_layer(weight, None, backend)
         x = torch.randn(max(_BATCHES), weight.inputs, generator=generator).to(runtime.dtype)
-        pieces = [dense.linear(x.float(), rows.dequantize()) for rows in weight.row_runs()]
-        expected = torch.cat(pieces, dim=1)
+        expected = torch.cat(
+            [dense.linear(x.float(), rows) for rows in layer.dequantized_runs()], 1
+        )
+        layer.to(runtime.device)
         for batch in _BATCHES:
             found = layer(x[:batch].to(runtime.device))
             error = relative_error(found.float().cpu(), expected[:batch])

@@ -18,6 +18,7 @@ from quant.errors import Problems, Refusal, some
 from quant.formats.safetensors_writer import write_safetensors
 from quant.formats.side_files import carried_config, json_bytes, side_contents
 from quant.model import LazyModel, ModelSpec, Shards, Stored, TensorStore
+from quant.model.lazy import Matrix
 from quant.model.quantization import Settings
 from quant.solver import Scheme
 from quant.utils.checksums import record_all
@@ -30,7 +31,7 @@ DEFAULT_SHARD_BYTES = 2**32  # the commands' `max_shard_size`
 Shape = tuple[int, int]  # outputs and inputs
 TensorSpecs = dict[str, tuple[tuple[int, ...], torch.dtype]]  # shapes and dtypes, by suffix
 Headers = Mapping[str, Stored]  # of a matrix's stored tensors, by suffix
-TensorGroup = dict[str, Tensor | PackedWeight]  # floats by tensor name, matrices by module name
+TensorGroup = dict[str, Tensor | Matrix]  # floats by tensor name, matrices by module name
 
 
 class InvalidCheckpoint(Refusal):
@@ -172,11 +173,11 @@ class Format:
         """The shape and dtype of each tensor that `encode` returns."""
         raise NotImplementedError
 
-    def encode(self, weight: PackedWeight, scheme: Scheme) -> dict[str, Tensor]:
-        """The matrix's stored tensors, by their suffixes."""
+    def encode(self, weight: Any, scheme: Scheme) -> dict[str, Tensor]:
+        """The stored tensors, by their suffixes, of the kind of `Matrix` that `decode` returns."""
         raise NotImplementedError
 
-    def decode(self, tensors: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> PackedWeight:
+    def decode(self, tensors: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> Matrix:
         """The inverse of `encode`. May raise `InvalidCheckpoint`."""
         raise NotImplementedError
 

@@ -13,9 +13,10 @@ from quant.formats import TARGETS, format_of
 from quant.formats.base import DEFAULT_SHARD_BYTES, Contents, Format, TensorGroup
 from quant.formats.reader import Reader
 from quant.model import LazyModel
-from quant.solver import Quantized, Scheme
+from quant.model.lazy import Matrix
+from quant.solver import Quantized, Scheme, Trellis
 from quant.solver.grid import fit_for_file
-from quant_kernels import PackedWeight
+from quant_kernels import PackedWeight, TrellisWeight
 
 _FINER_GROUPS = (128, 64, 32)
 _KEPT_DETAILS = ("method", "calibration")  # of how the checkpoint was made
@@ -26,7 +27,7 @@ def contents_of(
     reader: Reader,
     schemes: dict[str, Scheme],
     max_shard_size: int = DEFAULT_SHARD_BYTES,
-    matrix: Callable[[str], PackedWeight] | None = None,
+    matrix: Callable[[str], Matrix] | None = None,
 ) -> Contents:
     """A packed model's own tensors. `matrix`, if given, supplies the packed ones by name.
 
@@ -82,7 +83,7 @@ class Converter:
         """The packed embeddings and LM head."""
         return sorted(set(self.reader.names) - self.source.block_shapes.keys())
 
-    def convert(self, name: str) -> tuple[Scheme | None, PackedWeight]:
+    def convert(self, name: str) -> tuple[Scheme | None, Matrix]:
         """Read a matrix, and put it on the first candidate scheme that holds it exactly.
 
         If none does, a block's matrix raises `Lossy`, and an outer one is returned unchanged.
@@ -137,8 +138,12 @@ class Lossy(ValueError):
     """The other grid cannot hold a matrix exactly. The message says what it lacks."""
 
 
-def convert(weight: PackedWeight, old: Scheme, new: Scheme, reorders: bool) -> PackedWeight:
-    """`weight` on the grid `new`. Only a format that `reorders` takes act-order groups."""
+def convert(weight: Matrix, old: Scheme, new: Scheme, reorders: bool) -> Matrix:
+    """`weight` in the scheme `new`. Only a format that `reorders` takes act-order groups."""
+    if isinstance(weight, TrellisWeight):
+        return _on_trellis(weight, new)
+    if isinstance(new.codebook, Trellis):
+        raise Lossy("the weights lie on a grid, and not on a trellis")
     old_groups = weight.g_idx.long()
     is_act_order = not torch.equal(old_groups, old.groups(weight.inputs))
     if is_act_order and not (reorders and old.group_size == new.group_size):
@@ -164,6 +169,18 @@ def convert(weight: PackedWeight, old: Scheme, new: Scheme, reorders: bool) -> P
         regrouped = Quantized(rows.codes, rows.scales[:, parents], rows.zeros[:, parents], groups)
         runs.append(_on_grid(regrouped, new).pack(new.bits))
     return PackedWeight.join(runs)
+
+
+def _on_trellis(weight: TrellisWeight, new: Scheme) -> TrellisWeight:
+    """The padding is part of the code, since the Hadamard blocks mix it with the weights."""
+    if not isinstance(new.codebook, Trellis):
+        raise Lossy("the weights lie on a trellis, and not on a grid")
+    stored = len(weight.svh), len(weight.suh)
+    wanted = new.codebook.padded(weight.outputs), new.codebook.padded(weight.inputs)
+    if stored != wanted:
+        sides = [" × ".join(map(str, shape)) for shape in (stored, wanted)]
+        raise Lossy(f"the trellis covers {sides[0]} weights, where the format's covers {sides[1]}")
+    return weight
 
 
 def _on_grid(old: Quantized, new: Scheme) -> Quantized:

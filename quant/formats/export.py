@@ -16,12 +16,12 @@ from quant.formats.base import InvalidCheckpoint, is_fixed_folder
 from quant.formats.card import Converted, write_card
 from quant.formats.converter import Converter, Lossy, contents_of
 from quant.formats.destinations import check_destination, destinations
+from quant.model.lazy import Matrix
 from quant.results import RunResults
 from quant.solver import Scheme
 from quant.utils.checksums import note_changed_weights
 from quant.utils.console import Fallbacks, command, progress
 from quant.utils.files import check_apart
-from quant_kernels import PackedWeight
 
 
 class _Spool:
@@ -32,14 +32,14 @@ class _Spool:
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
-        self._spooled: dict[str, tuple[int, PackedWeight]] = {}  # its offset, and it without values
+        self._spooled: dict[str, tuple[int, Matrix]] = {}  # its offset, and it without values
 
-    def put(self, name: str, weight: PackedWeight) -> None:
+    def put(self, name: str, weight: Matrix) -> None:
         self._spooled[name] = self._file.tell(), weight.to(torch.device("meta"))
         for tensor in weight.tensors().values():
             self._file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
 
-    def get(self, name: str) -> PackedWeight:
+    def get(self, name: str) -> Matrix:
         offset, like = self._spooled[name]
         self._file.seek(offset)
         tensors: dict[str, Any] = {}

@@ -10,9 +10,10 @@ import torch
 from quant.errors import some
 from quant.formats.base import Format, InvalidCheckpoint
 from quant.model import LazyModel, ModelSpec, TensorStore
+from quant.model.lazy import Matrix
 from quant.model.weights import Weights
 from quant.solver import Scheme
-from quant_kernels import PackedWeight
+from quant_kernels import TrellisWeight
 
 
 def packed_keys(format: Format, store: TensorStore) -> set[str]:
@@ -79,7 +80,7 @@ class Reader:
     def is_symmetric(self) -> bool:
         return all(scheme.symmetric for scheme in self.schemes.values())
 
-    def read(self, names: Iterable[str]) -> dict[str, PackedWeight]:
+    def read(self, names: Iterable[str]) -> dict[str, Matrix]:
         """The named matrices. Raises `InvalidCheckpoint` for values that a kernel must not see."""
         keys = {name: self._keys_of(name) for name in names}
         stored = self.store.read(key for own in keys.values() for key in own.values())
@@ -88,7 +89,7 @@ class Reader:
             for name, own in keys.items()
         }
 
-    def matrix(self, name: str) -> PackedWeight:
+    def matrix(self, name: str) -> Matrix:
         return self.read([name])[name]
 
     def is_reordered(self) -> bool:
@@ -134,17 +135,23 @@ class Reader:
                 )
         return scheme
 
-    def _decode(self, name: str, tensors: dict[str, torch.Tensor]) -> PackedWeight:
+    def _decode(self, name: str, tensors: dict[str, torch.Tensor]) -> Matrix:
         scheme, shape = self.schemes[name], self._shapes[name]
         with _locating_faults(self.store, name):
-            weight = replace(self.format.decode(tensors, shape, scheme), codebook=scheme.codebook)
+            weight = self.format.decode(tensors, shape, scheme)
+            if isinstance(weight, TrellisWeight):  # any words are a valid trellis
+                for suffix, scales in (("suh", weight.suh), ("svh", weight.svh)):
+                    if not scales.isfinite().all():
+                        problem = f"{name}.{suffix} holds a value that is not finite"
+                        raise InvalidCheckpoint(problem, "not_finite")
+                return weight
             if not (weight.scales.half().isfinite().all() and weight.qzeros.isfinite().all()):
                 problem = f"{name}.scales holds a value that is not finite"
                 raise InvalidCheckpoint(problem, "not_finite")
             if not torch.equal(weight.g_idx.sort().values.long(), scheme.groups(shape[1])):
                 problem = f"{name}.g_idx does not give each group its share of inputs"
                 raise InvalidCheckpoint(problem, "g_idx")
-        return weight
+        return replace(weight, codebook=scheme.codebook)
 
 
 @contextmanager

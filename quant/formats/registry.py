@@ -11,6 +11,7 @@ from quant.formats.gguf import Gguf
 from quant.formats.gptq import Gptq
 from quant.formats.mlc import Mlc
 from quant.formats.side_files import QUANTIZATION_KEYS
+from quant.formats.trellis import TrellisFormat
 from quant.formats.vllm import Vllm
 
 F = TypeVar("F", bound=type[Format])
@@ -40,5 +41,5 @@ def register_format(kind: F) -> F:
     return kind
 
 
-for _kind in (Gptq, Vllm, CompressedTensors, Gguf, Mlc, Exl2):
+for _kind in (Gptq, Vllm, CompressedTensors, Gguf, Mlc, Exl2, TrellisFormat):
     register_format(_kind)

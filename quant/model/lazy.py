@@ -22,7 +22,9 @@ from quant.solver import Scheme
 from quant.utils.devices import Runtime
 from quant.utils.files import digest, read_json, remembered_digest
 from quant.utils.transfers import Background, upload
-from quant_kernels import PackedEmbedding, PackedLinear, PackedWeight
+from quant_kernels import PackedEmbedding, PackedLinear, PackedWeight, TrellisLinear, TrellisWeight
+
+Matrix = PackedWeight | TrellisWeight  # on a grid, or on a trellis
 
 
 class PackedReader(Protocol):
@@ -34,7 +36,7 @@ class PackedReader(Protocol):
     @property
     def names(self) -> Collection[str]: ...
 
-    def read(self, names: Iterable[str]) -> dict[str, PackedWeight]: ...
+    def read(self, names: Iterable[str]) -> dict[str, Matrix]: ...
 
 
 R = TypeVar("R", bound=PackedReader, default=PackedReader, covariant=True)
@@ -185,7 +187,7 @@ class LazyModel(ModelSpec, Generic[R]):
             set_module_tensor_to_device(holder, attribute, device, value, clear_cache=False)
             placed[original] = getattr(holder, attribute)
 
-    def _packed_weights(self, index: int | None) -> dict[str, PackedWeight]:
+    def _packed_weights(self, index: int | None) -> dict[str, Matrix]:
         """Those of a block; for None, those outside the blocks."""
         if not self.packed:
             return {}
@@ -195,11 +197,20 @@ class LazyModel(ModelSpec, Generic[R]):
             weights[self.head_name] = weights[self.embedding_name]
         return weights
 
-    def _packed_layer(self, module: nn.Module, weight: PackedWeight) -> nn.Module:
+    def _packed_layer(self, module: nn.Module, weight: Matrix) -> nn.Module:
         """What takes the place of `module`, with its bias."""
         bias = getattr(module, "bias", None)
-        layer = PackedLinear(weight, None if bias is None else bias.data, self.runtime.backend.name)
-        return PackedEmbedding(layer, module) if isinstance(module, nn.Embedding) else layer
+        layer = linear_layer(weight, None if bias is None else bias.data, self.runtime.backend.name)
+        if isinstance(module, nn.Embedding):
+            assert isinstance(layer, PackedLinear)
+            return PackedEmbedding(layer, module)
+        return layer
+
+
+def linear_layer(weight: Matrix, bias: Tensor | None, backend: str) -> PackedLinear | TrellisLinear:
+    if isinstance(weight, TrellisWeight):
+        return TrellisLinear(weight, bias, backend)
+    return PackedLinear(weight, bias, backend)
 
 
 class _ReadAhead:

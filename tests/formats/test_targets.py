@@ -32,10 +32,11 @@ def wide(tmp_path_factory):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_the_file_holds_what_the_solver_chose(run, wide, monkeypatch, target):
+def test_the_file_holds_what_the_solver_chose(run, llama, wide, monkeypatch, target):
+    model = llama if target == "trellis" else wide  # its search is slow
     solved, to_tensors = {}, entries.to_tensors
     monkeypatch.setattr(entries, "to_tensors", lambda s, *a: solved.update(s) or to_tensors(s, *a))
-    results = run(wide, target=target, groupsize="auto", method="plus", max_shard_size=100_000)
+    results = run(model, target=target, groupsize="auto", method="plus", max_shard_size=100_000)
     stored = matrices(results["checkpoint"])
     assert stored.keys() == solved.keys()
     for name, solution in solved.items():
@@ -44,7 +45,7 @@ def test_the_file_holds_what_the_solver_chose(run, wide, monkeypatch, target):
             gains = stored[name].norm(dim=1) / solution.quantized.dequantize().norm(dim=1)
         limit = 1e-6 if len(gains) == 1 else 2e-3
         assert distance(stored[name] / gains[:, None], solution.quantized.dequantize()) < limit
-    floats, exact = logits(wide), logits(results["checkpoint"])
+    floats, exact = logits(model), logits(results["checkpoint"])
     assert distance(exact, floats) < 4.5 / 2 ** min(layer["bits"] for layer in results["layers"])
     assert distance(logits(results["checkpoint"], "auto"), exact) < 0.03
     folder = Path(results["checkpoint"])
