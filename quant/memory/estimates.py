@@ -94,6 +94,8 @@ def solver_bytes(shape: tuple[int, int], method: Method, device: torch.device) -
         squares = max(squares, method.order_copies_hessian)
     # A wide matrix's shift replaces its statistics. A tall one shares its stage with another.
     targets = 2 * (bool(method.target) and m >= n) + (3 if method.guidance else 0)
+    if method.transform:  # T̃, and H̃ beside the H that a stage's other matrices need
+        targets, squares = max(targets, 1), squares + (m >= n)
     floats, codes = int(4 * (squares * n * n + targets * m * n)), 2 * m * n
     return statistics_bytes(shape, method) + floats + codes + scratch
 

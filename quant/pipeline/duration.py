@@ -25,6 +25,7 @@ RESTARTS = 3.3  # forward passes through a block for a batch that is not kept pa
 ACTIVATION = {"cpu": 500, "cuda": 2400}  # for each value in a pass: norms, gates and additions
 WEIGHT = 2800  # for each weight: fitting its grid, rounding it and packing it
 ENTRY = 1200  # for each entry of H, each time that it is mirrored, permuted or copied
+SEARCH = 250_000  # for each weight of a trellis: a step of Viterbi's over 65,536 states
 TF32 = 1 / 6  # what a product costs a GPU in refinement and gain, as a share of float32's
 COLUMN_SECONDS, PIVOT_SECONDS = 1e-6, 30e-6  # assumed for a GPU's sequential steps
 DISK_SPEED = 2e9  # bytes a second
@@ -62,7 +63,8 @@ def sequential_seconds(
     solving = waiting = 0.0
     for name in filter(work.schemes.by_name.__contains__, model.block_shapes):
         m, n = model.block_shapes[name]
-        length, own = work.schemes.by_name[name].group_length(n), _hessian_share(model, n)
+        length = work.schemes.by_name[name].group_length(n)
+        own = 1 if method.transform else _hessian_share(model, n)
         solving += own * _on_hessian(n, method)
         solving += m * n * _on_weight(n, length, method, is_gpu) / ranks
         if is_gpu and method.rounding:
@@ -126,7 +128,9 @@ def _on_hessian(n: int, method: Method) -> float:
 def _on_weight(n: int, length: int, method: Method, is_gpu: bool) -> float:
     """The solver's operations for each weight of a row of n, in groups of that length."""
     total = float(WEIGHT)
-    if method.searches_grids:  # short groups have more candidates, and long ones longer trials
+    if method.transform:
+        total += SEARCH
+    elif method.searches_grids:  # short groups have more candidates, and long ones longer trials
         each = 3600 / length + (length + 10 if method.takes_whole_groups(length) else 140)
         total += method.grid_candidates * each
     if method.rounding is None:

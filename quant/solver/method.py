@@ -6,7 +6,7 @@ from quant.solver.augmentation import OwnText
 from quant.solver.gain import Gain
 from quant.solver.grid import CandidateGrid, Grid, Scheme
 from quant.solver.guidance import EndLoss
-from quant.solver.order import Order
+from quant.solver.order import Order, TileOrder
 from quant.solver.problem import ProblemPart
 from quant.solver.refinement import Refinement
 from quant.solver.rounding import Rounding
@@ -107,14 +107,12 @@ class Method:
 
     def obstacle(self, scheme: Scheme) -> str | None:
         """Why the method cannot quantize to `scheme`, or None if it can."""
-        is_trellis = scheme.codebook.tile > 1
-        if self.rounding and is_trellis and (self.transform is None or self.refinement):
-            return "A trellis needs a transform, and takes no refinement. Reset target.parts."
-        if not is_trellis and (self.transform or isinstance(self.rounding, ViterbiSweep)):
+        if scheme.codebook.tile > 1:
+            return self._trellis_obstacle() if self.rounding else None
+        if self.transform or isinstance(self.rounding, ViterbiSweep):
             return "A transform and ViterbiSweep are for trellis codes. Use target=trellis."
-        if scheme.codebook.is_uniform:
-            return None
-        for slot in ("grid", "rounding", "refinement", "gain"):
+        slots = () if scheme.codebook.is_uniform else ("grid", "rounding", "refinement", "gain")
+        for slot in slots:
             part = getattr(self, slot)
             if part is not None and not _own_declaration(part, "supports_codebooks"):
                 return (
@@ -122,4 +120,25 @@ class Method:
                     "this format has a codebook. Choose another part, or set "
                     "`supports_codebooks = True` in its class if it follows `scheme.codebook`."
                 )
+        return None
+
+    def _trellis_obstacle(self) -> str | None:
+        def follows_codebook(part: object) -> bool:
+            return part is None or _own_declaration(part, "supports_codebooks")
+
+        rounds_tiles = isinstance(self.rounding, ViterbiSweep) or not is_built_in(self.rounding)
+        suits = {
+            "transform": self.transform is not None,
+            "order": self.order is None or isinstance(self.order, TileOrder),
+            "rounding": rounds_tiles and follows_codebook(self.rounding),
+            "refinement": self.refinement is None,
+            "gain": follows_codebook(self.gain),
+            "guidance": self.guidance is None or isinstance(self.guidance, EndLoss),
+        }
+        if slot := next((slot for slot in suits if not suits[slot]), None):
+            return (
+                f"This {slot} ({type(getattr(self, slot)).__name__}) does not suit a trellis, "
+                "which codes 16 × 16 weights together. Leave it at its default; docs/methods.md "
+                "says what a part of your own must do."
+            )
         return None

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from quant.solver.strips import strips
 from quant_kernels.trellis import hadamard, hadamard_size
 
-SPREAD = 32.0  # the most that a scale may differ from the typical one, by either factor
+SPREAD = 256.0  # the most that a scale may differ from the typical one, by either factor
 
 Squares = Callable[[Tensor, int], Tensor]  # see `Transform.scales`
 
@@ -56,7 +56,9 @@ class RandomHadamard:
     def scales(
         self, squares: Squares, input_costs: Tensor, output_costs: Tensor
     ) -> tuple[Tensor, Tensor]:
-        rows = _balanced(squares(torch.ones_like(input_costs), 1), output_costs, self.output_power)
+        # A first guess at u, so that an outlier column does not decide the rows' scales.
+        u = _balanced(squares(torch.ones_like(output_costs), 0), input_costs, self.input_power)
+        rows = _balanced(squares(u, 1), output_costs, self.output_power)
         energies = squares(rows, 0)
         u = _to_unit_variance(_balanced(energies, input_costs, self.input_power), energies)
         u /= u.median()  # so that v carries the size of the weights

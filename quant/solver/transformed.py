@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from quant.solver.curvature import Curvature, factor
+from quant.solver.curvature import factor
 from quant.solver.grid import Scheme
 from quant.solver.matrix import Matrix
 from quant.solver.method import Method
@@ -103,7 +103,6 @@ def solve_transformed(
     curvature = factor(
         hessian, method.damp, method.order, None, shrinkage, method.factors_in_place, backend
     )
-    _check_order(curvature)
     if fisher is not None:
         fisher = transformed_hessian(fisher, basis.v.flatten(), overwrite=False)
 
@@ -120,15 +119,6 @@ def solve_transformed(
         result = replace(result, scales=torch.cat(workers.map(restored, basis.spans)).to(basis.v))
     [error] = matrix.errors(result)
     return Solution(basis.finished(result), None, error, curvature.damping, curvature.attempts)
-
-
-def _check_order(curvature: Curvature) -> None:
-    tiles = curvature.order.view(-1, TILE)
-    if not (
-        (tiles % TILE == torch.arange(TILE, device=tiles.device))
-        & (tiles // TILE == tiles[:, :1] // TILE)
-    ).all():
-        raise ValueError("For a trellis the order must keep each tile's 16 inputs as they are.")
 
 
 def nearest_path(
@@ -151,6 +141,9 @@ def typical_errors(
     basis = _Basis(target, first, method.transform, _costs(hessian, method.damp))
     curvature = factor(transformed_hessian(hessian, basis.u, False), method.damp, method.order)
     noise = torch.randn(basis.target.T.shape, generator=torch.Generator().manual_seed(0))
-    error = hadamard(hadamard(curvature.divide(curvature.gradient(noise.to(hessian)))), -2)
+    tiles = noise.to(hessian).unflatten(0, (-1, TILE))  # u − Q, which has no feedback within a tile
+    own = curvature.feedback.unflatten(1, (-1, TILE)).unflatten(0, (-1, TILE)).diagonal(0, 0, 2)
+    residuals = (tiles + own.permute(2, 1, 0) @ tiles).flatten(0, 1)
+    error = hadamard(hadamard(curvature.divide(curvature.gradient(residuals))), -2)
     error = (error * basis.u * basis.v / SCALES[first.bits])[: len(weight), : weight.shape[1]]
     return (error * DISTORTIONS[codebook.bits] ** 0.5 for codebook in codebooks)
