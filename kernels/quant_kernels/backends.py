@@ -51,7 +51,7 @@ class Backend:
     def prepare(self, weight: PackedWeight | TrellisWeight) -> Product:
         """Repack `weight` for this back end, and return the function that multiplies by it."""
         if isinstance(weight, TrellisWeight):
-            return self._prepare_trellis(weight)
+            return self._prepare_trellis(weight) if weight.has_kernels else ReferenceProduct(weight)
         name = self.for_codebooks(weight.codebook).name
         if name == "cpu":
             return CpuProduct(weight)

@@ -214,10 +214,12 @@ class TrellisLinear(QuantizedLinear):
         self, weight: TrellisWeight, bias: Tensor | None = None, backend: str = "auto"
     ) -> None:
         super().__init__(weight, bias, backend)
+        self.codebook = weight.codebook
 
     @property
     def packed(self) -> TrellisWeight:
-        return TrellisWeight(self.trellis, self.suh, self.svh, self.out_features, self.in_features)
+        tensors = self.trellis, self.suh, self.svh
+        return TrellisWeight(*tensors, self.out_features, self.in_features, self.codebook)
 
     def dequantized_runs(self) -> Iterator[Tensor]:
         return self.packed.dequantized_runs()

@@ -3,6 +3,8 @@
 Wᵀ = diag(suh) · H · V · H · diag(svh), where H is block-diagonal with Hadamard blocks. Each 16 × 16
 tile of V [K, N] is one *ring* of 256·b bits. Position i of a ring has a *code*, which is its own b
 bits, and a *state*, which is the 16 bits that end with those. A hash of the state gives its value.
+
+Other tools also use two older hashes, and a half-integer b: codes of ⌊b⌋ and ⌈b⌉ bits in turn.
 """
 
 import math
@@ -17,16 +19,25 @@ from torch import Tensor
 TILE, RING = 16, 256
 STATE_BITS = 16
 MUL1 = 0x83DCD12D  # the multiplier of the codebook that we write
+MCG = 0xCBAC1FED  # that of an older one
+MARKERS = {"mul1": MUL1, "mcg": MCG}  # the tensors that name a codebook; "3inst" has none
 STEP, SHIFT = 887 / 2**17, -10.3828125  # float16s: a value is (byte sum + 1024) · STEP + SHIFT
 HADAMARD = 128  # the size of a Hadamard block, on an axis whose length it divides
 
 
 @cache
-def state_values(device: torch.device) -> Tensor:
-    """The value of each state, in float32 [65536]. They are close to standard normal."""
-    hashes = torch.arange(2**STATE_BITS, device=device) * MUL1
-    sums = torch.stack([(hashes >> shift) & 255 for shift in (0, 8, 16, 24)]).sum(0)
-    return (sums + 1024).float() * STEP + SHIFT
+def state_values(device: torch.device, codebook: str = "mul1") -> Tensor:
+    """The value of each state, in float32 [65536]. They are close to normal, and mul1's standard.
+
+    The older codebooks fix some bits of the hash, and add its two halves as float16s.
+    """
+    states = torch.arange(2**STATE_BITS, device=device)
+    if codebook == "mul1":
+        sums = torch.stack([(states * MUL1 >> shift) & 255 for shift in (0, 8, 16, 24)]).sum(0)
+        return (sums + 1024).float() * STEP + SHIFT
+    factor, term = {"mcg": (MCG, 0), "3inst": (89226354, 64248484)}[codebook]
+    hashes = (states * factor + term) & 0x8FFF8FFF ^ 0x3B603B60
+    return hashes.int().view(torch.float16).view(-1, 2).float().sum(1)
 
 
 def states_of(codes: Tensor, bits: int, state_bits: int = STATE_BITS) -> Tensor:
@@ -70,6 +81,15 @@ def unpack_rings(words: Tensor) -> Tensor:
     return codes.to(torch.uint8).flatten(-2) & (2**bits - 1)
 
 
+def stored_states(words: Tensor) -> Tensor:
+    """The states, in int32 [..., 256], of packed rings [..., 16·b], for any b."""
+    count = words.shape[-1]
+    halves = words.unflatten(-1, (-1, 2)).flip(-1).flatten(-2).int()  # in the order of the stream
+    pairs = halves << 16 | halves.roll(-1, -1) & 0xFFFF
+    starts = torch.arange(1, RING + 1, device=words.device) * count // 16 - STATE_BITS
+    return pairs[..., starts // 16] >> (16 - starts % 16).int() & 0xFFFF
+
+
 def _shifts(count: int, bits: int, device: torch.device) -> Tensor:
     """Of `count` fields of so many bits, the first at the top."""
     return torch.arange((count - 1) * bits, -1, -bits, device=device)
@@ -105,10 +125,17 @@ class TrellisWeight:
     svh: Tensor  # float16 [N]: and for each output
     outputs: int
     inputs: int
+    codebook: str = "mul1"  # or "mcg" or "3inst"
 
     @property
     def bits(self) -> int:
+        """Rounded down, if it is a half-integer."""
         return self.trellis.shape[2] // 16
+
+    @property
+    def has_kernels(self) -> bool:
+        """Whether the native and Triton kernels serve it: mul1, at 2 to 8 whole bits."""
+        return self.codebook == "mul1" and self.trellis.shape[2] in range(32, 129, 16)
 
     def tensors(self) -> dict[str, Tensor]:
         return {"trellis": self.trellis, "suh": self.suh, "svh": self.svh}
@@ -120,8 +147,8 @@ class TrellisWeight:
     def values(self, rows: slice = slice(None)) -> Tensor:
         """Vᵀ in float32 [N, K], or whole tiles of its rows."""
         start, stop, _ = rows.indices(len(self.svh))
-        codes = unpack_rings(self.trellis[:, start // TILE : stop // TILE])
-        return from_rings(state_values(codes.device)[states_of(codes, self.bits)])
+        states = stored_states(self.trellis[:, start // TILE : stop // TILE])
+        return from_rings(state_values(states.device, self.codebook)[states])
 
     def dequantized_runs(self) -> Iterator[Tensor]:
         """The rows of W in float32 [rows, inputs], few enough at a time to take little memory."""
