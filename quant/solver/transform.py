@@ -43,7 +43,7 @@ class RandomHadamard:
     """
 
     input_power: float = 0.125
-    output_power: float = 0.25
+    output_power: float = 0.2
     seed: int = 0
 
     def __post_init__(self) -> None:

@@ -74,8 +74,9 @@ def _as_stored(scales: Tensor) -> Tensor:
 
 
 def _costs(matrix: Tensor, damp: float) -> Tensor:
-    """The diagonal of a Hessian or a Fisher matrix, damped."""
-    return matrix.diagonal() + damp * matrix.diagonal().mean()
+    """The diagonal of a Hessian or a Fisher matrix, damped. A vector is that diagonal."""
+    diagonal = matrix.diagonal() if matrix.dim() == 2 else matrix
+    return diagonal + damp * diagonal.mean()
 
 
 def solve_transformed(
@@ -90,21 +91,22 @@ def solve_transformed(
     backend: str,
     workers: Workers,
 ) -> Solution:
-    """For T = W + `shift` [m, n]. The undamped `hessian` is destroyed if `overwrite`."""
+    """For T = W + `shift` [m, n]. `fisher` is S [m, m], or its diagonal [m]. The undamped `hessian`
+    is destroyed if `overwrite`."""
     assert isinstance(scheme.codebook, Trellis)
     target = weight.to(hessian, copy=True) if shift is None else shift.add_(weight.to(shift.device))
-    fisher = fisher.to(target) if method.guidance and fisher is not None else None
-    output_costs = (
-        _costs(fisher, method.guidance.damp) if method.guidance and fisher is not None else None
-    )
+    output_costs = None
+    if method.guidance and fisher is not None:
+        output_costs = _costs(fisher := fisher.to(target), method.guidance.damp)
     costs = _costs(hessian, method.damp + float(shrinkage)), output_costs
     basis = _Basis(target, scheme.codebook, method.transform, *costs)
     hessian = transformed_hessian(hessian, basis.u, overwrite)
     curvature = factor(
         hessian, method.damp, method.order, None, shrinkage, method.factors_in_place, backend
     )
-    if fisher is not None:
-        fisher = transformed_hessian(fisher, basis.v.flatten(), overwrite=False)
+    if fisher is not None:  # its diagonal alone gives no feedback from row to row
+        is_whole = fisher.dim() == 2
+        fisher = transformed_hessian(fisher, basis.v.flatten(), False) if is_whole else None
 
     rounding = replace(method, gain=None)  # which belongs to the rows as they were
     matrix = Matrix(basis.target, None, None, scheme, curvature, rounding, backend, workers)

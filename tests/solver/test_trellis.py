@@ -115,6 +115,14 @@ def test_guidance_lowers_the_loss_under_the_fisher_matrix():
     assert guided < 0.6 * plain
 
 
+def test_a_fisher_diagonal_moves_the_error_to_rows_that_matter_less():
+    (weight, x), costs = layer(64, 32), torch.randn(64).mul(1.5).exp()
+    method = replace(METHOD, guidance=solver.EndLoss())
+    plain, guided = (solved(weight, x, method, fishers=[each]).weight() for each in (None, costs))
+    plain, guided = (costs @ ((weight - each) @ x.T).square().sum(1) for each in (plain, guided))
+    assert guided < 0.8 * plain
+
+
 def test_a_singular_hessian_gets_more_damping():
     weight, x = layer(16, 64, tokens=8)
     solution = solved(weight, x, replace(METHOD, damp=0.0))

@@ -59,7 +59,8 @@ class GradientStats:
     """Per-token gradient norms and output Fisher matrices, from the loss at the model's end.
 
     `tensors` has `norms.NAME` [tokens] and `fisher.NAME` [m, m] for each matrix and for `OUTPUT`.
-    It is empty for a method without `guidance`.
+    A tall matrix has no Fisher matrix; for a trellis it has the diagonal [m]. Without `guidance`
+    there are no tensors.
     """
 
     guidance: EndLoss | None

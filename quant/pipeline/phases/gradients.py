@@ -1,6 +1,7 @@
 """One backward pass through the float model, for the `GradientStats` of each block."""
 
 from collections.abc import Iterable
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -53,15 +54,20 @@ def _measure_block(
     experts = {name for stage in run.plan.structures[index].moe_layers for name in stage}
     norms: dict[str, list[Tensor]] = {}
     fishers: dict[str, Statistics] = {}
+    diagonals: dict[str, Tensor] = {}  # which matter only if a transform mixes the rows
     for batch in batches:
         for name in [name for name in batch if name not in experts]:
             gradient = batch[name].gradient
             norm = gradient.float().norm(dim=1)
             norms.setdefault(name, []).append(norm)
+            weights = norm.clamp(min=1e-12) ** (power - 1)
             if gradient.shape[1] <= MAX_ROWS * run.source.hidden_size:
                 if name not in fishers:
                     fishers[name] = Statistics(gradient.shape[1], gradient.device)
-                fishers[name].add(gradient, weights=norm.clamp(min=1e-12) ** (power - 1))
+                fishers[name].add(gradient, weights=weights)
+            elif run.plan.method.transform:
+                squares = (gradient * weights[:, None]).square_().sum(0)
+                diagonals[name] = diagonals.get(name, 0) + squares
 
     tensors = {}
     shards = run.group.all_gather({name: torch.cat(parts) for name, parts in norms.items()})
@@ -70,6 +76,8 @@ def _measure_block(
         # A matrix that sees only some tokens will see others once quantized: no weights for it.
         if len(joined) == run.calibration.windows.numel():
             tensors[f"norms.{name}"] = joined
+    for name, diagonal in chain(*(shard.items() for shard in run.group.all_gather(diagonals))):
+        tensors[f"fisher.{name}"] = tensors.get(f"fisher.{name}", 0) + diagonal
     for name, statistics in all_reduced(fishers, run.group, run.source.runtime.device).items():
         tensors[f"fisher.{name}"] = statistics.hessian()
     return tensors
