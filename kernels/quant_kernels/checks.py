@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from quant_kernels import trellis, viterbi
 from quant_kernels.decoder import BlockWeights
 from quant_kernels.descent import descend_codes
 from quant_kernels.layer import PackedLinear
 from quant_kernels.packing import PackedWeight
 from quant_kernels.pivots import least_pivots
 from quant_kernels.sweep import Block, Grids, Trials, sweep_on_grids, sweep_with_trials
+from quant_kernels.trellis import TILE, TrellisWeight
 
 # Batch, outputs, inputs, group size, and whether groups are scattered as by act-order.
 SHAPES = [
@@ -26,6 +28,7 @@ SHAPES = [
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 DECODER_TOLERANCE = 0.01  # in float16
 MISMATCHES = 0.05  # a near tie may fall either way, and changes the rest of its row
+SEARCH_EXCESS = 0.01  # of squared error
 
 
 def random_weight(
@@ -39,6 +42,17 @@ def random_weight(
     scales = ((torch.rand(zeros.shape) + 0.5) / 2**bits).half()
     matrix = (codes - zeros[:, groups]) * scales.double()[:, groups]
     return PackedWeight.from_codes(codes, scales, zeros, groups, bits), matrix
+
+
+def random_trellis(
+    outputs: int, inputs: int, bits: int, multiple: int = TILE
+) -> tuple[TrellisWeight, Tensor]:
+    """The same for a trellis, with both sides padded to a `multiple`."""
+    n, k = (-(-length // multiple) * multiple for length in (outputs, inputs))
+    words = torch.randint(-(2**15), 2**15, (k // TILE, n // TILE, 16 * bits), dtype=torch.int16)
+    suh, svh = ((torch.rand(size) + 0.5) * torch.randn(size).sign() for size in (k, n))
+    weight = TrellisWeight(words, suh.half(), (svh / 4).half(), outputs, inputs)
+    return weight, weight.dequantize().double()
 
 
 def distance(y: Tensor, expected: Tensor) -> float:
@@ -107,6 +121,20 @@ def decoder_error(device: str, dtype: torch.dtype, prompt: int, steps: int) -> f
     step = decoder.start(angles.cos(), angles.sin(), embedding.to(device).__getitem__, torch.clone)
     found = torch.cat([step(part) for part in torch.arange(length).split([prompt] + [1] * steps)])
     return distance(found, expected[prompt - 1 :])
+
+
+def search_excess(
+    backend: str, device: str, bits: int, rings: int, length: int = 256, state_bits: int = 16
+) -> float:
+    """The fraction by which a search's squared error is above that of plain torch's."""
+    samples = torch.randn(rings, length).to(device) / 1.2
+    values = trellis.state_values(samples.device)[: 2**state_bits]
+
+    def error(backend: str) -> Tensor:
+        states = trellis.states_of(viterbi.search(samples, values, bits, backend), bits, state_bits)
+        return (values[states] - samples).square().sum()
+
+    return float(error(backend) / error("reference")) - 1
 
 
 def solver_mismatches(

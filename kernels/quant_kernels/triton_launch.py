@@ -2,6 +2,7 @@
 
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -11,6 +12,14 @@ def _interpreted(kernel: Any) -> Any:
     from triton.runtime.interpreter import InterpretedFunction
 
     return InterpretedFunction(kernel.fn)
+
+
+def interpret(kernel: Any, grid: Any, *args: Any, **options: Any) -> None:
+    """Run `kernel` on the host, and with it the functions that it calls."""
+    from triton.runtime.jit import JITFunction
+
+    with patch.object(JITFunction, "__call__", lambda f, *given: _interpreted(f).rewrite()(*given)):
+        _interpreted(kernel)[grid](*args, **options)
 
 
 def processors(device: torch.device) -> int:
@@ -25,5 +34,4 @@ def launch(kernel: Any, grid: Any, device: torch.device, *args: Any, **options: 
         with torch.cuda.device(device):
             kernel[grid](*args, enable_fp_fusion=True, **options)
     else:
-        options.pop("num_warps", None)
-        _interpreted(kernel)[grid](*args, **options)
+        interpret(kernel, grid, *args, **options)

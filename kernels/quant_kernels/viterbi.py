@@ -14,6 +14,8 @@ from torch import Tensor
 
 from quant_kernels import native
 from quant_kernels.backends import choose_backend
+from quant_kernels.trellis import RING, STATE_BITS
+from quant_kernels.triton_launch import processors
 
 WARM_UP = 48  # the steps before the seam
 _STATES_AT_ONCE = 2**21  # in the plain version, over all the rings of a batch
@@ -47,8 +49,20 @@ def search(samples: Tensor, values: Tensor, bits: int, backend: str = "auto") ->
         arguments = _Search(*pointers, *samples.shape, bits, state_bits)
         native.run("quant_search", native.kernels(), ctypes.byref(arguments))
         return codes
+    if name == "triton":
+        from quant_kernels import triton_viterbi
+
+        return triton_viterbi.search(samples, values, bits, WARM_UP)
     batches = samples.split(max(1, _STATES_AT_ONCE >> state_bits))
     return torch.cat([_search(batch, values, bits) for batch in batches])
+
+
+def gpu_scratch_bytes(bits: int, device: torch.device) -> int:
+    """The most that `search` takes on a GPU beside its result, for any number of a matrix's rings.
+
+    Each multiprocessor has a choice for each overlap at each step, and two rows of costs.
+    """
+    return processors(device) * (RING + 8) * 2 ** (STATE_BITS - bits)
 
 
 def _search(samples: Tensor, values: Tensor, bits: int) -> Tensor:
@@ -77,6 +91,7 @@ def _trace_back(choices: list[Tensor], overlap: Tensor, bits: int) -> tuple[Tens
     """The codes of the best paths that end in `overlap` [rings, 1], and where they began."""
     codes = []
     for tops in reversed(choices):
-        codes.append(overlap & (2**bits - 1))
-        overlap = (tops.gather(1, overlap).long() * tops.shape[1] + overlap) >> bits
+        state = tops.gather(1, overlap).long() * tops.shape[1] + overlap
+        codes.append(state & (2**bits - 1))
+        overlap = state >> bits
     return torch.cat(codes[::-1], 1).to(torch.uint8), overlap

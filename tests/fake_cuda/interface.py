@@ -2,7 +2,7 @@
 
 import importlib.util
 from contextlib import contextmanager, nullcontext
-from functools import cache, partial, partialmethod
+from functools import partial, partialmethod
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from fake_cuda.device import place_of, storage_of, tensors_in
 from fake_cuda.streams import Event, Stream
+from quant_kernels.triton_launch import interpret
 
 
 @contextmanager
@@ -134,13 +135,6 @@ def cuda_functions(gpu, capability, count):
     }
 
 
-@cache
-def _interpreted(function):
-    from triton.runtime.interpreter import InterpretedFunction
-
-    return InterpretedFunction(function)
-
-
 def _interpret(kernel, grid, args, options):
     """The interpreter cannot do bfloat16, so it is given float32 copies of those storages."""
     copies = {}
@@ -154,7 +148,7 @@ def _interpret(kernel, grid, args, options):
 
     with _on_the_host(), torch.inference_mode():
         options = {key: widened(value) for key, value in options.items()}
-        _interpreted(kernel.fn)[grid](*map(widened, args), **options)
+        interpret(kernel, grid, *map(widened, args), **options)
         for whole, wide in copies.values():
             whole.data.copy_(wide)
 
