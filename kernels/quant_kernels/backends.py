@@ -16,6 +16,7 @@ from torch import Tensor
 from quant_kernels import dense, native
 from quant_kernels.codebook import Codebook
 from quant_kernels.cpu import CpuProduct
+from quant_kernels.cpu_trellis import CpuTrellisProduct
 from quant_kernels.packing import PackedWeight
 from quant_kernels.trellis import TrellisWeight
 
@@ -43,7 +44,7 @@ class Backend:
 
     def for_codebooks(self, *codebooks: Codebook) -> "Backend":
         """This back end if it has kernels for them all, or else `reference`, which says why."""
-        if self.name == "reference" or all(codebook.is_uniform for codebook in codebooks):
+        if self.name == "reference" or all(codebook.has_kernels for codebook in codebooks):
             return self
         reason = f"the {self.name} back end has no kernel for a codebook with a table of levels."
         return Backend("reference", f"plain torch, which is slower: {reason}")
@@ -62,6 +63,8 @@ class Backend:
         return ReferenceProduct(weight)
 
     def _prepare_trellis(self, weight: TrellisWeight) -> Product:
+        if self.name == "cpu":
+            return CpuTrellisProduct(weight)
         return ReferenceProduct(weight)
 
 

@@ -30,6 +30,11 @@ class Codebook:
         """Whether this is the default. A subclass never is, as the kernels would bypass it."""
         return self == UNIFORM
 
+    @property
+    def has_kernels(self) -> bool:
+        """Whether the native and Triton back ends multiply by a matrix of these levels."""
+        return self.is_uniform
+
     def encode(self, values: Tensor, top: int, overwrite: bool = False) -> Tensor:
         """The code, from 0 to `top`, of the level nearest to each value, in the values' dtype.
 

@@ -27,6 +27,8 @@ class Weight(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("lines", "columns")),
         *((name, ctypes.c_int64) for name in ("inputs", "tiles", "groups", "steps", "bits")),
+        *((name, ctypes.c_void_p) for name in ("suh", "svh")),
+        *((name, ctypes.c_int64) for name in ("suh_length", "svh_length")),
     )
 
 
@@ -101,26 +103,26 @@ def _describe(lines: Tensor, columns: Tensor | None, inputs: int, bits: int) -> 
     return Weight(*pointers, inputs, tiles, groups, (size // _LINE - 1) // bits, bits)
 
 
-def _multiply(x: Tensor, lines: Tensor, columns: Tensor | None, outputs: int, bits: int) -> Tensor:
-    rows, weight = x.float().contiguous(), _describe(lines, columns, x.shape[1], bits)
+def multiply(x: Tensor, weight: Weight, outputs: int) -> Tensor:
+    """x [M, K] to x·Wᵀ [M, outputs], in x's type."""
+    rows = x.float().contiguous()
     y = rows.new_empty(rows.shape[0], weight.tiles * TILE)
     native.run("quant_matmul", native.kernels(), ctypes.byref(weight), rows, y, rows.shape[0])
     return (y if y.shape[1] == outputs else y[:, :outputs].contiguous()).to(x.dtype)
+
+
+def _multiply(x: Tensor, lines: Tensor, columns: Tensor | None, outputs: int, bits: int) -> Tensor:
+    return multiply(x, _describe(lines, columns, x.shape[1], bits), outputs)
 
 
 _operator = torch.library.custom_op("quant::cpu_matmul", _multiply, mutates_args=())
 _operator.register_fake(lambda x, lines, columns, outputs, bits: x.new_empty(x.shape[0], outputs))
 
 
-class CpuProduct:
-    """x [M, K] to x·Wᵀ [M, N]. Rounds x to int8, with one scale to every 32 inputs."""
+class InLines:
+    """A product whose matrix is held as `lines`: uint8, in memory from an `Arena`."""
 
-    def __init__(self, weight: PackedWeight, arena: Arena | None = None) -> None:
-        weight = weight.for_kernels()
-        self.inputs, self.outputs, self.bits = weight.inputs, weight.outputs, weight.bits
-        columns = sorted_columns(weight)
-        self.lines = _repack(weight, columns, arena or Arena())
-        self.columns = None if is_in_order(columns, weight.inputs) else columns
+    lines: Tensor
 
     def __deepcopy__(self, _: Any) -> Self:
         twin = copy(self)
@@ -129,6 +131,17 @@ class CpuProduct:
 
     def tensors(self) -> dict[str, Tensor]:
         return {"lines": self.lines}
+
+
+class CpuProduct(InLines):
+    """x [M, K] to x·Wᵀ [M, N]. Rounds x to int8, with one scale to every 32 inputs."""
+
+    def __init__(self, weight: PackedWeight, arena: Arena | None = None) -> None:
+        weight = weight.for_kernels()
+        self.inputs, self.outputs, self.bits = weight.inputs, weight.outputs, weight.bits
+        columns = sorted_columns(weight)
+        self.lines = _repack(weight, columns, arena or Arena())
+        self.columns = None if is_in_order(columns, weight.inputs) else columns
 
     def stored_words(self) -> Tensor:
         """The `qweight` that this was made from."""
@@ -149,5 +162,5 @@ class CpuProduct:
         return _describe(self.lines, self.columns, self.inputs, self.bits)
 
     def __call__(self, x: Tensor) -> Tensor:
-        multiply = _operator if torch.compiler.is_compiling() else _multiply  # saves a dispatch
-        return multiply(x, self.lines, self.columns, self.outputs, self.bits)
+        run = _operator if torch.compiler.is_compiling() else _multiply  # saves a dispatch
+        return run(x, self.lines, self.columns, self.outputs, self.bits)

@@ -14,7 +14,9 @@ from torch.nn import functional as F
 
 from quant_kernels import native
 from quant_kernels.cpu import TILE, Arena, CpuProduct, Weight
+from quant_kernels.cpu_trellis import CpuTrellisProduct
 from quant_kernels.packing import PackedWeight
+from quant_kernels.trellis import TrellisWeight
 
 HEAD_DIMS = range(TILE, 256 + 1, TILE)
 _MATRICES, _SLAB = 7, 2**26
@@ -25,7 +27,7 @@ Step = Callable[[Tensor], Tensor]
 class BlockWeights:
     """Matrices and biases are in the order q, k, v, o, gate, up, down."""
 
-    matrices: Sequence[PackedWeight]
+    matrices: Sequence[PackedWeight | TrellisWeight]
     biases: Sequence[Tensor | None]
     gammas: Sequence[Tensor | None]  # RMSNorm weights: before attention and the MLP, on q and k
     window: int | None  # the size of the sliding window
@@ -44,7 +46,7 @@ class _Decoder(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("blocks", "final_gamma", "cache")),
         *((name, c_int64) for name in ("count", "hidden_size", "heads", "kv_heads", "head_dim")),
-        *((name, c_int64) for name in ("capacity", "widest", "most_steps")),
+        ("capacity", c_int64),
         ("epsilon", c_float),
     )
 
@@ -64,18 +66,27 @@ class Decoder:
         made = [self._block(block) for block in blocks]
         self._blocks = (_Block * len(made))(*made)
 
-    def _address(self, values: Tensor | None) -> int | None:
+    def _address(self, values: Tensor | None, length: int = 0) -> int | None:
+        """Of a float32 copy, padded to at least `length`."""
         if values is None:
             return None
-        self._held.append(held := F.pad(values.float(), (0, -len(values) % TILE)).contiguous())
+        held = F.pad(values.float(), (0, max(length - len(values), 0))).contiguous()
+        self._held.append(held)
         return held.data_ptr()
 
     def _block(self, block: BlockWeights) -> _Block:
-        products = [CpuProduct(matrix, self._arena) for matrix in block.matrices]
+        products = [
+            CpuProduct(matrix, self._arena)
+            if isinstance(matrix, PackedWeight)
+            else CpuTrellisProduct(matrix, self._arena)
+            for matrix in block.matrices
+        ]
         self._held += products
+        self._heads = [product.outputs // self._head_dim for product in products[:2]]  # q's and k's
+        weights = tuple(product.description() for product in products)
         return _Block(
-            tuple(product.description() for product in products),
-            tuple(map(self._address, block.biases)),
+            weights,
+            tuple(map(self._address, block.biases, (weight.tiles * TILE for weight in weights))),
             tuple(map(self._address, block.gammas)),
             block.window or 0,
         )
@@ -88,14 +99,11 @@ class Decoder:
         """
         kernels = native.kernels()
         rope, position = torch.stack([cosines, sines], dim=1).float(), 0
-        weights = [weight for block in self._blocks for weight in block.weights]
-        heads, kv_heads = (weight.tiles * TILE // self._head_dim for weight in weights[:2])
+        heads, kv_heads = self._heads
         capacity = -(-len(rope) // TILE) * TILE
         shape = len(self._blocks), kv_heads, 2, capacity, self._head_dim
         cache = torch.empty(shape, dtype=torch.half)
         sizes = len(self._blocks), self._hidden_size, heads, kv_heads, self._head_dim, capacity
-        widest = max(weight.tiles * TILE for weight in weights)
-        steps = max(weight.groups * weight.steps for weight in weights)
 
         def step(tokens: Tensor) -> Tensor:
             nonlocal position
@@ -105,7 +113,7 @@ class Decoder:
                 raise ValueError(f"There is room for {room}.")
             hidden = hidden.contiguous()
             addresses = ctypes.addressof(self._blocks), self._final_gamma, cache.data_ptr()
-            model = ctypes.byref(_Decoder(*addresses, *sizes, widest, steps, self._epsilon))
+            model = ctypes.byref(_Decoder(*addresses, *sizes, self._epsilon))
             span = position, end - position
             native.run("quant_decode", kernels, model, hidden, rope[position:], *span)
             position = end

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from quant.model import LazyModel
-from quant.solver import MinMaxGrid, Quantized, Scheme, round_to_nearest
+from quant.model.lazy import Matrix
+from quant.solver import MinMaxGrid, Quantized, Scheme, Trellis, round_to_nearest
 from quant.solver.strips import row_spans
-from quant_kernels import PackedWeight, dense
+from quant_kernels import PackedWeight, TrellisWeight, dense
 from quant_kernels.decoder import HEAD_DIMS, BlockWeights, Decoder, Step
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -27,6 +28,9 @@ def obstacle(model: LazyModel) -> str | None:
         return f"it takes {', '.join(FAMILIES)} models with SiLU"
     if not model.block_shapes.keys() <= set(model.packed.names):
         return "some matrices in the blocks are not packed"
+    codebooks = (model.packed.schemes[name].codebook for name in model.block_shapes)
+    if model.runtime.backend.name == "triton" and any(isinstance(c, Trellis) for c in codebooks):
+        return "it takes trellis codes only on the cpu back end"
     rotary, head_dim = model.skeleton.model.rotary_emb, model.head_dim
     if rotary.rope_type == "longrope" or 2 * len(rotary.inv_freq) != head_dim:
         return "it does not know this kind of rotary positions"
@@ -66,6 +70,7 @@ class NativeModel:
             self._decoder = TritonDecoder(blocks, norm, *sizes, runtime.device, runtime.dtype)
         embedding = self._read_matrix(model.embedding_name)
         head = embedding if model.shares_embedding else self._read_matrix(model.head_name)
+        assert not isinstance(embedding, TrellisWeight)  # whose rows cannot be looked up
         self._embed = embedding.__getitem__ if isinstance(embedding, Tensor) else embedding.look_up
         self.rounded_head = head_bits if isinstance(head, Tensor) else None
         self._head = self._lm_head(head, head_bits)
@@ -87,7 +92,7 @@ class NativeModel:
             getattr(attention, "sliding_window", window),
         )
 
-    def _read_matrix(self, name: str) -> Tensor | PackedWeight:
+    def _read_matrix(self, name: str) -> Tensor | Matrix:
         """The embedding or the LM head [vocab_size, hidden_size], on the device."""
         packed, runtime = self._model.packed, self._model.runtime
         if packed and name in packed.names:
@@ -97,11 +102,13 @@ class NativeModel:
         matrix = weights.read([stored])[stored]
         return matrix if runtime.device.type == "cpu" else matrix.to(runtime.device, runtime.dtype)
 
-    def _lm_head(self, head: Tensor | PackedWeight, bits: int | None) -> Step:
+    def _lm_head(self, head: Tensor | Matrix, bits: int | None) -> Step:
         """The function from hidden states [tokens, hidden_size] to logits [tokens, vocab_size]."""
         prepare = self._model.runtime.backend.prepare
         if isinstance(head, PackedWeight):
             return prepare(head.for_kernels())
+        if isinstance(head, TrellisWeight):
+            return prepare(head)
         if bits is None:
             weight = head.to(self._model.runtime.dtype)
             return lambda hidden: dense.linear(hidden.to(weight.dtype), weight).float()

@@ -9,11 +9,12 @@ from torch import Tensor
 from quant.blockwise import LOGITS_AT_ONCE
 from quant.model import LazyModel, ModelSpec
 from quant.model.experts import find_experts
-from quant.solver import Method
+from quant.solver import Method, Trellis
 from quant.solver.batch import batch_size
 from quant.solver.strips import GPU_STRIP_SIZE, STRIP_SIZE, WEIGHTS_AT_ONCE
 from quant.utils.devices import Runtime
 from quant_kernels.columns import laid_out_bytes
+from quant_kernels.cpu_trellis import trellis_bytes
 
 HOST = torch.device("cpu")
 
@@ -40,6 +41,9 @@ def model_bytes(source: LazyModel) -> int:
         return total
     for name, scheme in source.packed.schemes.items():
         m, n = source.shapes[name]
+        if isinstance(trellis := scheme.codebook, Trellis):
+            total += trellis_bytes(trellis.padded(m), trellis.padded(n), scheme.bits)
+            continue
         copies = 2 if name == source.embedding_name and source.shares_embedding else 1
         total += copies * laid_out_bytes(m, n, scheme.bits, scheme.group_length(n))
         if not scheme.storage.fits_float16:

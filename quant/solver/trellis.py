@@ -32,6 +32,10 @@ class Trellis(Codebook):
     bits: int = field(kw_only=True)
     multiple: int = TILE  # the format pads both sides of a matrix to a multiple of this
 
+    @property
+    def has_kernels(self) -> bool:
+        return type(self) is Trellis
+
     def scheme(self) -> Scheme:
         return Scheme(self.bits, -1, True, codebook=self)
 

@@ -16,7 +16,6 @@ typedef struct {
     const float *final_gamma;
     uint16_t *cache;                   /* [blocks, kv_heads, 2, capacity * head_dim] */
     int64_t count, hidden_size, heads, kv_heads, head_dim, capacity;
-    int64_t widest, most_steps;        /* of any matrix's padded outputs or inputs, and steps */
     float epsilon;
 } Decoder;
 
@@ -28,7 +27,7 @@ typedef struct {
     const float *rope;                 /* [tokens, 2, head_dim]: rotary cosines and sines */
     int64_t position, tokens;
     float *normed, *outputs[FUSED];
-    Step *rounded[FUSED];
+    char *rounded[FUSED];
     Thread thread;
 } Pass;
 
@@ -38,28 +37,37 @@ static float *output_row(const Pass *p, const Block *b, int slot, int matrix, in
 
 /* Give row `row` of their input to `count` matrices from `first` on. */
 static void feed(const Pass *p, const Block *b, int first, int count, int64_t row, const float *x) {
-    for (int i = 0; i < count; i++) {
-        const Weight *w = b->weights + first + i;
-        p->kernels->round_row(w, x, p->rounded[i] + row * w->groups * w->steps);
-    }
+    for (int i = 0; i < count; i++) round_input(p->kernels, b->weights + first + i, x, p->rounded[i], row);
+}
+
+static void add_bias(const float *bias, int64_t first, int64_t end, float *y) {
+    for (int64_t n = first * TILE; bias && n < end * TILE; n++) y[n] += bias[n];
 }
 
 /* Those matrices' products, as one loop over all their tiles. The steps before and after it need
    no barriers between them as long as they go by rows, since a thread always gets the same ones. */
 static void multiply(const Pass *p, const Block *b, int first, int count) {
-    int64_t tiles = 0;
-    for (int i = 0; i < count; i++) tiles += b->weights[first + i].tiles;
+    const Weight *weights = b->weights + first;
+    int64_t tiles = 0, has_trellis = 0;
+    for (int i = 0; i < count; i++) tiles += weights[i].tiles, has_trellis |= weights[i].suh != NULL;
     int64_t start = share_start(p->thread, tiles), stop = share_end(p->thread, tiles);
     barrier(p->thread);
     for (int i = 0; i < count; i++) {
-        const Weight *w = b->weights + first + i;
+        const Weight *w = weights + i;
         const int64_t low = MAX(start, 0), high = MAX(MIN(stop, w->tiles), low);
-        const float *bias = b->biases[first + i];
-        p->kernels->multiply_tiles(w, low, high, p->rounded[i], p->tokens, p->outputs[i]);
-        for (int64_t row = 0; bias && row < p->tokens; row++)
-            for (int64_t n = low * TILE; n < high * TILE; n++)
-                output_row(p, b, i, first + i, row)[n] += bias[n];
+        multiply_rounded(p->kernels, w, low, high, p->rounded[i], p->tokens, p->outputs[i]);
+        for (int64_t row = 0; !w->suh && row < p->tokens; row++)
+            add_bias(b->biases[first + i], low, high, output_row(p, b, i, first + i, row));
         start -= w->tiles, stop -= w->tiles;
+    }
+    barrier(p->thread);
+    if (!has_trellis) return;
+    FOR_SHARE(job, p->thread, p->tokens * count) {
+        const int i = (int)(job % count);
+        if (!weights[i].suh) continue;
+        float *y = output_row(p, b, i, first + i, job / count);
+        p->kernels->transform_outputs(weights + i, y);
+        add_bias(b->biases[first + i], 0, weights[i].tiles, y);
     }
     barrier(p->thread);
 }
@@ -167,13 +175,18 @@ static void decode_chunks(void *context, Thread thread) {
    Returns 0 if memory ran out. */
 EXPORT int quant_decode(const Kernels *kernels, const Decoder *d, float *hidden, const float *rope,
                         int64_t position, int64_t tokens, int threads) {
-    const int64_t rows = MIN(tokens, CHUNK), floats = rows * d->widest, steps = rows * d->most_steps;
-    float *scratch = malloc((1 + FUSED) * floats * sizeof(float) + FUSED * steps * sizeof(Step));
+    int64_t floats = 0, bytes = 0; /* of the largest matrix's outputs, and rounded inputs */
+    for (int64_t i = 0; i < d->count * MATRICES; i++) {
+        const Weight *w = d->blocks[i / MATRICES].weights + i % MATRICES;
+        floats = MAX(floats, w->tiles * TILE), bytes = MAX(bytes, rounded_bytes(w));
+    }
+    floats *= MIN(tokens, CHUNK), bytes *= MIN(tokens, CHUNK);
+    float *scratch = malloc((1 + FUSED) * floats * sizeof(float) + FUSED * bytes);
     if (!scratch) return 0;
-    Step *rounded = (Step *)(scratch + (1 + FUSED) * floats);
+    char *rounded = (char *)(scratch + (1 + FUSED) * floats);
     Pass all = {kernels, d, hidden, rope, position, tokens, scratch,
                 {scratch + floats, scratch + 2 * floats, scratch + 3 * floats},
-                {rounded, rounded + steps, rounded + 2 * steps}};
+                {rounded, rounded + bytes, rounded + 2 * bytes}};
     parallel_region(threads, decode_chunks, &all);
     free(scratch);
     return 1;

@@ -24,7 +24,7 @@ typedef struct {
     const float *x;
     float *y;
     int64_t batch;
-    Step *rounded; /* [CHUNK, steps] */
+    char *rounded; /* [CHUNK, rounded_bytes] */
 } Product;
 
 static void multiply_chunks(void *context, Thread thread) {
@@ -33,18 +33,20 @@ static void multiply_chunks(void *context, Thread thread) {
     for (int64_t first = 0; first < p->batch; first += CHUNK) {
         const int64_t count = MIN(CHUNK, p->batch - first);
         if (first) barrier(thread);
-        FOR_SHARE(row, thread, count)
-            p->kernels->round_row(w, p->x + (first + row) * w->inputs, p->rounded + row * w->groups * w->steps);
+        FOR_SHARE(row, thread, count) round_input(p->kernels, w, p->x + (first + row) * w->inputs, p->rounded, row);
         barrier(thread);
-        p->kernels->multiply_tiles(w, share_start(thread, w->tiles), share_end(thread, w->tiles),
-                                   p->rounded, count, p->y + first * w->tiles * TILE);
+        float *y = p->y + first * w->tiles * TILE;
+        multiply_rounded(p->kernels, w, share_start(thread, w->tiles), share_end(thread, w->tiles), p->rounded, count, y);
+        if (!w->suh) continue;
+        barrier(thread);
+        FOR_SHARE(row, thread, count) p->kernels->transform_outputs(w, y + row * w->tiles * TILE);
     }
 }
 
 /* y [batch, tiles * TILE] = x [batch, inputs] times the weight. Returns 0 if memory ran out. */
 EXPORT int quant_matmul(const Kernels *kernels, const Weight *w, const float *x, float *y,
                         int64_t batch, int threads) {
-    Product product = {kernels, w, x, y, batch, malloc(CHUNK * w->groups * w->steps * sizeof(Step))};
+    Product product = {kernels, w, x, y, batch, malloc(CHUNK * rounded_bytes(w))};
     if (!product.rounded) return 0;
     parallel_region(threads, multiply_chunks, &product);
     free(product.rounded);

@@ -5,7 +5,7 @@
    field(v, shift, mask) is (v >> shift) & mask in each word; a negative shift goes left.
    dot(sum, codes, quad, bits) adds each word's four unsigned bytes times quad's signed bytes.
    A step's eight dots may be summed in narrower lanes, which widen(sum, bits) turns into words.
-   x86, where WIDE is defined, has dot_int16(sum, a, b) for the two int16s of each word. */
+   dot_int16(sum, a, b) adds the products of the two int16s of each word. */
 TARGET INLINE void store_floats(float *p, Floats v) { memcpy(p, &v, sizeof v); }
 
 TARGET INLINE Floats load_floats(const float *p) {
@@ -26,7 +26,9 @@ TARGET INLINE Floats load_floats(const float *p) {
 #include "matmul.h"
 #include "softmax.h"
 #include "sweep.h"
+#include "trellis.h"
 #include "viterbi.h"
 
-const Kernels KERNELS = {round_row, multiply_tiles, gemm, gemm_int16, sweep, descend, search, normalize,
-                         gate, cache_token, attend, attend_causally, draw, score_logits};
+const Kernels KERNELS = {round_row, multiply_tiles, transform_inputs, multiply_panels, transform_outputs,
+                         gemm, gemm_int16, sweep, descend, search, normalize, gate, cache_token, attend,
+                         attend_causally, draw, score_logits};

@@ -11,6 +11,7 @@ typedef __m256 Floats;
 #define WHOLE(operation) _mm256_##operation##_si256
 #define HALF(operation) _mm_##operation##_si128
 #define REPEATED _mm256_broadcastsi128_si256
+#define SWAPPED(v) _mm256_permute2x128_si256(v, v, 1)
 
 #include "x86.h"
 #include "isa.h"

@@ -16,6 +16,7 @@ typedef __m512 Floats;
 #define WHOLE(operation) _mm512_##operation##_si512
 #define HALF(operation) _mm256_##operation##_si256
 #define REPEATED _mm512_broadcast_i32x4
+#define SWAPPED(v) _mm512_shuffle_i32x4(v, v, 0xb1)
 
 #include "x86.h"
 #include "isa.h"

@@ -41,6 +41,28 @@ INLINE Ints dot(Ints sum, Ints codes, int32_t quad, int bits) {
 
 INLINE Ints widen(Ints sum, int bits) { return sum; }
 
+INLINE Ints repeat(int32_t word) { return vdupq_n_s32(word); }
+
+INLINE Ints dot_int16(Ints sum, Ints a, Ints b) {
+    const int16x8_t left = (int16x8_t)a, right = (int16x8_t)b;
+    const Ints pairs = vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
+    return (Ints)((uint32x4_t)sum + (uint32x4_t)pairs);
+}
+
+INLINE Ints window(Ints a, Ints b, int shift) { return (Ints)((uint16x8_t)a << shift | (uint16x8_t)b >> (16 - shift)); }
+
+INLINE Ints preceding(const uint32_t *line, int lane) {
+    return (Ints)vextq_u16((uint16x8_t)load_words(line + (lane ^ LANES)), (uint16x8_t)load_words(line + lane), 7);
+}
+
+INLINE Ints byte_sums(Ints states) {
+    const uint16x8_t s = (uint16x8_t)states, low = vdupq_n_u16((uint16_t)MUL1);
+    const uint16x8_t first = (uint16x8_t)vmull_u16(vget_low_u16(s), vget_low_u16(low));
+    const uint16x8_t second = (uint16x8_t)vmull_high_u16(s, low);
+    const uint16x8_t top = vmlaq_n_u16(vuzp2q_u16(first, second), s, MUL1 >> 16);
+    return (Ints)vpadalq_u8(vpaddlq_u8((uint8x16_t)vuzp1q_u16(first, second)), (uint8x16_t)top);
+}
+
 #define SHORTS 8
 typedef int16x8_t Shorts;
 

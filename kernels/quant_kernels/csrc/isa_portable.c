@@ -31,4 +31,26 @@ INLINE Ints dot(Ints sum, Ints codes, int32_t quad, int bits) {
 
 INLINE Ints widen(Ints sum, int bits) { return sum; }
 
+INLINE Ints repeat(int32_t word) { return (Ints)word; }
+
+INLINE Ints dot_int16(Ints sum, Ints a, Ints b) {
+    return sum + (Ints)((int16_t)a * (int16_t)b) + (Ints)((int16_t)(a >> 16) * (int16_t)(b >> 16));
+}
+
+INLINE Ints window(Ints a, Ints b, int shift) {
+    const Ints from_b = 0x10001u * ((1u << shift) - 1);
+    return (a << shift & ~from_b) | (b >> (16 - shift) & from_b);
+}
+
+INLINE Ints preceding(const uint32_t *line, int lane) {
+    return line[lane] << 16 | line[(lane & 8) | ((lane - 1) & 7)] >> 16;
+}
+
+/* The sums of a hash's bytes 0 and 1, and 2 and 3, as the halves of a word. */
+INLINE Ints byte_pairs(Ints state) { return (state * MUL1 & 0xff00ff) + (state * MUL1 >> 8 & 0xff00ff); }
+
+INLINE Ints byte_sums(Ints states) {
+    return byte_pairs(states & 0xffff) * 0x10001 >> 16 | (byte_pairs(states >> 16) * 0x10001 & 0xffff0000);
+}
+
 #include "isa.h"

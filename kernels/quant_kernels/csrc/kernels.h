@@ -44,7 +44,11 @@ enum {
     QUERIES = 4,       /* that attend to one head's keys together */
     BAND = 48,         /* queries of a whole text that attend together */
     MAX_HEAD_DIM = 256,
+    RUN = 256,         /* inputs of a trellis that share one activation scale */
+    HADAMARD = 128,    /* the largest Hadamard block */
 };
+
+#define MUL1 0x83DCD12Du /* a trellis's state times this is its hash */
 
 /* STEP activations, rounded to int8. `sum` is the sum of the rounded values, scale included, in
    this step and the earlier ones of its group. */
@@ -53,11 +57,25 @@ typedef struct {
     float scale, sum;
 } Step;
 
+/* RUN activations of a trellis, rounded to int16. With d = start + Σ code · byte sum, which wraps
+   round to its true value in 32 bits, their part of an output is d * scale + offset. */
 typedef struct {
-    const uint32_t *lines;   /* [tiles, groups, 1 + steps * bits, TILE]: a grid, then its codes */
+    int16_t codes[RUN];
+    int32_t start;
+    float scale, offset;
+} Run;
+
+/* A matrix of integer codes in groups or, if it has `suh`, a trellis. */
+typedef struct {
+    const uint32_t *lines;   /* [tiles, groups, 1 + steps * bits, TILE]: a grid, then its codes.
+                                A trellis has [tiles / 2, suh_length / TILE, bits, TILE]. */
     const int32_t *columns;  /* [groups * steps * STEP]: the input at each position, or -1 */
     int64_t inputs, tiles, groups, steps, bits;
+    const uint16_t *suh, *svh; /* float16 */
+    int64_t suh_length, svh_length;
 } Weight;
+
+INLINE int64_t runs_of(const Weight *w) { return (w->suh_length + RUN - 1) / RUN; }
 
 /* One head's keys and values so far, in float16. */
 typedef struct {
@@ -91,6 +109,10 @@ typedef struct {
     void (*round_row)(const Weight *, const float *x, Step *out);
     void (*multiply_tiles)(const Weight *, int64_t first, int64_t end, const Step *x, int64_t batch,
                            float *y);
+    void (*transform_inputs)(const Weight *, const float *x, Run *out);
+    void (*multiply_panels)(const Weight *, int64_t first, int64_t end, const Run *x, int64_t batch,
+                            float *y);
+    void (*transform_outputs)(const Weight *, float *y);
     void (*gemm)(void *, Thread), (*gemm_int16)(void *, Thread);
     void (*sweep)(void *, Thread), (*descend)(void *, Thread), (*search)(void *, Thread);
     void (*normalize)(const float *x, const float *gamma, float epsilon, int64_t n, float *out);
@@ -103,3 +125,21 @@ typedef struct {
 } Kernels;
 
 extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_avx512_vnni, kernels_neon;
+
+/* The steps of a product with either kind of matrix. `rounded` has `rounded_bytes` for each row. */
+INLINE int64_t rounded_bytes(const Weight *w) {
+    return w->suh ? runs_of(w) * sizeof(Run) : w->groups * w->steps * sizeof(Step);
+}
+
+INLINE void round_input(const Kernels *kernels, const Weight *w, const float *x, char *rounded, int64_t row) {
+    void *out = rounded + row * rounded_bytes(w);
+    if (w->suh) kernels->transform_inputs(w, x, out);
+    else kernels->round_row(w, x, out);
+}
+
+/* A trellis's rows of y then need `transform_outputs`, once all their tiles are done. */
+INLINE void multiply_rounded(const Kernels *kernels, const Weight *w, int64_t first, int64_t end,
+                             const void *rounded, int64_t batch, float *y) {
+    if (w->suh) kernels->multiply_panels(w, first, end, rounded, batch, y);
+    else kernels->multiply_tiles(w, first, end, rounded, batch, y);
+}

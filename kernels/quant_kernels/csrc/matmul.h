@@ -1,5 +1,17 @@
 /* The packed product, written once over the vector operations that each isa_*.c defines. */
 
+/* The largest magnitude. They order like their bits, which vectorizes and lets a NaN win and spread. */
+TARGET INLINE float peak_of(const float *values, int count) {
+    int32_t largest = 0;
+    for (int i = 0; i < count; i++) {
+        const int32_t magnitude = bits_of(values[i]) & 0x7fffffff;
+        largest = MAX(magnitude, largest);
+    }
+    return float_of(largest);
+}
+
+INLINE int is_roundable(float peak) { return peak > 1e-30f && peak < INFINITY; }
+
 /* Round one row of activations to int8, in the weight's column order. */
 TARGET static void round_row(const Weight *w, const float *x, Step *out) {
     for (int64_t step = 0; step < w->groups * w->steps; step++) {
@@ -10,15 +22,9 @@ TARGET static void round_row(const Weight *w, const float *x, Step *out) {
         } else {
             memcpy(values, x + step * STEP, sizeof values);
         }
-        /* Magnitudes order like their bits, which vectorizes and lets a NaN win and spread. */
-        int32_t bits[STEP], largest = 0, sum = 0;
-        memcpy(bits, values, sizeof bits);
-        for (int i = 0; i < STEP; i++) {
-            int32_t magnitude = bits[i] & 0x7fffffff;
-            largest = magnitude > largest ? magnitude : largest;
-        }
-        const float peak = float_of(largest);
-        if (peak > 1e-30f && peak < INFINITY) {
+        const float peak = peak_of(values, STEP);
+        int32_t sum = 0;
+        if (is_roundable(peak)) {
             float inverse = 127.0f / peak;
             for (int i = 0; i < STEP; i++) {
                 int32_t code = (int32_t)rintf(values[i] * inverse);

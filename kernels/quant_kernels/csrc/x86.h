@@ -1,5 +1,6 @@
 /* The operations of isa.h for x86. WIDE names an intrinsic on a vector's lanes, WHOLE one on all of
-   its bits, and HALF one on half as many. REPEATED fills a vector with copies of 128 bits. */
+   its bits, and HALF one on half as many. REPEATED fills a vector with copies of 128 bits, and
+   SWAPPED exchanges the halves of each 256. */
 TARGET INLINE Ints no_ints(void) { return WHOLE(setzero)(); }
 TARGET INLINE Ints load_words(const uint32_t *p) { return WHOLE(loadu)((const void *)p); }
 TARGET INLINE Ints either(Ints a, Ints b) { return WHOLE(or)(a, b); }
@@ -48,6 +49,26 @@ TARGET INLINE Ints dot_int16(Ints sum, Ints a, Ints b) {
     return sum;
 }
 #endif
+
+/* The operations of trellis.h. */
+TARGET INLINE Ints repeat(int32_t word) { return WIDE(set1_epi32)(word); }
+
+TARGET INLINE Ints window(Ints a, Ints b, int shift) {
+    return either(WIDE(slli_epi16)(a, shift), WIDE(srli_epi16)(b, 16 - shift));
+}
+
+TARGET INLINE Ints preceding(const uint32_t *line, int lane) {
+    const Ints v = load_words(line + lane);
+    return WIDE(alignr_epi8)(v, SWAPPED(v), 14);
+}
+
+/* Three 16-bit multiplies hash twice as many states as a 32-bit one, which costs as much as two. */
+TARGET INLINE Ints byte_sums(Ints states) {
+    const Ints low = WIDE(set1_epi16)((int16_t)MUL1), high = WIDE(set1_epi16)((int16_t)(MUL1 >> 16));
+    const Ints bottom = WIDE(mullo_epi16)(states, low), ones = WIDE(set1_epi8)(1);
+    const Ints top = WIDE(add_epi16)(WIDE(mulhi_epu16)(states, low), WIDE(mullo_epi16)(states, high));
+    return WIDE(add_epi16)(WIDE(maddubs_epi16)(bottom, ones), WIDE(maddubs_epi16)(top, ones));
+}
 
 /* The operations of viterbi.h. */
 #define SHORTS (2 * LANES)
