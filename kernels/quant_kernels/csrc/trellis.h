@@ -24,12 +24,14 @@ enum {
    vectorize that, and log2(size) such passes leave Sylvester's order. */
 TARGET INLINE void transform_blocks(float *x, int64_t count, int size) {
     for (; count; count -= size, x += size) {
-        float next[HADAMARD];
-        for (int done = 1; done < size; done *= 2) {
+        float block[HADAMARD], next[HADAMARD];
+        for (int i = 0; i < size; i++) block[i] = x[i];
+        UNROLL for (int done = 1; done < size; done *= 2) {
             for (int i = 0; i < size / 2; i++)
-                next[i] = x[2 * i] + x[2 * i + 1], next[size / 2 + i] = x[2 * i] - x[2 * i + 1];
-            memcpy(x, next, size * sizeof(float));
+                next[i] = block[2 * i] + block[2 * i + 1], next[size / 2 + i] = block[2 * i] - block[2 * i + 1];
+            for (int i = 0; i < size; i++) block[i] = next[i];
         }
+        for (int i = 0; i < size; i++) x[i] = block[i];
     }
 }
 
@@ -143,6 +145,10 @@ TARGET INLINE void multiply_decoded(const Ints *decoded, int64_t depth, const Ru
         default: decode_run(lines, lane, depth, x, totals, decoded, is_one_row, 8);             \
     }
 
+#define MULTIPLY_ROWS(count)                                                                    \
+    for (; row + count <= batch; row += count)                                                  \
+    multiply_decoded(decoded, depth, x + row * runs, runs, totals + row * PANEL, count)
+
 /* One run of inputs and LANES lanes of a panel, for every row. Several rows share one decoding,
    which stays in the first-level cache. */
 TARGET static void multiply_run(const uint32_t *lines, int lane, int64_t depth, int64_t bits, const Run *x,
@@ -154,9 +160,10 @@ TARGET static void multiply_run(const uint32_t *lines, int lane, int64_t depth, 
     }
     DECODE_RUN(0)
     int64_t row = 0;
-    for (; row + ROWS <= batch; row += ROWS) multiply_decoded(decoded, depth, x + row * runs, runs, totals + row * PANEL, ROWS);
-    for (; row + 2 <= batch; row += 2) multiply_decoded(decoded, depth, x + row * runs, runs, totals + row * PANEL, 2);
-    if (row < batch) multiply_decoded(decoded, depth, x + row * runs, runs, totals + row * PANEL, 1);
+    MULTIPLY_ROWS(ROWS);
+    if (ROWS > 4) MULTIPLY_ROWS(4);
+    MULTIPLY_ROWS(2);
+    MULTIPLY_ROWS(1);
 }
 
 /* y = x V for at most CHUNK rows, in the panels that start at the tiles from `first` to below `end`. */
