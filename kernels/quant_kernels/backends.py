@@ -65,6 +65,10 @@ class Backend:
     def _prepare_trellis(self, weight: TrellisWeight) -> Product:
         if self.name == "cpu":
             return CpuTrellisProduct(weight)
+        if self.name == "triton":
+            from quant_kernels.triton_trellis_product import TritonTrellisProduct
+
+            return TritonTrellisProduct(weight)
         return ReferenceProduct(weight)
 
 

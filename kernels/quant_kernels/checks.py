@@ -1,6 +1,7 @@
 """Checks of the kernels against plain arithmetic, which need no test framework."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch.nn import functional as F
 from quant_kernels import trellis, viterbi
 from quant_kernels.decoder import BlockWeights
 from quant_kernels.descent import descend_codes
-from quant_kernels.layer import PackedLinear
+from quant_kernels.layer import PackedLinear, QuantizedLinear, TrellisLinear
 from quant_kernels.packing import PackedWeight
 from quant_kernels.pivots import least_pivots
 from quant_kernels.sweep import Block, Grids, Trials, sweep_on_grids, sweep_with_trials
@@ -24,6 +25,13 @@ SHAPES = [
     (3, 48, 80, 32, False),  # a short last group
     (19, 17, 544, 32, True),  # enough inputs to split
     (70, 33, 50, 50, False),  # whole rows; more rows than one chunk or tile
+]
+# Batch, outputs, inputs, and the multiple to which a trellis pads those two.
+TRELLIS_SHAPES = [
+    (1, 128, 1024, 16),  # whole Hadamard blocks, and enough inputs to split
+    (1, 48, 272, 16),  # the smallest blocks, and a short last tile on both sides
+    (5, 160, 320, 16),  # blocks of 32 and 64, in tiles that do not split evenly
+    (70, 100, 70, 128),  # padding; more rows than one tile
 ]
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 DECODER_TOLERANCE = 0.01  # in float16
@@ -55,6 +63,14 @@ def random_trellis(
     return weight, weight.dequantize().double()
 
 
+def _random(
+    outputs: int, inputs: int, size: int, bits: int, is_trellis: bool
+) -> tuple[Any, Tensor]:
+    if is_trellis:
+        return random_trellis(outputs, inputs, bits)
+    return random_weight(outputs, inputs, size, bits)
+
+
 def distance(y: Tensor, expected: Tensor) -> float:
     return float((y.cpu().double() - expected).norm() / expected.norm())
 
@@ -65,18 +81,37 @@ def product_error(
     """The relative error of a layer with a bias, on one of the `SHAPES` or its like."""
     batch, outputs, inputs, size, shuffled = shape
     weight, matrix = random_weight(outputs, inputs, size, bits, shuffled)
-    x, bias = torch.randn(batch, inputs).to(dtype), torch.randn(outputs).to(dtype)
-    y = PackedLinear(weight, bias, backend).to(device)(x.to(device))
+    layer = PackedLinear(weight, torch.randn(outputs).to(dtype), backend)
+    return _layer_error(layer, matrix, batch, device)
+
+
+def trellis_error(
+    shape: tuple[int, int, int, int], bits: int, backend: str, device: str, dtype: torch.dtype
+) -> float:
+    """The same on one of the `TRELLIS_SHAPES`."""
+    batch, outputs, inputs, multiple = shape
+    weight, matrix = random_trellis(outputs, inputs, bits, multiple)
+    layer = TrellisLinear(weight, torch.randn(outputs).to(dtype), backend)
+    return _layer_error(layer, matrix, batch, device)
+
+
+def _layer_error(layer: QuantizedLinear, matrix: Tensor, batch: int, device: str) -> float:
+    bias = layer.bias
+    assert bias is not None
+    x = torch.randn(batch, layer.in_features).to(bias.dtype)
+    y = layer.to(device)(x.to(device))
     error = y.cpu().double() - (x.double() @ matrix.T + bias)
     # Against the outputs' usual size: a handful of outputs may all be small by chance.
     usual = (x.double().square() @ matrix.T.square() + bias.double().square()).sum().sqrt()
     return float(error.norm() / usual)
 
 
-def compiled_error(batch: int, backend: str, device: str, /, **options: str) -> float:
+def compiled_error(
+    batch: int, backend: str, device: str, is_trellis: bool = False, /, **options: str
+) -> float:
     """The same through `torch.compile`, as one graph. The third call replays any CUDA graph."""
-    weight, matrix = random_weight(128, 512, 64, 3)
-    layer = PackedLinear(weight, backend=backend).to(device)
+    weight, matrix = _random(128, 512, 64, 3, is_trellis)
+    layer = (TrellisLinear if is_trellis else PackedLinear)(weight, backend=backend).to(device)
     layer.prepare()
     compiled = torch.compile(layer, fullgraph=True, **options)  # type: ignore[call-overload]
     inputs = torch.randn(3, batch, 512).half()
@@ -84,12 +119,15 @@ def compiled_error(batch: int, backend: str, device: str, /, **options: str) -> 
         return max(distance(compiled(x.to(device)), x.double() @ matrix.T) for x in inputs)
 
 
-def decoder_error(device: str, dtype: torch.dtype, prompt: int, steps: int) -> float:
+def decoder_error(
+    device: str, dtype: torch.dtype, prompt: int, steps: int, is_trellis: bool = False
+) -> float:
     """The relative error of the Triton decoder, on one block with every option and a window."""
     from quant_kernels.triton_decoder import TritonDecoder
 
     hidden_size, head_dim, length, window = 256, 128, prompt + steps, prompt
-    pairs = [random_weight(m, hidden_size, 128, 4) for m in (256, 128, 128, 256, 256, 256, 256)]
+    outputs = 256, 128, 128, 256, 256, 256, 256
+    pairs = [_random(m, hidden_size, 128, 4, is_trellis) for m in outputs]
     biases = [torch.randn(len(matrix)) for _, matrix in pairs]
     norm_sizes = hidden_size, hidden_size, head_dim, head_dim, hidden_size
     gammas = [torch.rand(size) + 0.5 for size in norm_sizes]

@@ -1,4 +1,4 @@
-"""The blocks of a Llama-family model on a GPU: ten kernels each, and one CUDA graph for a step.
+"""The blocks of a Llama-family model on a GPU: a few kernels each, and one CUDA graph a step.
 
 Through transformers a step is over a thousand launches, and the GPU mostly waits for Python.
 """
@@ -13,37 +13,54 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from triton import cdiv, next_power_of_2
 
 from quant_kernels import triton_step as kernels
-from quant_kernels.backends import choose_backend
+from quant_kernels.backends import Product, choose_backend
 from quant_kernels.decoder import BlockWeights, Step
 from quant_kernels.graphs import captured
 from quant_kernels.packing import PackedWeight
+from quant_kernels.trellis import TrellisWeight
 from quant_kernels.triton_launch import launch, processors
+from quant_kernels.triton_trellis_product import TritonTrellisProduct, can_join
 
 TOKENS_AT_ONCE = 1024  # of a prompt, which bounds its activations
 TILE = 4096  # values of the KV cache that a program of attention reads at a time
 GATED = 512  # outputs of one program of the gate
 MOST_SPLITS = 32
+Matrix = PackedWeight | TrellisWeight
 
 
 def norm_warps(padded: int) -> int:
     return min(max(padded // 256, 1), 16)
 
 
+def _can_join(first: Matrix, second: Matrix) -> bool:
+    if isinstance(first, PackedWeight) and isinstance(second, PackedWeight):
+        return first.bits == second.bits and torch.equal(first.g_idx, second.g_idx)
+    if isinstance(first, TrellisWeight) and isinstance(second, TrellisWeight):
+        return can_join(first, second)
+    return False
+
+
+def _product(run: list[Any], device: torch.device) -> Product:
+    """For matrices of one kind, each of which can join the next."""
+    prepare = choose_backend("triton", device).prepare
+    if isinstance(run[0], PackedWeight):
+        return prepare(PackedWeight.join(run).for_kernels())
+    return TritonTrellisProduct(*run) if run[1:] else prepare(run[0])
+
+
 class _Fused:
-    """Matrices that share an input, fused. Neighbours are joined if bit-widths and groups agree."""
+    """Matrices that share an input, fused. Neighbours are joined if their layouts agree."""
 
     def __init__(
-        self, matrices: Sequence[PackedWeight], biases: Sequence[Tensor | None], like: Tensor
+        self, matrices: Sequence[Matrix], biases: Sequence[Tensor | None], like: Tensor
     ) -> None:
-        runs: list[list[PackedWeight]] = []
+        runs: list[list[Matrix]] = []
         for matrix in (each.to(like.device) for each in matrices):
-            last = runs[-1][-1] if runs else None
-            if last and last.bits == matrix.bits and torch.equal(last.g_idx, matrix.g_idx):
+            if runs and _can_join(runs[-1][-1], matrix):
                 runs[-1].append(matrix)
             else:
                 runs.append([matrix])
-        prepare = choose_backend("triton", like.device).prepare
-        self._products = [prepare(PackedWeight.join(run).for_kernels()) for run in runs]
+        self._products = [_product(run, like.device) for run in runs]
         self._bias = None
         if any(bias is not None for bias in biases):
             pairs = zip(matrices, biases, strict=True)

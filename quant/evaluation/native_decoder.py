@@ -7,7 +7,7 @@ from torch import Tensor
 
 from quant.model import LazyModel
 from quant.model.lazy import Matrix
-from quant.solver import MinMaxGrid, Quantized, Scheme, Trellis, round_to_nearest
+from quant.solver import MinMaxGrid, Quantized, Scheme, round_to_nearest
 from quant.solver.strips import row_spans
 from quant_kernels import PackedWeight, TrellisWeight, dense
 from quant_kernels.decoder import HEAD_DIMS, BlockWeights, Decoder, Step
@@ -28,9 +28,6 @@ def obstacle(model: LazyModel) -> str | None:
         return f"it takes {', '.join(FAMILIES)} models with SiLU"
     if not model.block_shapes.keys() <= set(model.packed.names):
         return "some matrices in the blocks are not packed"
-    codebooks = (model.packed.schemes[name].codebook for name in model.block_shapes)
-    if model.runtime.backend.name == "triton" and any(isinstance(c, Trellis) for c in codebooks):
-        return "it takes trellis codes only on the cpu back end"
     rotary, head_dim = model.skeleton.model.rotary_emb, model.head_dim
     if rotary.rope_type == "longrope" or 2 * len(rotary.inv_freq) != head_dim:
         return "it does not know this kind of rotary positions"
