@@ -1,4 +1,4 @@
-"""Time the packed kernels, and decoding, beside the baselines that are installed.
+"""Time the kernels, the trellis's search and decoding, beside the baselines that are installed.
 
   python -m quant.bench
   python -m quant.bench threads=1 'batches=[1,8,64,512]' 'shapes=[[4096,4096]]'
@@ -6,7 +6,7 @@
 
   shapes=      matrices, as [outputs,inputs]; a 7B Llama's by default
   batches=     rows of activations
-  wbits=       [2,3,4]
+  wbits=       [2,3,4], each on a grid and on a trellis
   checkpoint=  also time decoding with this model
   out=         the folder for bench.json and bench.png
 
@@ -32,6 +32,9 @@ def _describe(results: dict[str, Any]) -> str:
     lines = [f"{results['hardware']}; {results['backend']} ({results['backend_detail']})"]
     if rows := results["kernels"]:
         lines += [f"Memory is read at {rows[0]['bandwidth'] / 1e9:.1f} GB/s.", table(rows)]
+    for row in results["search"]:
+        microseconds = 1e6 * row["seconds_per_weight"]
+        lines.append(f"Trellis search at {row['bits']} bits: {microseconds:.3g} µs per weight")
     for row in results["decoding"]:
         decoding, prompt = row["tokens_per_second"], row["prompt_tokens_per_second"]
         speeds = f"{decoding:7.1f} tokens/s, prompt {prompt:.0f}"

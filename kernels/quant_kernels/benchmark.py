@@ -1,4 +1,4 @@
-"""Timing the quantized matmul beside its baselines, with the weights out of cache."""
+"""Timing the quantized matmul beside its baselines, out of cache; and the trellis's search."""
 
 import importlib.util
 import platform
@@ -15,29 +15,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quant_kernels import dense, native
+from quant_kernels import dense, native, viterbi
 from quant_kernels.backends import Backend, Product
 from quant_kernels.cpu import Arena
 from quant_kernels.packing import PackedWeight, word_count
+from quant_kernels.trellis import RING, TILE, TrellisWeight, state_values
 
 GROUP = 128
 CYCLED_BYTES = 2**28  # several times what any cache holds
 _MOST_COPIES, _ROUNDS = 128, 5
 _ROUND_SECONDS = 0.04
+_GPU_RINGS, _THREAD_RINGS = 256, 8  # in one search: 4,096 rows on a GPU, and 128 for each thread
 Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Contender:
     name: str
-    bits: int
+    weight_bytes: int
     is_ours: bool
     product: Product
     dtype: torch.dtype  # of its activations
 
-    def weight_bytes(self, outputs: int, inputs: int) -> int:
-        grids = 4 * outputs * -(-inputs // GROUP) if self.bits <= 8 else 0
-        return outputs * inputs * self.bits // 8 + grids
+
+def _grid_bytes(outputs: int, inputs: int, bits: int) -> int:
+    return outputs * inputs * bits // 8 + 4 * outputs * -(-inputs // GROUP)
 
 
 def _random(outputs: int, inputs: int, bits: int, device: torch.device) -> PackedWeight:
@@ -46,6 +48,13 @@ def _random(outputs: int, inputs: int, bits: int, device: torch.device) -> Packe
     scales = torch.rand(-(-inputs // GROUP), outputs, device=device).half() / 64
     zeros = words((len(scales), word_count(outputs, bits)))
     return PackedWeight(words((word_count(inputs, bits), outputs)), zeros, scales, groups, bits)
+
+
+def _random_trellis(outputs: int, inputs: int, bits: int, device: torch.device) -> TrellisWeight:
+    tiles = [-(-side // TILE) for side in (inputs, outputs)]
+    words = torch.randint(-(2**15), 2**15, (*tiles, 16 * bits), dtype=torch.int16, device=device)
+    suh, svh = (torch.randn(TILE * count, device=device).half() / 8 for count in tiles)
+    return TrellisWeight(words, suh, svh, outputs, inputs)
 
 
 def _torch_int4(weight: PackedWeight) -> Product:
@@ -66,21 +75,30 @@ def _gemlite(weight: PackedWeight) -> Product:
 
 
 def _contenders(
-    shape: tuple[int, int], bit_widths: Sequence[int], backend: Backend, device: torch.device
+    shape: tuple[int, int],
+    bit_widths: Sequence[int],
+    trellis_bit_widths: Sequence[int],
+    backend: Backend,
+    device: torch.device,
 ) -> Iterator[Contender]:
     half = torch.float16 if device.type == "cuda" else torch.bfloat16
     # A processor without bfloat16 instructions is quicker in float32, so that is timed too.
     for dtype in [half] + [torch.float32] * (device.type == "cpu"):
         weight, name = torch.randn(shape, device=device).to(dtype), str(dtype).split(".")[1]
         product = partial(dense.linear, weight=weight)
-        yield Contender(name, 8 * dtype.itemsize, False, product, dtype)
+        yield Contender(name, weight.nbytes, False, product, dtype)
     if device.type == "cpu" and shape[0] % 16 == shape[1] % GROUP == 0:
-        yield Contender("torch int4", 4, False, _torch_int4(_random(*shape, 4, device)), half)
+        int4 = _torch_int4(_random(*shape, 4, device))
+        yield Contender("torch int4", _grid_bytes(*shape, 4), False, int4, half)
     for bits in bit_widths:
-        packed = _random(*shape, bits, device)
+        packed, size = _random(*shape, bits, device), _grid_bytes(*shape, bits)
         if device.type == "cuda" and bits != 3 and importlib.util.find_spec("gemlite"):
-            yield Contender(f"GemLite {bits} bits", bits, False, _gemlite(packed), half)
-        yield Contender(f"quant {bits} bits", bits, True, backend.prepare(packed), half)
+            yield Contender(f"GemLite {bits} bits", size, False, _gemlite(packed), half)
+        yield Contender(f"quant {bits} bits", size, True, backend.prepare(packed), half)
+    for bits in trellis_bit_widths:
+        rings = _random_trellis(*shape, bits, device)
+        size = sum(each.nbytes for each in rings.tensors().values())
+        yield Contender(f"trellis {bits} bits", size, True, backend.prepare(rings), half)
 
 
 def _gpu_timer(products: Sequence[Callable[[Tensor], Any]], x: Tensor) -> Callable[[], float]:
@@ -142,10 +160,11 @@ def measure(
     bit_widths: Sequence[int],
     backend: Backend,
     device: torch.device,
+    trellis_bit_widths: Sequence[int] = (),
 ) -> Iterator[Row]:
     """A row for each batch and contender, on a matrix (outputs, inputs)."""
-    contenders, readers = list(_contenders(shape, bit_widths, backend, device)), _readers(device)
-    sizes = [each.weight_bytes(*shape) for each in contenders]
+    contenders = list(_contenders(shape, bit_widths, trellis_bit_widths, backend, device))
+    sizes, readers = [each.weight_bytes for each in contenders], _readers(device)
     copies = [[each.product] for each in contenders]  # used in turn, so that none stays in cache
     for products, size in zip(copies, sizes, strict=True):
         products += [deepcopy(products[0]) for _ in range(min(CYCLED_BYTES // size, _MOST_COPIES))]
@@ -165,6 +184,19 @@ def measure(
                 "bandwidth": bandwidth,
                 "speedups": {k: t / seconds for k, t in baselines.items() if each.is_ours},
             }
+
+
+def measure_search(bits: int, backend: Backend, device: torch.device) -> Row:
+    """The time that the Viterbi search takes for each weight."""
+    rings = _GPU_RINGS if device.type == "cuda" else _THREAD_RINGS * torch.get_num_threads()
+    samples, values = torch.randn(rings, RING, device=device), state_values(device)
+
+    def seconds() -> float:
+        start = time.perf_counter()
+        viterbi.search(samples, values, bits, backend.name).cpu()
+        return time.perf_counter() - start
+
+    return {"bits": bits, "seconds_per_weight": _medians([seconds])[0] / samples.numel()}
 
 
 def hardware(device: torch.device) -> str:

@@ -39,14 +39,18 @@ def run_benchmarks(config: BenchConfig) -> dict[str, Any]:
     folder.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(config.threads or threads)
     try:
-        settings = config.batches, config.wbits, runtime.backend, runtime.device
+        settings = config.batches, config.wbits, runtime.backend, runtime.device, config.wbits
         shapes = progress(config.shapes, "Kernels")
+        searched = config.wbits if config.shapes else []
         results: dict[str, Any] = {
             "schema": SCHEMA,
             "hardware": benchmark.hardware(runtime.device),
             "backend": runtime.backend.name,
             "backend_detail": runtime.backend.detail,
             "kernels": [row for shape in shapes for row in benchmark.measure(shape, *settings)],
+            "search": [
+                benchmark.measure_search(b, runtime.backend, runtime.device) for b in searched
+            ],
             "decoding": _decoding(models, config.tokens) if models else [],
             "plot": str(folder / "bench.png"),
         }

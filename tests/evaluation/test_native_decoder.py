@@ -194,8 +194,13 @@ def test_bench_reports_every_kernel_and_decoder(run, command, llama, tmp_path, m
     models = f"checkpoint={run(method='rtn')['checkpoint']}", f"reference={llama}", "tokens=4"
     settings = "shapes=[[32,128]]", "batches=[1,2]", "wbits=3", "out=b", "device=cpu", *models
     _, results, _ = command(bench, *settings, "json=true")
-    ours = [row for row in results["kernels"] if row["name"] == "quant 3 bits"]
-    assert [set(row["speedups"]) for row in ours] == [{"bfloat16", "float32", "torch int4"}] * 2
+    for name, size in {"quant 3 bits": 1536 + 128, "trellis 3 bits": 1536 + 320}.items():
+        ours = [row for row in results["kernels"] if row["name"] == name]
+        assert [set(row["speedups"]) for row in ours] == [{"bfloat16", "float32", "torch int4"}] * 2
+        assert ours[0]["bytes_per_second"] * ours[0]["seconds"] == pytest.approx(size)
+    [search] = results["search"]
+    assert search["bits"] == 3 and 0 < search["seconds_per_weight"] < 0.01
+    assert "search at 3 bits" in bench.COMMAND.describe(results)
     exact, rounded, packed, floats = results["decoding"]
     assert 0 < rounded["kl"] < floats["kl"] > packed["kl"] and "kl" not in exact
     assert (tmp_path / "b" / "bench.png").read_bytes().startswith(b"\x89PNG")
