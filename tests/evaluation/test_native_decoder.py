@@ -91,6 +91,27 @@ def test_the_interpreted_decoder_in_float16_with_every_option():
 
 @needs_triton
 @pytest.mark.slow
+def test_a_trellis_model_takes_the_triton_decoder(run, tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 1, "head_dim": 16}
+    settings = {"target": "trellis", "groupsize": "auto", "method": "rtn", "head_bits": 5}
+    checkpoint = run(tiny.save("llama", tmp_path / "model", **sizes), **settings)["checkpoint"]
+    tokens = torch.randint(tiny.VOCABULARY, (1, 3))
+    exact = quant.load(checkpoint, "cpu", "float32", "reference")(tokens).logits[0, 1:]
+    with fake_cuda() as gpu, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("quant_kernels.triton_decoder.MOST_SPLITS", 1)
+        model, tokens = open_model(checkpoint, "cuda", "float16"), tokens.cuda()
+        assert native_decoder.obstacle(model) is None
+        decoder = native_decoder.NativeModel(model)
+        with gpu.counting() as warming:
+            step = decoder.stepper(3)
+        found = [step(part) for part in tokens.split(2, dim=1)]
+        assert distance(torch.cat(found), exact.double()) < 0.01
+    # Gate and up are joined. q, k and v are too narrow for that, and the head is the seventh.
+    assert warming.launches["triton input_kernel"] == 7
+
+
+@needs_triton
+@pytest.mark.slow
 def test_a_step_is_one_graph_whose_position_moves(run):
     checkpoint = run(method="rtn", embedding_bits=3)["checkpoint"]
     tokens = torch.randint(tiny.VOCABULARY, (1, 4))

@@ -7,6 +7,7 @@ import torch
 import tiny
 from fake_cuda import fake_cuda
 from outcomes import same_weights, scored_on_tokens
+from places import needs_native
 from quant import Refusal, evaluate
 from quant.blockwise.activations import BatchStore, Rows
 from quant.blockwise.replay import ModelEnds
@@ -17,6 +18,7 @@ from quant.pipeline.block.hessians import Accumulator, Routing
 from quant.pipeline.journal import Journal
 from quant.utils import devices
 from quant.utils.transfers import Background
+from quant_kernels import viterbi
 
 GPU, HOST = torch.device("cuda", 0), torch.device("cpu")
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -72,6 +74,32 @@ def test_a_run_is_as_good_as_on_the_cpu(run, request, model, method, backend):
     assert not [note for note in found["fallbacks"] if note["kind"] == "memory"]
     assert kl(found) == pytest.approx(kl(expected), rel=0.2)
     assert not waits_in(gpu.counts, "gathering", "passes", "store", "replay", "walk")
+
+
+@needs_native
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "settings"),
+    [
+        ("narrow", {"method": "tuned"}),
+        ("moe", {"method": "plus", "bpw": 5.5, "head_bits": 6}),
+    ],
+)
+def test_a_trellis_run_is_as_good_as_on_the_cpu(run, request, monkeypatch, model, settings):
+    """Only the search is done natively, as the interpreter would take hours over it."""
+    search, folder = viterbi.search, request.getfixturevalue(model)
+
+    def native_search(samples, values, bits, _):
+        assert samples.device == values.device
+        return search(samples.cpu(), values.cpu(), bits, "cpu").to(samples.device)
+
+    monkeypatch.setattr(viterbi, "search", native_search)
+    settings = settings | scored_on_tokens() | {"target": "trellis", "groupsize": "auto"}
+    expected = run(folder, backend="reference", out="cpu", **settings)
+    with fake_cuda():
+        found = run(folder, backend="reference", device="cuda", **settings)
+    assert not [note for note in found["fallbacks"] if note["kind"] == "memory"]
+    assert kl(found) == pytest.approx(kl(expected), rel=0.3)
 
 
 @pytest.mark.slow

@@ -24,8 +24,9 @@ TABLE = solver.Codebook([-1, -0.2, 0.3, 1])
 MIN_PIVOT_AND_REFIT = {"order": solver.MinPivot(), "refinement": solver.Descent()}
 
 
-def method_of(name, **changes):
-    return replace(build_method(compose("run", RunConfig, {"method": name})), **changes)
+def method_of(name, target_name="gptq", **changes):
+    config = compose("run", RunConfig, {"method": name, "target": target_name})
+    return replace(build_method(config), **changes)
 
 
 def empty_statistics(inputs, outputs):
@@ -39,7 +40,8 @@ def block_counts(method, size, stages=LLAMA_3_8B):
     with fake_cuda(arithmetic=False) as gpu, gpu.counting() as counts:
         for inputs, outputs in stages:
             weights = [torch.empty(m, inputs, device="cuda").bfloat16() for m in outputs]
-            matrices = [(weight, Scheme(4, size, False)) for weight in weights]
+            scheme = solver.Trellis(bits=4).scheme() if method.transform else Scheme(4, size, False)
+            matrices = [(weight, scheme) for weight in weights]
             statistics, ties = empty_statistics(inputs, outputs), torch.arange(inputs)
             for solution in solver.solve(matrices, statistics, method, ties):
                 solution.quantized.pack(4)
@@ -85,6 +87,17 @@ def test_more_columns_and_groups_add_no_syncs():
         block_counts(method, *case) for case in [(128, [(256, [64])]), (16, [(1280, [64])])]
     )
     assert few.syncs == many.syncs
+
+
+@needs_triton
+@pytest.mark.slow
+def test_a_trellis_sweep_adds_no_syncs_and_few_launches():
+    """The host queues these launches in a fraction of the time that the search takes."""
+    method = method_of("plus", "trellis")
+    few, many = (block_counts(method, -1, [(inputs, [64, 32])]) for inputs in (128, 384))
+    assert few.syncs == many.syncs
+    assert many.launches["triton search_kernel"] == 2 * 384 // 16
+    assert many.launches.total() - few.launches.total() <= 25 * 2 * 256 // 16, many
 
 
 def experts(count, outputs, inputs):
