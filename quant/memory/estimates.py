@@ -15,6 +15,7 @@ from quant.solver.strips import GPU_STRIP_SIZE, STRIP_SIZE, WEIGHTS_AT_ONCE
 from quant.utils.devices import Runtime
 from quant_kernels.columns import laid_out_bytes
 from quant_kernels.cpu_trellis import trellis_bytes
+from quant_kernels.viterbi import gpu_scratch_bytes
 
 HOST = torch.device("cpu")
 
@@ -100,6 +101,7 @@ def solver_bytes(shape: tuple[int, int], method: Method, device: torch.device) -
     targets = 2 * (bool(method.target) and m >= n) + (3 if method.guidance else 0)
     if method.transform:  # T̃, and H̃ beside the H that a stage's other matrices need
         targets, squares = max(targets, 1), squares + (m >= n)
+        scratch += gpu_scratch_bytes(2, device) if device.type == "cuda" else 0
     floats, codes = int(4 * (squares * n * n + targets * m * n)), 2 * m * n
     return statistics_bytes(shape, method) + floats + codes + scratch
 

@@ -19,15 +19,17 @@ from quant.solver.batch import batch_size
 from quant.solver.curvature import WINDOW
 from quant.solver.strips import WEIGHTS_AT_ONCE
 from quant.utils.devices import Runtime, product_speed
+from quant_kernels.trellis import TILE
 
 EFFICIENCY = 0.85  # the share of a square product's speed that those of other shapes reach
 RESTARTS = 3.3  # forward passes through a block for a batch that is not kept paused
 ACTIVATION = {"cpu": 500, "cuda": 2400}  # for each value in a pass: norms, gates and additions
 WEIGHT = 2800  # for each weight: fitting its grid, rounding it and packing it
 ENTRY = 1200  # for each entry of H, each time that it is mirrored, permuted or copied
-SEARCH = 250_000  # for each weight of a trellis: a step of Viterbi's over 65,536 states
+SEARCH = 300_000  # for each weight of a trellis on a CPU: a Viterbi step over 65,536 states
 TF32 = 1 / 6  # what a product costs a GPU in refinement and gain, as a share of float32's
 COLUMN_SECONDS, PIVOT_SECONDS = 1e-6, 30e-6  # assumed for a GPU's sequential steps
+RING_SECONDS, MULTIPROCESSORS = 0.8e-3, 132  # and for its Viterbi search, as on an H100
 DISK_SPEED = 2e9  # bytes a second
 
 
@@ -129,7 +131,7 @@ def _on_weight(n: int, length: int, method: Method, is_gpu: bool) -> float:
     """The solver's operations for each weight of a row of n, in groups of that length."""
     total = float(WEIGHT)
     if method.transform:
-        total += SEARCH
+        total += 0 if is_gpu else SEARCH
     elif method.searches_grids:  # short groups have more candidates, and long ones longer trials
         each = 3600 / length + (length + 10 if method.takes_whole_groups(length) else 140)
         total += method.grid_candidates * each
@@ -146,5 +148,9 @@ def _on_weight(n: int, length: int, method: Method, is_gpu: bool) -> float:
 def _column_seconds(shape: tuple[int, int], length: int, method: Method, ranks: int) -> float:
     """The seconds that a GPU spends going through a matrix column by column."""
     m, n = shape
+    if method.transform:  # a launch for each 16 columns, of each set of rows
+        sets = getattr(method.guidance, "row_sets", 1)
+        rounds = math.ceil(m / TILE / sets / ranks / MULTIPROCESSORS)
+        return n / TILE * sets * max(1.5, rounds) * RING_SECONDS
     sweeps = 1 + method.refinement_rounds + 2 * method.takes_whole_groups(length)
     return n * COLUMN_SECONDS * sweeps * math.ceil(m * n / WEIGHTS_AT_ONCE["cuda"] / ranks)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from quant.solver.strips import strips
+from quant.solver.strips import row_spans
 from quant_kernels.trellis import hadamard, hadamard_size
 
 SPREAD = 256.0  # the most that a scale may differ from the typical one, by either factor
@@ -89,6 +89,6 @@ def transformed_hessian(hessian: Tensor, u: Tensor, overwrite: bool) -> Tensor:
     padding = len(u) - len(hessian)
     work = hessian if overwrite and not padding else F.pad(hessian, (0, padding, 0, padding))
     size = hadamard_size(len(u))
-    for span in strips(work):  # whose lengths are multiples of any block's
+    for span in row_spans(work, multiple=size):
         work[span] = hadamard(hadamard(work[span] * u * u[span, None]), -2, size)
     return work

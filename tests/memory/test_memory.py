@@ -148,6 +148,26 @@ def test_a_wide_layer_is_factored_in_place(monkeypatch, method, hessians):
     assert 1 < counted.peak / (4 * 1024**2) <= hessians
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(256, 1024), (1024, 256)])
+def test_the_estimate_for_a_trellis_holds(monkeypatch, shape):
+    monkeypatch.setattr(strips, "STRIP_SIZE", 24)
+    monkeypatch.setitem(strips.WEIGHTS_AT_ONCE, "cpu", 2**15)
+    monkeypatch.setattr("quant.solver.solution.SKETCH_ROWS", 16)
+    monkeypatch.setattr("quant_kernels.viterbi.search", lambda x, *_: torch.zeros_like(x).byte())
+    monkeypatch.setattr(estimates, "STRIP_SIZE", 24)
+    parts = methods.build_method(compose("run", RunConfig, {"target": "trellis"}))
+    (m, n), scheme = shape, solver.Trellis(bits=3).scheme()
+    weight, statistics = torch.randn(shape).bfloat16(), solver.Statistics(n, torch.device("cpu"))
+    scheme.codebook.decode(torch.zeros(16, 16).byte())  # makes the table of levels, once
+    compared = (None, torch.randn(99, m)) if m < n else (torch.randn(99, n), None)
+    statistics.add(torch.randn(99, n), *compared)
+    with LiveBytes(weight) as counted:
+        [tensor.view(-1) for tensor in statistics.sums.values()]
+        solver.solve([(weight, scheme)] * (1 if m < n else 2), statistics, parts)
+    assert 0.7 < counted.peak / estimates.solver_bytes(shape, parts, torch.device("cpu")) < 1.1
+
+
 def test_solving_in_spans_and_strips_changes_nothing_but_rounding(monkeypatch):
     weight, x = layer(40, 96)
     parts = methods.build_method(compose("run", RunConfig, {}))
