@@ -29,6 +29,7 @@ PARTS = {  # each part's module in this package, and its share of the time
     "blocks": ("runs", 9),
     "moe": ("runs", 4),
     "decoding": ("runs", 7),
+    "trellis": ("solving", 8),
 }
 
 

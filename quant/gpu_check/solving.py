@@ -1,8 +1,9 @@
-"""The parts `kernels` and `solver`, which need only torch, Triton and numpy."""
+"""The parts `kernels`, `solver` and `trellis`, which need only torch, Triton and numpy."""
 
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -41,16 +42,33 @@ METHODS = {  # those of conf/method/, which only Hydra can read
         gain=parts.Unbiased(),
     ),
 }
+TRELLIS = replace(  # `plus` under conf/target/trellis.yaml
+    METHODS["plus"],
+    transform=parts.RandomHadamard(),
+    order=parts.TileOrder(),
+    rounding=parts.ViterbiSweep(),
+    scaling=None,
+    refinement=None,
+)
+TRELLIS_SMALL: Stage = 128, (64,)  # a CPU without the extension takes a second for each ring
 _MOST_ERROR = 0.05  # of the outputs' energy; rounding to nearest at 4 bits loses about 0.01
 _MOST_GAP = 0.1  # between the GPU's error and the CPU's
 
 
-def kernels(device: torch.device, _: Path) -> Cases:
-    def work() -> Record:
-        found = gpu_check.run(device)
-        return found | {"passed": not found["failed"]}
+def _kernels(run: Callable[[torch.device], Record], device: torch.device) -> Record:
+    found = run(device)
+    return found | {"passed": not found["failed"]}
 
-    yield "products, sweeps and the decoder", work
+
+def kernels(device: torch.device, _: Path) -> Cases:
+    yield "products, sweeps and the decoder", partial(_kernels, gpu_check.run, device)
+
+
+def trellis(device: torch.device, _: Path) -> Cases:
+    setting = TRELLIS, parts.Trellis(bits=gpu_check.TRELLIS_BITS).scheme(), device
+    yield "products, the search and the decoder", partial(_kernels, gpu_check.run_trellis, device)
+    yield "plus, a block", partial(_time, partial(_block, *setting), device)
+    yield "plus, against the CPU", partial(_compare, TRELLIS_SMALL, *setting)
 
 
 def solver(device: torch.device, _: Path) -> Cases:
@@ -61,7 +79,7 @@ def solver(device: torch.device, _: Path) -> Cases:
         for name, method in METHODS.items()
     }
     for label, setting in settings.items():
-        yield f"{label}, against the CPU", partial(_compare, *setting)
+        yield f"{label}, against the CPU", partial(_compare, SMALL, *setting)
     work = {f"{label}, a block": partial(_block, *setting) for label, setting in settings.items()}
     for label, setting in list(settings.items())[: len(METHODS)]:
         work[f"{label}, {EXPERTS} experts"] = partial(_experts, *setting)
@@ -125,9 +143,11 @@ def _experts(method: parts.Method, scheme: parts.Scheme, device: torch.device) -
         yield name, partial(solve, matrices, statistics, method, ties)
 
 
-def _compare(method: parts.Method, scheme: parts.Scheme, device: torch.device) -> Record:
+def _compare(
+    stage: Stage, method: parts.Method, scheme: parts.Scheme, device: torch.device
+) -> Record:
     """The error of the outputs, computed here, as each device solves the same small matrix."""
-    [weight], y, x = _generate(SMALL, torch.device("cpu"))
+    [weight], y, x = _generate(stage, torch.device("cpu"))
     wanted = (x if method.target else y).float() @ weight.float().T
     errors = []
     for place in (device, weight.device):

@@ -49,6 +49,11 @@ def test_it_times_the_methods_that_ship(name):
     assert solving.METHODS[name] == build_method(compose("run", RunConfig, {"method": name}))
 
 
+def test_it_times_the_trellis_that_ships():
+    config = compose("run", RunConfig, {"method": "plus", "target": "trellis"})
+    assert build_method(config) == solving.TRELLIS
+
+
 @pytest.mark.slow
 def test_the_kernels_and_the_solver_need_only_torch():
     absent = "transformers hydra omegaconf pydantic safetensors xxhash yaml tqdm psutil greenlet"
@@ -88,6 +93,16 @@ def test_the_solver_part(check, monkeypatch, no_interpreter):
     assert code == 0, report
     block = report["parts"]["solver"]["plus, groups of 16, a block"]
     assert block["syncs"] > 0 and block["peak_gpu_bytes"] > 0 and len(block["stages"]) == 2
+
+
+@pytest.mark.slow
+def test_the_trellis_part(check, monkeypatch, no_interpreter):
+    monkeypatch.setattr(gpu_check, "run_trellis", lambda _: {"failed": []})
+    monkeypatch.setattr(solving, "BLOCK", {"one": (16, (16,))})
+    monkeypatch.setattr(solving, "TRELLIS_SMALL", solving.BLOCK["one"])
+    code, report = check("trellis")
+    assert code == 0, report
+    assert report["parts"]["trellis"]["plus, a block"]["seconds"] > 0
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ pytest.importorskip("triton")
 from triton_compile import compile_without_spills
 
 from fake_cuda import fake_cuda
-from quant_kernels import TrellisLinear, checks
+from quant_kernels import TrellisLinear, checks, gpu_check
 from quant_kernels import triton_trellis as kernels
 from quant_kernels import triton_trellis_product as product
 from quant_kernels.checks import TOLERANCES, TRELLIS_SHAPES, distance, random_trellis
@@ -82,6 +82,13 @@ def test_joined_matrices_are_three_launches_in_a_graph(batch):
 def test_torch_compile_takes_a_layer_as_one_graph(device):
     options = {"mode": "reduce-overhead"} if device == "cuda" else {"backend": "aot_eager"}
     assert checks.compiled_error(3, "triton", device, True, **options) < TOLERANCES[torch.half]
+
+
+@slow
+def test_the_gpu_command_passes_under_the_interpreter(monkeypatch):
+    monkeypatch.setattr(gpu_check, "TRELLIS_SECONDS", 0)
+    found = gpu_check.run_trellis("cpu")
+    assert found["checks"] == 4 and not found["failed"] and len(found["not_timed"]) == 2
 
 
 def compiled(capability, kernel, kind, constants):
