@@ -48,10 +48,10 @@ def _byte_sums(
     first = words_ptr + run * BITS
     words = (tl.load(first + tl.where(run % 8 == 0, 8 * BITS - 1, -1)).to(tl.uint32),)
     for i in tl.static_range(BITS):
-        words += (tl.load(first + i).to(tl.uint32),)
+        words += (tl.load(first + i).to(tl.uint32),)  # type: ignore[assignment]
     sums = ()
     for i in tl.static_range(32):  # 16c + 8d + 2b + e, which `trellis.to_rings` puts at:
-        sums += (_byte_sum(words, i // 2 % 4 * 8 + i // 8 * 2 + i % 2, BITS, HAS_PTX),)
+        sums += (_byte_sum(words, i // 2 % 4 * 8 + i // 8 * 2 + i % 2, BITS, HAS_PTX),)  # type: ignore[assignment]
     return sums
 
 
@@ -80,7 +80,7 @@ def _stacked(parts: tl.tuple, LEVELS: tl.constexpr) -> tl.tensor:
     for _ in tl.static_range(LEVELS):
         joined = ()
         for i in tl.static_range(len(parts) // 2):
-            joined += (tl.join(parts[i], parts[i + len(parts) // 2]),)
+            joined += (tl.join(parts[i], parts[i + len(parts) // 2]),)  # type: ignore[assignment]
         parts = joined
     return parts[0]
 

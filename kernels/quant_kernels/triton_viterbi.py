@@ -38,18 +38,17 @@ def _advance(
     cost's lowest ones, and then one integer minimum finds both the best cost and whose it is.
     """
     MASK: tl.constexpr = (1 << BITS) - 1
-    least = tl.full((BLOCK,), 0x7F800000, tl.int32)
+    least, top = tl.full((BLOCK,), 0x7F800000, tl.int32), tl.arange(0, TOPS)[:, None]
     for first in tl.static_range(0, OVERLAPS, BLOCK):
         overlap = first + tl.arange(0, BLOCK)
         best = tl.full((TOPS, BLOCK), 0x7F800000, tl.int32)
+        state = top * OVERLAPS + overlap[None, :]
         for first_top in tl.static_range(0, 1 << BITS, TOPS):
-            top = first_top + tl.arange(0, TOPS)[:, None]
-            state = top * OVERLAPS + overlap[None, :]
-            error = tl.load(values_ptr + state).to(tl.float32) - sample
-            before = tl.load(old_ptr + (state >> BITS)) - floor
+            error = tl.load(values_ptr + state + first_top * OVERLAPS).to(tl.float32) - sample
+            before = tl.load(old_ptr + (state >> BITS) + (first_top * OVERLAPS >> BITS)) - floor
             cost = tl.fma(error, error, before).to(tl.int32, bitcast=True)
-            best = tl.minimum(best, cost & ~MASK | top)
-        chosen = _least(best)
+            best = tl.minimum(best, cost & ~MASK | first_top)
+        chosen = _least(best | top)
         tl.store(choices_ptr + overlap, (chosen & MASK).to(tl.uint8), cache_modifier=".cg")
         tl.store(new_ptr + overlap, (chosen & ~MASK).to(tl.float32, bitcast=True))
         least = tl.minimum(least, chosen & ~MASK)

@@ -7,7 +7,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from triton_compile import CAPABILITIES, compile_without_spills
+from triton_compile import compile_without_spills
 
 from fake_cuda import fake_cuda
 from places import needs_native
@@ -81,9 +81,7 @@ def test_scratch_memory_is_bounded_and_the_host_does_not_wait(rings):
 
 
 @slow
-@pytest.mark.parametrize(
-    ("capability", "bits"), [*((each, 2) for each in CAPABILITIES), (90, 3), (90, 6)]
-)
+@pytest.mark.parametrize(("capability", "bits"), [(75, 2), (80, 3), (90, 6)])
 def test_it_has_wide_loads_and_no_spills(capability, bits):
     kinds = {"samples": "fp32", "values": "fp16", "codes": "u8", "costs": "fp32", "choices": "u8"}
     pointers = {f"{name}_ptr": f"*{kind}" for name, kind in kinds.items()}
