@@ -15,7 +15,7 @@ dry_run: false
 max_shard_size: 4GiB
 dequantize: false     # true takes a GPTQ or FP8 model as the source
 
-wbits: ${quant.either:${target.bits},4}   # 2, 3, 4 or 8; some formats have 5 and 6
+wbits: ${quant.either:${target.bits},4}   # 2, 3, 4 or 8; some formats have 5, 6 and 7
 groupsize: auto       # inputs per scale; -1 is a whole row
 sym: ${target.sym}    # false, unless the format needs it
 bpw: null             # a budget in stored bits per weight, met by mixed precision; replaces wbits

@@ -61,11 +61,13 @@ def load(
 
 
 def _make_saving_safe(model: PreTrainedModel, lazy: LazyModel, reader: Reader) -> None:
-    """`save_pretrained` writes packed layers as they are in memory, which is GPTQ's version 2."""
+    """`save_pretrained` writes packed layers as they are in memory: for GPTQ, as version 2."""
     if reader.format.method == "gptq":
         model.config.quantization_config = _with_exact_rules(reader) | version_settings(2)
         if lazy.shares_embedding and lazy.embedding_name in reader.names:  # stored once
             skip_when_saving(model, {f"{lazy.head_name}.{end}" for end in reader.format.suffixes})
+    elif reader.format.method == "trellis":  # whose layers hold what the file does
+        model.config.quantization_config = reader.settings
     else:
         model.save_pretrained = _refuse_to_save
 
@@ -88,7 +90,9 @@ def _with_exact_rules(reader: Reader) -> dict[str, Any]:
 
 
 def _refuse_to_save(*_: Any, **__: Any) -> None:
-    raise Refusal("Only a GPTQ model can be saved again. Copy its folder, or use quant.export.")
+    raise Refusal(
+        "Only a GPTQ or trellis model can be saved again. Copy its folder, or use quant.export."
+    )
 
 
 @within_cpu_quota()

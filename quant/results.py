@@ -151,6 +151,7 @@ class PlanSummary(Forecast):
     matrices: int
     groupsize: int
     symmetric: bool
+    trellis: bool = False  # if so, there is no grid, and the two fields above say nothing
     widths: dict[str, int]  # the number of matrices at each bit-width
     skipped: list[str]
     float_share: float

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from quant.errors import some
-from quant.results import Evaluation, ModuleSummary, PlanSummary, RunResults, Runtimes, Score
+from quant.results import Evaluation, PlanSummary, RunResults, Runtimes, Score
 from quant.utils.console import size
 
 _MOST_NOTES = 5
@@ -79,7 +79,7 @@ def _score_lines(name: str, score: Score) -> list[str]:
     if score.has_baseline and score.is_poor:
         lines.append(
             f"  This model is poor: {score.ratio:,.1f} times the float perplexity, with that KL. "
-            "More bits or a smaller groupsize will help."
+            "More bits will help, or on a grid a smaller groupsize."
         )
     return lines
 
@@ -107,9 +107,10 @@ def describe_plan(results: RunResults, with_modules: bool = False) -> str:
     bit_widths = "bit-widths to be measured" if is_open else plan.bit_widths
     grid = "symmetric" if plan.symmetric else "asymmetric"
     groups = "whole rows" if plan.groupsize == -1 else f"groups of {plan.groupsize}"
+    codes = "trellis codes" if plan.trellis else f"{grid}, {groups}"
     lines = [
         f"{config['model']}: {plan.matrices} matrices in {plan.blocks} blocks ({bit_widths})",
-        f"Method {results.method_name}, format {results.format_name}, {grid}, {groups}: "
+        f"Method {results.method_name}, format {results.format_name}, {codes}: "
         f"{results.bits_per_weight:.2f} bits per weight",
         f"{plan.float_share:.1%} of the weights stay in float; the tensors take "
         f"{size(plan.checkpoint_bytes)}",
@@ -121,7 +122,7 @@ def describe_plan(results: RunResults, with_modules: bool = False) -> str:
         lines[-1] += f", and {added:,} self-generated"
     if with_modules:
         if not config["bpw"]:
-            lines += _module_lines(plan.modules)
+            lines += _module_lines(plan)
         lines.append(_estimates_line(plan))
     return "\n".join(lines)
 
@@ -136,13 +137,15 @@ def describe_calibration(results: RunResults) -> str:
     return f"{name}, {results.calibration.tokens:,} tokens"
 
 
-def _module_lines(modules: list[ModuleSummary]) -> list[str]:
-    longest = max(len(module.name) for module in modules)
+def _module_lines(plan: PlanSummary) -> list[str]:
+    longest = max(len(module.name) for module in plan.modules)
     lines = []
-    for module in modules:
+    for module in plan.modules:
         outputs, inputs = module.shape
         line = f"  {module.name:{longest}}  {outputs:>6} x {inputs:<6} "
-        line += f"{module.bits} bits, groupsize {module.groupsize}" if module.bits else "float"
+        line += f"{module.bits} bits" if module.bits else "float"
+        if module.bits and not plan.trellis:
+            line += f", groupsize {module.groupsize}"
         if module.blocks:
             line += f", blocks {_ranges(module.blocks)}"
         lines.append(line)

@@ -1,6 +1,9 @@
 """Slow and plain references, which share no code with the package."""
 
+import itertools
 import json
+import math
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -68,6 +71,38 @@ def dequantized(folder):
         weight = (unpack(words, bits, len(groups)) - zeros[groups]) * scales[groups]
         state[f"{name}.weight"] = weight.T.contiguous()
     return state
+
+
+def trellis_value(state, codebook):
+    """What a 16-bit state stands for in one of EXL3's three codebooks."""
+    if codebook == "mul1":
+        total = 0x6400 + sum((state * 0x83DCD12D % 2**32).to_bytes(4, "little"))
+        total, step, shift = struct.unpack("<3e", struct.pack("<3H", total, 0x1EEE, 0xC931))
+        return total * step + shift
+    word = state * 0xCBAC1FED if codebook == "mcg" else state * 89226354 + 64248484
+    return sum(struct.unpack("<2e", struct.pack("<I", (word & 0x8FFF8FFF) ^ 0x3B603B60)))
+
+
+def trellis_matrix(tiles, suh, svh, codebook="mul1"):
+    """W [N, K] with its padding, a weight at a time, from each tile as a string of bits."""
+    values = [[0.0] * len(suh) for _ in svh]
+    whole, half = divmod(tiles.shape[2] // 8, 2)
+    for k, n in itertools.product(*map(range, tiles.shape[:2])):
+        ring = "".join(f"{word % 2**32:032b}" for word in tiles[k, n].view(torch.int32).tolist())
+        twice, end = ring + ring, len(ring)
+        for position in range(256):
+            end += whole + half * (position % 2)
+            lane, j = divmod(position, 8)
+            column, row = lane % 4 * 2 + j % 2 + j // 2 % 2 * 8, lane // 4 + j // 4 * 8
+            state = int(twice[end - 16 : end], 2)
+            values[16 * n + row][16 * k + column] = trellis_value(state, codebook)
+
+    def mixing(length):
+        size = math.gcd(length, 128)
+        block = [[(-1) ** (i & j).bit_count() for i in range(size)] for j in range(size)]
+        return torch.block_diag(*[torch.tensor(block) / size**0.5] * (length // size))
+
+    return svh[:, None] * (mixing(len(svh)) @ torch.tensor(values) @ mixing(len(suh))) * suh
 
 
 def decoded(folder):

@@ -25,9 +25,10 @@ def _word(key: str, own: Choices, everyone: Sequence[Choices]) -> str | None:
     """`key=value`, if that is worth saying."""
     if key not in own:
         return None
-    is_part = key.startswith("method.") and key != METHOD
-    if is_part:  # another method's name already says that its parts differ
-        everyone = [other for other in everyone if other[METHOD] == own[METHOD]]
+    is_part = key.startswith(("method.", "target.parts.")) and key != METHOD
+    if is_part:  # another method's name, or target's, already says that its parts differ
+        owner = f"{key.partition('.')[0]}.name"
+        everyone = [other for other in everyone if other.get(owner) == own.get(owner)]
     value = own[key]
     values = [other.get(key, "") for other in everyone]
     share = values.count(value) / len(values)

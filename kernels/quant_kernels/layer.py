@@ -218,8 +218,8 @@ class TrellisLinear(QuantizedLinear):
 
     @property
     def packed(self) -> TrellisWeight:
-        tensors = self.trellis, self.suh, self.svh
-        return TrellisWeight(*tensors, self.out_features, self.in_features, self.codebook)
+        parts = self.trellis, self.suh, self.svh, self.out_features, self.in_features
+        return TrellisWeight(*parts, codebook=self.codebook)
 
     def dequantized_runs(self) -> Iterator[Tensor]:
         return self.packed.dequantized_runs()

@@ -9,7 +9,7 @@ Other tools also use two older hashes, and a half-integer b: codes of ⌊b⌋ an
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -125,7 +125,7 @@ class TrellisWeight:
     svh: Tensor  # float16 [N]: and for each output
     outputs: int
     inputs: int
-    codebook: str = "mul1"  # or "mcg" or "3inst"
+    codebook: str = field(default="mul1", kw_only=True)  # or "mcg" or "3inst"
 
     @property
     def bits(self) -> int:

@@ -12,14 +12,16 @@ from quant.diagnosis.checks.gptq_groups import check_groups
 from quant.diagnosis.checks.gptq_zeros import check_zeros
 from quant.diagnosis.checks.rescaling import Factors
 from quant.diagnosis.checks.text import check_text
+from quant.diagnosis.checks.trellis import check_trellises
 from quant.diagnosis.checks.weights import check_weights
 from quant.diagnosis.findings import Findings, ProbeScore, Remedy
 from quant.diagnosis.loading import open_checkpoint
 from quant.diagnosis.repair import repair
 from quant.errors import Refusal, some
 from quant.evaluation.health import kernel_fault
-from quant.formats import InvalidCheckpoint, open_model
+from quant.formats import InvalidCheckpoint, open_model, stored_format
 from quant.formats.export import check_empty
+from quant.formats.trellis import TrellisFormat
 from quant.model import LazyModel
 from quant.model.kinds import WrongKind
 from quant.utils.checksums import changed_weights
@@ -83,6 +85,8 @@ def _check_model(
         check_quantize_config(checkpoint, findings)
         if reference:
             check_groups(checkpoint, reference, findings)
+    if isinstance(stored_format(checkpoint.folder, checkpoint.settings), TrellisFormat):
+        check_trellises(checkpoint, reference, findings)
     factors = check_weights(checkpoint, reference, findings) if reference else Factors()
     model = checkpoint.open()
     check_text(model, reference, findings)
@@ -102,5 +106,6 @@ def _add_load_failure(refusal: Refusal, findings: Findings) -> None:
     if not isinstance(refusal, InvalidCheckpoint):
         findings.add("damaged_tensor", None, str(refusal))
         return
-    remedy = Remedy.RESTORE_EITHER if refusal.kind == "wrong_config" else Remedy.COPY_AGAIN
+    is_either = refusal.kind in ("wrong_config", "wrong_marker")
+    remedy = Remedy.RESTORE_EITHER if is_either else Remedy.COPY_AGAIN
     findings.add(refusal.kind, refusal.module, f"It does not load: {refusal.problem}.", remedy)

@@ -7,13 +7,16 @@ from typing import Any
 
 from quant.diagnosis.checkpoint import Checkpoint, plain_runtime
 from quant.diagnosis.checks import configs, floats, gptq_headers
+from quant.diagnosis.checks.trellis import check_trellis_headers
 from quant.diagnosis.findings import CONFIG, Findings, Remedy
 from quant.errors import Refusal
 from quant.formats import Shape, read_config, stored_format
 from quant.formats.gptq import Gptq, version_settings
+from quant.formats.trellis import TrellisFormat
 from quant.model import LazyModel, ModelSpec, Shards, TensorStore
 from quant.model.config_checks import BadConfig
 from quant.model.folder import locate
+from quant.model.joined import find_joined
 from quant.model.kinds import WrongKind, check_no_adapter, check_no_task_head
 from quant.model.names import Names
 from quant.model.overlay import Overlay
@@ -42,10 +45,16 @@ def open_checkpoint(
     try:
         shards = stored.open(folder, config) if stored else Shards(bare_file or folder)
         spec = ModelSpec(folder, config, plain_runtime("cpu"), shards.stored)
+        shards = stored.fitted(shards, spec) if stored else shards
     except Refusal as refusal:
         _add_unreadable(refusal, findings)
         return None
 
+    if reference and (joined := find_joined(spec.skeleton)):
+        raise Refusal(
+            f"{location} holds {min(joined)} in parts, which are not compared with a float "
+            "model. Leave reference unset."
+        )
     tensors = Overlay(shards)
     checkpoint = Checkpoint(folder, config, stated, deepcopy(stated), tensors, device, changes)
     check_no_adapter(folder, tensors.stored)
@@ -59,6 +68,8 @@ def open_checkpoint(
         checkpoint.settings = _convert_to_gptq(tensors, shapes)
     if checkpoint.settings.get("quant_method") == "gptq":
         gptq_headers.check_headers(checkpoint, shapes, findings)
+    if isinstance(stored, TrellisFormat):
+        check_trellis_headers(checkpoint, stored, shapes, findings)
     checkpoint.keys = {spec.names.of_tensor(key)[0]: key for key in tensors.stored}
     floats.check_spurious_biases(checkpoint, spec.names, packed, findings)
     floats.check_parameters(checkpoint, spec, packed, reference, findings)

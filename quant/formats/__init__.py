@@ -77,7 +77,8 @@ def open_model(
     if format and not (quantization or any(key.endswith(format.suffixes[0]) for key in keys)):
         format = None  # the settings are stale, and the weights are floats
     runtime = choose_runtime(device, dtype, backend, _main_dtype(store, keys))
-    return lazy_model(ModelSpec(folder, config, runtime, store.stored), store, format, settings)
+    spec = ModelSpec(folder, config, runtime, store.stored)
+    return lazy_model(spec, format.fitted(store, spec) if format else store, format, settings)
 
 
 def open_float(name: str, device: str, dtype: str, backend: str, dequantize: bool) -> LazyModel:

@@ -25,8 +25,11 @@ class Loader(Flag):
     LLAMA_CPP = auto()  # which Ollama uses too
     MLC = auto()
     EXLLAMA = auto()
+    EXLLAMA_3 = auto()
+    GPTQMODEL_EXL3 = auto()
     TRANSFORMERS = TRANSFORMERS_GPTQ | TRANSFORMERS_CT
     VLLM = VLLM_GPTQ | VLLM_CT
+    EXL3 = EXLLAMA_3 | GPTQMODEL_EXL3
     GENERAL = TRANSFORMERS | GPTQMODEL | VLLM  # those that take most dense families
 
 
@@ -62,7 +65,7 @@ class Architecture:
 
 
 _LLAMA_LIKE = Architecture(
-    Loader.GENERAL | Loader.ONNX | Loader.LLAMA_CPP | Loader.EXLLAMA,
+    Loader.GENERAL | Loader.ONNX | Loader.LLAMA_CPP | Loader.EXLLAMA | Loader.EXL3,
     requires={"hidden_act": ("silu",)},
 )
 _MISTRAL = replace(
@@ -93,9 +96,9 @@ ARCHITECTURES = {  # by `model_type`
     "qwen2": replace(_LLAMA_LIKE, gguf_name="qwen2", gguf_biases=r"[qkv]_proj$"),
     "qwen3": replace(_LLAMA_LIKE, gguf_name="qwen3"),
     "gemma": Architecture(Loader.GENERAL | Loader.EXLLAMA),
-    "gemma2": Architecture(Loader.GENERAL | Loader.EXLLAMA),
-    "gemma3_text": Architecture(Loader.GENERAL),
-    "cohere": Architecture(Loader.GENERAL),
+    "gemma2": Architecture(Loader.GENERAL | Loader.EXLLAMA | Loader.EXL3),
+    "gemma3_text": Architecture(Loader.GENERAL | Loader.EXL3),
+    "cohere": Architecture(Loader.GENERAL | Loader.EXL3),
     "olmo2": Architecture(Loader.GENERAL),
     "opt": Architecture(Loader.GENERAL),
     "gpt_neox": Architecture(Loader.GENERAL),
@@ -131,9 +134,11 @@ ARCHITECTURES = {  # by `model_type`
         gguf_name="mpt",
         gguf_biases="^transformer",
     ),
-    "mixtral": Architecture(Loader.TRANSFORMERS_CT | Loader.VLLM, fails_in=Loader.GPTQMODEL),
+    "mixtral": Architecture(
+        Loader.TRANSFORMERS_CT | Loader.VLLM | Loader.EXLLAMA_3, fails_in=Loader.GPTQMODEL
+    ),
     "qwen2_moe": _QWEN_MOE,
-    "qwen3_moe": _QWEN_MOE,
+    "qwen3_moe": Architecture(_QWEN_MOE.runs_in | Loader.EXL3),
     "gpt_oss": Architecture(misread_in=Loader.GENERAL & ~Loader.TRANSFORMERS_GPTQ),
     "nemotron_h": Architecture(fails_in=Loader.TRANSFORMERS_CT),
 }

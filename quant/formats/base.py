@@ -276,6 +276,10 @@ class Format:
         """The tensors, under the names that `tensors` gave them."""
         return Shards(folder)
 
+    def fitted(self, store: TensorStore, model: ModelSpec) -> TensorStore:
+        """What `open` returned, after any changes that need the model's structure."""
+        return store
+
     def stored_scheme(self, settings: Settings, name: str, stored: Headers, shape: Shape) -> Scheme:
         """A stored matrix's scheme. May raise `InvalidCheckpoint`."""
         raise NotImplementedError

@@ -83,11 +83,13 @@ def _shell(introduction: str, line: str | None) -> str:
 
 
 def _solver_settings(run: RunResults) -> dict[str, Any]:
+    plan = run.plan
+    grid = {"Solved in groups of": plan.groupsize, "Solved on a symmetric grid": plan.symmetric}
+    trellis = {"Codes": "a trellis, with a scale for each input and each output"}
     return {
         "Method": run.method_name,
-        "Solved for": f"{run.format_name}, with matrices: {run.plan.bit_widths}",
-        "Solved in groups of": run.plan.groupsize,
-        "Solved on a symmetric grid": run.plan.symmetric,
+        "Solved for": f"{run.format_name}, with matrices: {plan.bit_widths}",
+        **(trellis if plan.trellis else grid),
         "Calibration": describe_calibration(run),
     }
 

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from quant.formats import TARGETS, format_of
-from quant.formats.base import DEFAULT_SHARD_BYTES, Contents, Format, TensorGroup
+from quant.formats.base import DEFAULT_SHARD_BYTES, Contents, Format, Shape, TensorGroup
 from quant.formats.reader import Reader
+from quant.formats.trellis import OtherTrellis
 from quant.model import LazyModel
 from quant.model.lazy import Matrix
 from quant.solver import Quantized, Scheme, Trellis
@@ -102,11 +103,16 @@ class Converter:
     def sampled_schemes(self) -> dict[str, Scheme]:
         """Every matrix's scheme, having converted only one of each kind. Raises `Lossy`."""
         schemes = {name: self._candidates(name)[0] for name in self.block_matrices}
-        samples = {self.reader.schemes[name]: name for name in self.block_matrices}.values()
+        samples = {self._kind(name): name for name in self.block_matrices}.values()
         for name in (*samples, *filter(self._candidates, self.outer_matrices)):
             if scheme := self.convert(name)[0]:
                 schemes[name] = scheme
         return schemes
+
+    def _kind(self, name: str) -> tuple[Scheme, Shape | None]:
+        """Whether a trellis converts depends on its padding too."""
+        scheme = self.reader.schemes[name]
+        return scheme, self.source.shapes[name] if isinstance(scheme.codebook, Trellis) else None
 
     def _candidates(self, name: str) -> list[Scheme]:
         """The schemes to try, smallest first. If the format allows none, the one to refuse.
@@ -114,8 +120,11 @@ class Converter:
         There are none for an outer matrix that the format's runtime would not read packed.
         """
         source, format, old = self.source, self.format, self.reader.schemes[name]
+        is_trellis = isinstance(old.codebook, Trellis)
+        if is_trellis and not self.changes_format:
+            return [old]
         is_readable = name in source.block_shapes or name in format.default_outer_bits(source)
-        if self.changes_format and not is_readable:
+        if self.changes_format and not (is_readable or is_trellis):
             return []
         length = old.group_length(source.shapes[name][1])
         sizes = [old.group_size, *(size for size in _FINER_GROUPS if length % size == 0)]
@@ -141,7 +150,7 @@ class Lossy(ValueError):
 def convert(weight: Matrix, old: Scheme, new: Scheme, reorders: bool) -> Matrix:
     """`weight` in the scheme `new`. Only a format that `reorders` takes act-order groups."""
     if isinstance(weight, TrellisWeight):
-        return _on_trellis(weight, new)
+        return _on_trellis(weight, old, new)
     if isinstance(new.codebook, Trellis):
         raise Lossy("the weights lie on a grid, and not on a trellis")
     old_groups = weight.g_idx.long()
@@ -171,10 +180,12 @@ def convert(weight: Matrix, old: Scheme, new: Scheme, reorders: bool) -> Matrix:
     return PackedWeight.join(runs)
 
 
-def _on_trellis(weight: TrellisWeight, new: Scheme) -> TrellisWeight:
+def _on_trellis(weight: TrellisWeight, old: Scheme, new: Scheme) -> TrellisWeight:
     """The padding is part of the code, since the Hadamard blocks mix it with the weights."""
     if not isinstance(new.codebook, Trellis):
         raise Lossy("the weights lie on a trellis, and not on a grid")
+    if isinstance(old.codebook, OtherTrellis) and old != new:
+        raise Lossy(f"the weights lie on {old.codebook}, which the format lacks")
     stored = len(weight.svh), len(weight.suh)
     wanted = new.codebook.padded(weight.outputs), new.codebook.padded(weight.inputs)
     if stored != wanted:

@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from quant.errors import Refusal
 from quant.formats.reader import Reader
 from quant.model import Stored, TensorStore
+from quant.model.joined import find_joined
 from quant.model.quantization import is_float8
 
 _SCALES = ("weight_scale_inv", "weight_scale")  # both multiply, whatever their names say
@@ -83,10 +84,23 @@ class FromPacked:
         for name in reader.names:
             shape = tuple(skeleton.get_parameter(f"{name}.weight").shape)
             self.stored[f"{name}.weight"] = Stored(self.files[0], shape, dtype)
+        self._parts: dict[str, list[str]] = {}  # the keys of a fused tensor's parts, by its own
+        for name, parts in find_joined(skeleton).items():
+            self._join(f"{name}.weight", [f"{part}.weight" for part in parts])
+            self._join(f"{name}.bias", [f"{reader.on_disk.get(part)}.bias" for part in parts])
+
+    def _join(self, key: str, parts: list[str]) -> None:
+        if all(part in self.stored for part in parts):
+            headers = [self.stored.pop(part) for part in parts]
+            shape = sum(each.shape[0] for each in headers), *headers[0].shape[1:]
+            self.stored[key], self._parts[key] = replace(headers[0], shape=shape), parts
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
         keys = set(names)
         tensors = self._reader.store.read(keys & self._reader.store.stored.keys())
+        for key in keys & self._parts.keys():
+            parts = self.read(self._parts[key])
+            tensors[key] = torch.cat([parts[part] for part in self._parts[key]])
         for key in keys - tensors.keys():
             name = key.removesuffix(".weight")
             weight = self._reader.matrix(name).dequantize().to(self._dtype)

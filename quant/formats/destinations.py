@@ -9,7 +9,7 @@ from quant.errors import Refusal
 from quant.formats.base import DEFAULT_SHARD_BYTES, Contents, Format
 from quant.formats.converter import Converter, Lossy, contents_of
 from quant.formats.reader import Reader
-from quant.formats.runtimes import VLLM, Verdict, verdicts
+from quant.formats.runtimes import EXLLAMA_3, VLLM, Verdict, verdicts
 from quant.formats.traits import Files
 from quant.model import LazyModel
 from quant.results import Conversion, Runtimes, RuntimeVerdict
@@ -17,7 +17,7 @@ from quant.utils.console import Fallbacks, command
 from quant.utils.files import folder_bytes, read_json
 
 # Where they can, these hold another format's weights exactly. The smallest files come first.
-_CONVERSIONS = ("compressed_tensors", "vllm", "gptq", "gguf_q4_0", "gguf_q5_0", "gguf_q8_0")
+_CONVERSIONS = ("compressed_tensors", "vllm", "gptq", "gguf_q4_0", "gguf_q5_0", "gguf_q8_0", "exl3")
 _ONE_FILE = "1TiB"  # as a `max_shard_size`
 
 
@@ -41,8 +41,8 @@ def check_destination(format: Format, contents: Contents, notes: Fallbacks) -> N
     if format.name == "gptq":  # which is meant for quant itself
         return
     found = verdicts(_planned(format, contents, ()))
-    if format.name == "vllm":
-        found = [each for each in found if each.runtime.name == VLLM]
+    if meant := {"vllm": VLLM, "exl3": EXLLAMA_3}.get(format.name):
+        found = [each for each in found if each.runtime.name == meant]
     if not found or any(each.is_accepted for each in found):
         return
     reasons = " ".join(f"Not in {each.runtime.name}: {each.reason}." for each in found)
@@ -74,6 +74,7 @@ def _conversions(model: LazyModel, reader: Reader, found: list[Verdict]) -> Iter
     """
     reached = {verdict.runtime.name for verdict in found if verdict.is_accepted}
     own, folder = reader.format.name, model.folder
+    kindred = own, "exl3"  # formats for which a runtime's rules are reason enough
     for name in dict.fromkeys([own, *_CONVERSIONS]):
         converter = Converter.to(model, reader, name)
         try:
@@ -83,7 +84,7 @@ def _conversions(model: LazyModel, reader: Reader, found: list[Verdict]) -> Iter
                 verdict.runtime.name: verdict.status
                 for verdict in verdicts(_planned(converter.format, contents, _bias_dtypes(reader)))
                 if verdict.is_accepted and verdict.runtime.name not in reached
-                if verdict.runtime.checked != "rules only" or verdict.runtime.method == own
+                if verdict.runtime.checked != "rules only" or verdict.runtime.method in kindred
             }
             if not gained:
                 continue

@@ -9,11 +9,12 @@ import torch
 
 from quant.errors import some
 from quant.formats.base import Format, InvalidCheckpoint
+from quant.formats.trellis import OtherTrellis
 from quant.model import LazyModel, ModelSpec, TensorStore
 from quant.model.lazy import Matrix
 from quant.model.weights import Weights
 from quant.solver import Scheme
-from quant_kernels import TrellisWeight
+from quant_kernels import Backend, TrellisWeight
 
 
 def packed_keys(format: Format, store: TensorStore) -> set[str]:
@@ -38,8 +39,17 @@ def lazy_model(
     on_disk = {spec.names.of_module(module): module for module in modules}
     floats = Weights(spec, store, on_disk)
     reader = Reader(format, settings or {}, spec, floats, on_disk)
-    backend = spec.runtime.backend.for_codebooks(*{s.codebook for s in reader.schemes.values()})
+    backend = _backend_for(reader.schemes.values(), spec.runtime.backend)
     return LazyModel(spec, floats, reader).on(replace(spec.runtime, backend=backend))
+
+
+def _backend_for(schemes: Iterable[Scheme], wanted: Backend) -> Backend:
+    codebooks = dict.fromkeys(scheme.codebook for scheme in schemes)
+    for codebook in codebooks:
+        if isinstance(codebook, OtherTrellis) and wanted.name != "reference":
+            reason = f"the {wanted.name} back end has no kernel for {codebook}."
+            return Backend("reference", f"plain torch, which is slower: {reason}")
+    return wanted.for_codebooks(*codebooks)
 
 
 class Reader:

@@ -7,6 +7,7 @@ from quant.formats.awq_reading import AwqReading
 from quant.formats.base import Format
 from quant.formats.compressed_tensors import CompressedTensors
 from quant.formats.exl2 import Exl2
+from quant.formats.exl3 import Exl3
 from quant.formats.gguf import Gguf
 from quant.formats.gptq import Gptq
 from quant.formats.mlc import Mlc
@@ -41,5 +42,5 @@ def register_format(kind: F) -> F:
     return kind
 
 
-for _kind in (Gptq, Vllm, CompressedTensors, Gguf, Mlc, Exl2, TrellisFormat):
+for _kind in (Gptq, Vllm, CompressedTensors, Gguf, Mlc, Exl2, TrellisFormat, Exl3):
     register_format(_kind)

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
+from quant.formats import exl3
 from quant.formats import traits as t
 from quant.formats.architectures import ARCHITECTURES, Loader, families_in
 from quant.formats.traits import Files, Trait
 
-VLLM = "vLLM"
+VLLM, EXLLAMA_3 = "vLLM", "ExLlamaV3"
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,11 @@ def _python(script: str, packages: str) -> str:
 
 _PIPELINE = "from transformers import pipeline; print(pipeline('text-generation', '.')('Hi'))"
 _GPTQMODEL = "from gptqmodel import GPTQModel; print(GPTQModel.load('.').generate('Hi'))"
+_EXLLAMA_3 = (
+    "from exllamav3 import *; c = Config.from_directory('.'); m = Model.from_config(c); "
+    "kv = Cache(m, 4096); m.load(); g = Generator(m, kv, Tokenizer.from_config(c)); "
+    "print(g.generate('Hi', max_new_tokens=32))"
+)
 _ONNX = (
     "pip install onnxruntime-genai onnx-ir\npython -m onnxruntime_genai.models.builder -i . "
     "-o ../onnx -p int4 -e cpu --extra_options nodes_to_exclude=/lm_head/MatMul"
@@ -157,6 +163,23 @@ TABLE = (
     ),
     Runtime("MLC-LLM", "July 2026", "mlc", Loader.MLC, "mlc_llm chat .", "rules only"),
     _exllama("exl2", fails_on=_EXLLAMA_FAILS, misreads=(t.NEW_ROPE_KEYS, t.YARN)),
+    Runtime(
+        EXLLAMA_3,
+        exl3.RELEASE,
+        "exl3",
+        Loader.EXLLAMA_3,
+        _python(_EXLLAMA_3, "exllamav3"),
+        "rules only",
+        fails_on=(t.NO_TOKENIZER_JSON, t.DYNAMIC_ROPE),
+    ),
+    Runtime(
+        "GPTQModel",
+        "7.6",
+        "exl3",
+        Loader.GPTQMODEL_EXL3,
+        _python(_GPTQMODEL, "gptqmodel"),
+        fails_on=(t.PADDED, t.HALF_BITS),
+    ),
 )
 
 

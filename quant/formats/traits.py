@@ -13,6 +13,7 @@ from quant.formats.compressed_tensors import float_layers
 from quant.formats.exl2 import rope_keys
 from quant.formats.gguf import modelfile
 from quant.formats.gptq import module_settings, version_label
+from quant.formats.trellis import ring_words
 from quant.model import ModelSpec
 from quant.model.experts import find_experts
 from quant.solver import Scheme
@@ -150,6 +151,14 @@ ODD_3_BITS = Trait("3-bit matrices whose sides are no multiples of 32", _has_odd
 SPLIT_FUSED = Trait("differing settings within a fused matrix", _splits_fused)
 UNMATCHED_RULES = Trait("mixed precision not written for `target=vllm`", _misses_vllms_names)
 UNLISTED = Trait("routers or a head that the config does not list", _leaves_layers_unlisted)
+PADDED = Trait(
+    "matrices whose sides are no multiples of 128",
+    lambda f: any(side % 128 for name in f.schemes for side in f.model.shapes[name]),
+)
+HALF_BITS = Trait(
+    "half-integer bit-widths", lambda f: any(ring_words(s) % 16 for s in f.schemes.values())
+)
+DYNAMIC_ROPE = Trait("dynamic rotary scaling", lambda f: f.rope == "dynamic")
 SHARDED = Trait("tensor parallelism", lambda f: f.shards > 1)
 YARN = Trait("YaRN", lambda f: f.rope == "yarn")
 SCALED_ROPE = Trait("scaled rotary positions", lambda f: f.rope != "default")

@@ -23,7 +23,7 @@ class Names:
     """Finds the parameter that a stored tensor is, or is a part of."""
 
     def __init__(self, model: PreTrainedModel, renamed: dict[str, str]) -> None:
-        """`renamed` is what `split_experts` returned for the model."""
+        """`renamed` is what `split_experts` and `split_fused` returned for the model."""
         self.model = model
         self._renamed = renamed
         rules = get_model_conversion_mapping(model)

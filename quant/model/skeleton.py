@@ -1,5 +1,6 @@
 """A model without its weights, and what can be learned from its shape alone."""
 
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -144,6 +145,12 @@ def context_length(config: PreTrainedConfig) -> int | None:
         if isinstance(limit, int) and limit > 0:
             return limit
     return None
+
+
+def is_ignored_on_load(model: PreTrainedModel, key: str) -> bool:
+    """Whether `from_pretrained` would pass over this tensor in silence, were it left over."""
+    patterns = model._keys_to_ignore_on_load_unexpected or ()
+    return any(re.search(pattern, key) for pattern in patterns)
 
 
 def skip_when_saving(model: PreTrainedModel, keys: set[str]) -> None:

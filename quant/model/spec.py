@@ -12,6 +12,7 @@ from quant.model import skeleton
 from quant.model.config_checks import check_config
 from quant.model.experts import split_experts
 from quant.model.folder import read_generation_config
+from quant.model.joined import split_fused
 from quant.model.kinds import check_causal
 from quant.model.names import Names, unwrapped
 from quant.model.tokenizer import Tokenizer, load_tokenizer
@@ -37,7 +38,7 @@ class ModelSpec:
         model = skeleton.build(config, runtime.dtype, folder)
         self.skeleton = model
         self.added_biases = skeleton.add_biases(model, set(map(unwrapped, stored)))
-        self.renamed = split_experts(model)
+        self.renamed = split_experts(model) | split_fused(model, stored)
         model.generation_config = read_generation_config(folder, config)
         model.generation_config.eos_token_id = stop_tokens(model) or None
         self.block_names = skeleton.find_blocks(model)

@@ -4,6 +4,7 @@ Each matrix is packed, as tensors named MODULE.FIELD, with the factors that divi
 """
 
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,7 +35,8 @@ def to_packed(
 ) -> dict[str, PackedWeight | TrellisWeight]:
     packed: dict[str, PackedWeight | TrellisWeight] = {}
     for name in filter(_modules(tensors).__contains__, schemes):
-        fields = {field: tensors[key] for field in _FIELDS if (key := f"{name}.{field}") in tensors}
+        keys = {field: f"{name}.{field}" for field in _FIELDS}
+        fields: dict[str, Any] = {field: tensors[k] for field, k in keys.items() if k in tensors}
         if "trellis" in fields:
             outputs, inputs = tensors[f"{name}.shape"].tolist()
             packed[name] = TrellisWeight(**fields, outputs=outputs, inputs=inputs)

@@ -18,6 +18,7 @@ from quant.pipeline.schemes import Schemes
 from quant.pipeline.state import Run
 from quant.pipeline.unapplied import note_unapplied
 from quant.results import CalibrationSummary, ModuleSummary, Note, PlanSummary, RunResults
+from quant.solver import Trellis
 from quant.utils.cache import tensor_digest
 from quant.utils.checksums import write_output
 from quant.utils.devices import dtype_name
@@ -114,6 +115,7 @@ def _summary(run: Run) -> PlanSummary:
         matrices=len(schemes.by_name),
         groupsize=schemes.default.group_size,
         symmetric=schemes.default.symmetric,
+        trellis=isinstance(schemes.default.codebook, Trellis),
         widths={str(bits): count for bits, count in sorted(counts.items())},
         skipped=[name for name in source.block_shapes if name not in schemes.by_name],
         float_share=floats / (floats + quantized),

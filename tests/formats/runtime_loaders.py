@@ -39,6 +39,12 @@ def gptqmodel(folder):
     return GPTQModel.load(folder, device="cpu", backend="torch").model(TOKENS).logits[0]
 
 
+def gptqmodel_exl3(folder):
+    from gptqmodel import GPTQModel
+
+    return GPTQModel.load(folder, device="cpu").model(TOKENS).logits[0]
+
+
 def onnxruntime_genai(folder):
     import onnxruntime_genai as genai
     from onnxruntime_genai.models import builder

@@ -19,6 +19,7 @@ import naive
 import tiny
 from families import FAMILIES
 from outcomes import logits
+from quant import export
 from quant.formats import open_spec
 from quant.formats.runtimes import TABLE
 from quant.model.experts import find_experts
@@ -42,13 +43,13 @@ FOR_VLLM, COMPRESSED = {"target": "vllm"}, {"target": "compressed_tensors"}
 NEAR = 0.04  # the runtimes compute in bfloat16
 
 
-def source(family):
+def source(family, **sizes):
     """In bfloat16, and of sizes that every runtime's kernels take."""
     changes = CHANGES.get(family, {}) | {"hidden_size": 128, "initializer_range": 0.05}
     changes |= {} if family == "gpt2" else {"intermediate_size": 128}
     changes |= {key: 128 for key in WIDE if key in changes}
     changes |= {"head_dim": 32} if "head_dim" in changes else {}
-    folder = Path(family)
+    changes, folder = changes | sizes, Path(family)
     return folder if folder.exists() else tiny.save(family, folder, dtype=torch.bfloat16, **changes)
 
 
@@ -79,7 +80,7 @@ def errors_in(loader, folders, checkpoints=None, python=sys.executable):
 def check(run, runtime, loader, by_method, cases, python=sys.executable):
     """Each listed family runs, with the settings in `by_method`. So do the `cases`, or else they
     fail, just as the table says."""
-    rows = [row for row in TABLE if row.name == runtime]
+    rows = [row for row in TABLE if row.name == runtime and row.method in by_method]
     listed = [(name, by_method[row.method](name)) for row in rows for name in row.families]
     cases = [*listed, *cases]
     results = [
@@ -120,6 +121,34 @@ def test_gptqmodel(run):
     cases += [("llama", {"target.version": 1}), ("llama", {"head_bits": 8, "groupsize": 16})]
     cases += [("gpt_neox", FOR_VLLM | {"overrides": "layers.0:8"})]
     check(run, "GPTQModel", "gptqmodel", {"gptq": lambda _: {}}, cases)
+
+
+@pytest.mark.slow
+@needs("gptqmodel")
+def test_gptqmodel_runs_exl3(run, command):
+    """Its kernel takes no padding, so every side is a multiple of 128 but in the last case."""
+
+    def unpadded(family):
+        sizes = {"vocab_size": 384, "num_key_value_heads": 4, "num_hidden_layers": 1}
+        sizes |= {"layer_types": ["sliding_attention"]} if family == "gemma3_text" else {}
+        sizes |= {"num_experts": 2} if family == "qwen3_moe" else {}
+        return source(family, **sizes)
+
+    [row] = (row for row in TABLE if (row.name, row.method) == ("GPTQModel", "exl3"))
+    cases = [(unpadded(name), {"wbits": 2 + n % 7}) for n, name in enumerate(row.families)]
+    cases += [(unpadded("llama"), {"method": "plus", "bpw": 4.4, "skip": "o_proj"})]
+    cases += [(unpadded("gemma2"), {"target": "trellis"}), (tiny.save("llama", "padded"), {})]
+    common = {"target": "exl3", "method": "rtn", "groupsize": "auto"}
+    *results, trellis, padded = (
+        run(model, out=f"run-{number}", **common | own) for number, (model, own) in enumerate(cases)
+    )
+    arguments = f"checkpoint={trellis['checkpoint']}", "target=exl3", "out=exported", "json=true"
+    results += [command(export, *arguments)[1], padded]
+    assert [status(each, "GPTQModel") for each in results] == ["runs"] * (len(cases) - 1) + ["no"]
+    *errors, failure = errors_in("gptqmodel_exl3", [each["checkpoint"] for each in results])
+    print(errors, failure)
+    assert all(isinstance(error, float) and error < NEAR for error in errors), errors
+    assert "shape" in failure
 
 
 @pytest.mark.slow

@@ -31,9 +31,11 @@ def wide(tmp_path_factory):
     return tiny.save("llama", tmp_path_factory.mktemp("wide"), **WIDE)
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "target", [pytest.param(name, marks=[pytest.mark.slow] * (name == "exl3")) for name in TARGETS]
+)
 def test_the_file_holds_what_the_solver_chose(run, llama, wide, monkeypatch, target):
-    model = llama if target == "trellis" else wide  # its search is slow
+    model = llama if target in ("trellis", "exl3") else wide  # their search is slow
     solved, to_tensors = {}, entries.to_tensors
     monkeypatch.setattr(entries, "to_tensors", lambda s, *a: solved.update(s) or to_tensors(s, *a))
     results = run(model, target=target, groupsize="auto", method="plus", max_shard_size=100_000)

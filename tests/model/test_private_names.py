@@ -237,6 +237,12 @@ def test_keys_to_ignore_on_save():
     assert model.state_dict().keys() - tensors("saved").keys() == {"lm_head.weight"}
 
 
+def test_keys_to_ignore_on_load():
+    from transformers import Qwen3_5ForCausalLM
+
+    assert "^mtp.*" in Qwen3_5ForCausalLM._keys_to_ignore_on_load_unexpected
+
+
 def test_all_tied_weights_keys():
     tied = tiny.model("gpt2").all_tied_weights_keys
     assert tied == {"lm_head.weight": "transformer.wte.weight"}

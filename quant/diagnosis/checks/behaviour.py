@@ -19,11 +19,11 @@ from quant.diagnosis.checks.rescaling import Factors
 from quant.diagnosis.findings import Findings, ProbeScore, Remedy
 from quant.model import LazyModel
 from quant.model.tokenizer import Tokenizer, encode
-from quant.solver import Scheme
+from quant.solver import Scheme, Trellis
 from quant.utils.console import progress
 from quant_eval.diagnosis import relative_error
 from quant_eval.perplexity import Scorer
-from quant_kernels import PackedLinear, dense
+from quant_kernels import QuantizedLinear, dense
 
 _WINDOWS = 2
 _LENGTH = 256
@@ -93,7 +93,7 @@ class _Hooks:
         for local, module in block.named_modules():
             name = f"{prefix}.{local}" if local else prefix
             hooks.enter_context(module.register_forward_hook(partial(self._check_range, name)))
-            if original is not None and isinstance(module, PackedLinear):
+            if original is not None and isinstance(module, QuantizedLinear):
                 measure = partial(self._measure, name, module)
                 hooks.enter_context(original.get_submodule(local).register_forward_hook(measure))
         return hooks
@@ -113,7 +113,7 @@ class _Hooks:
             self.findings.add("float16_overflow", name, evidence, Remedy.WIDER_DTYPE)
 
     def _measure(
-        self, name: str, layer: PackedLinear, original: Any, inputs: Any, _output: Tensor
+        self, name: str, layer: QuantizedLinear, original: Any, inputs: Any, _output: Tensor
     ) -> None:
         x = inputs[0][..., 1:, :]  # the first token's massive activations would dominate
         x = x.reshape(-1, layer.in_features)
@@ -168,9 +168,10 @@ def _finer_settings(checkpoint: Checkpoint, schemes: list[Scheme], worst: list[s
     settings = []
     if usual.bits < 8:
         settings.append(f"wbits={usual.bits + 1 if usual.bits < 4 else 8}")
-    if usual.group_size == -1 or usual.group_size > 32:
+    is_trellis = isinstance(usual.codebook, Trellis)
+    if not is_trellis and (usual.group_size == -1 or usual.group_size > 32):
         settings.append("groupsize=32")
-    if not checkpoint.was_solved_with("refinement"):
+    if not checkpoint.was_solved_with("target" if is_trellis else "refinement"):
         settings.append("method=plus")
     if worst:
         rules = ",".join(f"{name}:8" for name in worst[:3])

@@ -32,7 +32,7 @@ def check_spurious_biases(
 def check_scales(checkpoint: Checkpoint, packed: dict[str, str], findings: Findings) -> None:
     """A reader would stop at the first matrix whose scales are not finite. This lists them all."""
     for name, on_disk in packed.items():
-        for key in (f"{on_disk}.scales", f"{on_disk}.weight_scale"):
+        for key in (f"{on_disk}.{end}" for end in ("scales", "weight_scale", "suh", "svh")):
             if key in checkpoint.tensors.stored and not _is_finite(checkpoint, key):
                 findings.add("not_finite", name, f"{key} holds a NaN or an infinity.")
 

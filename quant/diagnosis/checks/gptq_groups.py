@@ -30,6 +30,7 @@ def check_groups(checkpoint: Checkpoint, reference: LazyModel, findings: Finding
     for name in [name for name in model.block_shapes if name in reader.names]:
         on_disk = reader.on_disk[name]
         weight = reader.matrix(name)
+        assert isinstance(weight, PackedWeight)
         current = weight.g_idx.long()
         distances = group_distances(weight, float_matrix(reference, name))
         least, best = distances.min(1)

@@ -13,6 +13,7 @@ from quant.formats.gptq import Gptq, version_settings
 from quant.formats.reader import Reader
 from quant.model import LazyModel
 from quant_eval.diagnosis import zero_offset
+from quant_kernels import PackedWeight
 
 _CLEAR = 0.1  # a standard error, in levels, below which a matrix's own offset is trusted
 
@@ -25,6 +26,7 @@ def check_zeros(checkpoint: Checkpoint, reference: LazyModel | None, findings: F
     constant = {}  # the same, exactly, for a matrix whose zero points are all alike
     for name in [name for name in model.shapes if name in reader.names]:
         weight = reader.matrix(name)
+        assert isinstance(weight, PackedWeight)
         offsets[name] = zero_offset(weight, float_matrix(reference, name) if reference else None)
         zeros = weight.zeros().unique()
         if len(zeros) == 1:

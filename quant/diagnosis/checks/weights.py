@@ -10,7 +10,7 @@ from quant.diagnosis.checkpoint import CAST_ERROR, Checkpoint, float_tensors, st
 from quant.diagnosis.checks.rescaling import Factors, rescale, rescaling_plans
 from quant.diagnosis.findings import Findings
 from quant.model import LazyModel
-from quant.solver import MinMaxGrid, Scheme, round_to_nearest
+from quant.solver import MinMaxGrid, Scheme, Trellis, round_to_nearest
 from quant.utils.console import progress
 from quant_eval.diagnosis import UNRELATED, cosine, damage, relative_error
 
@@ -67,6 +67,8 @@ class _Comparison:
 
     def _compare_packed(self, module: str, own: Tensor, wanted: Tensor) -> None:
         scheme = self.schemes[stored_module(self.model, module)]
+        if isinstance(scheme.codebook, Trellis):  # a grid is no finer, and needs no search
+            scheme = Scheme(scheme.bits, -1, symmetric=False)
         least_bits = min(each.bits for each in self.schemes.values())
         rows = _EMBEDDING_ROWS if self.model.in_block(module, None) else len(own)
         for q, w in zip(own.split(rows), wanted.split(rows), strict=True):

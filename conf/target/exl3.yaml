@@ -1,0 +1,2 @@
+defaults: [trellis, _self_]
+name: exl3
