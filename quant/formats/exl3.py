@@ -29,7 +29,6 @@ from quant.utils.devices import dtype_name
 from quant_kernels import TrellisWeight
 from quant_kernels.trellis import HADAMARD, MARKERS
 
-RELEASE = "1.7.4"  # of exllamav3, whose rules we follow
 UNMARKED = "3inst"  # the codebook of a matrix that has no marker
 
 
@@ -71,6 +70,7 @@ class Exl3(TrellisFormat):
         return F.pad(half_bias(bias), (0, -len(bias) % self.multiple))
 
     def settings(self, contents: Contents) -> dict[str, Any]:
+        """With no `version`, which exllamav3 does not read and GPTQModel takes for a format."""
         source, schemes = contents.source, contents.schemes
         names = source.block_shapes.keys() & schemes.keys() or schemes.keys()
         sizes = {name: math.prod(source.shapes[name]) for name in names}
@@ -79,7 +79,6 @@ class Exl3(TrellisFormat):
         codebook, *others = set(map(codebook_name, schemes.values()))
         return {
             "quant_method": self.method,
-            "version": RELEASE,
             "bits": round(words / 16 / sum(sizes.values()), 2),
             **({"head_bits": _bit_width(head)} if head else {}),
             **({} if others else {"codebook": codebook}),
@@ -110,7 +109,7 @@ class Exl3(TrellisFormat):
 
     @classmethod
     def of_settings(cls, settings: dict[str, Any], folder: Path) -> Self:
-        """Its `version` is the writer's release, which no reader goes by."""
+        """A `version` is only exllamav3's release."""
         return cls(cls.targets[0])
 
     def fitted(self, store: TensorStore, model: ModelSpec) -> TensorStore:

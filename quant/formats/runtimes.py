@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from quant.formats import exl3
 from quant.formats import traits as t
 from quant.formats.architectures import ARCHITECTURES, Loader, families_in
 from quant.formats.traits import Files, Trait
@@ -165,7 +164,7 @@ TABLE = (
     _exllama("exl2", fails_on=_EXLLAMA_FAILS, misreads=(t.NEW_ROPE_KEYS, t.YARN)),
     Runtime(
         EXLLAMA_3,
-        exl3.RELEASE,
+        "1.7.4",
         "exl3",
         Loader.EXLLAMA_3,
         _python(_EXLLAMA_3, "exllamav3"),
