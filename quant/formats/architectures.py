@@ -59,6 +59,8 @@ class Architecture:
     gguf_interleaved: str = "^$"  # a pattern for the tensors whose rotary pairs become neighbours
     gguf_rope_divisors: bool = False  # whether llama.cpp reads a divisor for each frequency
 
+    exl3_config_keys: tuple[str, ...] = ()  # which transformers may save under another name
+
     mlc_requires: Allowed = field(default_factory=dict)  # beyond `requires`
     mlc_config_keys: tuple[str, ...] = ()  # those that go into MLC's `model_config`
     mlc_ties: bool = True  # whether MLC can use the embedding as the LM head
@@ -97,12 +99,14 @@ ARCHITECTURES = {  # by `model_type`
     "qwen3": replace(_LLAMA_LIKE, gguf_name="qwen3"),
     "gemma": Architecture(Loader.GENERAL | Loader.EXLLAMA),
     "gemma2": Architecture(Loader.GENERAL | Loader.EXLLAMA | Loader.EXL3),
-    "gemma3_text": Architecture(Loader.GENERAL | Loader.EXL3),
+    "gemma3_text": Architecture(Loader.GENERAL | Loader.GPTQMODEL_EXL3, fails_in=Loader.EXLLAMA_3),
     "cohere": Architecture(Loader.GENERAL | Loader.EXL3),
     "olmo2": Architecture(Loader.GENERAL),
     "opt": Architecture(Loader.GENERAL),
     "gpt_neox": Architecture(Loader.GENERAL),
-    "phi3": Architecture(Loader.TRANSFORMERS | Loader.VLLM, fails_in=Loader.GPTQMODEL),
+    "phi3": Architecture(
+        Loader.TRANSFORMERS | Loader.VLLM, fails_in=Loader.GPTQMODEL | Loader.EXLLAMA_3
+    ),
     "falcon": Architecture(Loader.GPTQMODEL | Loader.VLLM, fails_in=Loader.TRANSFORMERS_CT),
     "gpt2": Architecture(
         Loader.GPTQMODEL | Loader.VLLM_GPTQ | Loader.LLAMA_CPP,
@@ -138,9 +142,13 @@ ARCHITECTURES = {  # by `model_type`
         Loader.TRANSFORMERS_CT | Loader.VLLM | Loader.EXLLAMA_3, fails_in=Loader.GPTQMODEL
     ),
     "qwen2_moe": _QWEN_MOE,
-    "qwen3_moe": Architecture(_QWEN_MOE.runs_in | Loader.EXL3),
+    "qwen3_moe": Architecture(_QWEN_MOE.runs_in | Loader.EXL3, exl3_config_keys=("num_experts",)),
     "gpt_oss": Architecture(misread_in=Loader.GENERAL & ~Loader.TRANSFORMERS_GPTQ),
     "nemotron_h": Architecture(fails_in=Loader.TRANSFORMERS_CT),
+    **dict.fromkeys(
+        ("arcee", "cohere2", "ministral3", "olmo3", "seed_oss", "smollm3"),
+        Architecture(Loader.EXLLAMA_3),
+    ),
 }
 
 

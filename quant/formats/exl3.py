@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from quant.formats.architectures import architecture_of
 from quant.formats.base import Contents, Headers, InvalidCheckpoint, Shape, TensorSpecs
 from quant.formats.exl2 import half_bias
 from quant.formats.side_files import json_bytes
@@ -84,6 +85,10 @@ class Exl3(TrellisFormat):
             **({} if others else {"codebook": codebook}),
             "meta": contents.details,
         }
+
+    def config_changes(self, contents: Contents) -> dict[str, Any]:
+        config = contents.source.skeleton.config
+        return {key: getattr(config, key) for key in architecture_of(config).exl3_config_keys}
 
     def documents(self, contents: Contents) -> dict[str, bytes]:
         """GPTQModel needs a list of the tensors, which would swell an MoE model's config.json."""

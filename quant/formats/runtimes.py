@@ -169,7 +169,7 @@ TABLE = (
         Loader.EXLLAMA_3,
         _python(_EXLLAMA_3, "exllamav3"),
         "rules only",
-        fails_on=(t.NO_TOKENIZER_JSON, t.DYNAMIC_ROPE),
+        fails_on=(t.NO_TOKENIZER_JSON, t.DYNAMIC_ROPE, t.RAW_ROUTING),
     ),
     Runtime(
         "GPTQModel",

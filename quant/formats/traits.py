@@ -158,6 +158,9 @@ PADDED = Trait(
 HALF_BITS = Trait(
     "half-integer bit-widths", lambda f: any(ring_words(s) % 16 for s in f.schemes.values())
 )
+RAW_ROUTING = Trait(
+    "`norm_topk_prob=false`", lambda f: not getattr(f.model.skeleton.config, "norm_topk_prob", True)
+)
 DYNAMIC_ROPE = Trait("dynamic rotary scaling", lambda f: f.rope == "dynamic")
 SHARDED = Trait("tensor parallelism", lambda f: f.shards > 1)
 YARN = Trait("YaRN", lambda f: f.rope == "yarn")

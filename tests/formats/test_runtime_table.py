@@ -146,7 +146,6 @@ def test_gptqmodel_runs_exl3(run, command):
     results += [command(export, *arguments)[1], padded]
     assert [status(each, "GPTQModel") for each in results] == ["runs"] * (len(cases) - 1) + ["no"]
     *errors, failure = errors_in("gptqmodel_exl3", [each["checkpoint"] for each in results])
-    print(errors, failure)
     assert all(isinstance(error, float) and error < NEAR for error in errors), errors
     assert "shape" in failure
 

@@ -256,6 +256,7 @@ def test_exllamav3s_files_are_run_copied_and_quantized_again(run, command, famil
 
     assert exported(command, "theirs", "exl3")[0] == 0
     assert torch.equal(logits("new"), logits("theirs"))
+    assert ("num_experts" in config_of("new")) == (family == "qwen3_moe")  # as exllamav3 spells it
     as_written = {re.sub(r"\.sv$", ".svh", key) for key in naive.tensors("theirs")}
     assert naive.tensors("new").keys() == as_written
     again = run("theirs", None, dequantize=True, method="rtn", wbits=8)
