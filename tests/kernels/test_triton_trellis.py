@@ -31,7 +31,9 @@ def test_each_bit_width_in_both_kernels(batch, bits):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("shape", TRELLIS_SHAPES)
-def test_awkward_shapes(device, shape):
+def test_awkward_shapes(device, shape, monkeypatch):
+    if device == "cpu":  # so that a row takes several programs, as a large model's does
+        monkeypatch.setitem(product.INPUT, "BLOCK", 256)
     assert checks.trellis_error(shape, 5, "triton", device, torch.half) < TOLERANCES[torch.half]
 
 
