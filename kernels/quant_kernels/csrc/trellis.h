@@ -5,9 +5,15 @@
    same integers. Each word of `Ints` is two 16-bit halves here: two inputs of one output.
 
    window(a, b, shift)    in each half, a << shift | b >> (16 - shift)
+   funnel(a, b, shift)    the same in one instruction, where HAS_FUNNEL
    preceding(line, lane)  for each half, the one before it among its tile's 16, which form a ring
    byte_sums(states)      in each half, the sum of the bytes of state * MUL1, modulo 2^32
    repeat(word)           the word in every lane */
+
+#ifndef HAS_FUNNEL
+#define HAS_FUNNEL 0
+#define funnel window
+#endif
 
 enum {
     MIDDLE = 510,   /* the mean of a byte sum */
@@ -101,7 +107,7 @@ TARGET INLINE void add_run(float *totals, const Ints sums[2], const Run *x) {
 /* Decode `depth` tiles of inputs for LANES lanes. If `is_one_row`, multiply by x in registers and add
    to `totals`. Otherwise write the byte sums to `decoded` [pairs, 2]. */
 TARGET INLINE void decode_run(const uint32_t *lines, int lane, int64_t depth, const Run *x, float *totals,
-                              Ints *decoded, int is_one_row, int bits) {
+                              Ints *decoded, int is_one_row, int has_funnel, int bits) {
     Ints sums[2] = {repeat(x->start), repeat(x->start)};
     for (int64_t tile = 0; tile < depth; tile++, lines += bits * TILE) {
         Ints words[1 + 8];
@@ -112,7 +118,9 @@ TARGET INLINE void decode_run(const uint32_t *lines, int lane, int64_t depth, co
         }
         UNROLL_FULLY for (int position = 0; position < 16; position++) {
             const int word = (position + 1) * bits / 16, shift = (position + 1) * bits % 16;
-            const Ints values = byte_sums(shift ? window(words[word], words[word + 1], shift) : words[word]);
+            Ints states = words[word];
+            if (shift) states = has_funnel ? funnel(states, words[word + 1], shift) : window(states, words[word + 1], shift);
+            const Ints values = byte_sums(states);
             const int c = position / 4 % 2, pair = (position & 2) * 2 + position / 8 * 2 + position % 2;
             if (is_one_row) sums[c] = dot_int16(sums[c], values, input_pair(x, tile * PAIRS + pair));
             else decoded[(tile * PAIRS + pair) * 2 + c] = values;
@@ -134,15 +142,15 @@ TARGET INLINE void multiply_decoded(const Ints *decoded, int64_t depth, const Ru
     UNROLL for (int r = 0; r < count; r++) add_run(totals + r * PANEL, sums[r], x + r * runs);
 }
 
-#define DECODE_RUN(is_one_row)                                                                  \
+#define DECODE_RUN(...)                                                                         \
     switch (bits) {                                                                             \
-        case 2: decode_run(lines, lane, depth, x, totals, decoded, is_one_row, 2); break;       \
-        case 3: decode_run(lines, lane, depth, x, totals, decoded, is_one_row, 3); break;       \
-        case 4: decode_run(lines, lane, depth, x, totals, decoded, is_one_row, 4); break;       \
-        case 5: decode_run(lines, lane, depth, x, totals, decoded, is_one_row, 5); break;       \
-        case 6: decode_run(lines, lane, depth, x, totals, decoded, is_one_row, 6); break;       \
-        case 7: decode_run(lines, lane, depth, x, totals, decoded, is_one_row, 7); break;       \
-        default: decode_run(lines, lane, depth, x, totals, decoded, is_one_row, 8);             \
+        case 2: decode_run(lines, lane, depth, x, totals, decoded, __VA_ARGS__, 2); break;      \
+        case 3: decode_run(lines, lane, depth, x, totals, decoded, __VA_ARGS__, 3); break;      \
+        case 4: decode_run(lines, lane, depth, x, totals, decoded, __VA_ARGS__, 4); break;      \
+        case 5: decode_run(lines, lane, depth, x, totals, decoded, __VA_ARGS__, 5); break;      \
+        case 6: decode_run(lines, lane, depth, x, totals, decoded, __VA_ARGS__, 6); break;      \
+        case 7: decode_run(lines, lane, depth, x, totals, decoded, __VA_ARGS__, 7); break;      \
+        default: decode_run(lines, lane, depth, x, totals, decoded, __VA_ARGS__, 8);            \
     }
 
 #define MULTIPLY_ROWS(count)                                                                    \
@@ -155,10 +163,11 @@ TARGET static void multiply_run(const uint32_t *lines, int lane, int64_t depth, 
                                 int64_t runs, int64_t batch, float *totals) {
     Ints decoded[RUN];
     if (batch == 1) {
-        DECODE_RUN(1)
+        if (HAS_FUNNEL) DECODE_RUN(1, 1)
+        else DECODE_RUN(1, 0)
         return;
     }
-    DECODE_RUN(0)
+    DECODE_RUN(0, 0)
     int64_t row = 0;
     MULTIPLY_ROWS(ROWS);
     if (ROWS > 4) MULTIPLY_ROWS(4);

@@ -57,6 +57,15 @@ TARGET INLINE Ints window(Ints a, Ints b, int shift) {
     return either(WIDE(slli_epi16)(a, shift), WIDE(srli_epi16)(b, 16 - shift));
 }
 
+#ifdef WITH_VNNI /* every processor with it but Cascade Lake and Cooper Lake has this instruction too */
+#define HAS_FUNNEL __builtin_cpu_supports("avx512vbmi2")
+
+TARGET INLINE Ints funnel(Ints a, Ints b, int shift) {
+    __asm__("vpshldvw %2, %1, %0" : "+v"(a) : "v"(b), "v"(_mm512_set1_epi16((int16_t)shift)));
+    return a;
+}
+#endif
+
 TARGET INLINE Ints preceding(const uint32_t *line, int lane) {
     const Ints v = load_words(line + lane);
     return WIDE(alignr_epi8)(v, SWAPPED(v), 14);
