@@ -13,6 +13,7 @@ import torch
 import quant
 import tiny
 from fake_cuda import fake_cuda
+from places import on_three_threads
 from quant import bench, generate
 from quant.evaluation import generation, native_decoder
 from quant.formats import open_model
@@ -176,6 +177,40 @@ def test_logits_are_those_of_transformers(checkpoint, monkeypatch):
         )
         # Both round activations to int8, and that is all that may part them from exact arithmetic.
         assert distance(found, exact) < 1.3 * distance(packed, exact) < 0.05
+
+
+@needs_native
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target": "trellis", "head_bits": 6},
+        pytest.param({"target": "trellis"}, marks=pytest.mark.slow),
+        pytest.param({"target": "exl3"}, marks=pytest.mark.slow),
+    ],
+    ids=["packed-head", "float-head", "padded"],
+)
+def test_trellis_logits_are_those_of_transformers(settings, run, tmp_path, monkeypatch):
+    sizes = {"hidden_size": 48, "intermediate_size": 80, "num_attention_heads": 3, "head_dim": 16}
+    sizes |= {"num_key_value_heads": 1, "attention_bias": True, "mlp_bias": True}
+    model = tiny.save("llama", tmp_path / "model", **sizes)
+    mixed = {"groupsize": "auto", "wbits": 4, "overrides": ["k_proj:3", "up_proj:5"]}
+    checkpoint = run(model, **mixed, **settings)["checkpoint"]
+    tokens, source = (
+        torch.randint(tiny.VOCABULARY, (1, 90)),
+        open_model(checkpoint, "cpu", "float32"),
+    )
+    exact = quant.load(checkpoint, "cpu", "float32", "reference")(tokens).logits[0, 69:].double()
+    assert not native_decoder.obstacle(source)
+    decoder = native_decoder.NativeModel(source)
+    for isa in native.supported():
+        monkeypatch.setenv("QUANT_CPU_ISA", isa)
+        found = follow(decoder, tokens, 70)
+        assert distance(found, exact) < 1e-3  # most of it from the float16 KV cache
+    rounded = native_decoder.NativeModel(source, 8)  # torch's float head depends on its threads
+    assert torch.equal(on_three_threads(follow, rounded, tokens, 70), follow(rounded, tokens, 70))
+    held = quant.load(checkpoint, "cpu", "float32").get_memory_footprint()
+    forecast = estimates.model_bytes(source) - estimates.float_block_bytes(source)
+    assert forecast == pytest.approx(held, abs=100)  # RoPE's frequencies
 
 
 @needs_native

@@ -7,7 +7,7 @@
 const Kernels *quant_kernels(const char *name);
 int quant_matmul(const Kernels *, const Weight *, const float *, float *, int64_t, int);
 int quant_sweep(const Kernels *, Sweep *, int), quant_descend(const Kernels *, Descent *, int);
-int quant_gemm(const Kernels *, Gemm *, int);
+int quant_gemm(const Kernels *, Gemm *, int), quant_search(const Kernels *, Search *, int);
 
 static float *randoms(int count, float low, float high) {
     float *values = malloc(count * sizeof(float));
@@ -21,20 +21,52 @@ static double distance(const float *a, const float *b, int count) {
     return sqrt(gap / size);
 }
 
+/* Between the product on three threads, and the portable one on one. */
+static double product_gap(const Kernels *kernels, const Weight *weight, int batch) {
+    const int outputs = batch * weight->tiles * TILE;
+    float *x = randoms(batch * weight->inputs, -1, 1), *y = randoms(outputs, 0, 1), *z = randoms(outputs, 0, 1);
+    quant_matmul(kernels, weight, x, y, batch, 3);
+    quant_matmul(quant_kernels("portable"), weight, x, z, batch, 1);
+    return distance(y, z, outputs);
+}
+
 static double product(const Kernels *kernels, int bits, int batch) {
     enum { TILES = 19, GROUPS = 2, STEPS = 2, INPUTS = GROUPS * STEPS * STEP };
     const int lines = 1 + STEPS * bits, count = TILES * GROUPS * lines * TILE;
-    const int outputs = batch * TILES * TILE;
     uint32_t *words = malloc(count * sizeof *words);
     for (int i = 0; i < count; i++) { /* each group's first line holds float16s */
         words[i] = (uint32_t)rand() << 16 ^ rand();
         if (i / TILE % lines == 0) words[i] = (words[i] & 0x0fff0fff) | 0x30003000;
     }
     const Weight weight = {words, NULL, INPUTS, TILES, GROUPS, STEPS, bits};
-    float *x = randoms(batch * INPUTS, -1, 1), *y = randoms(outputs, 0, 1), *z = randoms(outputs, 0, 1);
-    quant_matmul(kernels, &weight, x, y, batch, 3);
-    quant_matmul(quant_kernels("portable"), &weight, x, z, batch, 1);
-    return distance(y, z, outputs);
+    return product_gap(kernels, &weight, batch);
+}
+
+/* Half of the last panel is padding, as is the end of the last run of inputs, which is short. */
+static double trellis_product(const Kernels *kernels, int bits, int batch) {
+    enum { TILES = 8, OUTPUTS = 7 * TILE, INPUTS = 320 };
+    const int count = TILES / 2 * INPUTS * bits;
+    uint32_t *words = malloc(count * sizeof *words);
+    uint16_t *suh = malloc(2 * INPUTS), *svh = malloc(2 * OUTPUTS);
+    for (int i = 0; i < count; i++) words[i] = (uint32_t)rand() << 16 ^ rand();
+    for (int i = 0; i < INPUTS; i++) suh[i] = svh[i % OUTPUTS] = 0x3800 | (rand() & 0x87ff);
+    const Weight weight = {words, NULL, INPUTS - 7, TILES, 0, 0, bits, suh, svh, INPUTS, OUTPUTS};
+    return product_gap(kernels, &weight, batch);
+}
+
+/* The squared error of the paths that a search finds. Near ties may fall either way. */
+static double search(const Kernels *kernels, int bits) {
+    enum { RINGS = 8, LENGTH = 64, SIZE = RINGS * LENGTH, STATE_BITS = 13, STATES = 1 << STATE_BITS };
+    srand(1);
+    Search s = {randoms(SIZE, -2, 2), randoms(STATES, -2, 2), malloc(SIZE), RINGS, LENGTH, bits, STATE_BITS};
+    quant_search(kernels, &s, 3);
+    double error = 0;
+    for (int first = 0; first < SIZE; first += LENGTH)
+        for (int i = 0, state = 0; i < 2 * LENGTH; i++) { /* the first lap finds the first state */
+            state = (state << bits | s.codes[first + i % LENGTH]) % STATES;
+            if (i >= LENGTH) error += pow(s.values[state] - s.samples[first + i - LENGTH], 2);
+        }
+    return error;
 }
 
 static float *sweep(const Kernels *kernels, int trials) {
@@ -95,6 +127,11 @@ int main(int count, char **names) {
         for (const char *bits = "2348"; *bits; bits++)
             printf("%g %g\n", product(kernels, *bits - '0', 1), product(kernels, *bits - '0', 79));
         const Kernels *portable = quant_kernels("portable");
+        for (int bits = 2; bits <= 8; bits++) {
+            printf("%g %g\n", trellis_product(kernels, bits, 1), trellis_product(kernels, bits, 79));
+            /* The portable search rounds its costs otherwise, so their errors may differ by 5%. */
+            printf("%g\n", fabs(search(kernels, bits) / search(portable, bits) - 1) / 5000);
+        }
         for (int variant = 0; variant < 2; variant++) {
             printf("%g\n", distance(sweep(kernels, 3 * variant), sweep(portable, 3 * variant), 18 * 70));
             printf("%g\n", distance(gemm(kernels, variant, 0), gemm(portable, variant, 0), 45 * 45));

@@ -71,8 +71,8 @@ def test_a_build_without_openmp_has_threads_that_change_nothing(tmp_path):
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     counted = subprocess.check_output([sys.executable, "-c", _COUNT_NEW_THREADS], env=env)
     assert counted.split() == [b"2", b"False"]
-    files = HERE / "test_kernels.py", ROOT / "tests/evaluation/test_native_decoder.py"
-    tests = *files, "-k", "threads_change_nothing"
+    files = HERE / "test_kernels.py", HERE / "test_trellis_layer.py"
+    tests = *files, ROOT / "tests/evaluation/test_native_decoder.py", "-k", "threads_change_nothing"
     subprocess.run([sys.executable, "-m", "pytest", "-q", *tests], env=env, check=True)
 
 
@@ -94,5 +94,5 @@ def test_kernels_agree_with_the_portable_ones(compiler, flags, runner, names, mo
     build = [compiler, *flags.split(), "-pthread", "-I", SOURCES, *files, "-lm", "-o", "check"]
     subprocess.run(build, check=True)
     distances = subprocess.check_output([*runner, "./check", *names]).split()
-    assert len(distances) == 17 * len(names)
+    assert len(distances) == 38 * len(names)
     assert all(float(distance) < 1e-5 for distance in distances)
