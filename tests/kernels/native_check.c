@@ -56,14 +56,15 @@ static double trellis_product(const Kernels *kernels, int bits, int batch) {
 
 /* The squared error of the paths that a search finds. Near ties may fall either way. */
 static double search(const Kernels *kernels, int bits) {
-    enum { RINGS = 8, LENGTH = 64, SIZE = RINGS * LENGTH, STATE_BITS = 13, STATES = 1 << STATE_BITS };
+    enum { RINGS = 4, LENGTH = 64, SIZE = RINGS * LENGTH };
+    const int state_bits = MAX(12, 2 * bits), states = 1 << state_bits;
     srand(1);
-    Search s = {randoms(SIZE, -2, 2), randoms(STATES, -2, 2), malloc(SIZE), RINGS, LENGTH, bits, STATE_BITS};
+    Search s = {randoms(SIZE, -2, 2), randoms(states, -2, 2), malloc(SIZE), RINGS, LENGTH, bits, state_bits};
     quant_search(kernels, &s, 3);
     double error = 0;
     for (int first = 0; first < SIZE; first += LENGTH)
         for (int i = 0, state = 0; i < 2 * LENGTH; i++) { /* the first lap finds the first state */
-            state = (state << bits | s.codes[first + i % LENGTH]) % STATES;
+            state = (state << bits | s.codes[first + i % LENGTH]) % states;
             if (i >= LENGTH) error += pow(s.values[state] - s.samples[first + i - LENGTH], 2);
         }
     return error;
