@@ -132,4 +132,4 @@ def choose_backend(name: str, device: torch.device) -> Backend:
         native.kernels()
     except LookupError as reason:
         raise BackendUnavailable(str(reason)) from None
-    return Backend(name, f"{native.instruction_set()}, activations in int8")
+    return Backend(name, f"{native.instruction_set()}, activations in int8, or int16 for a trellis")

@@ -19,9 +19,9 @@ PANEL = 2 * TILE
 _WORDS_AT_ONCE = 2**20  # bounds the scratch memory of repacking a matrix
 
 
-def trellis_bytes(outputs: int, inputs: int, bits: int) -> int:
+def trellis_bytes(outputs: int, inputs: int, ring_words: int) -> int:
     """The bytes of a matrix with these stored sides, in this layout and with its scales."""
-    return -(-outputs // PANEL) * PANEL * inputs * bits // 8 + 2 * (outputs + inputs)
+    return 2 * (2 * -(-outputs // PANEL) * (inputs // TILE) * ring_words + outputs + inputs)
 
 
 def _swap_pairs(words: Tensor) -> Tensor:

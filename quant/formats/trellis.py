@@ -28,6 +28,10 @@ class OtherTrellis(Trellis):
     name: str  # of its codebook
     is_half: bool  # whether it has half a bit more than `bits`
 
+    @property
+    def ring_words(self) -> int:
+        return 16 * self.bits + 8 * self.is_half
+
     def __str__(self) -> str:
         return f"a {self.bits + self.is_half / 2:g}-bit trellis with the {self.name} codebook"
 
@@ -37,9 +41,8 @@ def codebook_name(scheme: Scheme) -> str:
 
 
 def ring_words(scheme: Scheme) -> int:
-    """The 16-bit words of a tile, which are 16 times its bit-width."""
-    is_half = isinstance(scheme.codebook, OtherTrellis) and scheme.codebook.is_half
-    return 16 * scheme.bits + 8 * is_half
+    assert isinstance(scheme.codebook, Trellis)
+    return scheme.codebook.ring_words
 
 
 class TrellisFormat(Format):

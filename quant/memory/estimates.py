@@ -43,7 +43,7 @@ def model_bytes(source: LazyModel) -> int:
     for name, scheme in source.packed.schemes.items():
         m, n = source.shapes[name]
         if isinstance(trellis := scheme.codebook, Trellis):
-            total += trellis_bytes(trellis.padded(m), trellis.padded(n), scheme.bits)
+            total += trellis_bytes(trellis.padded(m), trellis.padded(n), trellis.ring_words)
             continue
         copies = 2 if name == source.embedding_name and source.shares_embedding else 1
         total += copies * laid_out_bytes(m, n, scheme.bits, scheme.group_length(n))

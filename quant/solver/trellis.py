@@ -36,6 +36,11 @@ class Trellis(Codebook):
     def has_kernels(self) -> bool:
         return type(self) is Trellis
 
+    @property
+    def ring_words(self) -> int:
+        """The 16-bit words of a tile, which are 16 times its bit-width."""
+        return 16 * self.bits
+
     def scheme(self) -> Scheme:
         return Scheme(self.bits, -1, True, codebook=self)
 

@@ -121,7 +121,7 @@ def test_weights_are_held_once():
     layer.state_dict(), layer.packed, layer.half().cpu()
     gc.collect()
     assert stored() is None and layer.prepare() is product
-    assert sum(each.nbytes for each in layer.buffers()) == trellis_bytes(48, 256, 3)
+    assert sum(each.nbytes for each in layer.buffers()) == trellis_bytes(48, 256, 16 * 3)
 
 
 @needs_native
