@@ -66,7 +66,7 @@ def group(runs: Sequence[Results]) -> list[Setting]:
     }
     grouped: dict[frozenset[tuple[str, str]], list[Results]] = defaultdict(list)
     for run in distinct.values():
-        choices = frozenset([*_choices(run["config"]), (SCORED_ON, _scored_on(run))])
+        choices = frozenset([*_choices(_settings(run)), (SCORED_ON, _scored_on(run))])
         grouped[choices].append(run)
 
     everyone = [dict(choices) for choices in grouped]
@@ -76,6 +76,12 @@ def group(runs: Sequence[Results]) -> list[Setting]:
         Setting(label(dict(choices), everyone, keys), seeds) for choices, seeds in grouped.items()
     ]
     return sorted(settings, key=lambda setting: (setting.bits, setting.label))
+
+
+def _settings(run: Results) -> dict[str, Any]:
+    """Its config. A trellis is neither symmetric nor asymmetric, whatever that says."""
+    is_trellis = run.get("plan", {}).get("trellis")
+    return {key: value for key, value in run["config"].items() if key != "sym" or not is_trellis}
 
 
 def _choices(value: Any, key: str = "") -> Iterator[tuple[str, str]]:

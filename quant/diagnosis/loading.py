@@ -50,6 +50,10 @@ def open_checkpoint(
         _add_unreadable(refusal, findings)
         return None
 
+    if not stored and any(key.endswith(".trellis") for key in shards.stored):
+        evidence = "The tensors are trellises, but the config does not say so."
+        findings.add("wrong_config", CONFIG, evidence, Remedy.RESTORE_CONFIG)
+        return None
     if reference and (joined := find_joined(spec.skeleton)):
         raise Refusal(
             f"{location} holds {min(joined)} in parts, which are not compared with a float "

@@ -133,7 +133,7 @@ def quantized_as(settings: Settings | None, store: "TensorStore") -> str | None:
     if any(map(is_float8, dtypes.values())):
         return "fp8"
     if settings is None:
-        is_packed = any(key.endswith((".qweight", ".absmax", ".SCB")) for key in dtypes)
+        is_packed = any(key.endswith((".qweight", ".absmax", ".SCB", ".suh")) for key in dtypes)
         return "packed tensors with no quantization_config" if is_packed else None
     method = str(settings.get("quant_method") or "a method without a name")
     is_plain = not any(

@@ -162,12 +162,13 @@ def test_an_exl3_file_is_padded_marked_and_listed(made):
     assert distance(logits(folder), logits(made / "float")) < 0.15
 
 
-def test_the_plan_and_the_card_speak_of_no_grid(made):
+def test_the_plan_the_card_and_reports_speak_of_no_grid(made):
     plan = describe_plan(RunResults.read(made / "exl3/results.json"), with_modules=True)
     card = (made / "exl3/model/README.md").read_text()
     assert "trellis codes" in plan and "a trellis, with a scale" in card
     assert not re.search("symmetric|group|whole rows", plan.partition("\n")[2] + card)
     assert "In ExLlamaV3 (only its rules" in card and "Not in GPTQModel" in card
+    assert [each.label for each in quant.load_runs(made)] == ["target=trellis", "target=exl3"]
 
 
 @pytest.mark.parametrize(
@@ -229,6 +230,14 @@ def test_a_later_version_is_refused(made):
         quant.load("later")
 
 
+def test_a_config_that_has_lost_its_settings_is_named(made):
+    shutil.copytree(made / "trellis/model", "bare")
+    tiny.edit_json(Path("bare/config.json"), quantization_config=None)
+    with pytest.raises(quant.Refusal, match="no quantization_config"):
+        quant.load("bare")
+    assert quant.diagnose("bare")["verdict"] == "wrong config"
+
+
 def test_a_trellis_is_saved_again_and_exl3_says_what_to_do(made):
     model = quant.load(made / "trellis", "cpu")
     model.save_pretrained("again")
@@ -240,14 +249,10 @@ def test_a_trellis_is_saved_again_and_exl3_says_what_to_do(made):
 KINDS = [(2.5, "mul1"), (3, "mcg"), (1, "mul1"), (4, "3inst"), (6, "mul1")]
 
 
-@pytest.mark.parametrize(
-    ("family", "signs"),
-    [
-        ("qwen2", True),
-        *(pytest.param(name, False, marks=slow) for name in ("phi3", "mixtral", "qwen3_moe")),
-    ],
-)
-def test_exllamav3s_files_are_run_copied_and_quantized_again(run, command, family, signs):
+@slow
+@pytest.mark.parametrize("family", ["qwen2", "phi3", "mixtral", "qwen3_moe"])
+def test_exllamav3s_files_are_run_copied_and_quantized_again(run, command, family):
+    signs = family == "qwen2"
     changes = FAMILIES[family][0] | ({"mlp_only_layers": []} if family == "qwen3_moe" else {})
     expected = logits(theirs(family, lambda number: KINDS[number % 5], signs, **changes))
     assert distance(logits("theirs", "auto"), expected) < 1e-4
@@ -288,6 +293,7 @@ def test_export_goes_both_ways_where_nothing_is_padded(run, command):
     assert len({file.read_bytes() for file in files}) == 1
 
 
+@slow
 def test_export_refuses_other_padding_and_grids(run, made, command):
     grid = run(made / "float", None, method="rtn")["checkpoint"]
     for checkpoint, target, reason in [
