@@ -42,11 +42,12 @@ def test_the_file_holds_what_the_solver_chose(run, llama, wide, monkeypatch, tar
     stored = matrices(results["checkpoint"])
     assert stored.keys() == solved.keys()
     for name, solution in solved.items():
-        gains = torch.ones(1)
+        outputs, inputs = solution.quantized.shape
+        gains, solved_for = torch.ones(1), solution.quantized.dequantize()[:outputs, :inputs]
         if re.search("v_proj|up_proj", name):  # their rows take the next matrix's input factors
-            gains = stored[name].norm(dim=1) / solution.quantized.dequantize().norm(dim=1)
+            gains = stored[name].norm(dim=1) / solved_for.norm(dim=1)
         limit = 1e-6 if len(gains) == 1 else 2e-3
-        assert distance(stored[name] / gains[:, None], solution.quantized.dequantize()) < limit
+        assert distance(stored[name] / gains[:, None], solved_for) < limit
     floats, exact = logits(model), logits(results["checkpoint"])
     assert distance(exact, floats) < 4.5 / 2 ** min(layer["bits"] for layer in results["layers"])
     assert distance(logits(results["checkpoint"], "auto"), exact) < 0.03

@@ -332,7 +332,8 @@ def marked_by_others(folder):
     setting(meta={})(folder)
 
 
-@pytest.mark.parametrize("target", ["trellis", pytest.param("exl3", marks=slow)])
+@slow
+@pytest.mark.parametrize("target", ["trellis", "exl3"])
 def test_a_sound_file_is_healthy(made, target):
     assert quant.diagnose(made / target)["healthy"]
     results = quant.diagnose(made / target, made / "float")
