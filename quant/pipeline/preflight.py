@@ -123,7 +123,7 @@ def _check_codebooks(work: Workload, fallbacks: Fallbacks) -> None:
         if obstacle := work.method.obstacle(scheme):
             raise Refusal(obstacle)
     if work.backend != work.source.runtime.backend:
-        fallbacks.add("backend", f"The back end is {work.backend.name}: {work.backend.detail}.")
+        fallbacks.add("backend", f"The back end is {work.backend.name}: {work.backend.detail}")
 
 
 def _raise_together(problems: Problems, identity: str | None, group: ProcessGroup) -> None:

@@ -1,7 +1,6 @@
 """Notes on the parts and settings of a method that have no effect in this run."""
 
 from collections.abc import Iterator
-from itertools import chain
 
 from quant.config import MethodConfig
 from quant.pipeline.plan import Workload
@@ -28,13 +27,13 @@ _DEFAULTS = {
 def note_unapplied(work: Workload, layers: list[Layer], fallbacks: Fallbacks) -> None:
     """`layers` are the run's records. Before there are any, only the plan is judged."""
     found = _without_rounding(work) if work.method.rounding is None else _with_rounding(work)
-    replaced = [f"method.{slot}" for slot in _OWN_SLOTS if slot in work.config.target.parts]
-    if replaced and work.method.rounding:
-        found = chain(_for_trellis(work, replaced), found)
-    said: set[str] = set()
+    own = list(_for_format(work)) if work.method.rounding else []
+    said = {key for keys, _ in own for key in keys}
     for keys, reason in (*found, *_by_outcome(work, layers)):
-        keys = [key for key in keys if not said & {key, key.rpartition(".")[0]}]
-        said.update(keys)
+        own.append(
+            ([key for key in keys if said.isdisjoint([key, key.rpartition(".")[0]])], reason)
+        )
+    for keys, reason in own:
         if given := [key for key in keys if _is_given(work, key)]:
             verb = "is" if len(given) == 1 else "are"
             fallbacks.add("setting", f"{', '.join(given)} {verb} not applied: {reason}.")
@@ -49,7 +48,8 @@ def _is_given(work: Workload, key: str) -> bool:
     return part is not None and all(part.get(name) for name in argument)
 
 
-def _for_trellis(work: Workload, replaced: list[str]) -> Unapplied:
+def _for_format(work: Workload) -> Unapplied:
+    replaced = [f"method.{slot}" for slot in _OWN_SLOTS if slot in work.config.target.parts]
     parts, name = work.config.target.parts.values(), work.schemes.format.name
     brought = [part["_target_"].rpartition(".")[2] for part in parts if part]
     yield replaced, f"target={name} brings its own parts, {', '.join(brought)}"

@@ -42,20 +42,19 @@ TARGET INLINE Shorts load_shorts(const void *p) {
 
 TARGET INLINE void advance_with(const Ring *r, const int16_t *old, int16_t *next, int16_t sample, const int bits) {
     const int gain = cost_gain(bits);
-    const int64_t overlaps = r->overlaps, stride = overlaps >> bits;
+    const int64_t overlaps = r->overlaps;
     uint8_t bytes[2 * SHORTS];
     for (int i = 0; i < 2 * SHORTS; i++) bytes[i] = 2 * (i / 2 >> bits) + i % 2;
     const Shorts pattern = load_shorts(bytes), x = splat_short(sample);
     const Shorts high = splat_short(32767 >> gain), low = splat_short(-(32767 >> gain));
     const int16_t *values = r->ordered;
     for (int64_t first = 0; first < overlaps; first += SHORTS) {
-        const int16_t *before = old + (first >> bits);
         Shorts best = splat_short(NO_PATH);
         PREFETCH(next + first + 1024);
         UNROLL_FULLY for (int top = 0; top < 1 << bits; top++, values += SHORTS) {
             const Shorts d = minus(load_shorts(values), x);
             const Shorts scaled = gain ? shifted(at_least(at_most(d, high), low), gain) : d;
-            best = least(best, plus(fan_out(before + top * stride, pattern), high_product(d, scaled)));
+            best = least(best, plus(fan_out(old + ((top * overlaps + first) >> bits), pattern), high_product(d, scaled)));
         }
         memcpy(next + first, &best, sizeof best);
     }
