@@ -41,8 +41,8 @@ def codebook_name(scheme: Scheme) -> str:
 
 
 def ring_words(scheme: Scheme) -> int:
-    assert isinstance(scheme.codebook, Trellis)
-    return scheme.codebook.ring_words
+    codebook = scheme.codebook
+    return codebook.ring_words if isinstance(codebook, Trellis) else 16 * scheme.bits
 
 
 class TrellisFormat(Format):

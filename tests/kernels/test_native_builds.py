@@ -13,6 +13,8 @@ from sources import ROOT
 
 HERE = Path(__file__).parent
 SOURCES = ROOT / "kernels" / "quant_kernels" / "csrc"
+CHECK = [HERE / "native_check.c", *SOURCES.glob("isa_*.c")]
+CHECK += [SOURCES / name for name in ("dispatch.c", "threads.c", "solver.c")]
 ARM_GCC = "aarch64-linux-gnu-gcc"
 
 
@@ -44,6 +46,13 @@ def test_the_pool_links_for_windows():
     flags = "-O2", "-Wall", "-Werror", "-shared", "-o", "threads.dll"
     subprocess.run(["x86_64-w64-mingw32-gcc", SOURCES / "threads.c", *flags], check=True)
     assert b"SleepConditionVariableSRW" in Path("threads.dll").read_bytes()
+
+
+@pytest.mark.slow
+def test_the_kernels_link_for_windows():
+    need("x86_64-w64-mingw32-gcc")
+    subprocess.run(["x86_64-w64-mingw32-gcc", "-I", SOURCES, *CHECK, "-o", "check.exe"], check=True)
+    assert b"multiply_panels" in Path("check.exe").read_bytes()
 
 
 _BUILD_AS_ON_MACOS = """
@@ -89,9 +98,7 @@ def test_a_build_without_openmp_has_threads_that_change_nothing(tmp_path):
 def test_kernels_agree_with_the_portable_ones(compiler, flags, runner, names, monkeypatch):
     need(compiler, *runner)
     monkeypatch.setenv("ASAN_OPTIONS", "detect_leaks=0")  # the driver frees nothing
-    files = [HERE / "native_check.c", SOURCES / "dispatch.c", SOURCES / "threads.c"]
-    files += [SOURCES / "solver.c", *SOURCES.glob("isa_*.c")]
-    build = [compiler, *flags.split(), "-pthread", "-I", SOURCES, *files, "-lm", "-o", "check"]
+    build = [compiler, *flags.split(), "-pthread", "-I", SOURCES, *CHECK, "-lm", "-o", "check"]
     subprocess.run(build, check=True)
     distances = subprocess.check_output([*runner, "./check", *names]).split()
     assert len(distances) == 38 * len(names)
