@@ -15,9 +15,9 @@ from quant_eval.uncertainty import is_within_seed_noise, margin, paired_ratio, p
 SCHEMA = 1  # of results.json
 
 Results = dict[str, Any]
-# Keys that do not make another setting: the beginnings of some, and two that a format implies.
+# Keys that do not make another setting: the beginnings of some, and those that a format implies.
 _INCIDENTAL = ("seed", "out", "json", "eval", "wandb", "max_", "device", "backend", "dry_run")
-_IMPLIED = ("target.bits", "target.sym")
+_IMPLIED = ("target.bits", "target.sym", "plugins")
 _HEADER = ["Setting", "Seeds", "Bits", "Perplexity", "KL", "Paired ratio", "Seconds", "Health"]
 
 

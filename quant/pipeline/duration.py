@@ -5,7 +5,7 @@ figures for a CPU are measured, and those for a GPU follow from its memory's ban
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -26,7 +26,7 @@ RESTARTS = 3.3  # forward passes through a block for a batch that is not kept pa
 ACTIVATION = {"cpu": 500, "cuda": 2400}  # for each value in a pass: norms, gates and additions
 WEIGHT = 2800  # for each weight: fitting its grid, rounding it and packing it
 ENTRY = 1200  # for each entry of H, each time that it is mirrored, permuted or copied
-SEARCH = 300_000  # for each weight of a trellis on a CPU: a Viterbi step over 65,536 states
+SEARCH = {"cpu": 3.5e5, "reference": 5e7}  # for each weight of a trellis: a Viterbi step
 TF32 = 1 / 6  # what a product costs a GPU in refinement and gain, as a share of float32's
 COLUMN_SECONDS, PIVOT_SECONDS = 1e-6, 30e-6  # assumed for a GPU's sequential steps
 RING_SECONDS, MULTIPROCESSORS = 0.8e-3, 132  # and for its Viterbi search, as on an H100
@@ -69,15 +69,33 @@ def sequential_seconds(
         own = 1 if method.transform else _hessian_share(model, n)
         solving += own * _on_hessian(n, method)
         solving += m * n * _on_weight(n, length, method, is_gpu) / ranks
-        if is_gpu and method.rounding:
+        if is_gpu and method.rounding and not method.transform:
             together = min(experts, batch_size((m, n), method)) if ".experts." in name else 1
             waiting += _column_seconds((m, n), length, method, ranks) / together
             waiting += own * n * PIVOT_SECONDS * method.order_copies_hessian
+    waiting += search_seconds(work, model.block_shapes, speeds)
     paused = place_activations(model, windows, method, budget).paused_batches
     computing = _on_tokens(model, windows, method, paused) / speeds.forward
     computing += solving / speeds.solver
     reading = len(model.block_names) * estimates.float_block_bytes(model) / DISK_SPEED
     return reading + computing / EFFICIENCY + waiting
+
+
+def search_seconds(work: Workload, names: Iterable[str], speeds: Speeds | None = None) -> float:
+    """The Viterbi search for those of the named matrices that get trellis codes."""
+    method, runtime, total = work.method, work.source.runtime, 0.0
+    if not method.transform:
+        return total
+    speeds = speeds or Speeds.measure(runtime)
+    for m, n in (work.source.shapes[name] for name in names if name in work.schemes.by_name):
+        rows = m / work.world_size
+        if runtime.backend.name == "triton":  # a launch for each 16 columns, of each set of rows
+            sets = getattr(method.guidance, "row_sets", 1)
+            rounds = max(1.5, math.ceil(rows / TILE / sets / MULTIPROCESSORS))
+            total += n / TILE * sets * rounds * RING_SECONDS
+        else:
+            total += rows * n * SEARCH[runtime.backend.name] / speeds.solver
+    return total
 
 
 def _matrices(model: ModelSpec) -> Iterator[tuple[int, int, float]]:
@@ -130,9 +148,9 @@ def _on_hessian(n: int, method: Method) -> float:
 def _on_weight(n: int, length: int, method: Method, is_gpu: bool) -> float:
     """The solver's operations for each weight of a row of n, in groups of that length."""
     total = float(WEIGHT)
-    if method.transform:
-        total += 0 if is_gpu else SEARCH
-    elif method.searches_grids:  # short groups have more candidates, and long ones longer trials
+    if (
+        method.searches_grids and not method.transform
+    ):  # short groups have more candidates, and long ones longer trials
         each = 3600 / length + (length + 10 if method.takes_whole_groups(length) else 140)
         total += method.grid_candidates * each
     if method.rounding is None:
@@ -148,9 +166,5 @@ def _on_weight(n: int, length: int, method: Method, is_gpu: bool) -> float:
 def _column_seconds(shape: tuple[int, int], length: int, method: Method, ranks: int) -> float:
     """The seconds that a GPU spends going through a matrix column by column."""
     m, n = shape
-    if method.transform:  # a launch for each 16 columns, of each set of rows
-        sets = getattr(method.guidance, "row_sets", 1)
-        rounds = math.ceil(m / TILE / sets / ranks / MULTIPROCESSORS)
-        return n / TILE * sets * max(1.5, rounds) * RING_SECONDS
     sweeps = 1 + method.refinement_rounds + 2 * method.takes_whole_groups(length)
     return n * COLUMN_SECONDS * sweeps * math.ceil(m * n / WEIGHTS_AT_ONCE["cuda"] / ranks)

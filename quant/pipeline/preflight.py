@@ -89,7 +89,7 @@ def _read(
     if config.dataset.path and config.dataset.name in ("auto", "file"):
         attempt(readers.existing_file, config.dataset.path)
     if model is None:
-        return inputs
+        return as_begun(inputs, given, fallbacks)  # a collective, which other ranks may be in
 
     attempt(check_apart, inputs.out, model.folder)
     schemes = attempt(_schemes, config, model, fallbacks)
@@ -124,6 +124,9 @@ def _check_codebooks(work: Workload, fallbacks: Fallbacks) -> None:
             raise Refusal(obstacle)
     if work.backend != work.source.runtime.backend:
         fallbacks.add("backend", f"The back end is {work.backend.name}: {work.backend.detail}")
+    if work.method.transform and work.backend.name == "reference":
+        note = "The Viterbi search runs in plain torch, over 100 times as slowly as in a kernel."
+        fallbacks.add("backend", note)
 
 
 def _raise_together(problems: Problems, identity: str | None, group: ProcessGroup) -> None:

@@ -29,6 +29,7 @@ from quant_eval.runs import SCHEMA
 def planned_results(run: Run) -> RunResults:
     """The results that are known before any work."""
     plan, runtime = run.plan, run.source.runtime
+    backend = replace(plan, source=run.source).backend  # which an OOM may have changed
     return RunResults(
         schema=SCHEMA,
         config=plan.config.model_dump(by_alias=True, mode="json"),
@@ -43,8 +44,8 @@ def planned_results(run: Run) -> RunResults:
             "threads": torch.get_num_threads(),
             "world_size": plan.world_size,
         },
-        backend=plan.backend.name,
-        backend_detail=plan.backend.detail,
+        backend=backend.name,
+        backend_detail=backend.detail,
         out=str(plan.out),
         checkpoint=str(run.journal.checkpoint),
         plan=_summary(run),

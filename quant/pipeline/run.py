@@ -60,9 +60,12 @@ def _run_phases(run: Run, phases: list[Phase], runtime: Runtime) -> None:
     """Each phase skips what the journal holds, so this both resumes a run and retries it."""
     run.start(runtime)
     is_saved = run.journal.finished() is not None
-    for phase in phases:
-        if phase.always_runs or not is_saved:
-            phase.run(run)
+    try:
+        for phase in phases:
+            if phase.always_runs or not is_saved:
+                phase.run(run)
+    finally:
+        run.activations = None  # so that a retry finds their memory free
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Rounding to nearest (RTN): the baseline, and the fallback for a matrix that cannot be solved."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -8,12 +8,10 @@ from torch import Tensor
 from quant.solver.grid import Grid, Quantized, Scheme, fit_grid, shared_super_scales, super_scales
 from quant.solver.problem import Problem
 from quant.solver.rounding import Rounding
-from quant.solver.solution import Solution, relative_error
+from quant.solver.solution import Solution, relative_error, row_losses
 from quant.solver.strips import row_spans
-from quant.solver.transform import Transform
 from quant.solver.transformed import nearest_path
 from quant.solver.trellis import Trellis
-from quant_kernels.dense import linear
 
 
 @dataclass(frozen=True)
@@ -52,18 +50,11 @@ def nearest(
     scheme: Scheme,
     grid: Grid,
     hessian: Tensor | None = None,
-    transform: Transform | None = None,
 ) -> Solution:
-    """Quantize W [m, n]. The undamped `hessian` [n, n] serves only to measure the error.
-
-    For a trellis, `transform` takes the place of the grid.
-    """
-    device = weight.device if hessian is None else hessian.device
+    """Quantize W [m, n]. The undamped `hessian` [n, n] serves only to measure the error."""
     if isinstance(scheme.codebook, Trellis):
-        solution = Solution(nearest_path(weight.to(device), scheme.codebook, transform), None, 0.0)
-        rows = weight.to(device).float()
-        energies = [[float(row_losses(x, hessian).sum()) for x in (rows - solution.weight(), rows)]]
-        return replace(solution, error=relative_error(energies))
+        return nearest_path(weight, scheme.codebook, None, hessian)
+    device = weight.device if hessian is None else hessian.device
     spans = row_spans(weight, device=device)
     shared = shared_super_scales((weight[span] for span in spans), scheme)
     parts, energies = [], []
@@ -73,9 +64,3 @@ def nearest(
         errors = rows - parts[-1].dequantize()
         energies.append([float(row_losses(each, hessian).sum()) for each in (errors, rows)])
     return Solution(Quantized.join(parts), None, relative_error(energies))
-
-
-def row_losses(difference: Tensor, hessian: Tensor | None) -> Tensor:
-    """e H eᵀ [m] for each row e of `difference` [m, n]. No Hessian stands for the identity."""
-    weighted = difference if hessian is None else linear(difference, hessian)
-    return (weighted * difference).sum(1)

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from quant.solver.grid import Quantized
 from quant.solver.strips import row_spans
+from quant_kernels.dense import linear
 
 SKETCH_ROWS = 256
 
@@ -53,3 +54,9 @@ def sketch(rows: Tensor, first: int) -> Tensor:
     signs = torch.randint(2, (count, 1), generator=torch.Generator().manual_seed(first)) * 2.0 - 1
     padding = 0, 0, first % SKETCH_ROWS, -(first + count) % SKETCH_ROWS
     return F.pad(rows * signs.to(rows), padding).unflatten(-2, (-1, SKETCH_ROWS)).sum(-3)
+
+
+def row_losses(difference: Tensor, hessian: Tensor | None) -> Tensor:
+    """e H eᵀ [m] for each row e of `difference` [m, n]. No Hessian stands for the identity."""
+    weighted = difference if hessian is None else linear(difference, hessian)
+    return (weighted * difference).sum(1)

@@ -12,8 +12,8 @@ from quant.solver.grid import Scheme
 from quant.solver.matrix import Matrix
 from quant.solver.method import Method
 from quant.solver.problem import Problem
-from quant.solver.solution import Solution
-from quant.solver.strips import Workers, row_spans
+from quant.solver.solution import Solution, relative_error, row_losses
+from quant.solver.strips import SingleProcess, Workers, row_spans
 from quant.solver.transform import RandomHadamard, Transform, transformed_hessian
 from quant.solver.trellis import DISTORTIONS, SCALES, Trellis, TrellisQuantized
 from quant_kernels.trellis import TILE, hadamard, hadamard_size
@@ -100,6 +100,7 @@ def solve_transformed(
         output_costs = _costs(fisher := fisher.to(target), method.guidance.damp)
     costs = _costs(hessian, method.damp + float(shrinkage)), output_costs
     basis = _Basis(target, scheme.codebook, method.transform, *costs)
+    del target  # of which the basis has a copy, if it is padded
     hessian = transformed_hessian(hessian, basis.u, overwrite)
     curvature = factor(
         hessian, method.damp, method.order, None, shrinkage, method.factors_in_place, backend
@@ -124,12 +125,27 @@ def solve_transformed(
 
 
 def nearest_path(
-    weight: Tensor, codebook: Trellis, transform: Transform | None
-) -> TrellisQuantized:
-    """W [m, n] with each tile on its nearest path through the trellis, whatever the inputs are."""
-    basis = _Basis(weight.to(torch.float32, copy=True), codebook, transform)
-    codes = torch.cat([codebook.encode(basis.target[rows]) for rows in basis.spans])
-    return basis.finished(basis.quantized(codes))
+    weight: Tensor,
+    codebook: Trellis,
+    transform: Transform | None,
+    hessian: Tensor | None = None,
+    backend: str = "auto",
+    workers: Workers | None = None,
+) -> Solution:
+    """W [m, n] with each tile on its nearest path. The `hessian` only measures the error."""
+    device, workers = (
+        weight.device if hessian is None else hessian.device,
+        workers or SingleProcess(),
+    )
+    basis = _Basis(weight.to(device, torch.float32, copy=True), codebook, transform)
+    spans = row_spans(basis.target, workers.size(), multiple=TILE)
+    codes = workers.map(lambda rows: codebook.encode(basis.target[rows], backend=backend), spans)
+    result, energies = basis.finished(basis.quantized(torch.cat(codes).to(device))), []
+    for span in basis.spans:
+        rows = weight[span].to(device).float()
+        errors = rows - result[span].dequantize()[: len(rows), : rows.shape[1]]
+        energies.append([float(row_losses(each, hessian).sum()) for each in (errors, rows)])
+    return Solution(result, None, relative_error(energies))
 
 
 def typical_errors(

@@ -60,6 +60,7 @@ def as_one_of_two():
     seen["results"] = {name: attempt(out=f"{name}-{rank}", **run) for name, run in RUNS.items()}
     attempt(out="other", **RUNS["gptq"] | {"wbits": 3 + rank})
     attempt(out="few", calibration=torch.ones(1, 8, dtype=torch.int64), **RUNS["gptq"])
+    attempt(out="lost", **RUNS["gptq"] | {"model": "./absent" if rank else "llama"})
     seen["again"] = attempt(out="resumed", **RUNS["gptq"])["resumed_blocks"]
     seen["planned"] = attempt(out="dry", model="llama", dry_run=True)["environment"]["world_size"]
     seen["rtn"] = len(attempt(out="rtn", model="llama", method="rtn", calibration=None)["layers"])
@@ -120,6 +121,7 @@ def test_under_torchrun(inputs):
     assert first["next"] == second["next"] == 2
     assert first["refusals"] == second["refusals"]
     assert "see different" in first["refusals"][1] and "cannot share" in first["refusals"][2]
+    assert "absent" in first["refusals"][3]
 
 
 @pytest.mark.slow

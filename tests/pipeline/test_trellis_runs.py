@@ -89,6 +89,16 @@ def test_experts_are_solved_and_one_without_tokens_is_rounded(kl, tmp_path, targ
     assert score < 0.01 and "No token reached" in notes(results, "rtn")
 
 
+def test_the_forecast_counts_the_search_in_the_head_and_in_plain_torch(run, small):
+    def planned(**settings):
+        return run(small, dry_run=True, method="rtn", **TRELLIS | settings)
+
+    plain, with_head, slow = planned(), planned(head_bits=4), planned(backend="reference")
+    seconds = [each["plan"]["seconds"]["quantize"] for each in (plain, with_head, slow)]
+    assert 1.15 * seconds[0] < seconds[1] and 20 * seconds[0] < seconds[2]
+    assert "plain torch" in notes(slow, "backend") and not notes(plain, "backend")
+
+
 def test_a_parts_argument_is_a_key_and_a_part_that_does_not_suit_is_refused(run, small):
     def planned(**settings):
         return run(small, dry_run=True, **TRELLIS | settings)["identity"]

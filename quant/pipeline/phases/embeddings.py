@@ -2,7 +2,7 @@
 
 from quant.blockwise import ModelEnds
 from quant.memory import Budget, estimates
-from quant.pipeline import Phase, Run, entries
+from quant.pipeline import Phase, Run, Workload, duration, entries
 from quant.pipeline.block.hessians import all_reduced
 from quant.pipeline.block.solving import Task
 from quant.pipeline.journal import Entry
@@ -16,6 +16,10 @@ class Embeddings(Phase):
     """
 
     name = "embeddings"
+
+    def seconds(self, work: Workload) -> float:
+        """Only a trellis's search takes long enough to count."""
+        return duration.search_seconds(work, work.source.shapes.keys() - work.source.block_shapes)
 
     def run(self, run: Run) -> None:
         source, schemes, index = run.source, run.schemes.by_name, len(run.source.block_names)

@@ -19,7 +19,7 @@ from quant.memory import Budget, estimates
 from quant.model import ModelSpec
 from quant.pipeline import Disk, Phase, Run, Workload, duration
 from quant.pipeline.schemes import Schemes
-from quant.solver.nearest import row_losses
+from quant.solver.solution import row_losses
 from quant.solver.transformed import typical_errors
 from quant.utils.cache import cached, tensor_digest
 
@@ -155,6 +155,10 @@ def _choose(run: Run) -> dict[str, int]:
     windows = _measured_windows(source, run.calibration.windows)
     grids = [schemes.at_bits(bits) for bits in schemes.format.bit_widths]
     key = [source.fingerprint, tensor_digest(windows), grids]
+    if run.plan.method.transform:  # see `_errors`
+        key.append(
+            [run.plan.identity["method"].get(slot) for slot in ("transform", "order", "damp")]
+        )
     costs = cached("sensitivities", key, partial(_measure, run, windows), run.fallbacks)
     by_name = dict(zip(source.block_shapes, costs.tolist(), strict=True))
     sizes, budget = _sizes(schemes, source, bpw)
