@@ -5,12 +5,12 @@
   python -m quant.run -m wbits=2,3,4
 
   model=      a Hub id or a folder; revision= picks a branch, tag or commit
-  wbits=      2, 3, 4 or 8
+  wbits=      2, 3, 4 or 8; 2 to 8 for a trellis
   groupsize=  inputs per scale, or -1 for whole rows
   bpw=        a budget in bits per weight, met by mixed precision
   method=     rtn, gptq, plus, tuned or distilled
   dataset=    c4, wikitext2, ptb, hub, self or auto; dataset.path=FILE for your own text
-  target=     gptq, vllm, compressed_tensors, exl2, gguf_q4_0 ..., mlc_q4f16_1 ...
+  target=     gptq, trellis, exl3, vllm, compressed_tensors, exl2, gguf_q4_0 ..., mlc_q4f16_1 ...
   eval=       default, full or none
   out=        the run's folder; the same command resumes it
   dry_run=    true checks everything, and prints the plan
