@@ -2,9 +2,9 @@
 
     python benchmarks/quantize_speed.py SCRATCH PART... [--earlier FOLDER]
 
-`peer` and `threads` quantize SmolLM2-135M on `--calibration`. `large` is one block of Llama-3-8B's
-shape, `matrix` is one_matrix.py, and `c4` and `self` are whole commands from empty caches.
-`pip install --no-deps --target FOLDER CLONE` makes the FOLDER of an earlier release.
+`peer`, `threads` and `trellis` quantize SmolLM2-135M on `--calibration`. `large` is one block of
+Llama-3-8B's shape, `matrix` is one_matrix.py, and `c4` and `self` are whole commands from
+empty caches. `pip install --no-deps --target FOLDER CLONE` makes an earlier release's FOLDER.
 
 Each run is a process of its own, held to as many cores as it has threads (Linux only).
 """
@@ -95,6 +95,16 @@ def peer(args: argparse.Namespace) -> None:
     print(f"GPTQModel: {seconds:.1f} s, which is {ratios}", flush=True)
 
 
+def trellis(args: argparse.Namespace) -> None:
+    """Against `plus` on a grid, in the earlier release if one is given."""
+    model = first_blocks(args.scratch, args.blocks)
+    settings = f"model={model}", f"dataset.path={args.calibration}", "wbits=3"
+    release = args.earlier and args.earlier.resolve()
+    own = Program(args.scratch).quantize(1, "target=trellis", *settings)
+    grid = Program(args.scratch, release=release).quantize(1, "groupsize=64", *settings)
+    print(f"trellis: {own:.1f} s, which is {own / grid:.2f}x the grid's {grid:.1f} s", flush=True)
+
+
 def threads(args: argparse.Namespace) -> None:
     for method in METHODS:
         one, two = (small(args, method, count) for count in (1, 2))
@@ -137,7 +147,7 @@ def command(dataset: str, args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (peer, threads, large, matrix)}
+    parts = {part.__name__: part for part in (peer, threads, trellis, large, matrix)}
     parts |= {dataset: partial(command, dataset) for dataset in ("c4", "self")}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scratch", type=Path)
@@ -147,8 +157,8 @@ def main() -> None:
     parser.add_argument("--blocks", type=int, default=30, help=f"the first so many of {MODEL}")
     parser.add_argument("--peer-python", default=sys.executable, help="one that has GPTQModel")
     args = parser.parse_args()
-    if {"peer", "threads"} & set(args.parts) and not args.calibration:
-        parser.error("peer and threads need --calibration")
+    if {"peer", "threads", "trellis"} & set(args.parts) and not args.calibration:
+        parser.error("peer, threads and trellis need --calibration")
     for name in args.parts:
         parts[name](args)
 
