@@ -148,9 +148,8 @@ def _on_hessian(n: int, method: Method) -> float:
 def _on_weight(n: int, length: int, method: Method, is_gpu: bool) -> float:
     """The solver's operations for each weight of a row of n, in groups of that length."""
     total = float(WEIGHT)
-    if (
-        method.searches_grids and not method.transform
-    ):  # short groups have more candidates, and long ones longer trials
+    if method.searches_grids and not method.transform:
+        # Short groups have more candidates, and long ones longer trials.
         each = 3600 / length + (length + 10 if method.takes_whole_groups(length) else 140)
         total += method.grid_candidates * each
     if method.rounding is None:

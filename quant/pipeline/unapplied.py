@@ -27,13 +27,12 @@ _DEFAULTS = {
 def note_unapplied(work: Workload, layers: list[Layer], fallbacks: Fallbacks) -> None:
     """`layers` are the run's records. Before there are any, only the plan is judged."""
     found = _without_rounding(work) if work.method.rounding is None else _with_rounding(work)
-    own = list(_for_format(work)) if work.method.rounding else []
-    said = {key for keys, _ in own for key in keys}
+    unapplied = list(_for_format(work)) if work.method.rounding else []
+    explained = {key for keys, _ in unapplied for key in keys}  # and so are those parts' arguments
     for keys, reason in (*found, *_by_outcome(work, layers)):
-        own.append(
-            ([key for key in keys if said.isdisjoint([key, key.rpartition(".")[0]])], reason)
-        )
-    for keys, reason in own:
+        rest = [key for key in keys if explained.isdisjoint([key, key.rpartition(".")[0]])]
+        unapplied.append((rest, reason))
+    for keys, reason in unapplied:
         if given := [key for key in keys if _is_given(work, key)]:
             verb = "is" if len(given) == 1 else "are"
             fallbacks.add("setting", f"{', '.join(given)} {verb} not applied: {reason}.")

@@ -9,7 +9,8 @@ from quant.solver.grid import Grid, Quantized, Scheme, fit_grid, shared_super_sc
 from quant.solver.problem import Problem
 from quant.solver.rounding import Rounding
 from quant.solver.solution import Solution, relative_error, row_losses
-from quant.solver.strips import row_spans
+from quant.solver.strips import Workers, row_spans
+from quant.solver.transform import Transform
 from quant.solver.transformed import nearest_path
 from quant.solver.trellis import Trellis
 
@@ -50,10 +51,16 @@ def nearest(
     scheme: Scheme,
     grid: Grid,
     hessian: Tensor | None = None,
+    transform: Transform | None = None,
+    backend: str = "auto",
+    workers: Workers | None = None,
 ) -> Solution:
-    """Quantize W [m, n]. The undamped `hessian` [n, n] serves only to measure the error."""
+    """Quantize W [m, n]. The undamped `hessian` [n, n] serves only to measure the error.
+
+    The last three arguments are for a trellis, whose `transform` takes the place of the grid.
+    """
     if isinstance(scheme.codebook, Trellis):
-        return nearest_path(weight, scheme.codebook, None, hessian)
+        return nearest_path(weight, scheme.codebook, transform, hessian, backend, workers)
     device = weight.device if hessian is None else hessian.device
     spans = row_spans(weight, device=device)
     shared = shared_super_scales((weight[span] for span in spans), scheme)

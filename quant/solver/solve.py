@@ -20,8 +20,7 @@ from quant.solver.scaling import Scaling
 from quant.solver.solution import Solution
 from quant.solver.statistics import Statistics
 from quant.solver.strips import SingleProcess, Workers
-from quant.solver.transformed import nearest_path, solve_transformed
-from quant.solver.trellis import Trellis
+from quant.solver.transformed import solve_transformed
 from quant_kernels.precision import float32_products
 
 
@@ -41,25 +40,10 @@ def solve(
     """
     if method.rounding is None:
         _check(matrices, method)
-        return without_feedback(matrices, method, statistics.hessian(), backend, workers)
+        how = statistics.hessian(), method.transform, backend, workers
+        return [nearest(weight, scheme, method.grid, *how) for weight, scheme in matrices]
     found = solve_stacked(matrices, statistics, method, ties, fishers, backend, workers)
     return [solution for [solution] in found]
-
-
-def without_feedback(
-    matrices: list[tuple[Tensor, Scheme]],
-    method: Method,
-    hessian: Tensor | None,
-    backend: str,
-    workers: Workers | None,
-) -> list[Solution]:
-    """Round each W to nearest, with the method's grid, or for a trellis with its transform."""
-    return [
-        nearest_path(weight, scheme.codebook, method.transform, hessian, backend, workers)
-        if isinstance(scheme.codebook, Trellis)
-        else nearest(weight, scheme, method.grid, hessian)
-        for weight, scheme in matrices
-    ]
 
 
 @torch.no_grad()

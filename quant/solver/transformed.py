@@ -35,19 +35,19 @@ class _Basis:
         self.target = F.pad(target, (0, padding[1], 0, padding[0])) if any(padding) else target
         self.size = hadamard_size(len(self.target))
         self.spans = row_spans(self.target, multiple=self.size)
-        costs = (
-            target.new_ones(length)
-            if own is None
-            else torch.cat([own, own.mean().expand(length - len(own))])
-            for own, length in zip(
-                (input_costs, output_costs), self.target.shape[::-1], strict=True
-            )
-        )
+        outputs, inputs = self.target.shape
+        costs = self._padded(input_costs, inputs), self._padded(output_costs, outputs)
         u, v = (transform or RandomHadamard()).scales(self._squares, *costs)
         self.u, self.v = _as_stored(u), _as_stored(v * SCALES[codebook.bits])[:, None]
         for rows in self.spans:
             scaled = self.target[rows] / self.u / self.v[rows]
             self.target[rows] = hadamard(hadamard(scaled), -2, self.size)
+
+    def _padded(self, costs: Tensor | None, length: int) -> Tensor:
+        """Padding gets the mean cost. Costs that are not known are all 1."""
+        if costs is None:
+            return self.target.new_ones(length)
+        return torch.cat([costs, costs.mean().expand(length - len(costs))])
 
     def _squares(self, scales: Tensor, dim: int) -> Tensor:
         if dim == 1:
@@ -133,10 +133,8 @@ def nearest_path(
     workers: Workers | None = None,
 ) -> Solution:
     """W [m, n] with each tile on its nearest path. The `hessian` only measures the error."""
-    device, workers = (
-        weight.device if hessian is None else hessian.device,
-        workers or SingleProcess(),
-    )
+    device = weight.device if hessian is None else hessian.device
+    workers = workers or SingleProcess()
     basis = _Basis(weight.to(device, torch.float32, copy=True), codebook, transform)
     spans = row_spans(basis.target, workers.size(), multiple=TILE)
     codes = workers.map(lambda rows: codebook.encode(basis.target[rows], backend=backend), spans)

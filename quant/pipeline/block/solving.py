@@ -12,7 +12,6 @@ from quant.errors import Refusal, some
 from quant.memory import return_freed_memory
 from quant.solver import Method, Scheme, Solution
 from quant.solver.batch import can_batch
-from quant.solver.solve import without_feedback
 from quant.utils.console import Fallbacks
 from quant.utils.devices import Runtime
 from quant.utils.distributed import ProcessGroup
@@ -56,8 +55,8 @@ class StageSolver:
                     solutions = solver.solve(matrices, statistics, self.method, *how, self.group)
             except solver.SingularHessian as error:
                 self.fallbacks.add("rtn", f"The Hessian of {names} is {error}: rounded to nearest.")
-        backend = self.runtime.backend.name
-        solutions = solutions or without_feedback(matrices, self.method, None, backend, self.group)
+        plain = self.method.grid, None, self.method.transform, self.runtime.backend.name, self.group
+        solutions = solutions or [solver.nearest(*matrix, *plain) for matrix in matrices]
         if solutions[0].attempts > 1:
             note = f"The Hessian of {names} needed damping {solutions[0].damping:g}."
             self.fallbacks.add("damping", note)

@@ -49,6 +49,7 @@ def save_checkpoint(run: Run) -> None:
     def tensor_groups() -> Iterator[TensorGroup]:
         for name in filter(floats.__contains__, source.tensor_names(None)):
             yield {**source.weights.read([name])}
+        # In a journal of version 1 this entry also holds the blocks' distilled scales.
         outer = {k: v for k, v in run.packed_tensors(count).items() if source.in_block(k, None)}
         yield {**to_packed(outer, schemes)}
         for index in range(count):
