@@ -1,6 +1,6 @@
 """Our GGUF files and our decoder, beside llama.cpp's.
 
-    python benchmarks/peer_llama_cpp.py quality SCRATCH MODEL TYPE... [--chunks 32]
+    python benchmarks/peer_llama_cpp.py quality SCRATCH MODEL TYPE_OR_MIX... [--head8] [--bpw]
     python benchmarks/peer_llama_cpp.py speed SCRATCH MODEL CHECKPOINT... [--threads 1]
 
 `quality` needs llama.cpp's programs on the path. `speed` also needs llama-cpp-python, which builds
@@ -53,6 +53,7 @@ def quality(args: argparse.Namespace) -> None:
     from quant.data.calibration import load_calibration
     from quant.data.evaluation import load_test_sets
     from quant.formats import open_model
+    from quant.formats.gguf.mixes import MIXES
     from quant.utils.console import Fallbacks
 
     scratch, source = args.scratch, open_model(args.model)
@@ -76,40 +77,34 @@ def quality(args: argparse.Namespace) -> None:
         text = "-f", scratch / "calibration.txt", "--parse-special", "--no-ppl"
         tool("imatrix", "-m", floats, *text, "-o", importance, *common)
 
-    for kind in args.rest:
+    def score(kind: str, name: str, file: Path) -> None:
+        log = tool("perplexity", "-m", file, *scoring, "--kl-divergence")
+        keys = r"PPL\(Q\)", r"PPL\(base\)", "KLD"
+        found = (re.search(rf"Mean\s+{key}\s*:\s*(\S+)", log)[1] for key in keys)
+        figures = "{:,} bytes: perplexity {}, float {}, KL {}".format(file.stat().st_size, *found)
+        print(kind, name, figures, flush=True)
+
+    def ours(kind: str, name: str, **more: Any) -> dict[str, Any]:
+        head = {"embedding_bits" if source.is_tied else "head_bits": 8} if args.head8 else {}
+        out, target = scratch / f"{kind} {name}", f"gguf_{kind}"
         run = quant.quantize(
-            args.model, target=f"gguf_{kind}", out=scratch / kind, eval="none", **settings
+            args.model, target=target, out=out, eval="none", **settings | head | more
         )
-        files = {"quant": Path(run["checkpoint"], "model.gguf")}
-        head = "q8_0" if source.hidden_size % 256 or kind == "q8_0" else "q6_k"
-        for name, flags in {
-            "llama-quantize": [],
-            "with imatrix": ["--imatrix", importance],
-        }.items():
-            files[name] = scratch / f"{name}.gguf"
-            tool(
-                "quantize",
-                *flags,
-                "--pure",
-                "--token-embedding-type",
-                head,
-                floats,
-                files[name],
-                kind,
-                threads,
-            )
-        for name, file in files.items():
-            log = tool("perplexity", "-m", file, *scoring, "--kl-divergence")
-            found = (
-                re.search(rf"Mean\s+{key}\s*:\s*(\S+)", log)[1]
-                for key in (r"PPL\(Q\)", r"PPL\(base\)", "KLD")
-            )
-            print(
-                kind,
-                name,
-                "{:,} bytes: perplexity {}, float {}, KL {}".format(file.stat().st_size, *found),
-                flush=True,
-            )
+        score(kind, name, Path(run["checkpoint"], "model.gguf"))
+        return run
+
+    for kind in args.rest:
+        flags = [] if kind in MIXES else ["--pure"]
+        if args.head8 or kind not in MIXES:
+            is_8_bit = args.head8 or source.hidden_size % 256 or kind == "q8_0"
+            option = "--token-embedding-type" if source.is_tied else "--output-tensor-type"
+            flags += [option, "q8_0" if is_8_bit else "q6_k"]
+        for name, more in {"llama-quantize": [], "with imatrix": ["--imatrix", importance]}.items():
+            tool("quantize", *flags, *more, floats, file := scratch / "theirs.gguf", kind, threads)
+            score(kind, name, file)
+        run = ours(kind, "quant")
+        if args.bpw:
+            ours(kind, "quant with bpw", bpw=run["bits_per_weight"])
 
 
 def llama_speed(file: Path, threads: int) -> dict[str, Any]:
@@ -166,6 +161,8 @@ def main() -> None:
     parser.add_argument("rest", nargs="+")
     parser.add_argument("--chunks", type=int, default=32, help=f"of {LENGTH} tokens, to score")
     parser.add_argument("--nsamples", type=int, default=32, help="the same, to calibrate on")
+    parser.add_argument("--head8", action="store_true", help="an 8-bit LM head on both sides")
+    parser.add_argument("--bpw", action="store_true", help="also our own mix of the same size")
     parser.add_argument("--threads", type=int, default=1, help="for `speed`")
     args = parser.parse_args()
     (quality if args.what == "quality" else speed)(args)

@@ -135,6 +135,22 @@ class Format:
         """The bit-widths of the embeddings and the LM head, if the format packs them by default."""
         return {}
 
+    def mix(self, model: ModelSpec) -> dict[str, Scheme | None]:
+        """Each matrix's scheme, or None for floats, if the format's name stands for a mix."""
+        return {}
+
+    def fallback(self, model: ModelSpec, name: str, scheme: Scheme) -> Scheme | None:
+        """What takes the place of a scheme that the matrix does not fit; None for floats."""
+        return scheme
+
+    def scheme_name(self, scheme: Scheme) -> str:
+        """As the format's users know it."""
+        return f"{scheme.bits}-bit"
+
+    def runtime_inputs(self, inputs: Tensor, scheme: Scheme) -> Tensor:
+        """A matrix's `inputs` [..., n] after any rounding that the runtime does unasked."""
+        return inputs
+
     def fused_name(self, model: ModelSpec, name: str) -> str:
         """The runtime's fused matrix that includes this one. Its members must share a scheme."""
         return name

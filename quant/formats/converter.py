@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from typing import Self
 
@@ -75,6 +76,10 @@ class Converter:
     def changes_format(self) -> bool:
         return self.format.name != self.reader.format.name
 
+    @cached_property
+    def _mix(self) -> dict[str, Scheme | None]:
+        return self.format.mix(self.source)
+
     @property
     def block_matrices(self) -> list[str]:
         return [name for name in self.source.block_shapes if name in self.reader.names]
@@ -121,8 +126,10 @@ class Converter:
         """
         source, format, old = self.source, self.format, self.reader.schemes[name]
         is_trellis = isinstance(old.codebook, Trellis)
-        if is_trellis and not self.changes_format:
+        if (is_trellis or self._mix) and not self.changes_format:
             return [old]
+        if mixed := self._mix.get(name):
+            return [format.fallback(source, name, mixed) or mixed]
         is_readable = name in source.block_shapes or name in format.default_outer_bits(source)
         if self.changes_format and not (is_readable or is_trellis):
             return []

@@ -1,6 +1,7 @@
 """Which matrices are quantized, and to which bit-width and group size."""
 
 import re
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from quant.config import RunConfig, is_group_size
@@ -49,6 +50,10 @@ class Schemes:
     def at_bits(self, bits: int) -> Scheme:
         return self.format.scheme(bits, self.default.group_size, self.default.symmetric)
 
+    def option(self, model: ModelSpec, name: str, bits: int) -> Scheme:
+        """What a bit-width of the format stands for in a matrix that is `free`."""
+        return self.format.fallback(model, name, self.at_bits(bits)) or self.at_bits(bits)
+
     def as_released(self, model: ModelSpec) -> "Schemes":
         """The first release took the dtype that a run computes in for the model's own."""
         format_ = replace(self.format, dtype=model.runtime.dtype)
@@ -79,10 +84,30 @@ def choose_schemes(config: RunConfig, source: ModelSpec, fallbacks: Fallbacks) -
             reason = "skips or earlier rules take all that it matches"
             raise Refusal(f"`{rule}` has no effect: {reason}.")
         ruled |= dict.fromkeys(fresh, scheme)
-    schemes = {name: ruled.get(name, default) for name in names}
+    mix = format_.mix(source)
+    wanted = {name: ruled.get(name) or mix.get(name, default) for name in names}
     for name, bits in outer.items():
-        schemes[name] = format_.scheme(bits, default.group_size, config.sym)
-    return Schemes(default, schemes, [name for name in names if name not in ruled], format_)
+        wanted[name] = format_.scheme(bits, default.group_size, config.sym)
+    schemes = _fitted(wanted, source, format_, fallbacks)
+    free = [name for name in names if name in schemes and name not in ruled]
+    return Schemes(default, schemes, free, format_)
+
+
+def _fitted(
+    wanted: dict[str, Scheme | None], source: ModelSpec, format_: Format, fallbacks: Fallbacks
+) -> dict[str, Scheme]:
+    """With the format's fallback for each matrix whose shape does not fit its scheme."""
+    schemes, replaced = {}, defaultdict(list)
+    for name, scheme in wanted.items():
+        if fitted := scheme and format_.fallback(source, name, scheme):
+            schemes[name] = fitted
+        if scheme and fitted != scheme:
+            instead = format_.scheme_name(fitted) if fitted else "floats"
+            replaced[f"{instead} in place of {format_.scheme_name(scheme)}"].append(name)
+    if replaced:
+        changes = "; ".join(f"{change}, as in {names[0]}" for change, names in replaced.items())
+        fallbacks.add("target", f"Rows that are no whole number of blocks get {changes}.")
+    return schemes
 
 
 def _check_request(config: RunConfig, format_: Format, default: Scheme) -> None:

@@ -12,9 +12,10 @@ from transformers import PreTrainedConfig
 
 from quant.errors import Refusal
 from quant.formats.architectures import Architecture, Loader, check_settings, supported
-from quant.formats.base import Contents, Format, Headers, InvalidCheckpoint, Shape, TensorSpecs
+from quant.formats.base import Contents, Headers, InvalidCheckpoint, Shape, TensorSpecs
 from quant.formats.gguf import container, metadata, modelfile
-from quant.formats.gguf.blocks import BY_SCHEME, TYPES, BlockType
+from quant.formats.gguf.blocks import BY_SCHEME, TYPES
+from quant.formats.gguf.grids import GgufGrids
 from quant.formats.gguf.metadata import arrange, check_all_are_read, stored_names
 from quant.formats.gguf.vocabulary import vocabulary
 from quant.model import ModelSpec, TensorStore, skeleton
@@ -24,42 +25,15 @@ from quant.solver import Scheme
 from quant.utils.console import Fallbacks
 from quant_kernels import PackedWeight
 
-_BY_BITS = {2: "q2_k", 3: "q3_k", 5: "q5_0", 6: "q6_k", 8: "q8_0"}
 _DIVISORS = "rope_freqs.weight"
 
 
-class Gguf(Format):
+class Gguf(GgufGrids):
     """A matrix is one tensor of blocks, whose name ends in their type."""
 
-    targets = tuple(f"gguf_{name}" for name in TYPES)
     method = "gguf"
     suffixes = tuple(TYPES)
     holds_tokenizer = True
-    bit_widths = (2, 3, 4, 5, 6, 8)
-
-    @property
-    def implied_bits(self) -> int:
-        return self._own_type.scheme.bits
-
-    @property
-    def _own_type(self) -> BlockType:
-        return TYPES[self.name.removeprefix("gguf_")]
-
-    def grid(self, bits: int, group_size: int, symmetric: bool) -> Scheme:
-        own = self._own_type
-        if bits == own.scheme.bits:
-            return own.scheme
-        if bits == 4:
-            return TYPES["q4_k" if own.length == 256 else "q4_0"].scheme
-        return TYPES[_BY_BITS[bits]].scheme
-
-    def default_outer_bits(self, model: ModelSpec) -> dict[str, int]:
-        """As llama.cpp's own quantizer has them: the LM head has more bits than the rest."""
-        bits = self._own_type.scheme.bits
-        head = 8 if bits == 8 or model.hidden_size % 256 else 6
-        if model.is_tied:
-            return {model.embedding_name: head}
-        return {model.embedding_name: bits, model.head_name: head}
 
     def check_model(self, model: ModelSpec, fallbacks: Fallbacks) -> None:
         container.package()
@@ -72,16 +46,6 @@ class Gguf(Format):
             fallbacks.add("target", note)
         vocabulary(model, fallbacks)
         modelfile.modelfile(model, fallbacks)  # for its notes
-
-    def obstacle(self, model: ModelSpec, name: str, scheme: Scheme | None) -> str | None:
-        if scheme is None:
-            return None
-        kind = BY_SCHEME[scheme]
-        inputs = model.shapes[name][1]
-        if inputs % kind.length == 0:
-            return None
-        remedy = "Use target=gptq" if inputs % 32 else "Use target=gguf_q4_0, or 5 or 8 bits there"
-        return f"{kind.name} needs a multiple of {kind.length} inputs, not {inputs}. {remedy}."
 
     def tensor_specs(self, shape: Shape, scheme: Scheme) -> TensorSpecs:
         outputs, inputs = shape
@@ -100,7 +64,7 @@ class Gguf(Format):
     def write_weights(self, folder: Path, contents: Contents) -> None:
         container.write(
             folder / "model.gguf",
-            _metadata(contents),
+            _metadata(contents, self.file_type(contents)),
             contents.text_source.tokenizer.chat_template,
             partial(self._named_tensors, contents),
             contents.max_shard_size,
@@ -158,12 +122,12 @@ def _architecture(config: PreTrainedConfig) -> Architecture:
     return supported(config, Loader.LLAMA_CPP, "The gguf targets cover")
 
 
-def _metadata(contents: Contents) -> dict[str, Any]:
+def _metadata(contents: Contents, file_type: int) -> dict[str, Any]:
     gguf, name = container.package(), _architecture(contents.source.skeleton.config).gguf_name
     general = gguf.Keys.General
     keys = {
         general.ARCHITECTURE: name,
-        general.FILE_TYPE: container.file_type(BY_SCHEME[contents.default].name),
+        general.FILE_TYPE: file_type,
         general.QUANTIZATION_VERSION: gguf.GGML_QUANT_VERSION,
         general.QUANTIZED_BY: "quant",
     }

@@ -40,7 +40,6 @@ def _at(shift: int) -> Where:
 
 
 _BYTES = _interleaved(1, 8)
-_SINGLE_BITS = _interleaved(1, 1)
 
 
 @dataclass(frozen=True)
@@ -131,6 +130,10 @@ def _plain(bits: int) -> Scheme:
     return Scheme(bits, 32, True, Storage(signed=True))
 
 
+def _with_offset(bits: int) -> Scheme:
+    return Scheme(bits, 32, False, Storage(offsets=True))
+
+
 def _k_quant(bits: int, group: int, symmetric: bool, most: int) -> Scheme:
     storage = Multiples(signed=symmetric, offsets=not symmetric, most=most, shared=256 // group)
     return Scheme(bits, group, symmetric, storage)
@@ -140,7 +143,11 @@ def _nibbles(start: int, run: int = 16) -> Bits:
     return Bits("codes", 0, 4, start, _interleaved(run, 4))
 
 
-_FIRST, _LAST = range(4), range(4, 8)  # of q4_k's eight groups
+def _fifth_bits(start: int) -> Bits:
+    return Bits("codes", 4, 1, start, _interleaved(1, 1))
+
+
+_FIRST, _LAST = range(4), range(4, 8)  # of the eight groups of q4_k and q5_k
 _Q2_K = [
     Bits("scales", 0, 4, 0, _at(0)),
     Bits("offsets", 0, 4, 0, _at(4)),
@@ -152,15 +159,16 @@ _Q3_K = [
     Bits("scales", 0, 4, 96, _interleaved(8, 4)),
     Bits("scales", 4, 2, 104, _interleaved(4, 2)),
 ]
-_Q4_K = [
+_SIX_BIT_GRIDS = [
     Bits("scales", 0, 6, 4, _at(0), _FIRST),
     Bits("offsets", 0, 6, 8, _at(0), _FIRST),
     Bits("scales", 0, 4, 12, _at(0), _LAST),
     Bits("offsets", 0, 4, 12, _at(4), _LAST),
     Bits("scales", 4, 2, 4, _at(6), _LAST),
     Bits("offsets", 4, 2, 8, _at(6), _LAST),
-    _nibbles(16, 32),
 ]
+_Q4_K = [*_SIX_BIT_GRIDS, _nibbles(16, 32)]
+_Q5_K = [*_SIX_BIT_GRIDS, Bits("codes", 4, 1, 16, _interleaved(32, 1)), _nibbles(48, 32)]
 _Q6_K = [
     _nibbles(0, 64),
     Bits("codes", 4, 2, 128, _interleaved(32, 2)),
@@ -168,12 +176,14 @@ _Q6_K = [
 ]
 _TYPES = (
     BlockType("q4_0", _plain(4), 18, [0], [_nibbles(2)]),
-    BlockType("q4_1", Scheme(4, 32, False, Storage(offsets=True)), 20, [0, 2], [_nibbles(4)]),
-    BlockType("q5_0", _plain(5), 22, [0], [_nibbles(6), Bits("codes", 4, 1, 2, _SINGLE_BITS)]),
+    BlockType("q4_1", _with_offset(4), 20, [0, 2], [_nibbles(4)]),
+    BlockType("q5_0", _plain(5), 22, [0], [_nibbles(6), _fifth_bits(2)]),
+    BlockType("q5_1", _with_offset(5), 24, [0, 2], [_nibbles(8), _fifth_bits(4)]),
     BlockType("q8_0", _plain(8), 34, [0], [Bits("codes", 0, 8, 2, _BYTES)], code_flip=128),
     BlockType("q2_k", _k_quant(2, 16, False, 15), 84, [80, 82], _Q2_K),
     BlockType("q3_k", _k_quant(3, 16, True, 31), 110, [108], _Q3_K, scale_bias=32),
     BlockType("q4_k", _k_quant(4, 32, False, 63), 144, [0, 2], _Q4_K),
+    BlockType("q5_k", _k_quant(5, 32, False, 63), 176, [0, 2], _Q5_K),
     BlockType("q6_k", _k_quant(6, 16, True, 127), 210, [208], _Q6_K),
 )
 TYPES = {kind.name: kind for kind in _TYPES}

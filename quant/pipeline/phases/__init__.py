@@ -8,6 +8,7 @@ from quant.pipeline.phases.distillation import Distill
 from quant.pipeline.phases.embeddings import Embeddings
 from quant.pipeline.phases.evaluate import Evaluate
 from quant.pipeline.phases.gradients import Gradients
+from quant.pipeline.phases.head_check import HeadCheck
 from quant.pipeline.phases.mixed_precision import MixedPrecision
 from quant.pipeline.phases.save import Save
 from quant.pipeline.phases.self_calibration import SelfCalibration
@@ -15,6 +16,7 @@ from quant.pipeline.phases.sequential import Sequential
 
 BUILT_IN = (
     SelfCalibration(),
+    HeadCheck(),
     MixedPrecision(),
     Gradients(),
     Sequential(),

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import product
+from itertools import chain, product
 from typing import Any, Literal
 
 import numpy as np
@@ -27,12 +27,17 @@ TOKENS_PER_INPUT, LEAST_TOKENS = 10, 16 * 1024  # of the calibration, for the me
 QUICK = solver.Method(solver.SearchGrid(3), order=solver.ActOrder(), rounding=solver.Sweep())
 
 
-def _menu(schemes: Schemes, source: ModelSpec, name: str) -> list[solver.Scheme]:
-    """A scheme for each of the format's bit-widths. One that does not fit is the next up."""
+def _fitting(schemes: Schemes, source: ModelSpec, name: str) -> list[int]:
+    """Each of the format's bit-widths, or where it does not fit the matrix, the next one up."""
     format_, bit_widths = schemes.format, schemes.format.bit_widths
-    options = [schemes.at_bits(bits) for bits in bit_widths]
-    fitting = [each for each in options if not format_.obstacle(source, name, each)] or options
-    return [next((s for s in fitting if s.bits >= bits), fitting[-1]) for bits in bit_widths]
+    options = {bits: schemes.option(source, name, bits) for bits in bit_widths}
+    fitting = [k for k, each in options.items() if not format_.obstacle(source, name, each)]
+    fitting = fitting or list(bit_widths)
+    return [next((each for each in fitting if each >= bits), fitting[-1]) for bits in bit_widths]
+
+
+def _menu(schemes: Schemes, source: ModelSpec, name: str) -> list[solver.Scheme]:
+    return [schemes.option(source, name, bits) for bits in _fitting(schemes, source, name)]
 
 
 def _sets(model: ModelSpec, schemes: Schemes) -> list[list[str]]:
@@ -80,16 +85,17 @@ def _ways_down(schemes: Schemes, source: ModelSpec) -> str:
     return " ".join(ways)
 
 
-def _with_bit_widths(schemes: Schemes, bit_widths: dict[str, int]) -> Schemes:
-    by_name = schemes.by_name | {name: schemes.at_bits(bits) for name, bits in bit_widths.items()}
-    commonest = Counter(scheme.bits for scheme in by_name.values()).most_common(1)[0][0]
-    return replace(schemes, default=schemes.at_bits(commonest), by_name=by_name)
+def _with_bit_widths(schemes: Schemes, source: ModelSpec, bit_widths: dict[str, int]) -> Schemes:
+    chosen = {name: schemes.option(source, name, bits) for name, bits in bit_widths.items()}
+    every = {name: scheme.bits for name, scheme in schemes.by_name.items()} | bit_widths
+    commonest = Counter(every.values()).most_common(1)[0][0]
+    return replace(schemes, default=schemes.at_bits(commonest), by_name=schemes.by_name | chosen)
 
 
 def _bit_widths(schemes: Schemes, source: ModelSpec, options: Iterable[int]) -> dict[str, int]:
     """Each free matrix's bit-width, given each set's option."""
     chosen = zip(_sets(source, schemes), options, strict=True)
-    return {k: _menu(schemes, source, k)[option].bits for names, option in chosen for k in names}
+    return {k: _fitting(schemes, source, k)[option] for names, option in chosen for k in names}
 
 
 def provisional(schemes: Schemes, source: ModelSpec, bpw: float) -> Schemes:
@@ -100,7 +106,7 @@ def provisional(schemes: Schemes, source: ModelSpec, bpw: float) -> Schemes:
         for index, step in enumerate(sizes[:, option] - sizes[:, option - 1]):
             if chosen[index] == option - 1 and step <= spare:
                 chosen[index], spare = option, spare - step
-    return _with_bit_widths(schemes, _bit_widths(schemes, source, chosen))
+    return _with_bit_widths(schemes, source, _bit_widths(schemes, source, chosen))
 
 
 def _measured_windows(model: ModelSpec, windows: Tensor) -> Tensor:
@@ -146,7 +152,7 @@ class MixedPrecision(Phase):
                 f"{run.plan.out}/journal/widths.json is damaged: it names other matrices. "
                 "Restore it, or choose another out."
             )
-        run.schemes = _with_bit_widths(schemes, chosen)
+        run.schemes = _with_bit_widths(schemes, run.source, chosen)
 
 
 def _choose(run: Run) -> dict[str, int]:
@@ -155,6 +161,8 @@ def _choose(run: Run) -> dict[str, int]:
     windows = _measured_windows(source, run.calibration.windows)
     grids = [schemes.at_bits(bits) for bits in schemes.format.bit_widths]
     key = [source.fingerprint, tensor_digest(windows), grids]
+    menus = (_menu(schemes, source, name) for name in source.block_shapes)
+    key += [each for each in dict.fromkeys(chain(*menus)) if each not in grids]  # fallbacks
     if run.plan.method.transform:  # see `_errors`
         key.append(
             [run.plan.identity["method"].get(slot) for slot in ("transform", "order", "damp")]

@@ -1,0 +1,4 @@
+defaults: [gptq, _self_]
+name: gguf_q3_k_l
+bits: 3
+sym: true
