@@ -86,10 +86,8 @@ def quality(args: argparse.Namespace) -> None:
 
     def ours(kind: str, name: str, **more: Any) -> dict[str, Any]:
         head = {"embedding_bits" if source.is_tied else "head_bits": 8} if args.head8 else {}
-        out, target = scratch / f"{kind} {name}", f"gguf_{kind}"
-        run = quant.quantize(
-            args.model, target=target, out=out, eval="none", **settings | head | more
-        )
+        more |= settings | head | {"target": f"gguf_{kind}", "eval": "none"}
+        run = quant.quantize(args.model, out=scratch / f"{kind}-{name}".replace(" ", "-"), **more)
         score(kind, name, Path(run["checkpoint"], "model.gguf"))
         return run
 
