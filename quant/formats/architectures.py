@@ -1,4 +1,7 @@
-"""What the formats and their runtimes must know of each model family: one record of data each."""
+"""What the formats and their runtimes must know of each model family: one record of data each.
+
+What GGUF needs beyond that is in `gguf/families.py`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -53,12 +56,6 @@ class Architecture:
     row_parallel: tuple[str, ...] = _WRITERS  # matrices whose inputs tensor parallelism splits
     vllm_refusal: str = ""  # why target=vllm is refused outright
 
-    gguf_name: str = ""  # llama.cpp's `general.architecture`
-    gguf_biases: str = "^$"  # a pattern for the modules whose biases llama.cpp reads
-    gguf_transposed: str = "^$"  # a pattern for the float tensors that the file holds transposed
-    gguf_interleaved: str = "^$"  # a pattern for the tensors whose rotary pairs become neighbours
-    gguf_rope_divisors: bool = False  # whether llama.cpp reads a divisor for each frequency
-
     exl3_config_keys: tuple[str, ...] = ()  # which transformers may save under another name
 
     mlc_requires: Allowed = field(default_factory=dict)  # beyond `requires`
@@ -70,13 +67,6 @@ _LLAMA_LIKE = Architecture(
     Loader.GENERAL | Loader.ONNX | Loader.LLAMA_CPP | Loader.EXLLAMA | Loader.EXL3,
     requires={"hidden_act": ("silu",)},
 )
-_MISTRAL = replace(
-    _LLAMA_LIKE,
-    gguf_name="llama",
-    gguf_biases=r"_proj$",
-    gguf_interleaved=r"\.[qk]_proj\.",
-    gguf_rope_divisors=True,
-)
 _GPT2_REQUIRES = {
     "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu"),  # all run as the tanh form
     "scale_attn_weights": (True,),
@@ -86,17 +76,17 @@ _NOT_IN_VLLM = Architecture(Loader.GENERAL & ~Loader.VLLM, fails_in=Loader.VLLM)
 
 ARCHITECTURES = {  # by `model_type`
     "llama": replace(
-        _MISTRAL,
-        runs_in=_MISTRAL.runs_in | Loader.MLC,
+        _LLAMA_LIKE,
+        runs_in=_LLAMA_LIKE.runs_in | Loader.MLC,
         mlc_requires={"attention_bias": (False,), "mlp_bias": (False,)},
         mlc_config_keys=(
             *("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers"),
             *("rms_norm_eps", "num_key_value_heads", "head_dim"),
         ),
     ),
-    "mistral": _MISTRAL,
-    "qwen2": replace(_LLAMA_LIKE, gguf_name="qwen2", gguf_biases=r"[qkv]_proj$"),
-    "qwen3": replace(_LLAMA_LIKE, gguf_name="qwen3"),
+    "mistral": _LLAMA_LIKE,
+    "qwen2": _LLAMA_LIKE,
+    "qwen3": _LLAMA_LIKE,
     "gemma": Architecture(Loader.GENERAL | Loader.EXLLAMA),
     "gemma2": Architecture(Loader.GENERAL | Loader.EXLLAMA | Loader.EXL3),
     "gemma3_text": Architecture(Loader.GENERAL | Loader.GPTQMODEL_EXL3, fails_in=Loader.EXLLAMA_3),
@@ -113,9 +103,6 @@ ARCHITECTURES = {  # by `model_type`
         fails_in=Loader.TRANSFORMERS_GPTQ,
         requires=_GPT2_REQUIRES | {"scale_attn_by_inverse_layer_idx": (False,)},
         positions="learned",
-        gguf_name="gpt2",
-        gguf_biases="^transformer",
-        gguf_transposed=r"\.c_\w+\.weight$",
     ),
     "gpt_bigcode": Architecture(
         Loader.GPTQMODEL | Loader.VLLM | Loader.LLAMA_CPP | Loader.MLC,
@@ -123,8 +110,6 @@ ARCHITECTURES = {  # by `model_type`
         requires=_GPT2_REQUIRES | {"multi_query": (True,)},
         positions="learned",
         is_multi_query=True,
-        gguf_name="starcoder",
-        gguf_biases="^transformer",
         mlc_config_keys=("n_embd", "n_head", "n_layer", "n_positions", "layer_norm_epsilon"),
         mlc_ties=False,
     ),
@@ -135,8 +120,6 @@ ARCHITECTURES = {  # by `model_type`
         runs_in=_NOT_IN_VLLM.runs_in | Loader.LLAMA_CPP,
         positions="alibi",
         vllm_refusal="vLLM no longer runs MPT. Use target=gptq, or a gguf target.",
-        gguf_name="mpt",
-        gguf_biases="^transformer",
     ),
     "mixtral": Architecture(
         Loader.TRANSFORMERS_CT | Loader.VLLM | Loader.EXLLAMA_3, fails_in=Loader.GPTQMODEL
@@ -150,6 +133,14 @@ ARCHITECTURES = {  # by `model_type`
         Architecture(Loader.EXLLAMA_3),
     ),
 }
+# Further families that llama.cpp runs. Of a multimodal one, that is the language part.
+for _family in (
+    *("gemma2", "gemma3", "gemma3_text", "gpt_oss", "granite", "ministral3", "mistral3", "mixtral"),
+    *("phi3", "qwen2_moe", "qwen3_moe", "qwen3_5", "qwen3_5_text", "qwen3_5_moe"),
+    *("qwen3_5_moe_text", "smollm3"),
+):
+    _record = ARCHITECTURES.get(_family, Architecture())
+    ARCHITECTURES[_family] = replace(_record, runs_in=_record.runs_in | Loader.LLAMA_CPP)
 
 
 def architecture_of(config: PreTrainedConfig) -> Architecture:

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from gguf_families import LANGUAGE_PARTS, TEXT_MODELS
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, pre_tokenizers
@@ -111,7 +112,11 @@ def test_llama_cpp_predicts_what_we_do(run, tmp_path, family, changes, settings)
 
 def test_the_table_lists_the_families_that_run_here():
     [row] = [row for row in TABLE if row.name == "llama.cpp"]
-    assert set(row.families) == {family for family, *_ in MODELS} | {"mpt"}
+    assert set(row.families) == {family for family, *_ in MODELS} | {
+        "mpt",
+        *TEXT_MODELS,
+        *LANGUAGE_PARTS,
+    }
 
 
 @needs_llama_cpp

@@ -13,8 +13,8 @@ from quant.cli.overrides import compose
 from quant.config import ExportConfig, RunConfig
 from quant.formats import open_model
 from quant.formats.export import export_checkpoint
-from quant.formats.gguf.metadata import stored_names
 from quant.formats.gguf.mixes import MIXES
+from quant.formats.gguf.tensors import stored_names
 from quant.pipeline.schemes import choose_schemes
 from quant.utils.console import Fallbacks
 

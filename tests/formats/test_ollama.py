@@ -13,6 +13,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 import torch
+from gguf_families import LANGUAGE_PARTS, TEXT_MODELS, save
 from test_gguf import ROPE
 from test_runtime_table import status
 from transformers import AutoTokenizer
@@ -121,7 +122,12 @@ def error_in(ollama, checkpoint):
 
 @pytest.mark.parametrize("family", OLLAMA.families)
 def test_ollama_predicts_what_we_do(ollama, run, family):
-    folder = tiny.save(family, Path("source"), **({"head_dim": 16} if family == "qwen3" else {}))
+    if family in TEXT_MODELS | LANGUAGE_PARTS:
+        folder = save(family)
+    else:
+        folder = tiny.save(
+            family, Path("source"), **({"head_dim": 16} if family == "qwen3" else {})
+        )
     results = run(folder, target="gguf_q8_0", method="rtn")
     assert status(results, "Ollama") == "runs"
     assert error_in(ollama, results["checkpoint"]) < 0.06  # it rounds activations

@@ -9,23 +9,32 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from quant.errors import Refusal
-from quant.formats.architectures import Architecture, Loader, check_settings, supported
 from quant.formats.base import Contents, Headers, InvalidCheckpoint, Shape, TensorSpecs
-from quant.formats.gguf import container, metadata, modelfile
+from quant.formats.gguf import container, metadata, modelfile, rotary
 from quant.formats.gguf.blocks import BY_SCHEME, TYPES
+from quant.formats.gguf.families import family_of
 from quant.formats.gguf.grids import GgufGrids
-from quant.formats.gguf.metadata import arrange, check_all_are_read, stored_names
+from quant.formats.gguf.tensors import (
+    check_all_are_read,
+    from_file,
+    stored_names,
+    tensor_names,
+    to_file,
+    without_expert,
+)
 from quant.formats.gguf.vocabulary import vocabulary
-from quant.model import ModelSpec, TensorStore, skeleton
-from quant.model.overlay import View, ViewStore
+from quant.model import LazyModel, ModelSpec, TensorStore, skeleton
+from quant.model.experts import split_experts
+from quant.model.overlay import ViewStore
 from quant.model.quantization import Settings
 from quant.solver import Scheme
 from quant.utils.console import Fallbacks
 from quant_kernels import PackedWeight
 
-_DIVISORS = "rope_freqs.weight"
+_LANGUAGE_ONLY = "The GGUF holds only the language part of the model, so it takes text alone."
 
 
 class Gguf(GgufGrids):
@@ -37,15 +46,26 @@ class Gguf(GgufGrids):
 
     def check_model(self, model: ModelSpec, fallbacks: Fallbacks) -> None:
         container.package()
-        config = model.skeleton.config
-        check_settings("llama.cpp", config, _architecture(config).requires)
-        check_all_are_read(model.skeleton)
-        metadata.describe(model)  # for its refusals
-        if (context := metadata.context_length(model)) != model.context:
-            note = f"llama.cpp has no sliding window here, so the context is {context:,}."
-            fallbacks.add("target", note)
+        metadata.describe(model, fallbacks)  # for its refusals
+        check_all_are_read(model)
+        if _is_multimodal(model):
+            fallbacks.add("target", _LANGUAGE_ONLY)
         vocabulary(model, fallbacks)
         modelfile.modelfile(model, fallbacks)  # for its notes
+
+    def check(self, model: ModelSpec, schemes: Mapping[str, Scheme], fallbacks: Fallbacks) -> None:
+        super().check(model, schemes, fallbacks)
+        is_untied = not model.is_tied or (isinstance(model, LazyModel) and model.weights.untied)
+        is_stored = is_untied or model.head_name in schemes
+        if is_stored and model.head_name not in stored_names(model.skeleton):
+            raise Refusal(
+                "llama.cpp takes this family's embedding for its LM head, so the two must be one "
+                "matrix. Leave head_bits unset, or use target=gptq."
+            )
+
+    def fused_name(self, model: ModelSpec, name: str) -> str:
+        """A block's experts are stacked, into one tensor for each of their matrices."""
+        return without_expert(name)
 
     def tensor_specs(self, shape: Shape, scheme: Scheme) -> TensorSpecs:
         outputs, inputs = shape
@@ -72,19 +92,29 @@ class Gguf(GgufGrids):
 
     def _named_tensors(self, contents: Contents) -> Iterator[container.NamedTensor]:
         """Every tensor, as llama.cpp names and arranges it."""
-        model = contents.source.skeleton
-        names = stored_names(model)
-        if (divisors := metadata.rotary_divisors(contents.source)) is not None:
-            yield _DIVISORS, divisors, "f32"
-        for tensors in self.tensors(contents):
-            for key, tensor in tensors.items():
-                module, _, suffix = key.rpartition(".")
-                stored = names[module]
-                name = f"{stored}.bias" if suffix == "bias" else f"{stored}.weight"
-                if tensor.dim() == 1 or stored == "position_embd" or tensor.dtype == torch.double:
-                    tensor = tensor.float()
-                kind = suffix if suffix in TYPES else container.FLOAT_NAMES[tensor.dtype]
-                yield name, arrange(model.config, key, tensor), kind
+        source = contents.source
+        names = tensor_names(source.skeleton)
+        _, settings = metadata.describe(source, Fallbacks(quiet=True))
+        for name, tensor in settings.items():
+            yield name, tensor, "f32"
+        for block in self.tensors(contents):
+            for key in [key for key in block if source.in_tower(key)]:
+                del block[key]
+            yield from to_file(source.skeleton.config, names, block)
+
+    def config(self, contents: Contents) -> dict[str, Any]:
+        """Of a multimodal model, that of the language part, which is all that the file holds."""
+        whole, source = super().config(contents), contents.source
+        if not _is_multimodal(source):
+            return whole
+        text = source.skeleton.config.get_text_config().model_type
+        return whole.get("text_config", {}) | {
+            **{key: whole[key] for key in ("dtype", "torch_dtype") if key in whole},
+            "model_type": text,
+            "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[text]],
+            "tie_word_embeddings": source.is_tied and not contents.is_untied,
+            self.config_key: whole[self.config_key] | {"remark": _LANGUAGE_ONLY},
+        }
 
     def documents(self, contents: Contents) -> dict[str, bytes]:
         text = modelfile.modelfile(contents.text_source, Fallbacks(quiet=True))
@@ -95,21 +125,15 @@ class Gguf(GgufGrids):
         return [] if (folder / "model.gguf").exists() else [modelfile.NAME]
 
     def open(self, folder: Path, config: PreTrainedConfig) -> TensorStore:
-        _architecture(config)
+        family_of(config)
         files = sorted(folder.glob("model*.gguf"))
         if not files:
             raise Refusal(f"{folder} has no model.gguf. Copy the model again.")
         model = skeleton.build(deepcopy(config), torch.float32, folder)  # for its modules' names
-        modules = {stored: module for module, stored in stored_names(model).items()}
-        views: dict[str, View] = {}
-        for file in files:
-            for name, (header, kind) in container.read_headers(file).items():
-                if name == _DIVISORS:
-                    continue
-                stored, _, suffix = name.rpartition(".")
-                key = f"{modules.get(stored, stored)}.{kind if kind in TYPES else suffix}"
-                views[key] = header, partial(arrange, config, key, back=True)
-        return ViewStore(files, views)
+        split_experts(model)
+        headers = {k: v for file in files for k, v in container.read_headers(file).items()}
+        weights = {name: each for name, each in headers.items() if name not in rotary.TENSORS}
+        return ViewStore(files, from_file(model, weights))
 
     def stored_scheme(self, settings: Settings, name: str, stored: Headers, shape: Shape) -> Scheme:
         kind, *others = stored
@@ -118,12 +142,12 @@ class Gguf(GgufGrids):
         return TYPES[kind].scheme
 
 
-def _architecture(config: PreTrainedConfig) -> Architecture:
-    return supported(config, Loader.LLAMA_CPP, "The gguf targets cover")
+def _is_multimodal(model: ModelSpec) -> bool:
+    return model.skeleton.config.get_text_config() is not model.skeleton.config
 
 
 def _metadata(contents: Contents, file_type: int) -> dict[str, Any]:
-    gguf, name = container.package(), _architecture(contents.source.skeleton.config).gguf_name
+    gguf, name = container.package(), family_of(contents.source.skeleton.config).name
     general = gguf.Keys.General
     keys = {
         general.ARCHITECTURE: name,
@@ -131,7 +155,7 @@ def _metadata(contents: Contents, file_type: int) -> dict[str, Any]:
         general.QUANTIZATION_VERSION: gguf.GGML_QUANT_VERSION,
         general.QUANTIZED_BY: "quant",
     }
-    sizes = metadata.describe(contents.source)
+    sizes, _ = metadata.describe(contents.source, Fallbacks(quiet=True))
     tokenizer = vocabulary(contents.text_source, Fallbacks(quiet=True))
-    keys |= {key.format(arch=name): value for key, value in sizes.items()}
+    keys |= {f"{name}.{key}": value for key, value in sizes.items()}
     return keys | {f"tokenizer.ggml.{key}": value for key, value in tokenizer.items()}

@@ -6,6 +6,7 @@ from torch import Tensor
 from quant.formats.base import Contents, Format
 from quant.formats.gguf import container, mixes
 from quant.formats.gguf.blocks import BY_SCHEME, TYPES, BlockType
+from quant.formats.gguf.tensors import movable_inputs
 from quant.model import ModelSpec
 from quant.solver import Scheme
 
@@ -55,7 +56,7 @@ class GgufGrids(Format):
     def fallback(self, model: ModelSpec, name: str, scheme: Scheme) -> Scheme | None:
         if not self._mix:
             return scheme
-        kind = mixes.fallback(BY_SCHEME[scheme].name, model.shapes[name][1])
+        kind = mixes.fallback(BY_SCHEME[scheme].name, movable_inputs(model, name))
         return TYPES[kind].scheme if kind else None
 
     def scheme_name(self, scheme: Scheme) -> str:
@@ -65,7 +66,7 @@ class GgufGrids(Format):
         if scheme is None:
             return None
         kind = BY_SCHEME[scheme]
-        inputs = model.shapes[name][1]
+        inputs = movable_inputs(model, name)
         if inputs % kind.length == 0:
             return None
         remedy = "Use target=gguf_q4_0, or 5 or 8 bits there, or a mix such as gguf_q4_k_m"

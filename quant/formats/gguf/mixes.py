@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from quant.formats.architectures import architecture_of
 from quant.formats.gguf.blocks import TYPES
-from quant.formats.gguf.metadata import stored_names
+from quant.formats.gguf.families import family_of
+from quant.formats.gguf.tensors import stored_names
 from quant.model import ModelSpec
 
 # The type for rows that hold no whole number of super-blocks.
@@ -115,7 +115,7 @@ class _Rules:
     def _is_70b(self) -> bool:
         """llama.cpp tells these by their 80 blocks, and a Llama from its 65B by GQA."""
         config = self.model.skeleton.config
-        architecture, config = architecture_of(config).gguf_name, config.get_text_config()
+        architecture, config = family_of(config).name, config.get_text_config()
         if len(self.model.block_names) != 80 or architecture not in ("llama", "qwen2"):
             return False
         return architecture == "qwen2" or config.num_key_value_heads != config.num_attention_heads
