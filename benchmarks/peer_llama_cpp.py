@@ -44,7 +44,7 @@ def float_gguf(model: str, scratch: Path) -> Path:
 
 
 def quality(args: argparse.Namespace) -> None:
-    """Both sides calibrate on the same C4 tokens, and are scored on WikiText-2's test set."""
+    """Our calibration and their importance matrix have the same C4 tokens. WikiText-2 scores."""
     import torch
 
     import quant
@@ -97,9 +97,9 @@ def quality(args: argparse.Namespace) -> None:
             is_8_bit = args.head8 or source.hidden_size % 256 or kind == "q8_0"
             option = "--token-embedding-type" if source.is_tied else "--output-tensor-type"
             flags += [option, "q8_0" if is_8_bit else "q6_k"]
-        for name, more in {"llama-quantize": [], "with imatrix": ["--imatrix", importance]}.items():
-            tool("quantize", *flags, *more, floats, file := scratch / "theirs.gguf", kind, threads)
-            score(kind, name, file)
+        file = scratch / "theirs.gguf"
+        tool("quantize", *flags, "--imatrix", importance, floats, file, kind, threads)
+        score(kind, "llama-quantize", file)
         run = ours(kind, "quant")
         if args.bpw:
             ours(kind, "quant with bpw", bpw=run["bits_per_weight"])
