@@ -5,12 +5,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from quant.blockwise.activations import BatchStore
 from quant.blockwise.replay import Activations, ModelEnds
+from quant.blockwise.shared_state import SharedState
 from quant.errors import Refusal
 from quant.model import LazyModel
 from quant.utils.console import progress
@@ -33,9 +36,12 @@ class Tape:
     @torch.no_grad()
     def forward(self, blocks: Iterable[nn.Module]) -> None:
         for index, block in enumerate(blocks):
-            self._inputs.append(Activations(self._new_store(), self.activations.calls))
-            for hidden in self.activations.hidden:
-                self._inputs[-1].hidden.append(hidden)
+            now = self.activations
+            kept = Activations(self._new_store(), now.calls, SharedState(now.shared.new_store))
+            for batch, hidden in enumerate(now.hidden):
+                kept.hidden.append(hidden)
+                kept.shared.put(batch, now.call(batch, index).given)
+            self._inputs.append(kept)
             self.activations.advance(block, index)
 
     def seed_gradient(self, gradient_of: LogitGradient) -> None:
@@ -58,12 +64,30 @@ class Tape:
         inputs = self._inputs.pop()
         for batch in range(len(inputs)):
             gradient = self.activations.hidden[batch]
+            call, hidden = inputs.call(batch, len(self._inputs)), inputs.hidden[batch]
+            made = {key: value for key, value in call.given.items() if key[0].kind != "input"}
+            for leaf in (hidden, *_floats(made)):
+                leaf.requires_grad_()
+            # Blocks that were given what this one leaves have left their gradients in its place.
+            shared, slots = self.activations.shared, call.slots | call.returns
+            later = shared.take(batch, slots)
             with torch.enable_grad():
-                hidden = inputs.hidden[batch].requires_grad_()
-                inputs.call(batch, len(self._inputs)).run(block, hidden.clone()).backward(gradient)
+                output, left = call.step(block, hidden.clone())
+            pairs = [(output, gradient)]
+            for key in [key for key in left if key in later]:
+                pairs += zip(_floats(left[key]), later.pop(key), strict=True)
+            torch.autograd.backward(*zip(*(p for p in pairs if p[0].requires_grad), strict=True))
+            for key, value in made.items():
+                own = [torch.zeros_like(x) if x.grad is None else x.grad for x in _floats(value)]
+                later[key] = [*map(torch.add, own, later[key])] if key in later else own
+            shared.put(batch, later, drop=slots)
             assert hidden.grad is not None
             self.activations.hidden[batch] = hidden.grad
             yield gradient
+
+
+def _floats(values: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(values) if isinstance(x, Tensor) and x.is_floating_point()]
 
 
 @dataclass(frozen=True)
@@ -112,6 +136,8 @@ def _watch(
     seen: dict[str, InputsAndGradient], name: str, _: nn.Module, args: tuple[Tensor], output: Tensor
 ) -> None:
     """A forward hook, by which the backward pass leaves in `seen` what this matrix saw."""
+    if not output.requires_grad:  # as in the indexer of sparse attention, which only picks tokens
+        return
     x = args[0].detach().flatten(0, -2)
     output.register_hook(lambda g: seen.update({name: InputsAndGradient(x, g.flatten(0, -2))}))
 

@@ -104,14 +104,14 @@ class InputCapture:
     def finish(self) -> None:
         """Run every pass to its end, which moves the activations on to the next block."""
         for batch in range(len(self.activations)):
-            self.activations.hidden[batch] = self._run(batch, None)
+            self.activations.put(batch, self.index, *self._run(batch, None))
 
     def _run(self, batch: int, stop_at: str | None) -> Any:
         current = self._paused.pop(batch, None)
         arguments: tuple[Any, ...] = ()
         if current is None:
             store = self.activations.hidden
-            current, hidden = _Pass(self.activations.call(batch, self.index).run), store[batch]
+            current, hidden = _Pass(self.activations.call(batch, self.index).step), store[batch]
             arguments = self.block, hidden
             is_brief = batch >= self.keep and stop_at is not None
             if self._follows_residual and is_brief and store.place != store.device:

@@ -2,12 +2,13 @@
 
 The model's own forward pass runs with stubs for blocks. Run from the front, it yields the first
 block's input and every block's other arguments. With stubs that return given hidden states, it
-yields their logits.
+yields their logits. Here hidden states are always rows [windows, length, width]; see `Layout`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,51 +17,43 @@ import torch
 from torch import Tensor, nn
 
 from quant.blockwise.activations import BatchStore
+from quant.blockwise.calls import Call, Place, Recorder, SlotValues, split
+from quant.blockwise.shared_state import SharedState
+from quant.errors import some
 from quant.model import LazyModel
+from quant.model.block_inputs import Captured, block_inputs, cannot_quantize, run_without_weights
 from quant.model.skeleton import use_fast_head
 from quant.utils.transfers import upload
 
 LOGITS_AT_ONCE = 6 * 2**20
+REPEATS = "It runs its blocks more than once, or out of order"
 _EXTRAS: WeakKeyDictionary[nn.Module, int | None] = WeakKeyDictionary()  # found once for a model
-
-
-class _Captured(Exception):
-    """Ends a forward pass that has reached its last stub."""
-
-
-@dataclass(frozen=True)
-class Call:
-    """What a block is given besides the hidden states: masks, positions, rotary tables."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    @classmethod
-    def split(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, "Call"]:
-        rest = {key: value for key, value in kwargs.items() if key != "hidden_states"}
-        return args[0] if args else kwargs["hidden_states"], cls(args[1:], rest)
-
-    def run(self, block: nn.Module, hidden: Tensor) -> Tensor:
-        return hidden_of(block(hidden, *self.args, **self.kwargs))
-
-
-def hidden_of(output: Any) -> Tensor:
-    return output if isinstance(output, Tensor) else output[0]
+_OWN: WeakKeyDictionary[nn.Module, set[Place]] = WeakKeyDictionary()
 
 
 @dataclass
 class Activations:
-    """The hidden states as they enter a block, in batches [windows, length, hidden_size]."""
+    """The hidden states as they enter a block, in batches [windows, length, width]."""
 
     hidden: BatchStore
     calls: dict[torch.Size, list[Call]]  # each block's arguments, by the shape of the batch
+    shared: SharedState  # the values of their slots
     expert_place: torch.device | None = None  # where a MoE layer's inputs wait; None is a file
 
     def __len__(self) -> int:
         return len(self.hidden)
 
     def call(self, batch: int, index: int) -> Call:
+        call = self._call(batch, index)
+        return call.giving(self.shared.take(batch, call.slots))
+
+    def _call(self, batch: int, index: int) -> Call:
         return self.calls[self.hidden.shape(batch)[:2]][index]
+
+    def put(self, batch: int, index: int, hidden: Tensor, left: SlotValues) -> None:
+        """Move a batch past the block that has that index, with what its `Call.step` returned."""
+        self.shared.put(batch, left, self._call(batch, index).ends)
+        self.hidden[batch] = hidden
 
     def token_spans(self) -> list[slice]:
         """Which of all the windows' tokens each batch holds."""
@@ -73,7 +66,7 @@ class Activations:
     def advance(self, block: nn.Module, index: int) -> None:
         """Pass every batch through the block that has that index."""
         for batch in range(len(self)):
-            self.hidden[batch] = self.call(batch, index).run(block, self.hidden[batch])
+            self.put(batch, index, *self.call(batch, index).step(block, self.hidden[batch]))
 
 
 class ModelEnds:
@@ -83,7 +76,7 @@ class ModelEnds:
     """
 
     def __init__(self, source: LazyModel, end: str = "both") -> None:
-        self.source = source
+        self.source, self.layout = source, block_inputs(source).layout
         self._stub: list[Any] = [None]  # a cell: a bound method would keep the weights in a cycle
         self._head_is_last: bool | None = None  # not known yet
         cell = self._stub
@@ -103,32 +96,52 @@ class ModelEnds:
         """How many values a block returns behind the hidden states; None if it returns no tuple."""
 
         def first_block(index: int, *args: Any, **kwargs: Any) -> None:
-            hidden, call = Call.split(args, kwargs)  # without the front, it is NaN
+            hidden, (args, kwargs) = split(args, kwargs)  # without the front, it is NaN
             block = self.source.load_block(index)
-            output = block(hidden.nan_to_num(1.0), *call.args, **call.kwargs)
+            output = block(hidden.nan_to_num(1.0), *args, **kwargs)
             _EXTRAS[self.source.skeleton] = None if isinstance(output, Tensor) else len(output) - 1
-            raise _Captured
+            raise Captured
 
         if self.source.skeleton not in _EXTRAS:
-            with suppress(_Captured):
+            with suppress(Captured):
                 self.run(torch.zeros(1, 2, dtype=torch.int64), first_block)
         return _EXTRAS[self.source.skeleton]
 
-    def embed_batch(self, tokens: Tensor) -> tuple[Tensor, list[Call]]:
-        """The first block's input for `tokens` [windows, length], and each block's arguments."""
-        inputs, calls, extras = [], [], self._extras
+    def _record(self, run: Callable[[Tensor, Any], Any], tokens: Tensor) -> Recorder:
+        """A `run` up to the last block. Refuses a model that does not take its blocks in order."""
+        recorder, names = Recorder(self._extras), self.source.block_names
 
         def record(index: int, *args: Any, **kwargs: Any) -> Any:
-            hidden, call = Call.split(args, kwargs)
-            inputs.append(hidden)
-            calls.append(call)
-            if len(calls) == len(self.source.block_names):
-                raise _Captured
-            return _as_output(hidden, extras)
+            output = recorder(index, *args, **kwargs)
+            if index == len(names) - 1:
+                raise Captured
+            return output
 
-        with suppress(_Captured):
-            self.run(tokens, record)
-        return inputs[0], calls
+        with suppress(Captured):
+            run(tokens, record)
+        if skipped := [name for index, name in enumerate(names) if index not in recorder.order]:
+            raise cannot_quantize(f"Text alone does not pass through {some(skipped, 1)}")
+        if recorder.order != list(range(len(names))):
+            raise cannot_quantize(REPEATS)
+        return recorder
+
+    @property
+    def _own(self) -> set[Place]:
+        """The blocks' arguments that change with the tokens, or are NaN without the weights."""
+        if self.source.skeleton not in _OWN:
+            tokens = random_tokens(self.source, length=4, seed=1)
+            run = partial(run_without_weights, self.source)
+            first, second = (self._record(run, each).tensors() for each in tokens)
+            pairs = {(id(x), id(second[at])): (x, second[at]) for at, x in first.items()}
+            changed = {ids[0] for ids, (x, y) in pairs.items() if not torch.equal(x, y)}
+            _OWN[self.source.skeleton] = {at for at, x in first.items() if id(x) in changed}
+        return _OWN[self.source.skeleton]
+
+    def embed_batch(self, tokens: Tensor) -> tuple[Tensor, list[Call], SlotValues]:
+        """For `tokens` [windows, length]: the first block's input, each block's call, and what
+        the batch sets out with."""
+        own, recorder = self._own, self._record(self.run, tokens)
+        return self.layout.to_rows(recorder.hidden[0]), *recorder.calls(self.layout, own)
 
     def embed(
         self, windows: Tensor, store: BatchStore, first_tokens: Tensor | None = None
@@ -137,18 +150,22 @@ class ModelEnds:
 
         `first_tokens` [count] become a last batch, of windows of one token.
         """
-        activations = Activations(store, {})
         batches = [*windows.split(self.source.runtime.batch_size(windows.shape[1]))]
         if first_tokens is not None and len(first_tokens):
             batches.append(first_tokens[:, None])
-        for tokens in batches:
-            hidden, calls = self.embed_batch(tokens)
+        # Memory is planned for the hidden states, so more than one batch's shared waits in a file.
+        place = store.place if len(batches) == 1 else None
+        shared = SharedState(partial(BatchStore, place, store.device, store.folder))
+        activations = Activations(store, {}, shared)
+        for batch, tokens in enumerate(batches):
+            hidden, calls, inputs = self.embed_batch(tokens)
             store.append(hidden)
+            shared.put(batch, inputs)
             activations.calls.setdefault(tokens.shape, calls)
         return activations
 
     def logit_chunks(self, hidden: Tensor, length: int | None = None) -> Iterator[Tensor]:
-        """The logits [tokens, vocabulary] of the last block's output [tokens, hidden_size], in
+        """The logits [tokens, vocabulary] of the last block's output [tokens, width], in
         chunks of `length` tokens."""
         length = length or self.chunk_length
         if len(hidden) > length and self._head_is_last is None:
@@ -179,8 +196,9 @@ class ModelEnds:
         return max(16, LOGITS_AT_ONCE // self.source.vocab_size)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """All the logits of the last block's output [windows, length, hidden_size]."""
-        output = _as_output(hidden, self._extras)
+        """All the logits of the last block's output [windows, length, width]."""
+        own, extras = self.layout.from_rows(hidden), self._extras
+        output = own if extras is None else (own, *[None] * extras)
         return self.run(torch.zeros(hidden.shape[:2], dtype=torch.int64), lambda *_, **__: output)
 
     def head_inputs(self, hidden: Tensor) -> Tensor:
@@ -189,13 +207,16 @@ class ModelEnds:
 
         def capture(_: nn.Module, args: tuple[Tensor, ...]) -> None:
             seen.append(args[0])
-            raise _Captured
+            raise Captured
 
         head = self.model.get_output_embeddings()
-        with head.register_forward_pre_hook(capture), suppress(_Captured):
+        with head.register_forward_pre_hook(capture), suppress(Captured):
             self.logits(hidden)
         return seen[0].flatten(0, -2)
 
 
-def _as_output(hidden: Tensor, extras: int | None) -> Any:
-    return hidden if extras is None else (hidden, *[None] * extras)
+def random_tokens(source: LazyModel, length: int, seed: int) -> Tensor:
+    """Two batches [2, 2, length], or shorter if the context is."""
+    count = max(2, source.vocab_size * 9 // 10)  # special tokens, as for images, come last
+    shape = 2, 2, min(length, source.context or length)
+    return torch.randint(count, shape, generator=torch.Generator().manual_seed(seed))

@@ -3,15 +3,15 @@
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from quant.blockwise.replay import Call
+from quant.blockwise.calls import Call
 from quant.model.experts import Experts, find_experts
 from quant.model.skeleton import Dense
 from quant.solver.strips import WEIGHTS_AT_ONCE, row_spans
@@ -58,6 +58,7 @@ class _Trace:
     inputs: dict[str, Tensor]  # of each matrix that ran, in order
     outputs: dict[str, Tensor]
     added: Tensor  # the block's output less its input
+    left: list[Tensor]  # what else it leaves for later blocks
 
 
 def probe(block: nn.Module, call: Call, hidden: Tensor, with_folds: bool) -> BlockStructure:
@@ -70,7 +71,7 @@ def probe(block: nn.Module, call: Call, hidden: Tensor, with_folds: bool) -> Blo
     experts = find_experts(block)
     inside = tuple(f"{name}." for name in experts)
     matrices = {name: layer for name, layer in dense.items() if not name.startswith(inside)}
-    call = Call(*_in_float32((call.args, call.kwargs)))
+    call = replace(call, arguments=_in_float32(call.arguments), given=_in_float32(call.given))
     trace = partial(_trace, block.float(), matrices | experts, call, hidden.float())
     seen = trace()
 
@@ -163,8 +164,9 @@ def _trace(
     with ExitStack() as hooks:
         for name, layer in matrices.items():
             hooks.enter_context(layer.register_forward_hook(partial(note, name)))
-        added = call.run(block, hidden.clone()) - hidden
-    return _Trace(inputs, outputs, added)
+        output, left = call.step(block, hidden.clone())
+    tensors = [leaf.float() for leaf in tree_leaves(left) if isinstance(leaf, Tensor)]
+    return _Trace(inputs, outputs, output - hidden, tensors)
 
 
 def _close(found: Tensor, expected: Tensor) -> bool:
@@ -250,4 +252,5 @@ def _is_harmless(
         for name in stage:
             layer = block.get_submodule(name)
             changes.enter_context(layer.register_forward_pre_hook(lambda _, x: (x[0] * factors,)))
-        return _close(trace().added, seen.added)
+        after = trace()
+    return all(map(_close, [after.added, *after.left], [seen.added, *seen.left]))

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from quant.blockwise import LOGITS_AT_ONCE
 from quant.model import LazyModel, ModelSpec
-from quant.model.experts import find_experts
+from quant.model.block_inputs import block_inputs
+from quant.model.experts import DispatchedExperts, find_experts
 from quant.solver import Method, Trellis
 from quant.solver.batch import batch_size
 from quant.solver.strips import GPU_STRIP_SIZE, STRIP_SIZE, WEIGHTS_AT_ONCE
@@ -54,14 +55,28 @@ def model_bytes(source: LazyModel) -> int:
 
 def hidden_bytes(model: ModelSpec, windows: Tensor) -> int:
     """The hidden states of all `windows` [windows, length]."""
-    return windows.numel() * model.hidden_size * model.runtime.dtype.itemsize
+    return windows.numel() * _width(model) * model.runtime.dtype.itemsize
+
+
+def own_inputs_bytes(model: ModelSpec, windows: Tensor) -> int:
+    """What else all blocks are given for those tokens, which waits in a file."""
+    width = block_inputs(model).own_width * len(model.block_names)
+    return windows.numel() * width * model.runtime.dtype.itemsize
+
+
+def _width(model: ModelSpec) -> int:
+    """Of a token's hidden state, with all its streams."""
+    return max(model.hidden_size, block_inputs(model).layout.width)
 
 
 def _batch_bytes(model: ModelSpec, windows: Tensor, narrow: int, wide: int) -> int:
     """For one batch, so many tensors of the hidden size, and so many of the widest matrix's."""
     tokens = windows[: model.runtime.batch_size(max(windows.shape[1], 1))].numel()
     widest = max(max(shape) for shape in model.block_shapes.values())
-    return tokens * (narrow * model.hidden_size + wide * widest) * model.runtime.dtype.itemsize
+    for experts in find_experts(model.skeleton.get_submodule(model.block_names[-1])).values():
+        if isinstance(experts, DispatchedExperts):  # each is handed a copy of the batch
+            widest = max(widest, experts.num_experts * experts.hidden_size)
+    return tokens * (narrow * _width(model) + wide * widest) * model.runtime.dtype.itemsize
 
 
 def paused_bytes(model: ModelSpec, windows: Tensor) -> int:

@@ -1,10 +1,9 @@
 """MoE experts as plain matrices, which transformers holds as slices of 3-D parameters."""
 
 import re
-from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
-from functools import partial
+from inspect import signature
 from itertools import pairwise
 from typing import Any
 
@@ -41,10 +40,14 @@ class _RoutingHook(nn.Module):
 class Experts(nn.Module):
     """Computes what transformers' fused module does, with a child `N` for each expert."""
 
+    rows_for_a_token = 1  # in what `tap` is shown
+
     def __init__(self, fused: Any, names: tuple[str, str, str]) -> None:
         """`names` are what an expert's gate, up and down matrices are to be called."""
         super().__init__()
         vars(self)["fused"] = fused  # for its activation; it is no child, so adds no parameters
+        # transformers' converters ask the model for the shapes of the fused parameters.
+        vars(self).update(fused.named_parameters())
         gate, up, down = names
         self.readers: tuple[str, ...] = (gate, up) if fused.has_gate else (up,)  # read the input
         self.writer = down  # writes the output
@@ -53,7 +56,8 @@ class Experts(nn.Module):
             _, self.intermediate_size, self.hidden_size = fused.down_proj.shape
         else:
             _, self.hidden_size, self.intermediate_size = fused.down_proj.shape
-        self.has_plain_gate = fused.has_gate and type(fused)._apply_gate is _default_apply_gate
+        own_gate = getattr(type(fused), "_apply_gate", _default_apply_gate)
+        self.has_plain_gate = fused.has_gate and own_gate is _default_apply_gate
         self.tap = _RoutingHook()
         for expert in range(self.num_experts):
             self.add_module(str(expert), nn.Module())
@@ -121,8 +125,15 @@ class Experts(nn.Module):
         spans = {expert: slice(a, b) for expert, (a, b) in enumerate(ends) if a < b}
         return order // index.shape[-1], weights.flatten().float()[order], spans
 
-    def as_fused(self) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-        """transformers' own forward pass, as if every expert were the first."""
+    def both_ways(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The first expert's outputs for x [tokens, hidden_size], by transformers and by us."""
+        arguments = x, x.new_zeros(len(x), 1, dtype=torch.int64), x.new_full((len(x), 1), 0.5)
+        clone = self._first_as_fused(self.num_experts)
+        plain_forward = type(clone).forward.__wrapped__  # the wrapper would pick a kernel
+        return plain_forward(clone, *arguments), self(*arguments)
+
+    def _first_as_fused(self, count: int) -> Any:
+        """transformers' own module, with `count` experts that all are the first."""
         clone: Any = copy(self.fused)
         clone._parameters = {}  # or the copy would share the original's
         first: dict[str, Tensor] = {}
@@ -133,9 +144,32 @@ class Experts(nn.Module):
                 first.setdefault(where.fused, value.new_empty(1, *where.like.shape[1:]))
                 where.of(first[where.fused]).copy_(value)
         for key, value in first.items():
-            setattr(clone, key, value.expand(self.num_experts, *value.shape[1:]))
-        plain_forward = type(clone).forward.__wrapped__  # the wrapper would pick a kernel
-        return partial(plain_forward, clone)
+            setattr(clone, key, value.expand(count, *value.shape[1:]))
+        return clone
+
+
+class DispatchedExperts(Experts):
+    """For a layer that hands every token to every expert, times a score that is 0 for all but
+    `chosen` of them, as Llama 4's does. Only the rows that are not 0 are computed."""
+
+    def __init__(self, fused: Any, names: tuple[str, str, str], chosen: int) -> None:
+        vars(fused).update(has_gate=True, has_bias=False, is_concatenated=True, is_transposed=True)
+        super().__init__(fused, names)
+        self.rows_for_a_token = chosen
+
+    def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
+        """From [experts * tokens, hidden_size] to the same."""
+        tokens = len(hidden_states) // self.num_experts
+        sizes = torch.linalg.vector_norm(hidden_states.detach(), torch.inf, dim=1)
+        index = sizes.view(-1, tokens).T.topk(self.rows_for_a_token).indices
+        rows = (index * tokens + torch.arange(tokens, device=index.device)[:, None]).flatten()
+        index = index.reshape(-1, 1)
+        outputs = super().forward(hidden_states[rows], index, hidden_states.new_ones(index.shape))
+        return torch.zeros_like(hidden_states).index_copy_(0, rows, outputs)
+
+    def both_ways(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        dispatched = torch.cat([x, x.new_zeros((self.num_experts - 1) * len(x), x.shape[1])])
+        return self._first_as_fused(1)(x), self(dispatched)[: len(x)]
 
 
 def split_experts(model: Any) -> dict[str, str]:
@@ -143,15 +177,20 @@ def split_experts(model: Any) -> dict[str, str]:
 
     Returns the modules that were renamed for that: each one's new name, by transformers' name.
     """
-    fused = {name: module for name, module in model.named_modules() if _is_fused(module)}
+    modules = dict(model.named_modules())
+    holders = {name: modules[name.rpartition(".")[0]] for name in modules}
+    fused = {name: each for name, each in modules.items() if _is_fused(each, holders[name])}
     if not fused:
         return {}
     rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     to_disk = [rule.reverse_transform() for rule in reversed(renamings)]
-    renamed = {}
+    renamed, names = {}, _stored_names(rules)
     for name, module in fused.items():
-        model.set_submodule(name, Experts(module, _stored_names(rules)))
+        if hasattr(module, "is_concatenated"):
+            model.set_submodule(name, Experts(module, names))
+        else:
+            model.set_submodule(name, DispatchedExperts(module, names, holders[name].top_k))
         # Mixtral's `layers.0.mlp.experts` is `layers.0.block_sparse_moe.experts` on disk.
         *path, moe, experts = name.split(".")
         stored_key, _ = rename_source_key(f"{name}.0.weight", to_disk, [])
@@ -171,9 +210,15 @@ def _rename_child(holder: nn.Module, old: str, new: str) -> None:
     vars(holder)[old] = children[old]  # the holder's forward pass still asks for the old name
 
 
-def _is_fused(module: nn.Module) -> bool:
-    """Whether it is one of transformers' standard modules, and holds nothing but its matrices."""
-    if not hasattr(module, "is_concatenated") or getattr(module, "has_post_expert_norm", False):
+def _is_fused(module: nn.Module, holder: nn.Module) -> bool:
+    """Whether it is a module of either kind, and holds nothing but its matrices."""
+    if not isinstance(getattr(module, "down_proj", None), Tensor):
+        return False
+    if not hasattr(module, "is_concatenated"):
+        takes_no_routing = len(signature(module.forward).parameters) == 1
+        is_gated = module.state_dict().keys() == {"gate_up_proj", "down_proj"}
+        return takes_no_routing and is_gated and hasattr(holder, "top_k")
+    if getattr(module, "has_post_expert_norm", False):
         return False
     names = {name.removesuffix("_bias") for name in module.state_dict()}
     return "down_proj" in names and names <= _FUSED

@@ -16,6 +16,7 @@ from typing_extensions import TypeVar
 
 from quant.model import skeleton
 from quant.model.attention import use_fast_attention
+from quant.model.block_inputs import stand_in_for_weights
 from quant.model.spec import ModelSpec
 from quant.model.weights import Weights
 from quant.solver import Scheme
@@ -129,12 +130,7 @@ class LazyModel(ModelSpec, Generic[R]):
         model = _copy(self.skeleton)
         needed = self.outer_tensors(end)
         self._fill(model, None, [name for name in self.tensor_names(None) if name in needed])
-        for name, like in list(model.named_parameters(remove_duplicate=False)):
-            if like.is_meta and self.in_block(name, None):
-                owner, _, attribute = name.rpartition(".")
-                nan = like.new_full((), torch.nan, device=self.runtime.device)
-                stand_in = nn.Parameter(nan.expand_as(like), requires_grad=False)
-                setattr(model.get_submodule(owner), attribute, stand_in)
+        stand_in_for_weights(model, self, self.runtime.device)
         for index, name in enumerate(self.block_names):
             model.get_submodule(name).forward = partial(run_block, index)
         return model

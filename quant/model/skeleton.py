@@ -16,6 +16,7 @@ from quant.model.kinds import WrongKind
 from quant.model.meta_init import build_on_meta
 from quant_kernels import dense
 
+_FEW = 8  # inputs: these would not fill a word of 4-bit codes
 _CANNOT_BUILD = (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError, AssertionError)
 
 
@@ -115,17 +116,38 @@ def find_towers(model: PreTrainedModel) -> list[str]:
 
 
 def find_matrices(module: nn.Module) -> dict[str, tuple[int, int]]:
-    """The (outputs, inputs) of each weight matrix in `module`, except MoE routers."""
+    """The (outputs, inputs) of each weight matrix in `module`, except routers and mixers."""
     found = {}
     routers: set[nn.Module] = set()
     for name, child in module.named_modules():  # an MoE layer comes before its children
-        if isinstance(child, nn.Linear) and child not in routers:
-            found[name] = child.out_features, child.in_features
+        if isinstance(child, nn.Linear):
+            if child not in routers and _is_plain(child):
+                found[name] = child.out_features, child.in_features
         elif isinstance(child, Conv1D):
             found[name] = child.nf, child.nx
         elif isinstance(getattr(child, "experts", None), nn.Module):
             routers |= _routers(child)
+        else:
+            routers |= _mixers(child)
     return found
+
+
+def _is_plain(layer: nn.Linear) -> bool:
+    """Whether it maps inputs to outputs as a matrix does. DeepSeek-V4 has a block-diagonal one."""
+    if type(layer).forward is nn.Linear.forward:
+        return True
+    try:
+        output = layer.forward(layer.weight.new_zeros(1, layer.in_features))
+    except (RuntimeError, TypeError):
+        return False
+    return isinstance(output, Tensor) and output.shape == (1, layer.out_features)
+
+
+def _mixers(module: nn.Module) -> set[nn.Linear]:
+    """The layers of a module that only makes a few coefficients, as Gemma 3n's AltUp does."""
+    layers = {child for child in module.children() if isinstance(child, nn.Linear)}
+    is_mixer = all(min(each.in_features, each.out_features) < _FEW for each in layers)
+    return layers if is_mixer and any(each.in_features < _FEW for each in layers) else set()
 
 
 def _routers(moe: nn.Module) -> set[nn.Linear]:

@@ -58,10 +58,11 @@ class ModelSpec:
         }
         if isinstance(embedding, nn.Embedding):
             self.shapes[self.embedding_name] = embedding.num_embeddings, embedding.embedding_dim
-        self.other_embeddings = {  # such as learned positions
+        lookups = {nn.Embedding, type(embedding)}  # other subclasses compute their own indices
+        self.other_embeddings = {  # such as learned positions, or Gemma's per-layer embeddings
             name: (module.num_embeddings, module.embedding_dim)
             for module, name in names.items()
-            if type(module) is nn.Embedding and module is not embedding and self._is_outer(name)
+            if type(module) in lookups and module is not embedding and self._is_outer(name)
         }
         self.shapes |= self.other_embeddings
 
@@ -121,6 +122,7 @@ class ModelSpec:
         """The tensors outside the blocks that text passes through, without their values.
 
         `end="front"` leaves the head out and `end="back"` the embedding, unless they are one.
+        The back has no other embeddings either.
         """
         state = self.skeleton.state_dict()
         tensors = {name: tensor for name, tensor in state.items() if self._is_outer(name)}
@@ -128,4 +130,6 @@ class ModelSpec:
         if has_own_head and end != "both":
             unneeded = self.head_name if end == "front" else self.embedding_name
             tensors.pop(f"{unneeded}.weight", None)
+        for name in self.other_embeddings if end == "back" else ():
+            del tensors[f"{name}.weight"]
         return tensors

@@ -17,6 +17,7 @@ from quant.formats.destinations import check_destination
 from quant.formats.tokenizer_checks import check_copied_tokenizer
 from quant.memory import estimates, retry_on_oom
 from quant.model import LazyModel, ModelSpec
+from quant.model.block_inputs import refusing_failures
 from quant.pipeline.forecast import check_disk, forecast
 from quant.pipeline.inputs import Inputs, as_begun
 from quant.pipeline.inventory import take_inventory
@@ -151,7 +152,8 @@ def _verified(
         return verify(source.on(runtime), with_folds=bool(work.method.scaling))
 
     step, schemes = "Checking the model", work.schemes.by_name
-    structures = retry_on_oom(check, source.runtime, sys.maxsize, step, fallbacks, group)
+    with refusing_failures(source):
+        structures = retry_on_oom(check, source.runtime, sys.maxsize, step, fallbacks, group)
     for prefix, structure in zip(source.block_names, structures, strict=True):
         if read := [name for name in structure.bypassed if f"{prefix}.{name}" in schemes]:
             raise Refusal(

@@ -19,7 +19,7 @@ import tiny
 from outcomes import same_weights, scored_on_tokens
 from problems import layer
 from quant import Refusal, methods, solver
-from quant.blockwise.replay import Call
+from quant.blockwise.calls import Call
 from quant.cli.overrides import compose
 from quant.config import RunConfig
 from quant.data.calibration import Calibration
@@ -203,7 +203,7 @@ def short_of_memory(patch, holder, name, when):
     [
         (solver, "solve", 6, "Quantizing"),
         (scoring, "_compare", 0, "Scoring"),
-        (Call, "run", 0, "Checking the model"),
+        (Call, "step", 0, "Checking the model"),
     ],
 )
 def test_running_out_of_memory_once_costs_nothing(run, monkeypatch, holder, name, call, step):
@@ -223,7 +223,7 @@ def test_running_out_of_memory_once_costs_nothing(run, monkeypatch, holder, name
 @pytest.mark.slow
 def test_a_batch_that_never_fits_is_made_smaller(run, monkeypatch):
     roomy = run(out="roomy", **scored_on_tokens())
-    short_of_memory(monkeypatch, Call, "run", lambda _, __, ___, hidden: len(hidden) > 2)
+    short_of_memory(monkeypatch, Call, "step", lambda _, __, ___, hidden: len(hidden) > 2)
     tight = run(**scored_on_tokens())
     assert sum("one window at a time" in note["message"] for note in tight["fallbacks"]) == 2
     first = [[layer["error"] for layer in results["layers"][:3]] for results in (roomy, tight)]

@@ -21,6 +21,7 @@ from quant.model import LazyModel
 from quant.model.tokenizer import Tokenizer, encode
 from quant.solver import Scheme, Trellis
 from quant.utils.console import progress
+from quant.utils.files import cache_folder
 from quant_eval.diagnosis import relative_error
 from quant_eval.perplexity import Scorer
 from quant_kernels import QuantizedLinear, dense
@@ -47,7 +48,7 @@ def check_behaviour(
     windows = _probe_windows(models[-1].tokenizer, model)
     device = model.runtime.device
     activations = [
-        ModelEnds(each, "front").embed(windows, BatchStore(device, device, model.folder))
+        ModelEnds(each, "front").embed(windows, BatchStore(device, device, cache_folder()))
         for each in models
     ]
     hooks = _Hooks(factors, in_float16, findings)

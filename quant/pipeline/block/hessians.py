@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from quant.blockwise import InputCapture, Rows, Stage
+from quant.model.experts import Experts
 from quant.pipeline.block import GradientStats
 from quant.solver import Method, Statistics
 from quant.utils.distributed import ProcessGroup
@@ -81,7 +82,8 @@ class Accumulator:
 
     def routing(self, moe: str) -> "Routing":
         """What reaches the experts of that name. Each one then needs no further pass."""
-        y, x = _rows(self.own), _rows(self.original) if self.original else None
+        experts: Any = self.own.block.get_submodule(moe)
+        y, x = _rows(self.own, experts), _rows(self.original, experts) if self.original else None
         choices, shares = [], []
         for batch in range(len(self.own.activations)):
             if arguments := self.own.arguments(batch, f"{moe}.tap"):
@@ -94,16 +96,15 @@ class Accumulator:
             self._release(batch)
         if not choices:
             return Routing(self, moe, y, None, torch.empty(0), torch.empty(0), {})
-        experts: Any = self.own.block.get_submodule(moe)
         tokens, weights, spans = experts.sort(torch.cat(choices), torch.cat(shares))
         x = x if x is not None and len(x) == len(y) else None
         return Routing(self, moe, y, x, tokens, weights, spans)
 
 
-def _rows(passes: InputCapture) -> Rows:
-    """Room for a row for each of the calibration's tokens."""
+def _rows(passes: InputCapture, experts: Experts) -> Rows:
+    """Room for what the `experts` are given of all the calibration's tokens."""
     activations, store = passes.activations, passes.activations.hidden
-    count = sum(span.stop - span.start for span in activations.token_spans())
+    count = activations.token_spans()[-1].stop * experts.rows_for_a_token
     return Rows(count, activations.expert_place, store.device, store.folder)
 
 

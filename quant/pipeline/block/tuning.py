@@ -36,6 +36,8 @@ def tune_block(
     trainable: dict[str, Trainable] = {}
     module = tunable(block, solutions, trainable, with_codes=tuning.code_rate > 0)
     metric = gradients.fisher(OUTPUT)
+    if metric is not None and metric.dim() == 1:  # several streams are too wide for a whole one
+        metric = None
     if metric is not None:
         metric = (metric / metric.diagonal().mean()).to(solver.runtime.dtype)
     spans = inputs.token_spans()

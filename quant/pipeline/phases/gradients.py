@@ -32,6 +32,7 @@ class Gradients(Phase):
         source = work.source
         sides = [m for m, _ in source.block_shapes.values() if m <= MAX_ROWS * source.hidden_size]
         inputs = len(source.block_names) * estimates.hidden_bytes(source, work.calibration.windows)
+        inputs += 2 * estimates.own_inputs_bytes(source, work.calibration.windows)
         return Disk(kept=sum(4 * m * m for m in sides), scratch=inputs)
 
     def seconds(self, work: Workload) -> float:

@@ -23,7 +23,8 @@ class Sequential(Phase):
         place_activations(work.source, work.rank_windows, work.method, budget, with_head)
 
     def disk(self, work: Workload) -> Disk:
-        waiting = 2 * estimates.hidden_bytes(work.source, work.calibration.windows)
+        sizes = estimates.hidden_bytes, estimates.own_inputs_bytes
+        waiting = 2 * sum(size(work.source, work.calibration.windows) for size in sizes)
         return Disk(kept=work.schemes.stored_bits(work.source) // 8 + waiting)
 
     def seconds(self, work: Workload) -> float:
