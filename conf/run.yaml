@@ -13,7 +13,7 @@ revision: null        # a branch, a tag or a commit, if that is on the Hub
 out: null             # null is outputs/<model>-<hash of the run's identity>
 dry_run: false
 max_shard_size: 4GiB
-dequantize: false     # true takes a GPTQ or FP8 model as the source
+dequantize: false     # true takes a GPTQ, FP8 or MXFP4 model as the source
 
 wbits: ${quant.either:${target.bits},4}   # 2, 3, 4 or 8; some formats have 5, 6 and 7
 groupsize: auto       # inputs per scale; -1 is a whole row

@@ -21,7 +21,7 @@ class _Stored:
 
 
 class SharedState:
-    """Each batch's `SlotValues` values, with their tensors in a store that is made on first need."""
+    """Each batch's `SlotValues`, with their tensors in a store that is made on first need."""
 
     def __init__(self, new_store: Callable[[], BatchStore]) -> None:
         self.new_store = new_store

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 from quant.config import TargetConfig
 from quant.errors import Refusal, some
 from quant.formats.base import Contents, Format, InvalidCheckpoint, Shape, TensorSpecs
-from quant.formats.dequantized import FromFloat8, FromPacked
+from quant.formats.dequantized import FromFloat8, FromMxfp4, FromPacked
 from quant.formats.gptq import Gptq
 from quant.formats.reader import Reader, lazy_model, packed_keys
 from quant.formats.registry import READERS, TARGETS, register_format
@@ -82,7 +82,7 @@ def open_model(
 
 
 def open_float(name: str, device: str, dtype: str, backend: str, dequantize: bool) -> LazyModel:
-    """A float model. With `dequantize`, a packed or FP8 model is read as floats."""
+    """A float model. With `dequantize`, a packed, FP8 or MXFP4 model is read as floats."""
     folder = model_folder.locate(name)
     config, settings = read_config(folder)
     kinds.check_not_embedding_model(folder)
@@ -118,12 +118,14 @@ def _float_store(
         if quantization is None:
             return shards
     refusal = f"{name} is already quantized, as {quantization}. Name its float original"
-    if quantization != "fp8" and quantization not in READERS:
+    if quantization not in ("fp8", "mxfp4", *READERS):
         raise Refusal(f"{refusal}.")
     if not dequantize:
         raise Refusal(f"{refusal}, or add dequantize=true to round it again.")
     if quantization == "fp8":
         return FromFloat8(Shards(folder), settings or {})
+    if quantization == "mxfp4":
+        return FromMxfp4(Shards(folder))
     model = open_model(name, "cpu")
     reader = model.packed
     assert reader
