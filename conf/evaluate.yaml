@@ -3,6 +3,6 @@ defaults:
   - _self_
   - eval: default
 
-checkpoint: ???       # a packed checkpoint, a run's folder, or a float model
+checkpoint: ???       # a packed checkpoint, a run's folder, a GGUF file, or a float model
 revision: null        # a branch, a tag or a commit, if that is on the Hub
 reference: null       # the float model to compare with

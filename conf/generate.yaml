@@ -2,7 +2,7 @@ defaults:
   - common
   - _self_
 
-checkpoint: ???       # a packed checkpoint, a run's folder, or a float model
+checkpoint: ???       # a packed checkpoint, a run's folder, a GGUF file, or a float model
 revision: null        # a branch, a tag or a commit, if that is on the Hub
 prompt: ???
 max_new_tokens: 128

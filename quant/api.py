@@ -19,6 +19,7 @@ from quant.data.named import CORPORA
 from quant.diagnosis.examine import examine
 from quant.errors import Refusal, some
 from quant.formats import open_model
+from quant.formats.gguf.store import note_decoded
 from quant.formats.gptq import exact_rule, scheme_settings, version_settings
 from quant.formats.reader import Reader
 from quant.model import LazyModel
@@ -44,13 +45,14 @@ def load(
     backend: str = "auto",
     revision: str | None = None,
 ) -> PreTrainedModel:
-    """A transformers model with packed layers, from a checkpoint or a run's folder.
+    """A transformers model with packed layers, from a checkpoint, a run's folder or a GGUF file.
 
-    A float model loads too, and so does a Hub id, at a branch, tag or commit `revision`. Raises
-    `Refusal` if the files are not valid.
+    A float model loads too, and so does a Hub id or ORG/REPO/FILE.gguf, at a branch, tag or commit
+    `revision`. Raises `Refusal` if the files are not valid.
     """
     location = at_revision(os.fspath(path), revision)
     lazy = open_model(location, str(device), dtype_name(dtype), backend)
+    note_decoded(lazy, Fallbacks())
     model = lazy.whole()
     if reader := lazy.packed:
         _make_saving_safe(model, lazy, reader)

@@ -3,7 +3,7 @@
   python -m quant.doctor checkpoint=my-run reference=HuggingFaceTB/SmolLM2-135M
   python -m quant.doctor checkpoint=llama7b-4bit.pt reference=my-llama repair=repaired
 
-  checkpoint=  a checkpoint from any tool, a run's folder, or a bare .pt state dict
+  checkpoint=  a checkpoint from any tool, a run's folder, a GGUF file, or a bare .pt state dict
   reference=   the float model; without it, less can be checked
   repair=      a folder for a repaired copy, where the faults can be undone exactly
   dtype=       float16 also looks for overflow

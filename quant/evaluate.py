@@ -2,8 +2,9 @@
 
   python -m quant.evaluate checkpoint=my-run reference=HuggingFaceTB/SmolLM2-135M
   python -m quant.evaluate checkpoint=openai-community/gpt2 eval.windows=all eval.seqlen=1024
+  python -m quant.evaluate -m checkpoint=my-run,download.gguf reference=HuggingFaceTB/SmolLM2-135M
 
-  checkpoint=     a packed checkpoint, a run's folder, or a float model
+  checkpoint=     a packed checkpoint, a run's folder, a GGUF file, or a float model
   reference=      the float model, for KL and top-1 agreement
   eval.datasets=  [wikitext2,c4,ptb,pydoc], or files
   eval.windows=   a count, or all
@@ -16,17 +17,23 @@ import sys
 
 from quant.cli.command import Command
 from quant.config import EvaluateConfig
-from quant.results import Evaluation
+from quant.results import CheckpointEvaluation
 from quant.summary import describe_scores
+from quant.utils.console import size
 
 
-def _work(config: EvaluateConfig) -> Evaluation:
+def _work(config: EvaluateConfig) -> CheckpointEvaluation:
     from quant.evaluation.scoring import evaluate_checkpoint
 
     return evaluate_checkpoint(config)
 
 
-COMMAND = Command("evaluate", __doc__, EvaluateConfig, _work, describe_scores)
+def _describe(results: CheckpointEvaluation) -> str:
+    bits = f"{results.file_bits_per_weight:.2f} bits per weight over all tensors"
+    return f"\n{results.checkpoint}: {size(results.file_bytes)}, {bits}\n{describe_scores(results)}"
+
+
+COMMAND = Command("evaluate", __doc__, EvaluateConfig, _work, _describe)
 
 if __name__ == "__main__":
     sys.exit(COMMAND.main())

@@ -3,7 +3,7 @@
   python -m quant.generate checkpoint=my-run prompt="Once upon a time"
   python -m quant.generate checkpoint=my-run chat=true prompt="What's up?" temperature=0.7
 
-  checkpoint=      a packed checkpoint, a run's folder, or a float model
+  checkpoint=      a packed checkpoint, a run's folder, a GGUF file, or a float model
   prompt=          the text to continue
   max_new_tokens=  128 by default
   chat=            true applies the model's chat template

@@ -175,6 +175,14 @@ class Evaluation(Record):
     health: Health | None = None
 
 
+class CheckpointEvaluation(Evaluation):
+    """What `quant.evaluate` prints."""
+
+    checkpoint: str  # as it was named
+    file_bytes: int  # of the files that hold the weights
+    file_bits_per_weight: float  # over all tensors, packed or not
+
+
 class _Named(BaseModel):
     name: str
 

@@ -42,6 +42,10 @@ def test_a_documented_command(name, arguments, run, command, text_file, tmp_path
     words, small = shlex.split(arguments), dict(SMALL.get(name, {}))
     if name != "run":
         run(model, out="sweep/one" if name == "report" else "my-run")
+    if "download.gguf" in arguments:
+        shutil.copy(
+            Path(run(model, target="gguf_q8_0")["checkpoint"], "model.gguf"), "download.gguf"
+        )
     keys = [word.partition("=")[0] for word in words]
     small |= {"model": model, "dataset.path": text_file} if name == "run" else {}
     small |= (

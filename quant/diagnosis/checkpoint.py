@@ -13,6 +13,7 @@ from quant.formats import stored_format
 from quant.formats.reader import Reader, lazy_model
 from quant.model import LazyModel, ModelSpec
 from quant.model.overlay import Overlay
+from quant.solver import Scheme
 from quant.utils.devices import Runtime, choose_runtime
 
 CAST_ERROR = 0.02  # the relative error that a change of float type may leave
@@ -28,6 +29,9 @@ class Checkpoint:
     device: str
     changes: dict[str, Any] = field(default_factory=dict)  # the repairs to config.json
     keys: dict[str, str] = field(default_factory=dict)  # each parameter's name on disk
+    # The modules that are quantized but are read as floats, each with a grid about as fine
+    decoded: dict[str, Scheme] = field(default_factory=dict)
+    lacks_config: bool = False  # whether it or the reference has only a GGUF file's metadata
 
     def open(self) -> LazyModel[Reader]:
         """The model with the repairs so far. Raises `Refusal` if a fault keeps it from loading."""

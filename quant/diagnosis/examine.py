@@ -5,7 +5,8 @@ from pathlib import Path
 import torch
 
 from quant.config import DoctorConfig
-from quant.diagnosis.checkpoint import Checkpoint
+from quant.diagnosis.checkpoint import Checkpoint, plain_runtime
+from quant.diagnosis.checks import gguf
 from quant.diagnosis.checks.behaviour import check_behaviour, judge_quality
 from quant.diagnosis.checks.configs import check_quantize_config
 from quant.diagnosis.checks.gptq_groups import check_groups
@@ -21,8 +22,11 @@ from quant.errors import Refusal, some
 from quant.evaluation.health import kernel_fault
 from quant.formats import InvalidCheckpoint, open_model, stored_format
 from quant.formats.export import check_empty
+from quant.formats.gguf.finding import find_files
+from quant.formats.gguf.lone import lone_files
+from quant.formats.gguf.store import GgufStore
 from quant.formats.trellis import TrellisFormat
-from quant.model import LazyModel
+from quant.model import LazyModel, ModelSpec
 from quant.model.kinds import WrongKind
 from quant.utils.checksums import changed_weights
 from quant.utils.devices import Runtime, choose_runtime
@@ -46,6 +50,10 @@ def examine(config: DoctorConfig) -> Findings:
     findings = Findings(items=[], unchecked=unchecked, scores=None, repaired=None)
     location = config.pinned(config.checkpoint)
     if checkpoint := open_checkpoint(location, reference, config.device, findings):
+        if reference and checkpoint.lacks_config:
+            spec = ModelSpec(checkpoint.folder, checkpoint.config, plain_runtime("cpu"))
+            reference = gguf.language_part(reference, spec)
+            gguf.check_settings(spec, reference, findings)
         if out:
             first_file = checkpoint.tensors.files[0]  # a bare state dict may lie elsewhere
             is_in_folder = first_file.parent == checkpoint.folder
@@ -59,14 +67,19 @@ def examine(config: DoctorConfig) -> Findings:
                 _add_load_failure(refusal, findings)
     if findings.scores is None:
         findings.unchecked.append(_NOT_RUN)
-    if checkpoint and out and (obstacle := repair(checkpoint, reference, out, findings)):
+    if lone_files(checkpoint.folder) if checkpoint else find_files(location):
+        gguf.advise_on_file(findings)
+        if out:
+            findings.unchecked.append("No copy was written: a lone GGUF file is not repaired.")
+    elif checkpoint and out and (obstacle := repair(checkpoint, reference, out, findings)):
         findings.unchecked.append(f"No copy was written: {obstacle}.")
     return findings
 
 
 def _open_reference(name: str, device: str) -> LazyModel:
     reference = open_model(name, device, "float32", "reference")
-    if reference.packed:
+    store = reference.weights.store
+    if reference.packed or (isinstance(store, GgufStore) and store.is_quantized):
         raise Refusal(f"reference={name} is packed. Name the float model there.")
     _ = reference.tokenizer  # refused later, it would be blamed on the checkpoint
     return reference
@@ -89,7 +102,10 @@ def _check_model(
         check_trellises(checkpoint, reference, findings)
     factors = check_weights(checkpoint, reference, findings) if reference else Factors()
     model = checkpoint.open()
-    check_text(model, reference, findings)
+    if reference and checkpoint.lacks_config:
+        gguf.check_text(model, reference, findings)
+    else:
+        check_text(model, reference, findings)
     if fault := kernel_fault(model, runtime):
         findings.add("kernel", *fault, Remedy.OTHER_BACKEND)
     in_float16 = dtype == "float16" or (dtype == "auto" and checkpoint.config.dtype == torch.half)

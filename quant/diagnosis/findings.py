@@ -30,6 +30,10 @@ class Remedy(Enum):
     OTHER_BACKEND = "Use backend=reference, and report this with the processor's or the GPU's name."
     ADD_REFERENCE = "Add reference=MODEL, which shows a wrong tokenizer or a damaged tensor."
     FINER_GRID = "Quantize again with {}."
+    # For a lone GGUF file
+    OTHER_FILE = "Download the file again. If the fault stays, convert or quantize the model again."
+    EDIT_METADATA = "Write a copy with the right tokens or template, with `gguf-new-metadata`."
+    LARGER_FILE = "Take a file with more bits per weight, or make one with quant.run."
 
 
 class Finding(Record):

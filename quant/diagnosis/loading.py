@@ -10,7 +10,11 @@ from quant.diagnosis.checks import configs, floats, gptq_headers
 from quant.diagnosis.checks.trellis import check_trellis_headers
 from quant.diagnosis.findings import CONFIG, Findings, Remedy
 from quant.errors import Refusal
+from quant.evaluation.pairing import is_lone
 from quant.formats import Shape, read_config, stored_format
+from quant.formats.gguf.finding import find_files
+from quant.formats.gguf.lone import lone_folder
+from quant.formats.gguf.store import GgufStore
 from quant.formats.gptq import Gptq, version_settings
 from quant.formats.trellis import TrellisFormat
 from quant.model import LazyModel, ModelSpec, Shards, TensorStore
@@ -30,8 +34,10 @@ def open_checkpoint(
     location: str, reference: LazyModel | None, device: str, findings: Findings
 ) -> Checkpoint | None:
     """The checkpoint with its headers checked, or None if its files cannot be read at all."""
-    folder, bare_file = _locate(location, reference)
+    files = find_files(location)
+    folder, bare_file = (Path(), None) if files else _locate(location, reference)
     try:
+        folder = lone_folder(files) if files else folder
         config, settings = read_config(folder)
     except Refusal as refusal:
         _add_unreadable(refusal, findings)
@@ -41,6 +47,9 @@ def open_checkpoint(
     if stated and not stored:
         method = stated.get("quant_method")
         raise Refusal(f"{location} is quantized as {method}, which is not read here.")
+    lacks_config = bool(files) or is_lone(reference)
+    if lacks_config:  # `checks.gguf` compares the two, once the reference has been fitted
+        reference = None
     changes = configs.check_against(config, folder, reference, findings) if reference else {}
     try:
         shards = stored.open(folder, config) if stored else Shards(bare_file or folder)
@@ -61,6 +70,10 @@ def open_checkpoint(
         )
     tensors = Overlay(shards)
     checkpoint = Checkpoint(folder, config, stated, deepcopy(stated), tensors, device, changes)
+    checkpoint.lacks_config = lacks_config
+    if isinstance(shards, GgufStore):
+        checkpoint.decoded = shards.decoded_schemes()
+        findings.unchecked += filter(None, [shards.note()])
     check_no_adapter(folder, tensors.stored)
     check_no_task_head(config, folder, tensors.stored, spec.names.has_place)
     packed = _packed_modules(tensors, spec.names, stored.suffixes if stored else _BARE_TENSORS)

@@ -15,6 +15,7 @@ from quant.data.windows import check_tokens
 from quant.errors import Refusal
 from quant.evaluation import native_decoder
 from quant.formats import open_model
+from quant.formats.gguf.store import note_decoded
 from quant.memory import Budget, estimates, peak_resident_bytes, release, retry_on_oom
 from quant.model import LazyModel, ModelSpec
 from quant.model.tokenizer import encode
@@ -146,6 +147,7 @@ def generate_from_checkpoint(
 ) -> dict[str, Any]:
     fallbacks, location = Fallbacks(), config.pinned(config.checkpoint)
     model = open_model(location, config.device, config.dtype, config.backend)
+    note_decoded(model, fallbacks)
     ids = encode_prompt(model, config.prompt, config.chat)
     count = _new_tokens(model, ids, config.max_new_tokens, fallbacks)
     length = len(ids) + count

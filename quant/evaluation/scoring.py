@@ -14,10 +14,11 @@ from quant.blockwise import LOGITS_AT_ONCE, BatchStore, ModelEnds
 from quant.config import CommonConfig, EvaluateConfig
 from quant.data.evaluation import TestSet, load_test_sets
 from quant.data.windows import check_tokens
-from quant.errors import Refusal
 from quant.evaluation.generation import encode_prompt, samples
+from quant.evaluation.pairing import check_same_tokens, is_lone
 from quant.evaluation.tasks import prepare_tasks, task_scores
 from quant.formats import open_model
+from quant.formats.gguf.store import GgufStore, note_decoded
 from quant.memory import (
     Budget,
     estimates,
@@ -27,7 +28,7 @@ from quant.memory import (
     return_freed_memory,
 )
 from quant.model import LazyModel
-from quant.results import Evaluation, Score
+from quant.results import CheckpointEvaluation, Score
 from quant.utils.cache import cached, tensor_digest
 from quant.utils.checksums import note_changed_weights
 from quant.utils.console import Fallbacks, progress
@@ -42,20 +43,22 @@ _CHUNK_TOKENS = {"cpu": 256, "cuda": 1024}  # enough that the LM head is not bou
 
 
 @float32_products()
-def evaluate_checkpoint(config: EvaluateConfig) -> Evaluation:
+def evaluate_checkpoint(config: EvaluateConfig) -> CheckpointEvaluation:
     """The `evaluate` command."""
     fallbacks, runtime = Fallbacks(), (config.device, config.dtype, config.backend)
     model = open_model(config.pinned(config.checkpoint), *runtime)
     note_changed_weights(model.folder, fallbacks)
     reference = open_model(config.reference, *runtime) if config.reference else None
-    if reference and reference.vocab_size != model.vocab_size:
-        raise Refusal(
-            f"The reference has {reference.vocab_size} tokens and the checkpoint "
-            f"{model.vocab_size}. Name the model that the checkpoint was made from."
-        )
-    test_sets = load_test_sets(config.eval, model, fallbacks)
+    for each in filter(None, (model, reference)):
+        note_decoded(each, fallbacks)
+    if reference:
+        check_same_tokens(model, reference, fallbacks)
+    # So that every file which is compared with one reference is scored on the same tokens.
+    gives_tokens = reference if reference and is_lone(model, reference) else model
+    test_sets = load_test_sets(config.eval, gives_tokens, fallbacks)
     for name, test_set in test_sets.items():
-        check_tokens(test_set.windows, reference or model, name)
+        for each in filter(None, (model, reference)):
+            check_tokens(test_set.windows, each, name)
         budget = Budget.measure(config, model.runtime, fresh=True)
         budget.reserve(estimates.scoring_bytes(model, test_set.windows), "Scoring")
     for prompt in config.eval.prompts:
@@ -68,7 +71,20 @@ def evaluate_checkpoint(config: EvaluateConfig) -> Evaluation:
             "tasks": task_scores(model, reference, config.eval, config, fallbacks),
             "fallbacks": fallbacks.records,
         }
-    return Evaluation.model_validate(measured | model.backend_record)
+    subject = {"checkpoint": config.checkpoint, **_stored_size(model)}
+    return CheckpointEvaluation.model_validate(measured | model.backend_record | subject)
+
+
+def _stored_size(model: LazyModel) -> dict[str, float]:
+    """The bytes of the weights' files, and the bits per weight of all the tensors in them."""
+    store = model.weights.store
+    size = sum(file.stat().st_size for file in store.files)
+    if isinstance(store, GgufStore):  # some of whose tensors are read as floats
+        return {"file_bytes": size, "file_bits_per_weight": store.header.bits_per_weight}
+    counts = {name: tensor.numel() for name, tensor in model.names.parameters.items()}
+    if model.shares_embedding:
+        del counts[f"{model.head_name}.weight"]
+    return {"file_bytes": size, "file_bits_per_weight": 8 * size / sum(counts.values())}
 
 
 @torch.no_grad()
@@ -97,8 +113,10 @@ def score_all(
                 _run_reference(original, windows, theirs, f"{name}, reference", fallbacks)
         release()
         length = _chunk_length(tested, windows, budget)
-        wanted = _logits(original, theirs, length) if original else repeat(repeat(None))
-        figures = _compare(windows, _logits(tested, own, length), wanted, runtime.device, name)
+        rows = min(tested.vocab_size, (original or tested).vocab_size)
+        wanted = _logits(original, theirs, length, rows) if original else repeat(repeat(None))
+        found = _logits(tested, own, length, rows)
+        figures = _compare(windows, found, wanted, runtime.device, name)
         return Score(**figures, **test_sets[name].protocol)
 
     return {
@@ -143,14 +161,17 @@ def _run_reference(
             store.append(batch)
 
 
-def _logits(model: LazyModel, store: BatchStore, length: int) -> Iterator[Iterable[Tensor]]:
-    """Each window's logits, in chunks of `length` tokens, from the last block's outputs."""
-    ends = ModelEnds(model, "back")
+def _logits(
+    model: LazyModel, store: BatchStore, length: int, rows: int
+) -> Iterator[Iterable[Tensor]]:
+    """Each window's logits of the vocabulary's first `rows`, in chunks of `length` tokens, from the
+    last block's outputs."""
+    ends, at_once = ModelEnds(model, "back"), max(16, LOGITS_AT_ONCE // rows)
     for hidden in chain.from_iterable(store):
         chunks = ends.logit_chunks(hidden[:-1], length)
         if hidden.is_cpu:  # larger temporaries would each take fresh pages from the system
-            chunks = (piece for chunk in chunks for piece in chunk.split(ends.chunk_length))
-        yield chunks
+            chunks = (piece for chunk in chunks for piece in chunk.split(at_once))
+        yield (chunk[:, :rows].contiguous() for chunk in chunks)
 
 
 def _compare(

@@ -12,6 +12,9 @@ from quant.config import TargetConfig
 from quant.errors import Refusal, some
 from quant.formats.base import Contents, Format, InvalidCheckpoint, Shape, TensorSpecs
 from quant.formats.dequantized import FromFloat8, FromMxfp4, FromPacked
+from quant.formats.gguf import Gguf
+from quant.formats.gguf.finding import find_files
+from quant.formats.gguf.lone import lone_folder
 from quant.formats.gptq import Gptq
 from quant.formats.reader import Reader, lazy_model, packed_keys
 from quant.formats.registry import READERS, TARGETS, register_format
@@ -41,6 +44,12 @@ def format_of(target: TargetConfig, model: ModelSpec) -> Format:
     return kind(target.name, target.shards, target.version, dtype)
 
 
+def locate(name: str) -> Path:
+    """A model's folder. For a lone GGUF file, that is one in the cache."""
+    files = find_files(name)
+    return lone_folder(files) if files else model_folder.locate(name)
+
+
 def read_config(folder: Path) -> tuple[PreTrainedConfig, dict[str, Any] | None]:
     """The model's config, and its quantization settings under any format's `config_key`."""
     config, settings = model_folder.read_config(folder)
@@ -62,7 +71,7 @@ def open_model(
     name: str, device: str = "auto", dtype: str = "auto", backend: str = "auto"
 ) -> LazyModel[Reader]:
     """Check a float model or a checkpoint, given by folder or Hub id, without loading it."""
-    folder = model_folder.locate(name)
+    folder = locate(name)
     config, settings = read_config(folder)
     format = stored_format(folder, settings)
     store = format.open(folder, config) if format else Shards(folder)
@@ -83,7 +92,7 @@ def open_model(
 
 def open_float(name: str, device: str, dtype: str, backend: str, dequantize: bool) -> LazyModel:
     """A float model. With `dequantize`, a packed, FP8 or MXFP4 model is read as floats."""
-    folder = model_folder.locate(name)
+    folder = locate(name)
     config, settings = read_config(folder)
     kinds.check_not_embedding_model(folder)
     store = _float_store(name, folder, settings, dequantize)
@@ -97,7 +106,7 @@ def open_float(name: str, device: str, dtype: str, backend: str, dequantize: boo
 
 def open_spec(name: str) -> ModelSpec:
     """The spec alone, which can be checked even if the weights cannot be opened."""
-    folder = model_folder.locate(name)
+    folder = locate(name)
     config, _ = read_config(folder)
     stored = config.dtype or torch.float32  # transformers' default for a config that names none
     return ModelSpec(folder, config, choose_runtime("cpu", "auto", "auto", stored))
@@ -117,6 +126,10 @@ def _float_store(
         quantization = quantized_as(settings, shards)
         if quantization is None:
             return shards
+    if quantization == "gguf":  # which also holds floats, and types that are read as floats
+        store = Gguf("gguf").open(folder, read_config(folder)[0])
+        if not store.is_quantized or (dequantize and not packed_keys(Gguf("gguf"), store)):
+            return store
     refusal = f"{name} is already quantized, as {quantization}. Name its float original"
     if quantization not in ("fp8", "mxfp4", *READERS):
         raise Refusal(f"{refusal}.")

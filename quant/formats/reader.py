@@ -29,9 +29,10 @@ def lazy_model(
     settings: dict[str, Any] | None = None,
 ) -> LazyModel["Reader"]:
     """The model whose weights `store` holds: packed in `format`, or without one as floats."""
-    if format is None:
+    keys = packed_keys(format, store) if format else ()
+    modules = sorted({key.rpartition(".")[0] for key in keys})
+    if format is None or (format.method == "gguf" and not modules):  # as in an F16 file
         return LazyModel(spec, Weights(spec, store), None)
-    modules = sorted({key.rpartition(".")[0] for key in packed_keys(format, store)})
     if not modules:
         with _locating_faults(store):
             problem = f"its config says {format.method}, but it holds no packed tensors"

@@ -1,14 +1,15 @@
 """Downloads from the Hugging Face Hub. Its client does the retrying, and keeps the offline copy."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.utils import httpx
 
-from quant.errors import Refusal, first_line
-from quant.model.kinds import no_config_refusal
+from quant.errors import Refusal, first_line, some
+from quant.model.kinds import gguf_models, no_config_refusal
 from quant.model.store import shard_names
 from quant.model.weight_files import INDEX, main_weight_file
 from quant.utils.console import say
@@ -57,23 +58,46 @@ def commit_of(path: Path) -> str | None:
 
 def download_model(repo: str, revision: str | None) -> Path:
     """The small files and one set of weights (a repository may have several), of one commit."""
-    try:
+    with _explaining_failures(repo, revision, "folder"):
         try:
             folder = Path(hub.hf_hub_download(repo, "config.json", revision=revision)).parent
         except errors.RemoteEntryNotFoundError:
             raise no_config_refusal(repo, hub.list_repo_files(repo, revision=revision)) from None
         _add_files(repo, folder)
+    return folder
+
+
+def download_files(repo: str, names: list[str], revision: str | None) -> list[Path]:
+    """Those GGUF files of a repository and no others, all of one commit."""
+    paths: list[Path] = []
+    with _explaining_failures(f"{repo}/{names[0]}", revision, "file"):
+        for name in names:
+            commit = commit_of(paths[0]) if paths else revision
+            try:
+                paths.append(Path(hub.hf_hub_download(repo, name, revision=commit)))
+            except errors.RemoteEntryNotFoundError:
+                others = some(gguf_models(hub.list_repo_files(repo, revision=commit)), 30)
+                raise Refusal(
+                    f"{repo} has no {name}. Its GGUF models: {others or 'none'}."
+                ) from None
+    return paths
+
+
+@contextmanager
+def _explaining_failures(model: str, revision: str | None, kind: str) -> Iterator[None]:
+    """`kind` is what the name would be on the disk: a folder or a file."""
+    try:
+        yield
     except HUB_ERRORS as error:
         if is_temporary(error):
             raise Refusal(
-                f"Cannot get {repo} for now ({reason(error)}). Run again later."
+                f"Cannot get {model} for now ({reason(error)}). Run again later."
             ) from error
-        name = f"{repo} at {revision}" if revision else repo
+        name = f"{model} at {revision}" if revision else model
         raise Refusal(
-            f"Cannot find the model {name}: there is no such folder, and it cannot be had from the "
+            f"Cannot find the model {name}: there is no such {kind}, and it cannot be had from the "
             f"Hub ({reason(error)}). Check the name, or `hf auth login` for a gated model."
         ) from error
-    return folder
 
 
 def _add_files(repo: str, folder: Path) -> None:

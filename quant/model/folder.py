@@ -28,16 +28,11 @@ def locate(name: str) -> Path:
     """
     path = Path(name).expanduser()
     folders = [path, path / "model"]
-    if path.suffix == ".gguf" and path.exists():
+    if path.suffix == ".gguf" and path.exists():  # the weights of a checkpoint of ours
         folders.append(path.parent)
     for folder in folders:
         if (folder / "config.json").is_file():
             return folder
-    if path.suffix == ".gguf" and path.exists():
-        raise Refusal(
-            f"{name} has no config.json beside it. A GGUF file is read only in the folder that "
-            "quant wrote, with its config and tokenizer. llama.cpp runs the file by itself."
-        )
     if path.exists():
         inside = [*path.glob("*"), *path.glob("*/config.json")]
         raise no_config_refusal(name, [file.relative_to(path).as_posix() for file in inside])

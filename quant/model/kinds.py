@@ -12,6 +12,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_TENSOR = re.compile(r"\.(lora_(embedding_)?[AB]|ia3_l|base_layer)(\.|$)")
 _TASK_HEAD = re.compile(r"(^|\.)(score|classifier|classification_head|qa_outputs)\.")
 _GENERATES = re.compile(r"CausalLM|LMHead|ConditionalGeneration")
+_NO_GGUF = re.compile(r"mmproj|(^|[./])imatrix(_[a-z]+)?\.gguf$|-(?!00001)\d{5}-of-\d{5}\.gguf$")
 _NAME_A_MODEL = "Only causal language models are read here: name one that generates text."
 
 
@@ -27,6 +28,16 @@ def adapter_refusal(name: object) -> WrongKind:
     )
 
 
+def gguf_models(files: Collection[str]) -> list[str]:
+    """The GGUF files that are language models, by their names. A split one counts once."""
+    return sorted(file for file in files if file.endswith(".gguf") and not _NO_GGUF.search(file))
+
+
+def gguf_refusal(name: object, files: Collection[str]) -> WrongKind:
+    paths = (f"{name}/{file}" for file in gguf_models(files))
+    return WrongKind(f"{name} has its weights in GGUF files. Name one: {some(paths, 30)}.")
+
+
 def no_config_refusal(name: str, files: Collection[str]) -> Refusal:
     """For a folder or a repository that has these `files`, and no config.json."""
     if ADAPTER_CONFIG in files:
@@ -38,11 +49,8 @@ def no_config_refusal(name: str, files: Collection[str]) -> Refusal:
             f"{name} is in Meta's or Mistral's own format, with no config.json. Name the model's "
             "transformers version, or convert it with transformers' script."
         )
-    if any(file.endswith(".gguf") for file in files):
-        return WrongKind(
-            f"{name} has GGUF files and no config.json. A GGUF file is read only in the folder "
-            "that quant wrote. Name the float model; llama.cpp runs the file by itself."
-        )
+    if gguf_models(files):
+        return gguf_refusal(name, files)
     inner = sorted(str(Path(file).parent) for file in files if file.endswith("/config.json"))
     hint = f", such as {some(inner, 3)} in it" if inner else ""
     return Refusal(

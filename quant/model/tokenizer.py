@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from quant.errors import Refusal, first_line
 from quant.utils.files import digest, read_json
@@ -19,6 +19,8 @@ _TEXT_FILES = (*SETTINGS_FILES, "tokenizer.json", "vocab.json", "merges.txt", "a
 _TEXT_FILES += ("chat_template.jinja", "chat_template.json", "processor_config.json")
 _TEXT_FILES += ("preprocessor_config.json", "config.json")
 MORE_TEMPLATES = "additional_chat_templates"  # a folder
+# A key of tokenizer_config.json: without it, some families' classes rebuild tokenizer.json's rules.
+AS_WRITTEN = "from_gguf"
 _PROBE = "A short text."
 
 
@@ -27,7 +29,10 @@ def load_tokenizer(location: Path | str) -> Tokenizer:
     remedy = "Copy the model's tokenizer files into that folder."
     try:
         with _repaired(location) as readable:
-            tokenizer = AutoTokenizer.from_pretrained(readable, trust_remote_code=False)
+            settings = Path(readable, SETTINGS_FILES[0])
+            is_final = settings.is_file() and read_json(settings).get(AS_WRITTEN)
+            kind = PreTrainedTokenizerFast if is_final else AutoTokenizer
+            tokenizer = kind.from_pretrained(readable, trust_remote_code=False)
     except Refusal:
         raise
     except Exception as error:  # the tokenizers library raises nothing more specific

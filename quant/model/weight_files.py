@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from quant.errors import Refusal, some
-from quant.model.kinds import ADAPTER_CONFIG, WrongKind, adapter_refusal
+from quant.model.kinds import ADAPTER_CONFIG, WrongKind, adapter_refusal, gguf_models, gguf_refusal
 from quant.model.quantization import read_settings
 
 INDEX = ".index.json"
@@ -13,7 +13,7 @@ _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")  # the first that is found i
 _USUAL = ("model.safetensors", "pytorch_model.bin")
 _NO_MODEL = re.compile(r"adapter_|optimizer|scheduler|scaler|rng_state|training_args|openvino_")
 _SHARD = re.compile(r"-\d+-of-\d+\.")
-_OTHER_FORMATS = {".h5": "TensorFlow", ".msgpack": "Flax", ".onnx": "ONNX", ".gguf": "GGUF"}
+_OTHER_FORMATS = {".h5": "TensorFlow", ".msgpack": "Flax", ".onnx": "ONNX"}
 _OTHER_FORMATS |= {".xml": "OpenVINO", ".distcp": "sharded FSDP", ".npz": "NumPy"}
 
 
@@ -34,6 +34,8 @@ def main_weight_file(folder: Path, files: Collection[str], name: object) -> str:
                 return _only(found, name)
     if ADAPTER_CONFIG in files:
         raise adapter_refusal(name)
+    if gguf_models(files):
+        raise gguf_refusal(name, files)
     if kinds := {kind for file in files if (kind := _OTHER_FORMATS.get(Path(file).suffix))}:
         raise WrongKind(
             f"{name} has only {some(sorted(kinds))} weights. Name the model's PyTorch version, "
@@ -42,6 +44,11 @@ def main_weight_file(folder: Path, files: Collection[str], name: object) -> str:
     raise Refusal(
         f"{name} has no weights: it needs {' or '.join(_USUAL)}, or shards with an index."
     )
+
+
+def has_weights(files: Collection[str]) -> bool:
+    """Whether any of them may hold a whole model's tensors, in PyTorch's formats."""
+    return any(file.endswith(_SUFFIXES) and not _NO_MODEL.match(file) for file in files)
 
 
 def _gptq_stems(folder: Path) -> list[str]:

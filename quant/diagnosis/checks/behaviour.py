@@ -131,7 +131,10 @@ def judge_quality(
     evidence = _evidence(score, model.vocab_size)
     if evidence is None:
         return
-    schemes = list(model.packed.schemes.values()) if model.packed else []
+    schemes = [
+        *checkpoint.decoded.values(),
+        *(model.packed.schemes if model.packed else {}).values(),
+    ]
     has_reference = score.kl is not None
     is_low_bit = any(scheme.bits <= 3 for scheme in schemes)
     if not (is_low_bit or (schemes and has_reference)):

@@ -26,7 +26,7 @@ def check_text(model: ModelSpec, reference: ModelSpec | None, findings: Findings
         sizes = f"{tokenizer.vocab_size:,} tokens, and the model {model.vocab_size:,}"
         findings.add("tokenizer", None, f"The tokenizer has {sizes}.", Remedy.COPY_TOKENIZER)
     else:
-        _check_agreement(model, findings)
+        check_agreement(model, findings)
 
 
 def _check_against(model: ModelSpec, reference: ModelSpec, findings: Findings) -> None:
@@ -58,12 +58,12 @@ def _check_against(model: ModelSpec, reference: ModelSpec, findings: Findings) -
         evidence = f"Text stops at the tokens {own_stops}, and the reference's at {wanted_stops}."
         findings.add("stop_token", None, evidence, repaired=True)
 
-    if _rendered(own) != _rendered(wanted):
-        evidence = f"A chat becomes {_rendered(own)!r}; in the reference, {_rendered(wanted)!r}."
+    if rendered(own) != rendered(wanted):
+        evidence = f"A chat becomes {rendered(own)!r}; in the reference, {rendered(wanted)!r}."
         findings.add("chat_template", None, evidence, repaired=True)
 
 
-def _check_agreement(model: ModelSpec, findings: Findings) -> None:
+def check_agreement(model: ModelSpec, findings: Findings) -> None:
     """Look for files that contradict one another."""
     tokenizer = model.tokenizer
     stated_bos = getattr(model.skeleton.config.get_text_config(), "bos_token_id", None)
@@ -77,7 +77,7 @@ def _check_agreement(model: ModelSpec, findings: Findings) -> None:
         evidence = f"The stop token {strays[0]} is outside the vocabulary."
         findings.add("stop_token", None, evidence, Remedy.COPY_TOKENIZER)
 
-    chat = _rendered(tokenizer)
+    chat = rendered(tokenizer)
     if chat is None:
         return
     if "ANSWER" not in chat:
@@ -92,7 +92,7 @@ def _check_agreement(model: ModelSpec, findings: Findings) -> None:
         findings.add("stop_token", None, evidence, Remedy.ADD_STOP_TOKEN).detail = special[0]
 
 
-def _rendered(tokenizer: Tokenizer) -> str | None:
+def rendered(tokenizer: Tokenizer) -> str | None:
     """A short chat as the template writes it, or its error; None if there is no template."""
     if not tokenizer.chat_template:
         return None

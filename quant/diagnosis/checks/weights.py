@@ -21,7 +21,7 @@ _EMBEDDING_ROWS = 4096  # rows of the embedding or the LM head that are compared
 def check_weights(checkpoint: Checkpoint, reference: LazyModel, findings: Findings) -> Factors:
     """Compare one block at a time. Returns the factors that the quantizer folded."""
     model = checkpoint.open()
-    schemes = model.packed.schemes if model.packed else {}
+    schemes = checkpoint.decoded | (model.packed.schemes if model.packed else {})
     comparison = _Comparison(checkpoint, model, reference, findings, schemes)
     plans = rescaling_plans(checkpoint, model, reference)
     factors = Factors()

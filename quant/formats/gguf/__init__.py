@@ -13,25 +13,27 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from quant.errors import Refusal
 from quant.formats.base import Contents, Headers, InvalidCheckpoint, Shape, TensorSpecs
-from quant.formats.gguf import container, metadata, modelfile, rotary
+from quant.formats.gguf import container, metadata, modelfile
 from quant.formats.gguf.blocks import BY_SCHEME, TYPES
 from quant.formats.gguf.families import family_of
+from quant.formats.gguf.finding import own_files
 from quant.formats.gguf.grids import GgufGrids
+from quant.formats.gguf.header import read_header
+from quant.formats.gguf.lone import lone_files
+from quant.formats.gguf.store import GgufStore
 from quant.formats.gguf.tensors import (
     check_all_are_read,
-    from_file,
     stored_names,
     tensor_names,
     to_file,
     without_expert,
 )
 from quant.formats.gguf.vocabulary import vocabulary
-from quant.model import LazyModel, ModelSpec, TensorStore, skeleton
-from quant.model.experts import split_experts
-from quant.model.overlay import ViewStore
+from quant.model import LazyModel, ModelSpec
 from quant.model.quantization import Settings
 from quant.solver import Scheme
 from quant.utils.console import Fallbacks
+from quant.utils.devices import choose_runtime
 from quant_kernels import PackedWeight
 
 _LANGUAGE_ONLY = "The GGUF holds only the language part of the model, so it takes text alone."
@@ -124,16 +126,13 @@ class Gguf(GgufGrids):
         """Ollama reads no model that is split into several files."""
         return [] if (folder / "model.gguf").exists() else [modelfile.NAME]
 
-    def open(self, folder: Path, config: PreTrainedConfig) -> TensorStore:
+    def open(self, folder: Path, config: PreTrainedConfig) -> GgufStore:
         family_of(config)
-        files = sorted(folder.glob("model*.gguf"))
+        files = lone_files(folder) or own_files(folder)
         if not files:
             raise Refusal(f"{folder} has no model.gguf. Copy the model again.")
-        model = skeleton.build(deepcopy(config), torch.float32, folder)  # for its modules' names
-        split_experts(model)
-        headers = {k: v for file in files for k, v in container.read_headers(file).items()}
-        weights = {name: each for name, each in headers.items() if name not in rotary.TENSORS}
-        return ViewStore(files, from_file(model, weights))
+        runtime = choose_runtime("cpu", "float32", "reference", torch.float32)
+        return GgufStore(read_header(files), ModelSpec(folder, deepcopy(config), runtime))
 
     def stored_scheme(self, settings: Settings, name: str, stored: Headers, shape: Shape) -> Scheme:
         kind, *others = stored

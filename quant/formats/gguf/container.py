@@ -1,8 +1,7 @@
-"""GGUF files, through the `gguf` package, with one block of the model in memory."""
+"""Writing GGUF files, through the `gguf` package, with one block of the model in memory."""
 
 import importlib.util
 import logging
-import struct
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -12,9 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quant.errors import Refusal, first_line
-from quant.formats.gguf.blocks import TYPES
-from quant.model import Stored
+from quant.errors import Refusal
 
 FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 FLOAT_NAMES = {dtype: name for name, dtype in FLOATS.items()}
@@ -94,47 +91,3 @@ def _errors_only(logger: logging.Logger) -> Iterator[None]:
         yield
     finally:
         logger.setLevel(level)
-
-
-def read_headers(file: Path) -> dict[str, tuple[Stored, str]]:
-    """Each tensor's header, and the name of its type. Blocks are uint8 [rows, bytes]."""
-    try:
-        tensors = _open_reader(file).tensors
-    except (OSError, ValueError, KeyError, IndexError, OverflowError, struct.error) as error:
-        raise Refusal(
-            f"{file} is damaged or cut short ({first_line(error)}). Copy it again."
-        ) from error
-    headers = {}
-    for tensor in tensors:
-        kind = tensor.tensor_type.name.lower()
-        if kind in FLOATS:
-            shape = tuple(map(int, tensor.shape[::-1]))  # the file lists the last side first
-        elif kind in TYPES:
-            shape = tuple(tensor.data.shape)
-        else:
-            raise Refusal(f"{tensor.name} in {file} is {kind}, which is not run here.")
-        header = Stored(file, shape, FLOATS.get(kind, torch.uint8), tensor.data_offset)
-        headers[tensor.name] = header, kind
-    return headers
-
-
-def _open_reader(file: Path) -> Any:
-    """The package's reader, made to step over arrays: it takes many seconds for a vocabulary."""
-    gguf = package()
-
-    class Reader(gguf.GGUFReader):  # type: ignore[name-defined]
-        def _get_field_parts(self, start: int, raw_type: int) -> Any:
-            if raw_type != gguf.GGUFValueType.ARRAY:
-                return super()._get_field_parts(start, raw_type)
-            data = memoryview(self.data)
-            kind, count = struct.unpack_from("<IQ", data, start)
-            end = start + struct.calcsize("<IQ")
-            if kind == gguf.GGUFValueType.STRING:
-                for _ in range(count):
-                    [length] = struct.unpack_from("<Q", data, end)
-                    end += 8 + length
-            else:
-                end += count * np.dtype(self.gguf_scalar_to_np[kind]).itemsize
-            return end - start, [self.data[start:end]], [], []
-
-    return Reader(file)
