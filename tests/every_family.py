@@ -1,20 +1,22 @@
 """What becomes of each causal language model that transformers ships, and the docs' table of that.
 
-python tests/every_family.py   writes the table into docs/models.md
+`python tests/every_family.py [MODEL_TYPE ...]` writes the table into docs/models.md.
 """
 
 import re
 import sys
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
-from huggingface_hub.errors import StrictDataclassError
+from safetensors.torch import save_file
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import quant
 import shrunk
+import tiny
 from quant_eval.generation import decode
 from sources import ROOT
 
@@ -23,7 +25,6 @@ FAMILIES = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "mistral3", "qwen3_vl", "
 WINDOWS = torch.randint(3, 300, (5, 32), generator=torch.Generator().manual_seed(0))
 _PAGE, _HEAD = ROOT / "docs/models.md", "| Outcome | `model_type` |\n|---|---|\n"
 _TABLE = re.compile(rf"(?<={re.escape(_HEAD)})(\|.*\n)*")
-_CANNOT_RUN = (ValueError, TypeError, AttributeError, ImportError, StrictDataclassError)
 
 
 def distance(found, expected):
@@ -31,14 +32,21 @@ def distance(found, expected):
     return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).median())
 
 
+def _save(family, folder):
+    """The model. Of one that makes music, or needs a missing package, only the config is saved."""
+    if not family.startswith("musicgen"):
+        with suppress(ImportError):
+            return shrunk.save(family, folder)
+    shrunk.config(family).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    save_file({"lm_head.weight": torch.zeros(tiny.VOCABULARY, 64)}, folder / "model.safetensors")
+    return None
+
+
 @torch.no_grad()
 def outcome(family, folder):
     """A row's first cell. Any failure of ours but a refusal in preflight is raised."""
-    try:
-        original = shrunk.save(family, folder / "source")
-        expected = original(WINDOWS[-1:], use_cache=False).logits
-    except _CANNOT_RUN:
-        return "Not tested: transformers does not build it, or run it on text, when shrunk"
+    original = _save(family, folder / "source")
     settings = {"wbits": 8, "groupsize": 32, "method": "gptq", "eval": "none", "device": "cpu"}
     settings |= {"out": folder / "out"}
     skipped = []
@@ -53,8 +61,9 @@ def outcome(family, folder):
                 return f"Refused: {_reason(str(refusal))}"
             skipped += remedy[1].split(",")
 
+    expected = original(WINDOWS, use_cache=False).logits
     model = quant.load(results["checkpoint"], "cpu", "float32")
-    away = distance(model(WINDOWS[-1:], use_cache=False).logits, expected)
+    away = distance(model(WINDOWS, use_cache=False).logits, expected)
     assert 0 < away < 0.05, f"{away:.3f} away from the float model at 8 bits"
     assert len(list(decode(model, WINDOWS[-1:, :4], 2))) == 2
     if skipped:
@@ -67,7 +76,10 @@ def outcome(family, folder):
 def _reason(message):
     """Without the folder, the remedy or the names of modules."""
     message = message.removeprefix("This architecture cannot be quantized yet. ")
-    reason = re.sub(r"/\S+", "it", re.split(r"\.(?: |$)", message)[0])
+    reason = re.sub(r"/[^\s:,]+", "it", re.split(r"\.(?: |$)", message)[0])
+    reason = re.sub(r"^\w+( fails when .*?) \(.*", r"it\1", reason)
+    reason = re.split(r": Multiple| but it was not|, as embedding", reason)[0]
+    reason = re.sub(r"\b(\w+(?:\.\w+)+)", r"`\1`", reason)
     return reason[0].lower() + reason[1:]
 
 
@@ -89,8 +101,7 @@ def write(outcomes):
     rows = defaultdict(list)
     for family, said in sorted(outcomes.items()):
         rows[said].append(f"`{family}`")
-    order = sorted(rows, key=lambda said: (said.startswith("Not"), said))
-    table = "".join(f"| {said} | {', '.join(rows[said])} |\n" for said in order)
+    table = "".join(f"| {said} | {', '.join(rows[said])} |\n" for said in sorted(rows))
     _PAGE.write_text(_TABLE.sub(lambda _: table, _PAGE.read_text()))
 
 

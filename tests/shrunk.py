@@ -1,5 +1,7 @@
 """Any family that transformers ships, shrunk from its default config to a few random blocks."""
 
+from copy import deepcopy
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
@@ -50,6 +52,7 @@ _TOWER |= {"vision_output_dim": 32, "projector_input_dim": 32, "projector_output
 _TOWER |= {"num_blocks": 1, "encoder_layers": 1, "d_model": 32, "encoder_attention_heads": 2}
 _TOWER |= {"encoder_ffn_dim": 32, "mm_embed_dim": 32, "output_proj_dims": 32}
 _TOWER |= {"adapter_in_dim": 32, "adapter_input_size": 32, "adapter_out_dim": 64}
+_TOWER |= {"ext_pw_out_channel": 32, "depthwise_separable_out_channel": 32}
 _TOWER |= {"downsample_hidden_size": 32, "nemo_conv_channels": 32, "output_channels": 32}
 
 
@@ -63,8 +66,16 @@ _SHARED_KV = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "f
 _COMPRESSION = {"compressed_sparse_attention": 2, "heavily_compressed_attention": 8}
 _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
 _INDEXER |= {"indexer_budget": 16, "indexer_compress_ratio": 4}
+_BLT = {"hidden_size": 64, "hidden_size_global": 64, "intermediate_size": 64}
+_BLT |= {"num_hidden_layers": 1, "num_attention_heads": 4, "vocab_size": tiny.VOCABULARY}
 GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
 GEMMA4_MOE |= {"moe_intermediate_size": 32, "attention_k_eq_v": True}
+
+# What a config cannot be made without, by family.
+_NO_OWN_INPUTS = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+_MUSIC = {"text_encoder": {"model_type": "t5"}, "audio_encoder": {"model_type": "encodec"}}
+_REQUIRED = dict.fromkeys(("musicgen", "musicgen_melody"), _MUSIC | {"decoder": {}})
+_REQUIRED["gemma4_assistant"] = {"text_config": {"model_type": "gemma4_text"} | _NO_OWN_INPUTS}
 
 # What the sizes alone leave inconsistent, by the type of the language model's config.
 _CHANGES = {
@@ -82,20 +93,29 @@ _CHANGES = {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 64, "moe_num_experts": 4},
     },
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "blt": dict.fromkeys(("patcher_config", "encoder_config", "decoder_config"), _BLT)
+    | {"global_config": _BLT, "encoder_hash_byte_group_vocab": 64},
     "deepseek_v2": {"num_experts_per_tok": 2},
     "deepseek_v4": {"compress_rates": _COMPRESSION},
-    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1}
+    | {"layer_types": ["sliding_attention", "full_attention"] * 2},
     "dots1": {"n_shared_experts": 1, "n_routed_experts": 4, "num_experts_per_tok": 2},
     "dots3_note_text": {"per_layer_config": {}, "head_dim": 16},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {
         "layer_types": ["sliding_attention", *["indexed_attention"] * 3],
         "kv_source_layers": [0, 1, 1, 3],
         "index_layers": [1, 3],
     },
     "mamba2": {"num_heads": 8},
+    "minimax": {"block_size": 16},
     "nemotron": {"num_key_value_heads": 2},
     "qwen4_exp_text": _QWEN3_5 | _INDEXER,
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 4},
+    "xlm": {"causal": True},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"attention_hidden_size": 128, "attention_head_dim": 32},
     "zamba2": {"attention_hidden_size": 128, "attention_head_dim": 32, "mamba_headdim": 16}
@@ -106,7 +126,7 @@ _CHANGES = {
 
 def config(family, **changes):
     """Four blocks, among them one of each kind. `changes` are for the language model's config."""
-    whole = AutoConfig.for_model(family)
+    whole = AutoConfig.for_model(family, **deepcopy(_REQUIRED.get(family, {})))
     settings = whole.to_dict()
     text = settings.get("text_config") or settings
     depth = next((text[key] for key in _DEPTHS.split() if key in text), None)
@@ -120,6 +140,8 @@ def config(family, **changes):
     if text.get("kv_lora_rank"):
         text |= {"num_key_value_heads": 4, "head_dim": 8}
     text |= _CHANGES.get(text["model_type"], {}) | changes
+    if family == "gemma4_assistant":
+        text |= _NO_OWN_INPUTS | {"num_kv_shared_layers": 4}
     for key, value in settings.items():
         if key.endswith(("vision_config", "audio_config")) and value:
             value |= {"per_layer_config": {}} if value.get("per_layer_config") else {}

@@ -23,7 +23,8 @@ TOKENS = 16
 def verify(source: LazyModel, with_folds: bool) -> list[BlockStructure]:
     """Each block's structure. Refuses a model whose replay is not its forward pass."""
     ends, dtype = ModelEnds(source), source.runtime.dtype
-    _check_finite(each for each in ends.model.named_parameters() if not source.in_tower(each[0]))
+    outer = source.outer_tensors()
+    _check_finite(each for each in ends.model.named_parameters() if each[0] in outer)
     tokens, others = random_tokens(source, TOKENS, seed=0)
     with watching_weights(ends.model, source.block_shapes) as read:
         expected, _, carried = ends.embed_batch(tokens)

@@ -66,6 +66,7 @@ def check_causal(config: PreTrainedConfig, folder: Path) -> None:
     is_decoder = getattr(text, "is_decoder", False) or getattr(text, "causal", False)
     is_encoder = type(text) in MODEL_FOR_MASKED_LM_MAPPING and not is_decoder
     is_bidirectional = getattr(text, "use_bidirectional_attention", None) in (True, "all")
+    is_bidirectional |= getattr(text, "attn_type", None) == "bi"
     if is_encoder or is_bidirectional or getattr(text, "is_causal", True) is False:
         raise WrongKind(
             f"{folder} is an encoder ({config.model_type} with bidirectional attention), as "

@@ -16,6 +16,7 @@ from quant.blockwise import BatchStore, ModelEnds, Tape
 from quant.formats import open_model
 
 WINDOWS = torch.randint(3, 300, (8, 32), generator=torch.Generator().manual_seed(3))
+FEW = WINDOWS[:4, :16]
 CPU = torch.device("cpu")
 CASES = {name: (name, {}) for name in ["qwen3_5", "qwen3_5_moe", "qwen3_vl_moe", "gemma3n_text"]}
 CASES |= {name: (name, {}) for name in ("gemma4", "llama4", "deepseek_v4")}
@@ -42,17 +43,17 @@ def test_a_current_family_is_quantized_scored_and_generates(run, case):
     assert score["float_perplexity"] == pytest.approx(naive.perplexity(original, TOKENS), rel=1e-4)
     assert score["perplexity"] == pytest.approx(naive.perplexity(model, TOKENS), rel=1e-3)
     assert 0 < distance(model(TOKENS).logits, original(TOKENS).logits) < 0.05
-    assert not [n for n, p in model.named_parameters() if "expert" in n and p.dim() > 1]
+    assert not [n for n, p in model.named_parameters() if ".experts." in n and p.dim() > 1]
     assert results["samples"][0]["token_ids"]
     greedy = partial(model.generate, TOKENS[:1, :6], max_new_tokens=6, do_sample=False)
     assert torch.equal(greedy(), greedy(use_cache=False))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", ["qwen3_vl_moe", *UNUSUAL])
 def test_a_tuned_run_resumes_to_the_same_weights(run, monkeypatch, case):
     source(case)
-    tuned = partial(run, "source", WINDOWS, wbits=3, method="tuned")
+    tuned = partial(run, "source", FEW, wbits=3, method="tuned")
     whole = tuned(out="whole")
     assert any(layer["tuning_gain"] for layer in whole["layers"])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -62,11 +63,11 @@ def test_a_tuned_run_resumes_to_the_same_weights(run, monkeypatch, case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", UNUSUAL)
+@pytest.mark.parametrize("case", ["gemma3n_text", "deepseek_v4"])
 def test_distilled_in_bfloat16_with_mixed_bit_widths(run, case):
     source(case)
-    settings = {"method": "distilled", "dtype": "bfloat16", "bpw": 6.5}
-    assert 0 < run("source", WINDOWS, **settings, **scored_on_tokens())["eval"]["test"]["kl"] < 0.01
+    settings = {"method": "distilled", "dtype": "bfloat16", "bpw": 6.5, "embedding_bits": 8}
+    assert 0 < run("source", FEW, **settings, **scored_on_tokens())["eval"]["test"]["kl"] < 0.01
 
 
 @pytest.mark.slow

@@ -88,6 +88,15 @@ def test_tree_map_only():
     assert tree_map_only(int, str, {"a": (1, [2.0])}) == {"a": ("1", [2.0])}
 
 
+def test_tree_leaves_and_maps_with_paths():
+    from torch.utils._pytree import tree_leaves, tree_leaves_with_path, tree_map, tree_map_with_path
+
+    tree = (1,), {"a": 2}
+    paths = tree_map_with_path(lambda path, _: hash(path), tree)
+    assert tree_leaves(paths) == [hash(path) for path, _ in tree_leaves_with_path(tree)]
+    assert tree_map(str, tree) == (("1",), {"a": "2"})
+
+
 def test_abort_process_group():
     from torch.distributed.distributed_c10d import _abort_process_group
 

@@ -109,6 +109,7 @@ class Gguf(GgufGrids):
         whole, source = super().config(contents), contents.source
         if not _is_multimodal(source):
             return whole
+        family_of(source.skeleton.config)  # refuses those whose language part has no class
         text = source.skeleton.config.get_text_config().model_type
         return whole.get("text_config", {}) | {
             **{key: whole[key] for key in ("dtype", "torch_dtype") if key in whole},
