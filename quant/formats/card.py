@@ -13,6 +13,7 @@ from quant.results import Record, RunResults, Runtimes, Score
 from quant.summary import describe_calibration, runtime_names
 from quant.utils.checksums import is_replaceable, write_output
 from quant.utils.console import Fallbacks, command
+from quant.utils.files import read_json
 
 _NAME = "README.md"
 _OWN_COMMAND = "quant generate checkpoint=. prompt=Hello"
@@ -42,6 +43,7 @@ def write_card(
     sections = [
         f"---\n{CARD_MARK}{base_model}---",
         f"# {_escaped(title)}, quantized",
+        *_remarks(folder, format),
         _table(["Setting", "Value"], (settings | (_solver_settings(run) if run else {})).items()),
         "## Quality",
         _quality(run.eval if run else {}),
@@ -57,6 +59,12 @@ def write_card(
             f"{folder / _NAME} was edited, or is from an earlier release, so it is left as it is. "
             "Delete it and run again for a new one.",
         )
+
+
+def _remarks(folder: Path, format: Format) -> list[str]:
+    """What the format's settings say that the checkpoint lacks, such as a vision tower."""
+    remark = read_json(folder / "config.json").get(format.config_key, {}).get("remark")
+    return [_escaped(remark)] if remark else []
 
 
 def _running(runtimes: Runtimes, own_command: str) -> Iterator[str]:

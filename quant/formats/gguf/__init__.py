@@ -13,7 +13,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from quant.errors import Refusal
 from quant.formats.base import Contents, Headers, InvalidCheckpoint, Shape, TensorSpecs
-from quant.formats.gguf import container, metadata, modelfile
+from quant.formats.gguf import container, general, metadata, modelfile
 from quant.formats.gguf.blocks import BY_SCHEME, TYPES
 from quant.formats.gguf.families import family_of
 from quant.formats.gguf.finding import own_files
@@ -148,13 +148,9 @@ def _is_multimodal(model: ModelSpec) -> bool:
 
 def _metadata(contents: Contents, file_type: int) -> dict[str, Any]:
     gguf, name = container.package(), family_of(contents.source.skeleton.config).name
-    general = gguf.Keys.General
-    keys = {
-        general.ARCHITECTURE: name,
-        general.FILE_TYPE: file_type,
-        general.QUANTIZATION_VERSION: gguf.GGML_QUANT_VERSION,
-        general.QUANTIZED_BY: "quant",
-    }
+    about = {"architecture": name, **general.describe(contents.source, contents.text_source)}
+    about |= {"file_type": file_type, "quantization_version": gguf.GGML_QUANT_VERSION}
+    keys = {f"general.{key}": value for key, value in (about | {"quantized_by": "quant"}).items()}
     sizes, _ = metadata.describe(contents.source, Fallbacks(quiet=True))
     tokenizer = vocabulary(contents.text_source, Fallbacks(quiet=True))
     keys |= {f"{name}.{key}": value for key, value in sizes.items()}

@@ -10,7 +10,7 @@ from quant.errors import Refusal
 from quant.formats.architectures import Allowed, Loader, supported
 from quant.formats.gguf import changes as c
 from quant.formats.gguf.changes import Change
-from quant.formats.gguf.keys import LINEAR, Derived, Key, Period, Same
+from quant.formats.gguf.keys import FULL, LINEAR, SLIDING, Derived, Key, Period, Same
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Family:
     # What it has for rotary positions beyond linear scaling and YaRN: `divisors` of each frequency,
     # `longrope`, `partial` heads, the `sections` of multimodal positions, and YaRN's
     # `log_multiplier`. With `rounded_ramp`, YaRN's `truncate=false` gets a note and no refusal.
+    # With `only_divisors`, the file must have divisors, and no other scaling.
     rotary: tuple[str, ...] = ()
     # From the blocks, the hidden size, the heads and a head's size, the `query_pre_attn_scalar`
     # that llama.cpp assumes.
@@ -55,6 +56,56 @@ def _check_rotary_blocks(config: PreTrainedConfig) -> dict[str, Any]:
     return {}
 
 
+def _write_gemma4_blocks(config: Any) -> dict[str, Any]:
+    """The sizes that differ between the kinds of blocks. A list has one for each block."""
+    blocks = [config.per_layer_config[n] for n in range(config.num_hidden_layers)]
+    heads = {kind: block.head_dim for kind, block in zip(config.layer_types, blocks, strict=True)}
+    first_shared = len(blocks) - config.num_kv_shared_layers
+    width, sliding_head = config.intermediate_size, heads.get(SLIDING, heads[FULL])
+    wide = width * (2 if config.use_double_wide_mlp else 1)
+    lists = {
+        "attention.head_count_kv": [block.num_key_value_heads for block in blocks],
+        "feed_forward_length": [width if n < first_shared else wide for n in range(len(blocks))],
+    }
+    return {key: each if len(set(each)) > 1 else each[0] for key, each in lists.items()} | {
+        _PATTERN: [kind == SLIDING for kind in config.layer_types],
+        **dict.fromkeys(("attention.key_length", "attention.value_length"), heads[FULL]),
+        **dict.fromkeys(("attention.key_length_swa", "attention.value_length_swa"), sliding_head),
+        "rope.dimension_count_swa": sliding_head,
+        "embedding_length_per_layer_input": getattr(config, "hidden_size_per_layer_input", 0) or 0,
+    }
+
+
+def _read_gemma4_blocks(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """`attention_k_eq_v` is not among the keys: it is true if the last block's k has no v."""
+    slides = keys[_PATTERN]
+    kv_heads, widths = (
+        value if isinstance(value, list) else [value] * len(slides)
+        for value in (keys["attention.head_count_kv"], keys["feed_forward_length"])
+    )
+    usual = kv_heads[slides.index(True) if any(slides) else 0]
+    full = {"head_dim": keys["attention.key_length"], "num_key_value_heads": kv_heads[-1]}
+    return {
+        "layer_types": [SLIDING if flag else FULL for flag in slides],
+        "head_dim": keys["attention.key_length_swa"],
+        "num_key_value_heads": usual,
+        "per_layer_config": {n: full for n, flag in enumerate(slides) if not flag},
+        "intermediate_size": widths[0],
+        "use_double_wide_mlp": widths[-1] != widths[0],
+        "hidden_size_per_layer_input": keys["embedding_length_per_layer_input"],
+    }
+
+
+def _write_gemma4_experts(config: PreTrainedConfig) -> dict[str, Any]:
+    keys = _GEMMA4_EXPERTS if getattr(config, "enable_moe_block", False) else ()
+    return {name: value for key in keys for name, value in key.write(config).items()}
+
+
+def _read_gemma4_experts(keys: Mapping[str, Any]) -> dict[str, Any]:
+    settings = {name: value for key in _GEMMA4_EXPERTS for name, value in key.read(keys).items()}
+    return settings | {"enable_moe_block": True} if keys.get("expert_count") else {}
+
+
 _SILU = {"hidden_act": ("silu",)}
 _UNTIED = {"tie_word_embeddings": (False,)}
 _ALL_SPARSE: Allowed = {"decoder_sparse_step": (1,), "mlp_only_layers": ([],)}
@@ -65,6 +116,7 @@ _USED = Same("expert_used_count", "num_experts_per_tok")
 _LOCAL_EXPERTS = (Same("expert_count", "num_local_experts"), _USED)
 _EXPERT_WIDTH = Same("expert_feed_forward_length", "moe_intermediate_size")
 _QWEN_EXPERTS = (Same("expert_count", "num_experts"), _USED, _EXPERT_WIDTH)
+_GEMMA4_EXPERTS = (_QWEN_EXPERTS[0], replace(_USED, setting="top_k_experts"), _EXPERT_WIDTH)
 _SHARED_EXPERT = Same("expert_shared_feed_forward_length", "shared_expert_intermediate_size")
 _SHARED_GATE = Change(r"\.shared_expert_gate\.weight$", c.squeezed)
 
@@ -78,6 +130,25 @@ _GEMMA = Family(
     "gemma2",
     changes=(Change(r"norm\.weight$", c.plus_one),),
     requires={"hidden_activation": ("gelu_pytorch_tanh", "gelu_new")},
+)
+_GEMMA4 = Family(
+    "gemma4",
+    keys=(
+        SLIDING_WINDOW,
+        replace(_FINAL_CAP, is_optional=True),
+        Same("attention.shared_kv_layers", "num_kv_shared_layers"),
+        Derived(_write_gemma4_blocks, _read_gemma4_blocks),
+        Derived(_write_gemma4_experts, _read_gemma4_experts),
+    ),
+    names={
+        "layer_scalar": "layer_output_scale.weight",
+        "router.scale": "ffn_gate_inp.scale",
+        "router.per_expert_scale": "ffn_down_exps.scale",
+        "experts.gate_proj": "ffn_gate_exps",
+        "experts.up_proj": "ffn_up_exps",
+    },
+    requires=_GEMMA.requires,
+    rotary=("only_divisors",),
 )
 _QWEN3_5 = Family(
     "qwen35",
@@ -171,6 +242,8 @@ FAMILIES = {  # by the language model's `model_type`
         requires={**_GEMMA.requires, "attn_logit_softcapping": (None,)},
         query_scalar=_query_scalar(62),
     ),
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified_text": _GEMMA4,
     "gpt_oss": Family(
         "gpt-oss",
         keys=(

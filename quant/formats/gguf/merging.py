@@ -8,12 +8,12 @@ only on unusual text, gets a note.
 import heapq
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from sentencepiece import SentencePieceProcessor
-from tokenizers import Tokenizer, models
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from quant.errors import Refusal
 from quant.formats import tokenizer_checks as checks
@@ -53,14 +53,37 @@ def byte_level_keys(model: ModelSpec, document: Document, fallbacks: Fallbacks) 
 
 
 def _byte_level(document: Document, rule: Rule, ignores_merges: bool) -> Tokenizer:
-    """The vocabulary, the merges and the rule alone. Added tokens match their exact text."""
+    """The vocabulary, the merges and the rule alone."""
     added = {token["content"]: token["id"] for token in document["added_tokens"]}
     merges = [tuple(pair) for pair in document["model"]["merges"]]
     vocabulary = document["model"]["vocab"] | added
     rebuilt = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=ignores_merges))
     rebuilt.pre_tokenizer = rule.pre_tokenizer()
-    rebuilt.add_special_tokens(list(added))
+    rebuilt.add_special_tokens(_added_tokens(document))
     return rebuilt
+
+
+def _added_tokens(document: Document) -> list[AddedToken]:
+    """They match their exact text. The space that they swallow is judged in `vocabulary`."""
+    return [
+        AddedToken(token["content"], lstrip=token["lstrip"], rstrip=token["rstrip"], normalized=False)
+        for token in document["added_tokens"]
+    ]
+
+
+def gemma4_keys(model: ModelSpec, document: Document, fallbacks: Fallbacks) -> dict[str, Any]:
+    """Gemma 4's own kind, which merges the characters of each line. Empty if that reads otherwise."""
+    _check_normalizer(model.tokenizer.backend_tokenizer, fallbacks)
+    added = {token["content"]: token["id"] for token in document["added_tokens"]}
+    merges = [tuple(pair) for pair in document["model"]["merges"]]
+    rebuilt = Tokenizer(models.BPE(document["model"]["vocab"] | added, merges, byte_fallback=True))
+    rebuilt.normalizer = normalizers.Replace(" ", "▁")
+    rebuilt.pre_tokenizer = pre_tokenizers.Split(Regex(r"[^\n]+|\n+"), "isolated")
+    rebuilt.add_special_tokens(_added_tokens(document))
+    theirs, own = checks.rules_encoder(rebuilt), checks.plain_encoder(model.tokenizer)
+    if first_difference(theirs, own, probes(model.tokenizer)) is not None:
+        return {}
+    return {"model": "gemma4", "merges": list(map(" ".join, merges)), "add_space_prefix": False}
 
 
 def _unmerged_word(document: Document, rule: Rule) -> str | None:
@@ -102,11 +125,12 @@ def sentencepiece_keys(
     tokenizer = model.tokenizer
     _check_normalizer(tokenizer.backend_tokenizer, fallbacks)
     added = {token["content"]: token["id"] for token in document["added_tokens"]}
-    plain = [text for text in probes(tokenizer) if not any(token in text for token in added)]
+    stripping = {token["content"] for token in document["added_tokens"] if token["rstrip"]}
+    plain = [_around(added).sub("", text) for text in probes(tokenizer)[:2]]
     own = checks.plain_encoder(tokenizer)
     for scores, source in _scorings(model.folder, document, tokens, own):
         for has_prefix in (True, False):
-            theirs = _SentencePiece(tokens, scores, added, has_prefix)
+            theirs = _SentencePiece(tokens, scores, added, stripping, has_prefix)
             if first_difference(theirs, source, plain) is None:
                 _note_spaces(theirs, own, plain, list(added), fallbacks)
                 keys = {"model": "llama", "pre": "default", "scores": scores}
@@ -151,25 +175,35 @@ def _note_spaces(
         )
 
 
+def _around(added: Collection[str]) -> re.Pattern[str]:
+    """Finds added tokens, the longest first."""
+    longest_first = sorted(added, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+
 class _SentencePiece:
     """Merges the neighbours that make the best-scored token, the leftmost first, as llama.cpp does.
 
-    A character that is no token becomes its bytes.
+    A character that is no token becomes its bytes. The `stripping` added tokens swallow the space
+    after them.
     """
 
     def __init__(
-        self, tokens: list[str], scores: list[float], added: dict[str, int], has_prefix: bool
+        self, tokens: list[str], scores: list[float], added: dict[str, int], stripping: set[str], has_prefix: bool
     ) -> None:
         self._ids = {token: number for number, token in enumerate(tokens)}
         self._scores = scores
         self._added = added
         self._prefix = " " * has_prefix
-        longest_first = sorted(added, key=len, reverse=True)
-        self._around_added = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._stripping = stripping
+        self._around_added = _around(added)
 
     def __call__(self, text: str) -> list[int]:
         ids = []
-        for part in filter(None, self._around_added.split(text)):
+        parts = self._around_added.split(text)
+        for before, whole in zip(["", *parts], parts, strict=False):
+            if not (part := whole.lstrip() if before in self._stripping else whole):
+                continue
             if part in self._added:
                 ids.append(self._added[part])
                 continue

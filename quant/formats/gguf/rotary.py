@@ -127,6 +127,8 @@ def _scaling(
     rope, kind = own.rope, own.rope["rope_type"]
     original = {"rope.scaling.original_context_length": int(rope.get(_ORIGINAL) or 0)}
     original = {key: value for key, value in original.items() if value}
+    if "only_divisors" in abilities:
+        return ({}, {_DIVISORS: own.divisors()}, own.gain) if kind != "longrope" else None
     if kind in ("default", "dynamic"):  # dynamic starts only beyond the context
         return {}, {}, 1.0
     if kind == "longrope" and kind in abilities:
@@ -150,6 +152,6 @@ def _scaling(
             keys["rope.scaling.yarn_log_multiplier"] = float(multiplier)
             return keys, {}, own.gain * (1 + multiplier * step) / (1 + step)
         return keys, {}, own.gain / (1 + step)
-    if kind in ("llama3", "yarn", "proportional") and "divisors" in abilities:
+    if kind in ("llama3", "yarn") and "divisors" in abilities:
         return {}, {_DIVISORS: own.divisors()}, own.gain
     return None

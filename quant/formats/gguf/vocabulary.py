@@ -5,17 +5,24 @@ import re
 from typing import Any
 
 from quant.errors import Refusal, some
-from quant.formats.chat_form import chat_stops
+from quant.formats.chat_form import SYSTEM, TURNS, around_messages, chat_stops
 from quant.formats.gguf.container import package
-from quant.formats.gguf.merging import Document, byte_level_keys, sentencepiece_keys
+from quant.formats.gguf.families import family_of
+from quant.formats.gguf.merging import Document, byte_level_keys, gemma4_keys, sentencepiece_keys
 from quant.formats.tokenizer_checks import PROBE
 from quant.model import ModelSpec
-from quant.model.tokenizer import tokens_around
+from quant.model.tokenizer import Tokenizer, tokens_around
 from quant.utils.console import Fallbacks
 
 _STOP_KEYS = ("eos", "eot", "eom")
-_KNOWN_STOPS = ("<|im_end|>", "<|eot_id|>", "<|endoftext|>", "<|end_of_text|>", "</s>")
+_KNOWN_STOPS = (  # at which llama.cpp stops anyway
+    *("<|im_end|>", "<|eot_id|>", "<|endoftext|>", "<|end_of_text|>", "</s>", "<end_of_turn>"),
+    *("<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
+)
 _CONTEXT_FLAGS = ("lstrip", "rstrip", "single_word")
+_UNSTRIPPED_IN_PHI3 = {"<unk>", "<s>", "<|endoftext|>"}
+# Gemma 4's marks of thoughts and tool calls, which llama.cpp's parser must see in the output
+_PRINTED = re.compile(r'<\|(channel|tool_call|tool_response)>|<(channel|tool_call|tool_response)\|>|<\|"\|>')
 
 
 def vocabulary(model: ModelSpec, fallbacks: Fallbacks) -> dict[str, Any]:
@@ -26,10 +33,16 @@ def vocabulary(model: ModelSpec, fallbacks: Fallbacks) -> dict[str, Any]:
         raise Refusal(
             "Only byte-level and SentencePiece BPE tokenizers go to GGUF. Use target=gptq."
         )
-    _check_added_tokens(document)
+    _check_added_tokens(model.tokenizer, document, fallbacks)
     is_byte_level = '"ByteLevel"' in json.dumps(document["pre_tokenizer"])
     is_sentencepiece = bool(document["model"].get("byte_fallback")) and not is_byte_level
     tokens, types = _tokens(model, document, is_sentencepiece)
+    is_gemma4 = family_of(model.skeleton.config).name == "gemma4"
+    if is_sentencepiece and is_gemma4 and (keys := gemma4_keys(model, document, fallbacks)):
+        special = _special(model, tokens, fallbacks)
+        if not special["add_bos_token"]:
+            fallbacks.add("target", "llama.cpp starts every text with Gemma 4's BOS token.")
+        return keys | {"tokens": tokens, "token_type": types} | special
     if is_sentencepiece:
         keys = sentencepiece_keys(model, document, tokens, fallbacks)
     else:
@@ -37,14 +50,41 @@ def vocabulary(model: ModelSpec, fallbacks: Fallbacks) -> dict[str, Any]:
     return keys | {"tokens": tokens, "token_type": types} | _special(model, tokens, fallbacks)
 
 
-def _check_added_tokens(document: Document) -> None:
-    for token in document["added_tokens"]:
-        if flags := [flag for flag in _CONTEXT_FLAGS if token[flag]]:
+def strips_as_phi3(tokenizer: Tokenizer) -> bool:
+    """Whether its added tokens swallow the space after them just as llama.cpp has Phi-3's do."""
+    added = tokenizer.added_tokens_decoder.values()
+    texts = {token.content for token in added}
+    return {"</s>", *_UNSTRIPPED_IN_PHI3} <= texts and all(
+        token.rstrip == (token.content not in _UNSTRIPPED_IN_PHI3)
+        and not (token.lstrip or token.single_word)
+        for token in added
+    )
+
+
+def _check_added_tokens(tokenizer: Tokenizer, document: Document, fallbacks: Fallbacks) -> None:
+    """GGUF cannot say that a token swallows the space beside it.
+
+    That gets only a note for a chat's marks, unless the template itself puts space there.
+    """
+    flagged = [each for each in document["added_tokens"] if any(map(each.get, _CONTEXT_FLAGS))]
+    if not flagged or strips_as_phi3(tokenizer):
+        return
+    chats = (SYSTEM + TURNS, TURNS) if tokenizer.chat_template else ()
+    rendered = "x".join("x".join(around_messages(tokenizer, chat) or []) for chat in chats)
+    for token in flagged:
+        text = re.escape(token["content"])
+        spaced = {"lstrip": rf"\s{text}", "rstrip": rf"{text}\s", "single_word": ""}
+        is_mark = token["special"] or re.fullmatch(r"<\|.+\|>", token["content"])
+        flags = [flag for flag in _CONTEXT_FLAGS if token[flag]]
+        if not is_mark or any(re.search(spaced[flag], rendered) for flag in flags):
             raise Refusal(
                 f"The added token {token['content']!r} has {some(flags)} set, which GGUF cannot "
                 "hold, so llama.cpp would read the text beside it otherwise. Unset that in the "
                 "tokenizer's files, or use target=gptq."
             )
+    texts = some([token["content"] for token in flagged], 2)
+    note = f"llama.cpp keeps a message's spaces beside {texts}, which transformers drops."
+    fallbacks.add("target", note)
 
 
 def _tokens(
@@ -57,8 +97,12 @@ def _tokens(
         texts[token] = text
         types[token] = kinds.BYTE if is_byte else kinds.NORMAL
     for added in document["added_tokens"]:
-        texts[added["id"]] = added["content"]
-        types[added["id"]] = kinds.CONTROL if added["special"] else kinds.USER_DEFINED
+        token, text = added["id"], added["content"]
+        # Gemma's runs of spaces: llama.cpp would print an added token's marks as they are.
+        if is_sentencepiece and texts.get(token) == text and not text.strip("▁"):
+            continue
+        is_hidden = added["special"] and not _PRINTED.fullmatch(text)
+        texts[token], types[token] = text, kinds.CONTROL if is_hidden else kinds.USER_DEFINED
     if is_sentencepiece and model.tokenizer.unk_token_id is not None:
         types[model.tokenizer.unk_token_id] = kinds.UNKNOWN
     rows = range(model.vocab_size)
