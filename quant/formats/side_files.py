@@ -11,7 +11,6 @@ from quant.model.kinds import ADAPTER_CONFIG, needs_own_code, own_model_classes
 from quant.model.quantization import read_settings
 from quant.model.tokenizer import MORE_TEMPLATES, recoded_files, repaired_files
 from quant.utils.files import read_json, to_json
-from quant_eval.generation import end_of_turn_tokens, stop_tokens
 
 CARD_MARK = "quantized_by: quant\n"  # in the front matter of our own model cards
 MAX_SIDE_FILE_BYTES = 2**27
@@ -78,20 +77,12 @@ def side_contents(source: LazyModel) -> dict[str, bytes]:
     if card is not None and CARD_MARK.encode() not in card:
         files["README.source.md"] = card  # it describes another model
     generation = generation_document(source.skeleton.generation_config)
-    if missing := _unlisted_stops(source):
-        generation["eos_token_id"] = stop_tokens(source.skeleton) + missing
     documents = repaired_files(source.folder) | {"generation_config.json": generation}
     for conflict in source.tokenizer_conflicts:
         if conflict.changes:
             stated = documents.get(conflict.file) or read_json(source.folder / conflict.file)
             documents[conflict.file] = stated | conflict.changes
     return files | {name: json_bytes(document) for name, document in documents.items()}
-
-
-def _unlisted_stops(source: LazyModel) -> list[int]:
-    """The token that ends a chat's turn, if it is no stop token. Without it a reply runs on."""
-    ends = end_of_turn_tokens(source.tokenizer) if source.can_chat else []
-    return [n for n in ends if n not in stop_tokens(source.skeleton) and n < source.vocab_size]
 
 
 def carried_config(source: LazyModel) -> dict[str, Any]:
@@ -112,9 +103,6 @@ def folder_notes(source: LazyModel) -> list[tuple[str, str]]:
     """The kind and the message of a note on each thing in a run's source that is ignored."""
     folder, model = source.folder, source.skeleton
     notes = [("tokenizer", conflict.note()) for conflict in source.tokenizer_conflicts]
-    for stop in _unlisted_stops(source):
-        added = f"{source.tokenizer.decode([stop])!r} ends a turn of the chat template"
-        notes.append(("tokenizer", f"{added}, so the checkpoint's generation config stops there."))
     if isinstance(source.weights.store, Shards) and (settings := read_settings(folder)):
         stale = f"The folder's quantization settings ({settings['quant_method']}) are stale"
         notes.append(("files", f"{stale}, and are ignored: its weights are plain floats."))

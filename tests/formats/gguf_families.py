@@ -27,10 +27,20 @@ MINISTRAL = YARN | {"rope_theta": 500.0, "mscale": 1.0, "mscale_all_dim": 1.0}
 MINISTRAL |= {"beta_fast": 32.0, "beta_slow": 1.0, "llama_4_scaling_beta": 0.5}
 GPT_OSS = {"rope_type": "yarn", "rope_theta": 15e4, "factor": 32.0, "truncate": False}
 GPT_OSS |= {"original_max_position_embeddings": 4096}
+GEMMA4 = SLIDING | {"global_head_dim": 32, "final_logit_softcapping": 3.0, "num_hidden_layers": 4}
+GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
+GEMMA4_SMALL = GEMMA4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}  # as E2B
+GEMMA4_SMALL |= {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": tiny.VOCABULARY}
+GEMMA4_LARGE = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_MOE = GEMMA4_LARGE | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+GEMMA4_MOE |= {"moe_intermediate_size": 32, "hidden_size_per_layer_input": 0}
+GEMMA4_MOE |= {"num_kv_shared_layers": 0, "use_double_wide_mlp": False}
 
 TEXT_MODELS = {
     "gemma2": GEMMA | {"attn_logit_softcapping": 5.0, "final_logit_softcapping": 3.0},
     "gemma3_text": GEMMA | {"rope_parameters": GEMMA3_ROPE, "num_hidden_layers": 6},
+    "gemma4_text": GEMMA4_SMALL,
+    "gemma4_unified_text": GEMMA4_LARGE,
     "qwen3_5_text": QWEN3_5,
     "qwen3_5_moe_text": QWEN3_5 | SHARED,
     "qwen2_moe": SHARED,
@@ -47,6 +57,8 @@ TEXT_MODELS = {
 }
 LANGUAGE_PARTS = {
     "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
     "mistral3": "ministral3",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
@@ -71,6 +83,8 @@ def save(family, folder="source", dtype=torch.float32, **changes):
             tensor += 0.2 * torch.randn_like(tensor)
         elif name.endswith(("q_proj.weight", "k_proj.weight", "qkv_proj.weight", "conv1d.weight")):
             tensor *= 3  # or attention is so even that positions hardly matter
+        if text.startswith("gemma4") and name.endswith("q_norm.weight"):
+            tensor /= 3  # it does not divide the scores by the root of a head's size
     model.to(dtype).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return Path(folder)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from gguf_families import GEMMA4_MOE, save
 from test_gguf import check_in_llama_cpp, gguf, needs_llama_cpp
 
 import quant
@@ -21,12 +22,23 @@ from quant.utils.console import Fallbacks
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.05}
 DEEP = WIDE | {"num_hidden_layers": 17, "head_dim": 64, "num_key_value_heads": 1}
 HALF_ODD = {"hidden_size": 64, "intermediate_size": 256}
+NARROW = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 9}
+FEW_EXPERTS = {"num_experts": 3}
+TILED = {"linear_num_value_heads": 4, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+GEMMA4_BLOCKS = {"layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 3}
 SHAPES = {
     "deep": ("llama", DEEP),
     "odd": ("qwen2", HALF_ODD | {"num_hidden_layers": 9, "tie_word_embeddings": True}),
     "no_blocks": ("llama", {"intermediate_size": 72}),
     "70b": ("llama", {"num_hidden_layers": 80, "hidden_size": 32, "intermediate_size": 32}),
     "fused": ("gpt2", {"hidden_size": 256, "n_inner": 64, "num_hidden_layers": 5}),
+    "8_experts": ("mixtral", NARROW | {"num_local_experts": 8, "num_hidden_layers": 3}),
+    "shared_expert": ("qwen2_moe", NARROW | FEW_EXPERTS | {"shared_expert_intermediate_size": 256}),
+    "qwen3_5": ("qwen3_5_text", NARROW | {"linear_num_value_heads": 2}),
+    "qwen3_5_tiled": ("qwen3_5_text", NARROW | TILED),
+    "gemma4": ("gemma4_text", NARROW | GEMMA4_BLOCKS | {"num_kv_shared_layers": 3}),
+    "gemma4_moe": ("gemma4_text", GEMMA4_MOE | NARROW | GEMMA4_BLOCKS | FEW_EXPERTS),
+    "gpt_oss": ("gpt_oss", NARROW),
 }
 
 
@@ -46,9 +58,9 @@ def llama_quantize(checkpoint, mix):
 @pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize("shape", SHAPES)
-def test_each_tensor_gets_the_type_that_llama_quantize_gives_it(run, tmp_path, shape):
+def test_each_tensor_gets_the_type_that_llama_quantize_gives_it(run, shape):
     family, sizes = SHAPES[shape]
-    folder = tiny.save(family, tmp_path / "source", **sizes)
+    folder = save(family, **sizes)
     checkpoint = run(folder, target="gguf_q5_k_m", method="rtn", groupsize="auto")["checkpoint"]
     source = open_model(str(folder))
     names = stored_names(source.skeleton)
