@@ -45,7 +45,7 @@ def byte_level_keys(model: ModelSpec, document: Document, fallbacks: Fallbacks) 
             f"This tokenizer has ignore_merges={str(ignores_merges).lower()} and llama.cpp's rule "
             f"{rule.name} has not, which matters for {word!r}, {_REMEDY}"
         )
-    _check_alike(checks.rules_encoder(rebuilt), checks.plain_encoder(tokenizer), probes(tokenizer))
+    _check_alike(checks.rules_encoder(rebuilt), checks.plain_encoder(tokenizer), _probes(model))
     if rule.caveat:
         fallbacks.add("target", f"With this tokenizer's splitting rule, llama.cpp {rule.caveat}.")
     merges = [" ".join(pair) for pair in document["model"]["merges"]]
@@ -72,7 +72,7 @@ def _added_tokens(document: Document) -> list[AddedToken]:
 
 
 def gemma4_keys(model: ModelSpec, document: Document, fallbacks: Fallbacks) -> dict[str, Any]:
-    """Gemma 4's own kind, which merges the characters of each line. Empty if that reads otherwise."""
+    """Gemma 4's own kind, which merges each line's characters. Empty if that gives other ids."""
     _check_normalizer(model.tokenizer.backend_tokenizer, fallbacks)
     added = {token["content"]: token["id"] for token in document["added_tokens"]}
     merges = [tuple(pair) for pair in document["model"]["merges"]]
@@ -81,7 +81,7 @@ def gemma4_keys(model: ModelSpec, document: Document, fallbacks: Fallbacks) -> d
     rebuilt.pre_tokenizer = pre_tokenizers.Split(Regex(r"[^\n]+|\n+"), "isolated")
     rebuilt.add_special_tokens(_added_tokens(document))
     theirs, own = checks.rules_encoder(rebuilt), checks.plain_encoder(model.tokenizer)
-    if first_difference(theirs, own, probes(model.tokenizer)) is not None:
+    if first_difference(theirs, own, _probes(model)) is not None:
         return {}
     return {"model": "gemma4", "merges": list(map(" ".join, merges)), "add_space_prefix": False}
 
@@ -113,6 +113,11 @@ def _check_normalizer(backend: Tokenizer, fallbacks: Fallbacks) -> None:
     fallbacks.add("target", note)
 
 
+def _probes(model: ModelSpec) -> list[str]:
+    """In NFC, which not all of a vocabulary's words are. `_check_normalizer` judges other text."""
+    return [unicodedata.normalize("NFC", text) for text in probes(model.tokenizer)]
+
+
 def _check_alike(theirs: Encoder, own: Encoder, texts: list[str]) -> None:
     if (text := first_difference(theirs, own, texts)) is not None:
         raise Refusal(f"GGUF cannot hold how this tokenizer reads {text[:40]!r}, {_REMEDY}")
@@ -126,7 +131,7 @@ def sentencepiece_keys(
     _check_normalizer(tokenizer.backend_tokenizer, fallbacks)
     added = {token["content"]: token["id"] for token in document["added_tokens"]}
     stripping = {token["content"] for token in document["added_tokens"] if token["rstrip"]}
-    plain = [_around(added).sub("", text) for text in probes(tokenizer)[:2]]
+    plain = [_around(added).sub("", text) for text in _probes(model)[:2]]
     own = checks.plain_encoder(tokenizer)
     for scores, source in _scorings(model.folder, document, tokens, own):
         for has_prefix in (True, False):
