@@ -137,8 +137,8 @@ ARCHITECTURES = {  # by `model_type`
 for _family in (
     *("gemma2", "gemma3", "gemma3_text", "gpt_oss", "granite", "ministral3", "mistral3", "mixtral"),
     *("phi3", "qwen2_moe", "qwen3_moe", "qwen3_5", "qwen3_5_text", "qwen3_5_moe"),
-    *("qwen3_5_moe_text", "smollm3", "gemma4", "gemma4_text", "gemma4_unified"),
-    "gemma4_unified_text",
+    *("qwen3_5_moe_text", "smollm3"),
+    *("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"),
 ):
     _record = ARCHITECTURES.get(_family, Architecture())
     ARCHITECTURES[_family] = replace(_record, runs_in=_record.runs_in | Loader.LLAMA_CPP)

@@ -28,11 +28,11 @@ MINISTRAL |= {"beta_fast": 32.0, "beta_slow": 1.0, "llama_4_scaling_beta": 0.5}
 GPT_OSS = {"rope_type": "yarn", "rope_theta": 15e4, "factor": 32.0, "truncate": False}
 GPT_OSS |= {"original_max_position_embeddings": 4096}
 GEMMA4 = SLIDING | {"global_head_dim": 32, "final_logit_softcapping": 3.0, "num_hidden_layers": 4}
-GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
+GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "pad_token_id": 0}
 GEMMA4_SMALL = GEMMA4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}  # as E2B
 GEMMA4_SMALL |= {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": tiny.VOCABULARY}
 GEMMA4_LARGE = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
-GEMMA4_MOE = GEMMA4_LARGE | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+GEMMA4_MOE = GEMMA4_LARGE | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 3}
 GEMMA4_MOE |= {"moe_intermediate_size": 32, "hidden_size_per_layer_input": 0}
 GEMMA4_MOE |= {"num_kv_shared_layers": 0, "use_double_wide_mlp": False}
 
@@ -85,6 +85,8 @@ def save(family, folder="source", dtype=torch.float32, **changes):
             tensor *= 3  # or attention is so even that positions hardly matter
         if text.startswith("gemma4") and name.endswith("q_norm.weight"):
             tensor /= 3  # it does not divide the scores by the root of a head's size
+        elif name.endswith("router.proj.weight"):
+            tensor *= 30  # or it is so even that llama.cpp's rounding changes the experts
     model.to(dtype).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return Path(folder)

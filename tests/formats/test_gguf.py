@@ -167,6 +167,20 @@ def test_the_template_and_every_stop_token_are_written(run, tmp_path):
     assert file.fields["tokenizer.chat_template"].contents() == tiny.TEMPLATE
 
 
+def test_the_general_keys_come_from_the_card_and_the_generation_config(run, tmp_path):
+    snapshot = tmp_path / "models--owner--Tiny-1" / "snapshots" / "abc"
+    folder = tiny.save("llama", snapshot)
+    (folder / "README.md").write_text("---\nlicense: mit\nlanguage: [en, no]\ntags: {a: b}\n---\n")
+    tiny.edit_json(folder / "generation_config.json", do_sample=True, temperature=0.5, top_k=20)
+    checkpoint = run(folder, target="gguf_q8_0", method="rtn")["checkpoint"]
+    fields = gguf.GGUFReader(Path(checkpoint, "model.gguf")).fields
+    wanted = {"name": "Tiny-1", "type": "model", "license": "mit", "languages": ["en", "no"]}
+    wanted |= {"size_label": "103K", "sampling.temp": 0.5, "sampling.top_k": 20}
+    wanted["base_model.0.repo_url"] = "https://huggingface.co/owner/Tiny-1"
+    assert {key: fields[f"general.{key}"].contents() for key in wanted} == wanted
+    assert "general.tags" not in fields
+
+
 def test_what_llama_cpp_would_get_wrong_is_refused(run, tmp_path, monkeypatch):
     def refusal(folder):
         with pytest.raises(quant.Refusal) as caught:

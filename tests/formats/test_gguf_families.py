@@ -6,9 +6,14 @@ import pytest
 import torch
 from gguf_families import GEMMA4_MOE, LANGUAGE_PARTS, TEXT_MODELS, save
 from test_gguf import check_in_llama_cpp, needs_llama_cpp
+from transformers import AutoConfig
 
 import quant
 from quant import export
+from quant.formats import open_spec
+from quant.formats.gguf import metadata
+from quant.formats.gguf.tensors import check_all_are_read
+from quant.utils.console import Fallbacks
 
 pytest.importorskip("gguf")
 TOKENS = torch.arange(5, 45)[None]
@@ -33,3 +38,15 @@ def test_llama_cpp_predicts_what_we_do_and_the_file_holds_the_same_model(run, co
     torch.testing.assert_close(logits("gguf"), logits(plain), rtol=0, atol=1e-5)
     is_said = "only the language part" in Path("gguf/README.md").read_text()
     assert is_said == (family in LANGUAGE_PARTS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", TEXT_MODELS)
+def test_the_settings_of_a_published_model_are_accepted(family):
+    """transformers' defaults are those of one, except for Qwen3's routing."""
+    published = {"norm_topk_prob": True} if family == "qwen3_moe" else {}
+    config = AutoConfig.for_model(family, num_hidden_layers=6, **published)
+    config.save_pretrained("source")
+    check_all_are_read(model := open_spec("source"))
+    keys, _ = metadata.describe(model, Fallbacks(quiet=True))
+    assert keys["embedding_length"] == config.hidden_size

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import sentencepiece
+from gguf_families import save as save_family
 from sentencepiece import sentencepiece_model_pb2
 from test_gguf import llama_cpp, needs_llama_cpp
 from tokenizers import (
@@ -20,13 +21,14 @@ from tokenizers import (
     processors,
     trainers,
 )
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, GemmaTokenizer, PreTrainedTokenizerFast
 
 import quant
 import tiny
 from quant.formats import open_model
 from quant.formats.gguf.splitting import RULES
 from quant.formats.gguf.vocabulary import vocabulary
+from quant.formats.tokenizer_checks import probes
 from quant.utils.console import Fallbacks
 
 TEXT = (
@@ -142,6 +144,26 @@ def test_composing_accents_gets_a_note():
     assert keys_and_notes(save())[1] == ""
 
 
+def test_a_word_of_the_vocabulary_that_nfc_changes_is_no_reason_to_refuse():
+    """Qwen3.5 has such words, among them this ideograph."""
+    folder = save(LLAMA3.replace("{1,3}", ""), normalizer=normalizers.NFC())
+    document = json.loads((folder / "tokenizer.json").read_text())
+    [(word, _)] = pre_tokenizers.ByteLevel(False).pre_tokenize_str("\uf99f")
+    vocab = document["model"]["vocab"]
+    vocab[word] = len(vocab)
+    (folder / "tokenizer.json").write_text(json.dumps(document))
+    assert "\uf99f" in probes(AutoTokenizer.from_pretrained(folder))[1]
+    assert keys_and_notes(folder)[0]["pre"] == "qwen2"
+
+
+def test_a_chats_mark_may_swallow_space_unless_the_template_puts_one_there():
+    marks = [AddedToken("<|end|>", rstrip=True, special=True)]
+    template = "{%% for m in messages %%}{{ m.content }}<|end|>%s{%% endfor %%}"
+    assert "keeps a message's" in keys_and_notes(save(added=marks, chat_template=template % ""))[1]
+    with pytest.raises(quant.Refusal, match="has rstrip"):
+        keys_and_notes(save(added=marks, chat_template=template % " "))
+
+
 @pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize("around", [None, "<s> $A", "</s> $A </s>", "<sep> $A <sep>"])
@@ -186,3 +208,38 @@ def test_a_lone_sentencepiece_model_keeps_its_scores():
 def test_llama_cpp_gives_sentencepieces_own_ids(run):
     (folder, own), text = with_runs_of_spaces(), f"the  cat\n     sat   on {TEXT}"
     assert [n for n in in_llama_cpp(run, folder, text) if n != own.bos_id()] == own.encode(text)
+
+
+def sentencepiece_rules():
+    """The vocabulary and the merges of the tiny SentencePiece model."""
+    converted = AutoTokenizer.from_pretrained(tiny.save_as_old_llama(Path("old")))
+    rules = json.loads(converted.backend_tokenizer.to_str())["model"]
+    return {"vocab": rules["vocab"], "merges": list(map(tuple, rules["merges"]))}
+
+
+@pytest.mark.slow
+@needs_llama_cpp
+@pytest.mark.parametrize(("family", "kind"), [("gemma4_text", "gemma4"), ("gemma3_text", "llama")])
+def test_llama_cpp_reads_gemmas_tokenizers_alike(run, family, kind):
+    rules, text = sentencepiece_rules(), f"the  cat<turn|> sat<|channel>on {TEXT}"
+    rules["vocab"]["\n"] = len(rules["vocab"])
+    marks = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
+    tokenizer = GemmaTokenizer(**rules, **marks, extra_special_tokens=["<turn|>", "<|channel>"])
+    tokenizer.save_pretrained(folder := save_family(family))
+    assert keys_and_notes(folder)[0]["model"] == kind
+    assert in_llama_cpp(run, folder, text) == tokenizer.encode(text)
+
+
+@pytest.mark.slow
+@needs_llama_cpp
+@pytest.mark.parametrize(("name", "strips"), [("tuned", True), ("Phi-3-tuned", False)])
+def test_llama_cpp_swallows_space_after_phi3s_marks_whatever_the_folders_name(run, name, strips):
+    rules = Tokenizer(models.BPE(**sentencepiece_rules(), byte_fallback=True))
+    steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    rules.normalizer = normalizers.Sequence(steps)
+    rules.add_special_tokens(["<unk>", "<s>", "<|endoftext|>"])
+    rules.add_special_tokens([AddedToken(mark, rstrip=strips) for mark in ("</s>", "<|user|>")])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=rules, eos_token="<|endoftext|>")
+    tokenizer.save_pretrained(folder := tiny.save("phi3", Path(name)))
+    text = "<|user|>\n the cat</s> sat<|endoftext|> on"
+    assert in_llama_cpp(run, folder, text) == tokenizer.encode(text)

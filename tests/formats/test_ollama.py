@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import time
+from datetime import date
 from pathlib import Path
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
@@ -99,6 +100,46 @@ def test_ollama_renders_the_sources_template_and_stops_where_it_ends_a_turn(olla
         reply = ollama.ask("chat", tokens=8, messages=chat)
         assert reply["prompt_eval_count"] == len(tokenizer.encode(wanted, add_special_tokens=False))
         assert (reply["done_reason"], reply["message"]["content"]) == ("stop", "")
+
+
+def turns(start, end, model, prompt):
+    return (
+        "{% for m in messages %}"
+        f"{start}{{{{ '{model}' if m.role == 'assistant' else m.role }}}}\n{{{{ m.content }}}}{end}\n"
+        "{% endfor %}{% if add_generation_prompt %}"
+        f"{start}{model}\n{prompt}"
+        "{% endif %}"
+    )
+
+
+GEMMA4 = "<|turn>", "<turn|>", "model"
+TEMPLATES = {  # the family, the template, and what Ollama should be able to do beyond completion
+    "qwen3_5": ("qwen3_5_text", turns("<|im_start|>", "<|im_end|>", "assistant", "<think>\n"), 2),
+    "gemma4_small": ("gemma4_text", turns(*GEMMA4, ""), 2),
+    "gemma4_large": ("gemma4_text", turns(*GEMMA4, "<|channel>thought\n<channel|>"), 2),
+    "gemma4_tuned": ("gemma4_text", turns("<s>", "</s>", "assistant", ""), 0),
+    "dated": ("llama", "{{ strftime_now('%Y-%m-%d') }} " + turns("<s>", "</s>", "bot", ""), 0),
+}
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_ollamas_own_renderer_is_taken_only_for_the_familys_template(ollama, run, name):
+    family, template, abilities = TEMPLATES[name]
+    folder, tokenizer = save(family), tiny.tokenizer()
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    sampling = {"do_sample": True, "temperature": 0.5, "eos_token_id": [2, 0]}
+    tiny.edit_json(folder / "generation_config.json", **sampling)
+    ollama.create(run(folder, target="gguf_q8_0", method="rtn")["checkpoint"])
+    think = {"think": family == "qwen3_5_text"}  # as each template's default is
+    for chat in (CHAT, [{"role": "system", "content": "a dog"}, *CHAT[:3]]):
+        wanted = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+        shown = ollama.ask("chat", messages=chat, _debug_render_only=True, **think)["_debug_info"]
+        assert shown["rendered_template"].removeprefix("<bos>") == wanted
+    about = ollama.ask("show")
+    assert len({"tools", "thinking"} & set(about["capabilities"])) == abilities
+    assert {'"</s>"', '"<unk>"', "0.5"} <= set(about["parameters"].split())
+    assert str(date.today()) not in about["template"]
 
 
 def error_in(ollama, checkpoint):

@@ -147,7 +147,7 @@ _GEMMA4 = Family(
         "experts.gate_proj": "ffn_gate_exps",
         "experts.up_proj": "ffn_up_exps",
     },
-    requires=_GEMMA.requires,
+    requires={**_GEMMA.requires, "use_bidirectional_attention": (None, "vision")},
     rotary=("only_divisors",),
 )
 _QWEN3_5 = Family(

@@ -44,10 +44,10 @@ class GgufGrids(Format):
         if mixed := self.mix(model):
             return {k: s.bits for k, s in mixed.items() if s and k not in model.block_shapes}
         bits = self._own_type.scheme.bits
-        head = 8 if bits == 8 or model.hidden_size % 256 else 6
-        if model.is_tied:
-            return {model.embedding_name: head}
-        return {model.embedding_name: bits, model.head_name: head}
+        raised = mixes.token_embeddings(model) if model.is_tied else [model.head_name]
+        return dict.fromkeys(mixes.token_embeddings(model), bits) | {
+            name: 8 if bits == 8 or model.shapes[name][1] % 256 else 6 for name in raised
+        }
 
     def mix(self, model: ModelSpec) -> dict[str, Scheme | None]:
         types = mixes.tensor_types(self._mix, model) if self._mix else {}

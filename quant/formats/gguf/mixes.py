@@ -72,6 +72,12 @@ def fallback(kind: str, inputs: int) -> str | None:
     return next((each for each in choices if inputs % TYPES[each].length == 0), None)
 
 
+def token_embeddings(model: ModelSpec) -> list[str]:
+    """The embedding, and Gemma 4's per-layer one, which is half of a small model."""
+    others = (name for name in model.other_embeddings if name.endswith("embed_tokens_per_layer"))
+    return [model.embedding_name, *others]
+
+
 def tensor_types(mix: Mix, model: ModelSpec) -> dict[str, str | None]:
     """Each matrix's type before any `fallback`, by module name. None leaves it in float."""
     names = {k: stored for k, stored in stored_names(model.skeleton).items() if k in model.shapes}

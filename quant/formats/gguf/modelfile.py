@@ -3,6 +3,7 @@
 from datetime import date, timedelta
 
 from quant.formats.chat_form import SYSTEM, TURNS, Chat, around_messages, chat_stops
+from quant.formats.gguf.families import family_of
 from quant.formats.gguf.general import SAMPLING, sampling
 from quant.model import ModelSpec
 from quant.model.tokenizer import Tokenizer, leading_tokens
@@ -16,16 +17,21 @@ _MORE_TURNS = [
 _ESCAPES = {'"': r"\"", "\\": r"\\", "\n": r"\n"}
 # A template is rendered on this day, and Ollama's own date then takes its place.
 _DAY = date(2087, 11, 23)
-_QWEN_TURNS = "<|im_end|>\n<|im_start|>assistant\n<|im_end|>\n<|im_start|>user\n"
-_GEMMA4_TURN = "<turn|>\n<|turn>user\n"
+# What a family's template writes before the first message, before a reply, and after one
+_QWEN_FORM = (
+    "<|im_start|>user\n",
+    "<|im_end|>\n<|im_start|>assistant\n",
+    "<|im_end|>\n<|im_start|>user\n",
+)
+_GEMMA4_FORM = "<|turn>user\n", "<turn|>\n<|turn>model\n", "<turn|>\n<|turn>user\n"
 
 
 def modelfile(model: ModelSpec, fallbacks: Fallbacks) -> str | None:
     """The file for a `model.gguf` beside it; None if it cannot hold the chat template."""
     tokenizer = model.tokenizer
     lines = ["FROM ./model.gguf"]
-    if name := built_in(model):
-        lines += ["TEMPLATE {{ .Prompt }}", f"RENDERER {name}", f"PARSER {name}"]
+    if names := _built_in(model):
+        lines += ["TEMPLATE {{ .Prompt }}", f"RENDERER {names[0]}", f"PARSER {names[1]}"]
     elif tokenizer.chat_template:
         if (template := _template(tokenizer, fallbacks)) is None:
             return None
@@ -36,16 +42,22 @@ def modelfile(model: ModelSpec, fallbacks: Fallbacks) -> str | None:
     return "\n".join(lines) + "\n"
 
 
-def built_in(model: ModelSpec) -> str | None:
-    """The name of Ollama's own code for the chat template, if the model has its family's.
+def _built_in(model: ModelSpec) -> tuple[str, str] | None:
+    """Ollama's own renderer and parser for the chat template, if the model has its family's.
 
-    That code also serves tools, and sets thoughts apart from the answer.
+    They also serve tools, and set thoughts apart from the answer.
     """
-    tokenizer, family = model.tokenizer, model.skeleton.config.model_type
-    pieces = (around_messages(tokenizer, TURNS) if tokenizer.chat_template else None) or [""] * 4
-    if family.startswith("qwen3_5") and "".join(pieces[1:3]) == _QWEN_TURNS and "<think>" in pieces[3]:
-        return "qwen3.5"
-    return "gemma4" if family.startswith("gemma4") and pieces[2] == _GEMMA4_TURN else None
+    tokenizer, family = model.tokenizer, family_of(model.skeleton.config).name
+    pieces = around_messages(tokenizer, TURNS) if tokenizer.chat_template else None
+    if pieces is None:
+        return None
+    preamble, after_user, after_reply, after_last = pieces
+    form = preamble.removeprefix(tokenizer.bos_token or ""), after_user, after_reply
+    if family.startswith("qwen35") and form == _QWEN_FORM and "<think>" in after_last:
+        return "qwen3.5", "qwen3.5"
+    if family == "gemma4" and form == _GEMMA4_FORM:  # the large ones open with an empty thought
+        return "gemma4-large" if "<channel|>" in after_last else "gemma4-small", "gemma4"
+    return None
 
 
 def _is_plain(text: str) -> bool:
