@@ -1,7 +1,6 @@
 """A chat template as fixed text around its messages, for runtimes that do not run Jinja."""
 
 import re
-from typing import Any
 
 from jinja2 import TemplateError
 
@@ -19,13 +18,13 @@ TURNS = [
 ]
 
 
-def around_messages(tokenizer: Tokenizer, chat: Chat, **variables: Any) -> list[str] | None:
+def around_messages(tokenizer: Tokenizer, chat: Chat) -> list[str] | None:
     """What the template writes before, between and after the messages.
 
     None unless it writes each of them once, and in their order.
     """
     try:
-        text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, **variables)
+        text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
     except (TemplateError, ValueError, TypeError):
         return None
     contents = [message["content"] for message in chat]

@@ -117,7 +117,7 @@ TEMPLATES = {  # the family, the template, and what Ollama should be able to do 
     "qwen3_5": ("qwen3_5_text", turns("<|im_start|>", "<|im_end|>", "assistant", "<think>\n"), 2),
     "gemma4_small": ("gemma4_text", turns(*GEMMA4, ""), 2),
     "gemma4_large": ("gemma4_text", turns(*GEMMA4, "<|channel>thought\n<channel|>"), 2),
-    "gemma4_tuned": ("gemma4_text", turns("<s>", "</s>", "assistant", ""), 0),
+    "qwen3_5_tuned": ("qwen3_5_text", turns("<s>", "</s>", "assistant", ""), 0),
     "dated": ("llama", "{{ strftime_now('%Y-%m-%d') }} " + turns("<s>", "</s>", "bot", ""), 0),
 }
 
@@ -131,7 +131,7 @@ def test_ollamas_own_renderer_is_taken_only_for_the_familys_template(ollama, run
     sampling = {"do_sample": True, "temperature": 0.5, "eos_token_id": [2, 0]}
     tiny.edit_json(folder / "generation_config.json", **sampling)
     ollama.create(run(folder, target="gguf_q8_0", method="rtn")["checkpoint"])
-    think = {"think": family == "qwen3_5_text"}  # as each template's default is
+    think = {"think": name == "qwen3_5"}  # as each template's default is
     for chat in (CHAT, [{"role": "system", "content": "a dog"}, *CHAT[:3]]):
         wanted = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
         shown = ollama.ask("chat", messages=chat, _debug_render_only=True, **think)["_debug_info"]
@@ -165,6 +165,8 @@ def error_in(ollama, checkpoint):
 def test_ollama_predicts_what_we_do(ollama, run, family):
     if family in TEXT_MODELS | LANGUAGE_PARTS:
         folder = save(family)
+        if family.startswith("gemma4"):
+            (folder / "chat_template.jinja").write_text(turns(*GEMMA4, ""))
     else:
         folder = tiny.save(
             family, Path("source"), **({"head_dim": 16} if family == "qwen3" else {})
@@ -180,6 +182,16 @@ def test_ollama_is_not_named_for_the_yarn_that_it_gets_wrong(ollama, run):
     results = run(folder, target="gguf_q8_0", method="rtn")
     assert status(results, "Ollama") == "no"
     assert error_in(ollama, results["checkpoint"]) > 0.06
+
+
+def test_ollama_is_not_named_for_a_gemma4_whose_template_it_would_ignore(ollama, run):
+    results = run(save("gemma4_text"), target="gguf_q8_0", method="rtn")
+    assert status(results, "Ollama") == "no"
+    folder = Path(results["checkpoint"])
+    (folder / "Modelfile").write_text("FROM ./model.gguf\nTEMPLATE ours {{ .Prompt }}")
+    ollama.create(folder)
+    shown = ollama.ask("chat", messages=CHAT[:1], _debug_render_only=True)["_debug_info"]
+    assert "<|turn>user" in shown["rendered_template"]
 
 
 def test_ollama_is_not_named_for_the_split_files_that_it_fails_on(ollama, run):

@@ -1,8 +1,9 @@
 """Ollama's Modelfile. Without one, Ollama swaps the chat template for the nearest of its own."""
 
+import re
 from datetime import date, timedelta
 
-from quant.formats.chat_form import SYSTEM, TURNS, Chat, around_messages, chat_stops
+from quant.formats.chat_form import SYSTEM, TURNS, around_messages, chat_stops
 from quant.formats.gguf.families import family_of
 from quant.formats.gguf.general import SAMPLING, sampling
 from quant.model import ModelSpec
@@ -15,8 +16,7 @@ _MORE_TURNS = [
     {"role": "user", "content": "THIRDTEXT"},
 ]
 _ESCAPES = {'"': r"\"", "\\": r"\\", "\n": r"\n"}
-# A template is rendered on this day, and Ollama's own date then takes its place.
-_DAY = date(2087, 11, 23)
+_DATE_FORM = re.compile(r"""strftime_now\(\s*["']([^"']+)""")
 # What a family's template writes before the first message, before a reply, and after one
 _QWEN_FORM = (
     "<|im_start|>user\n",
@@ -33,7 +33,8 @@ def modelfile(model: ModelSpec, fallbacks: Fallbacks) -> str | None:
     if names := _built_in(model):
         lines += ["TEMPLATE {{ .Prompt }}", f"RENDERER {names[0]}", f"PARSER {names[1]}"]
     elif tokenizer.chat_template:
-        if (template := _template(tokenizer, fallbacks)) is None:
+        is_ignored = family_of(model.skeleton.config).name == "gemma4"  # for Ollama's own renderer
+        if is_ignored or (template := _template(tokenizer, fallbacks)) is None:
             return None
         lines.append(f'TEMPLATE """{template}"""')
     stops = [tokenizer.decode([stop]) for stop in chat_stops(model) if stop < len(tokenizer)]
@@ -67,25 +68,14 @@ def _is_plain(text: str) -> bool:
 
 def _template(tokenizer: Tokenizer, fallbacks: Fallbacks) -> str | None:
     """In Go's template language: each message, and then all up to the start of the next."""
-    dates = {str(_DAY): "currentDate", str(_DAY - timedelta(1)): "yesterdayDate"}
-
-    def strftime_now(form: str) -> str:
-        if "%d" not in form or "%Y" not in form:
-            return date.today().strftime(form)
-        dates[_DAY.strftime(form)] = "currentDate"
-        return _DAY.strftime(form)
-
-    def around(chat: Chat) -> list[str] | None:
-        return around_messages(tokenizer, chat, strftime_now=strftime_now)
-
-    pieces = around(TURNS)
+    pieces = around_messages(tokenizer, TURNS)
     if pieces is None:
         return None
     preamble, after_user, after_reply, after_last = pieces
     longer = [preamble, after_user, after_reply, after_user, after_reply, after_last]
-    if around(TURNS + _MORE_TURNS) != longer:
+    if around_messages(tokenizer, TURNS + _MORE_TURNS) != longer:
         return None
-    framed = around(SYSTEM + TURNS)
+    framed = around_messages(tokenizer, SYSTEM + TURNS)
     if framed and framed[2:] == pieces[1:]:
         before_system, after_system = framed[:2]
     else:
@@ -103,9 +93,19 @@ def _template(tokenizer: Tokenizer, fallbacks: Fallbacks) -> str | None:
         + "{{ if $last }}" + _text(after_last) + "{{ else }}" + _text(after_user) + "{{ end }}"
         + "{{ end }}{{ end }}"
     )  # fmt: skip
-    for text, function in dates.items():
-        if text in template and text != str(_DAY) and function == "currentDate":
-            fallbacks.add("target", "In Ollama, the chat template's date is written as YYYY-MM-DD.")
+    return _with_live_dates(template, tokenizer.get_chat_template(), fallbacks)
+
+
+def _with_live_dates(template: str, jinja: str, fallbacks: Fallbacks) -> str:
+    """Ollama's functions in place of the dates that the chat template has written today."""
+    today, forms = date.today(), _DATE_FORM.findall(jinja)
+    written = [today.strftime(form) for form in forms if "%d" in form and "%Y" in form]
+    functions = dict.fromkeys((text for text in written if text in template), "currentDate")
+    if functions.keys() - {str(today)}:
+        fallbacks.add("target", "In Ollama, the chat template's date is written as YYYY-MM-DD.")
+    if functions:
+        functions[str(today - timedelta(days=1))] = "yesterdayDate"  # as Mistral's work it out
+    for text, function in functions.items():
         template = template.replace(text, '" }}{{ ' + function + ' }}{{ "')
     return template
 
