@@ -1,9 +1,16 @@
 """A tiny model of each family that GGUF gained, with settings like those of the published ones."""
 
+import json
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    GemmaTokenizer,
+)
 
 import tiny
 
@@ -90,3 +97,17 @@ def save(family, folder="source", dtype=torch.float32, **changes):
     model.to(dtype).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return Path(folder)
+
+
+def sentencepiece_rules():
+    """The vocabulary and the merges of the tiny SentencePiece model."""
+    converted = AutoTokenizer.from_pretrained(tiny.save_as_old_llama(Path("old")))
+    rules = json.loads(converted.backend_tokenizer.to_str())["model"]
+    return {"vocab": rules["vocab"], "merges": list(map(tuple, rules["merges"]))}
+
+
+def gemma_tokenizer():
+    rules = sentencepiece_rules()
+    rules["vocab"]["\n"] = len(rules["vocab"])
+    marks = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
+    return GemmaTokenizer(**rules, **marks, extra_special_tokens=["<turn|>", "<|channel>"])

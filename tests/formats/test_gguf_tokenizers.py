@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import sentencepiece
+from gguf_families import gemma_tokenizer, sentencepiece_rules
 from gguf_families import save as save_family
 from sentencepiece import sentencepiece_model_pb2
 from test_gguf import llama_cpp, needs_llama_cpp
@@ -21,7 +22,7 @@ from tokenizers import (
     processors,
     trainers,
 )
-from transformers import AutoTokenizer, GemmaTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import quant
 import tiny
@@ -210,21 +211,11 @@ def test_llama_cpp_gives_sentencepieces_own_ids(run):
     assert [n for n in in_llama_cpp(run, folder, text) if n != own.bos_id()] == own.encode(text)
 
 
-def sentencepiece_rules():
-    """The vocabulary and the merges of the tiny SentencePiece model."""
-    converted = AutoTokenizer.from_pretrained(tiny.save_as_old_llama(Path("old")))
-    rules = json.loads(converted.backend_tokenizer.to_str())["model"]
-    return {"vocab": rules["vocab"], "merges": list(map(tuple, rules["merges"]))}
-
-
 @pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize(("family", "kind"), [("gemma4_text", "gemma4"), ("gemma3_text", "llama")])
 def test_llama_cpp_reads_gemmas_tokenizers_alike(run, family, kind):
-    rules, text = sentencepiece_rules(), f"the  cat<turn|> sat<|channel>on {TEXT}"
-    rules["vocab"]["\n"] = len(rules["vocab"])
-    marks = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
-    tokenizer = GemmaTokenizer(**rules, **marks, extra_special_tokens=["<turn|>", "<|channel>"])
+    tokenizer, text = gemma_tokenizer(), f"the  cat<turn|> sat<|channel>on {TEXT}"
     tokenizer.save_pretrained(folder := save_family(family))
     assert keys_and_notes(folder)[0]["model"] == kind
     assert in_llama_cpp(run, folder, text) == tokenizer.encode(text)

@@ -14,7 +14,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 import torch
-from gguf_families import LANGUAGE_PARTS, TEXT_MODELS, save
+from gguf_families import LANGUAGE_PARTS, TEXT_MODELS, gemma_tokenizer, save
 from test_gguf import ROPE
 from test_runtime_table import status
 from transformers import AutoTokenizer
@@ -105,7 +105,8 @@ def test_ollama_renders_the_sources_template_and_stops_where_it_ends_a_turn(olla
 def turns(start, end, model, prompt):
     return (
         "{% for m in messages %}"
-        f"{start}{{{{ '{model}' if m.role == 'assistant' else m.role }}}}\n{{{{ m.content }}}}{end}\n"
+        f"{start}{{{{ '{model}' if m.role == 'assistant' else m.role }}}}\n"
+        f"{{{{ m.content }}}}{end}\n"
         "{% endfor %}{% if add_generation_prompt %}"
         f"{start}{model}\n{prompt}"
         "{% endif %}"
@@ -135,7 +136,7 @@ def test_ollamas_own_renderer_is_taken_only_for_the_familys_template(ollama, run
     for chat in (CHAT, [{"role": "system", "content": "a dog"}, *CHAT[:3]]):
         wanted = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
         shown = ollama.ask("chat", messages=chat, _debug_render_only=True, **think)["_debug_info"]
-        assert shown["rendered_template"].removeprefix("<bos>") == wanted
+        assert shown["rendered_template"].removeprefix("<bos>") == wanted.removeprefix("<s>")
     about = ollama.ask("show")
     assert len({"tools", "thinking"} & set(about["capabilities"])) == abilities
     assert {'"</s>"', '"<unk>"', "0.5"} <= set(about["parameters"].split())
@@ -165,7 +166,8 @@ def error_in(ollama, checkpoint):
 def test_ollama_predicts_what_we_do(ollama, run, family):
     if family in TEXT_MODELS | LANGUAGE_PARTS:
         folder = save(family)
-        if family.startswith("gemma4"):
+        if family.startswith("gemma4"):  # Ollama assumes its kind of tokenizer
+            gemma_tokenizer().save_pretrained(folder)
             (folder / "chat_template.jinja").write_text(turns(*GEMMA4, ""))
     else:
         folder = tiny.save(

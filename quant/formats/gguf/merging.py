@@ -66,7 +66,9 @@ def _byte_level(document: Document, rule: Rule, ignores_merges: bool) -> Tokeniz
 def _added_tokens(document: Document) -> list[AddedToken]:
     """They match their exact text. The space that they swallow is judged in `vocabulary`."""
     return [
-        AddedToken(token["content"], lstrip=token["lstrip"], rstrip=token["rstrip"], normalized=False)
+        AddedToken(
+            token["content"], lstrip=token["lstrip"], rstrip=token["rstrip"], normalized=False
+        )
         for token in document["added_tokens"]
     ]
 
@@ -194,7 +196,12 @@ class _SentencePiece:
     """
 
     def __init__(
-        self, tokens: list[str], scores: list[float], added: dict[str, int], stripping: set[str], has_prefix: bool
+        self,
+        tokens: list[str],
+        scores: list[float],
+        added: dict[str, int],
+        stripping: set[str],
+        has_prefix: bool,
     ) -> None:
         self._ids = {token: number for number, token in enumerate(tokens)}
         self._scores = scores

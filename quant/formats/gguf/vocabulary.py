@@ -22,7 +22,9 @@ _KNOWN_STOPS = (  # at which llama.cpp stops anyway
 _CONTEXT_FLAGS = ("lstrip", "rstrip", "single_word")
 _UNSTRIPPED_IN_PHI3 = {"<unk>", "<s>", "<|endoftext|>"}
 # Gemma 4's marks of thoughts and tool calls, which llama.cpp's parser must see in the output
-_PRINTED = re.compile(r'<\|(channel|tool_call|tool_response)>|<(channel|tool_call|tool_response)\|>|<\|"\|>')
+_PRINTED = re.compile(
+    r'<\|(channel|tool_call|tool_response)>|<(channel|tool_call|tool_response)\|>|<\|"\|>'
+)
 
 
 def vocabulary(model: ModelSpec, fallbacks: Fallbacks) -> dict[str, Any]:
