@@ -77,7 +77,7 @@ def test_nobody_is_sent_where_experts_would_be_lost(run):
     assert "pipeline(" not in card_of(run(source("qwen3_moe"), method="rtn")["checkpoint"])
     results = run(source("gpt_oss"), method="rtn", out="oss", **COMPRESSED)
     assert {each["status"] for each in results["runtimes"]["verdicts"]} == {"no"}
-    assert results["runtimes"]["conversion"] is None
+    assert set(results["runtimes"]["conversion"]["runtimes"]) == {"llama.cpp", "Ollama"}
     assert "will not run where" in str(results["fallbacks"])
     with pytest.raises(quant.Refusal, match="vLLM: it silently misreads gpt_oss"):
         run(source("gpt_oss"), out="refused", **FOR_VLLM)

@@ -151,8 +151,9 @@ def error_in(ollama, checkpoint):
     for prompt in (text for text in tiny.documents() if 100 < len(text) < 200):
         tokens = tokenizer(prompt, return_tensors="pt")["input_ids"]
         ours = model(tokens).logits[0, -1].detach().log_softmax(0).topk(20)
-        if all(re.fullmatch(r"[ -~]+", tokenizer.decode([n])) for n in ours.indices[:2]):
-            break  # it reports nothing for a token that is part of a character
+        texts = [tokenizer.decode([n], skip_special_tokens=True) for n in ours.indices[:2]]
+        if all(re.fullmatch(r"[ -~]+", text) for text in texts):
+            break  # it reports nothing for a special token, or one that is part of a character
     reply = ollama.ask("generate", prompt=prompt, raw=True, logprobs=True, top_logprobs=20)
     assert reply["prompt_eval_count"] == tokens.numel()
     theirs = torch.tensor([each["logprob"] for each in reply["logprobs"][0]["top_logprobs"]])
@@ -164,11 +165,12 @@ def error_in(ollama, checkpoint):
 
 @pytest.mark.parametrize("family", OLLAMA.families)
 def test_ollama_predicts_what_we_do(ollama, run, family):
-    if family in TEXT_MODELS | LANGUAGE_PARTS:
+    if family.startswith("gemma4"):
+        folder = save(family, sliding_window=128)  # Ollama's is one token longer
+        gemma_tokenizer().save_pretrained(folder)  # it assumes this kind
+        (folder / "chat_template.jinja").write_text(turns(*GEMMA4, ""))
+    elif family in TEXT_MODELS | LANGUAGE_PARTS:
         folder = save(family)
-        if family.startswith("gemma4"):  # Ollama assumes its kind of tokenizer
-            gemma_tokenizer().save_pretrained(folder)
-            (folder / "chat_template.jinja").write_text(turns(*GEMMA4, ""))
     else:
         folder = tiny.save(
             family, Path("source"), **({"head_dim": 16} if family == "qwen3" else {})
