@@ -52,7 +52,8 @@ class _Rotary:
         """What the scaling divides each frequency by: float32 [pairs]."""
         pairs = len(self.frequencies)
         plain = self.rope["rope_theta"] ** -(torch.arange(pairs) / pairs)
-        return (plain / self.frequencies).clamp(max=_NEVER)
+        divisors = (plain / self.frequencies).clamp(max=_NEVER)
+        return torch.where((divisors - 1).abs() < 1e-6, 1.0, divisors)  # exact where unscaled
 
     def is_yarn(self, rounds: bool = True) -> bool:
         """Whether YaRN gives these frequencies from the factor and the original context alone.
