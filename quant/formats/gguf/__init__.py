@@ -110,9 +110,10 @@ class Gguf(GgufGrids):
         if not _is_multimodal(source):
             return whole
         family_of(source.skeleton.config)  # refuses those whose language part has no class
-        text = source.skeleton.config.get_text_config().model_type
+        text: str = source.skeleton.config.get_text_config().model_type
+        dtypes: dict[str, Any] = {k: whole[k] for k in ("dtype", "torch_dtype") if k in whole}
         return whole.get("text_config", {}) | {
-            **{key: whole[key] for key in ("dtype", "torch_dtype") if key in whole},
+            **dtypes,
             "model_type": text,
             "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[text]],
             "tie_word_embeddings": source.is_tied and not contents.is_untied,
