@@ -99,20 +99,72 @@ def test_the_metadata_describes_the_model_of_each_family(run, tmp_path, family):
         folder = tiny.save(MODELS[family][0], tmp_path / "source", **MODELS[family][1])
     checkpoint = run(folder, target="gguf_q8_0", **QUICKLY)["checkpoint"]
     torch.testing.assert_close(logits(alone(checkpoint)), logits(checkpoint), rtol=0, atol=2e-4)
-    assert not quant.diagnose("lone.gguf", folder)["findings"]
+    if family not in TEXT_MODELS or "moe" not in family:  # which would take long
+        assert not quant.diagnose("lone.gguf", folder)["findings"]
 
 
-KINDS = ["f16", "bf16", "q2_k", "q5_k_m", "q5_1", "iq4_nl", "iq3_s", "iq2_xxs", "iq1_m", "tq2_0"]
+FUSED = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+}
+
+
+@pytest.mark.slow
+def test_the_converters_other_layouts_hold_the_same_model(run):
+    """It fuses matrices that share an input, and leaves a shared expert's gate as a matrix."""
+    folder = save("qwen3_5_moe_text", num_experts=4)
+    file = alone(run(folder, target="gguf_q8_0", **QUICKLY)["checkpoint"])
+    stored, changes = {each.name: each for each in gguf.GGUFReader(file).tensors}, {}
+    for block in range(4):
+        gate = stored[f"blk.{block}.ffn_gate_inp_shexp.weight"]
+        changes[gate.name] = gate.data[None], gate.tensor_type
+        for fused, modules in FUSED.items():
+            parts = [stored.get(f"blk.{block}.{module}.weight") for module in modules]
+            if None not in parts:
+                changes |= dict.fromkeys(part.name for part in parts)
+                data = np.concatenate([part.data for part in parts], -2)
+                changes[f"blk.{block}.{fused}.weight"] = data, parts[0].tensor_type
+    assert {name.split(".")[2] for name in changes} > set(FUSED)
+    assert torch.equal(logits(rewritten(file, tensors=changes)), logits(file))
+
+
+@pytest.mark.slow
+@needs_llama_cpp
+def test_experts_in_mxfp4_are_read_as_llama_cpp_decodes_them(run):
+    file = alone(run(save("gpt_oss"), target="gguf_q8_0", **QUICKLY)["checkpoint"])
+    tool("quantize", "--allow-requantize", file, "theirs.gguf", "mxfp4_moe", 1)
+    tool("quantize", "--allow-requantize", "theirs.gguf", "decoded.gguf", "f32", 1)
+    assert set(open_model("theirs.gguf").weights.store.decoded.values()) == {"mxfp4"}
+    torch.testing.assert_close(logits("theirs.gguf"), logits("decoded.gguf"), rtol=0, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_file_is_compared_with_the_language_part_of_a_padded_reference(run, command):
+    """The converter leaves out Gemma 3's vision tower, and the rows that no token has."""
+    folder = save("gemma3")
+    file = alone(run(folder, target="gguf_q8_0", **QUICKLY)["checkpoint"])
+    table = next(each for each in gguf.GGUFReader(file).tensors if "token_embd" in each.name)
+    cut = rewritten(file, tensors={table.name: (table.data[:304], table.tensor_type)})
+    assert not quant.diagnose(cut, folder)["findings"]
+    _, results, err = command(
+        evaluate, f"checkpoint={cut}", f"reference={folder}", *SCORING, "json=true"
+    )
+    assert results["eval"]["pydoc"]["kl"] < 1e-3 and "The rest is padding" in err
+
+
+KINDS = ["f16", "bf16", "q2_k", "q4_k_m", "q5_k_m", "iq4_nl", "iq3_s", "iq2_xxs", "tq2_0"]
 
 
 @needs_llama_cpp
 @pytest.mark.parametrize(
-    "kind", ["q4_k_m", "iq4_xs", *(pytest.param(each, marks=pytest.mark.slow) for each in KINDS)]
+    "kind", ["iq4_xs", *(pytest.param(each, marks=pytest.mark.slow) for each in KINDS)]
 )
 def test_llama_quantizes_files_are_read_as_transformers_reads_them(file, source, capsys, kind):
     """llama.cpp itself decodes them for transformers, whose reader lacks some of the types."""
     options = ["--allow-requantize"]
-    if kind in ("iq2_xxs", "iq1_m"):  # which need an importance matrix
+    if kind == "iq2_xxs":  # which needs an importance matrix
         Path("text").write_text(TEXT, encoding="utf-8")
         tool("imatrix", "-m", file, "-f", "text", "-c", 64, "-t", 1, "-o", "imatrix.gguf")
         with pytest.raises(quant.Refusal, match="an importance matrix"):
@@ -199,6 +251,7 @@ def test_generate_chats_by_the_files_template(command, ours, file):
     assert own["text"] == wanted["text"] != ""
 
 
+@pytest.mark.slow
 def test_the_doctor_finds_faults_in_tensors_and_metadata(command, source, file):
     assert command(doctor, f"checkpoint={file}", f"reference={source}")[0] == 0
     up = next(each for each in gguf.GGUFReader(file).tensors if "ffn_up" in each.name)

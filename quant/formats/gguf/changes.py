@@ -51,6 +51,8 @@ def decay_rate(config: PreTrainedConfig, tensor: Tensor, back: bool) -> Tensor:
 
 def squeezed(config: PreTrainedConfig, tensor: Tensor, back: bool) -> Tensor:
     """The last side but one has length 1, and the file leaves it out."""
+    if back and tensor.shape[:-1] == (1,):  # as llama.cpp's converter writes a matrix of one row
+        return tensor
     return tensor.unsqueeze(-2) if back else tensor.squeeze(-2)
 
 

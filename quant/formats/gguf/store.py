@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
-from quant.errors import some
+from quant.errors import Refusal, some
 from quant.formats.gguf import rotary
 from quant.formats.gguf.blocks import TYPES
 from quant.formats.gguf.config import Keys, keys_of
@@ -22,7 +23,12 @@ from quant.solver import Scheme
 from quant.utils.console import Fallbacks
 
 _DECODED_AT_ONCE = 2**20  # bytes: the package's temporaries are many times as large as its result
-_FUSED, _HALVES = "ffn_gate_up_exps", ("ffn_gate_exps", "ffn_up_exps")
+_FUSED = {  # llama.cpp's converter may put these matrices' rows one after another
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+}
 
 
 class GgufStore(ViewStore):
@@ -33,26 +39,26 @@ class GgufStore(ViewStore):
         if not getattr(model.skeleton.config, "no_bias", True):  # MPT's are built once found
             modules = stored_names(model.skeleton).items()
             keys |= {f"{name}.bias": f"{module}.bias" for module, name in modules}
-        groups: dict[tuple[str | None, int | None], dict[str, Entry]] = defaultdict(dict)
+        groups: dict[tuple[str | None, range | None], dict[str, Entry]] = defaultdict(dict)
         strays = []
-        for name, entry, half in _weights(header):
+        for name, entry, rows in _weights(header, model, keys):
             if name not in keys:
                 strays.append(name)
             elif entry.is_quantized and not _stays_packed(model, keys[name], entry.kind):
                 _check_decoder(name, entry)
-                groups[entry.kind, half][name] = entry
+                groups[entry.kind, rows][name] = entry
             else:
-                groups[None, half][name] = entry
+                groups[None, rows][name] = entry
         if strays:
             raise WrongKind(
                 f"{header.files[0]} has {some(strays, 3)}, which transformers' "
                 f"{type(model.skeleton).__name__} has no place for."
             )
         views: dict[str, View] = {}
-        for (kind, half), entries in groups.items():
+        for (kind, rows), entries in groups.items():
             headers = {name: (e.stored, "f32" if kind else e.kind) for name, e in entries.items()}
             for key, (stored, arrange) in from_file(model.skeleton, headers).items():
-                views[key] = stored, partial(_read, kind, half, arrange)
+                views[key] = stored, partial(_read, kind, rows, arrange)
                 if kind:
                     self.decoded[key] = kind
         super().__init__(header.files, views)
@@ -87,16 +93,27 @@ def note_decoded(model: LazyModel, fallbacks: Fallbacks) -> None:
         fallbacks.add("tensors", note)
 
 
-def _weights(header: Header) -> Iterator[tuple[str, Entry, int | None]]:
-    """The tensors that text passes through. Each half of fused experts gets a name of its own."""
-    keys = keys_of(header)
+def _weights(
+    header: Header, model: ModelSpec, keys: Mapping[str, str]
+) -> Iterator[tuple[str, Entry, range | None]]:
+    """The tensors that text passes through. `keys` has the model's name for each of the file's.
+
+    Each part of a fused tensor that the model keeps apart gets its own name, and its rows.
+    """
+    settings = keys_of(header)
     for name, entry in header.tensors.items():
-        if _is_unused(name, keys):
+        if _is_unused(name, settings):
             continue
-        if _FUSED in name:
-            yield from ((name.replace(_FUSED, own), entry, n) for n, own in enumerate(_HALVES))
-        else:
+        module = re.sub(r"^blk\.\d+\.|\.\w+$", "", name)
+        parts = [name.replace(module, part) for part in _FUSED.get(module, ())]
+        if name in keys or not parts or any(part not in keys for part in parts):
             yield name, entry, None
+            continue
+        ends = [0, *accumulate(len(model.skeleton.get_parameter(keys[part])) for part in parts)]
+        if ends[-1] != entry.shape[-2:][0]:
+            raise Refusal(f"{name} in {entry.stored.file} has other sizes than its metadata says.")
+        for part, span in zip(parts, pairwise(ends), strict=True):
+            yield part, entry, range(*span)
 
 
 def _is_unused(name: str, keys: Keys) -> bool:
@@ -129,10 +146,10 @@ def _check_decoder(name: str, entry: Entry) -> None:
 
 
 def _read(
-    kind: str | None, half: int | None, arrange: Callable[[Tensor], Tensor], data: Tensor
+    kind: str | None, rows: range | None, arrange: Callable[[Tensor], Tensor], data: Tensor
 ) -> Tensor:
-    if half is not None:
-        data = data.chunk(2)[half].clone()
+    if rows:
+        data = data[rows.start : rows.stop].clone()
     return arrange(_decode(kind, data) if kind else data)
 
 
