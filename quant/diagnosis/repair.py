@@ -7,7 +7,7 @@ from quant.diagnosis.checkpoint import Checkpoint
 from quant.diagnosis.checks.text import TEXT_KINDS
 from quant.diagnosis.findings import Findings, Remedy
 from quant.formats import Format, open_model
-from quant.formats.awq_reading import AwqReading
+from quant.formats.awq import AutoRoundAwq
 from quant.formats.card import Converted, write_card
 from quant.formats.converter import contents_of
 from quant.formats.destinations import destinations
@@ -33,7 +33,7 @@ def repair(
 
     format: Format = replace(reader.format, dtype=checkpoint.config.dtype)
     schemes = reader.schemes
-    if isinstance(format, Gptq | AwqReading):  # a file's symmetry decides its one convention
+    if isinstance(format, Gptq | AutoRoundAwq):  # a file's symmetry decides its one convention
         format = Gptq("gptq")
         is_symmetric = reader.is_symmetric
         schemes = {name: replace(own, symmetric=is_symmetric) for name, own in schemes.items()}

@@ -30,6 +30,7 @@ class Loader(Flag):
     EXLLAMA = auto()
     EXLLAMA_3 = auto()
     GPTQMODEL_EXL3 = auto()
+    AWQ = auto()  # in transformers, GPTQModel and mlx-lm
     TRANSFORMERS = TRANSFORMERS_GPTQ | TRANSFORMERS_CT
     VLLM = VLLM_GPTQ | VLLM_CT
     EXL3 = EXLLAMA_3 | GPTQMODEL_EXL3
@@ -64,7 +65,7 @@ class Architecture:
 
 
 _LLAMA_LIKE = Architecture(
-    Loader.GENERAL | Loader.ONNX | Loader.LLAMA_CPP | Loader.EXLLAMA | Loader.EXL3,
+    Loader.GENERAL | Loader.ONNX | Loader.LLAMA_CPP | Loader.EXLLAMA | Loader.EXL3 | Loader.AWQ,
     requires={"hidden_act": ("silu",)},
 )
 _GPT2_REQUIRES = {

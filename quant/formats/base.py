@@ -27,6 +27,7 @@ from quant.utils.files import atomic_write
 from quant_kernels import PackedWeight
 
 DEFAULT_SHARD_BYTES = 2**32  # the commands' `max_shard_size`
+AS_BLOCKS = 0  # in `default_outer_bits`: whichever bit-width `wbits` gives the blocks
 
 Shape = tuple[int, int]  # outputs and inputs
 TensorSpecs = dict[str, tuple[tuple[int, ...], torch.dtype]]  # shapes and dtypes, by suffix
@@ -130,6 +131,19 @@ class Format:
     def grid(self, bits: int, group_size: int, symmetric: bool) -> Scheme:
         """The scheme to solve on. A format may impose its own group size and symmetry."""
         return Scheme(bits, group_size, symmetric)
+
+    def holding(self, old: Scheme, new: Scheme) -> Scheme:
+        """For an export: `new`, with finer scales if the format has them and `old` needs them."""
+        return new
+
+    def conversion_note(self, schemes: Mapping[str, Scheme]) -> str | None:
+        """What a runtime does with converted weights that it would not with solved ones."""
+        if not any(scheme.storage.bfloat16 for scheme in schemes.values()):
+            return None
+        return (
+            "The file is exact, but a runtime in bfloat16 rounds its float16 scales by up to 0.4%. "
+            f"Run it in float16, or solve for it with target={self.name}."
+        )
 
     def default_outer_bits(self, model: ModelSpec) -> dict[str, int]:
         """The bit-widths of the embeddings and the LM head, if the format packs them by default."""

@@ -17,7 +17,6 @@ from quant.formats.trellis import OtherTrellis
 from quant.model import LazyModel
 from quant.model.lazy import Matrix
 from quant.solver import Quantized, Scheme, Trellis
-from quant.solver.grid import fit_for_file
 from quant_kernels import PackedWeight, TrellisWeight
 
 _FINER_GROUPS = (128, 64, 32)
@@ -137,7 +136,7 @@ class Converter:
         sizes = [old.group_size, *(size for size in _FINER_GROUPS if length % size == 0)]
         symmetric = self.reader.is_symmetric
         choices = product(self._bit_widths(name), sizes)
-        schemes = [format.scheme(bits, size, symmetric) for bits, size in choices]
+        schemes = [format.holding(old, format.scheme(*choice, symmetric)) for choice in choices]
         distinct = dict.fromkeys(schemes)
         return [each for each in distinct if not format.obstacle(source, name, each)] or schemes[:1]
 
@@ -166,6 +165,8 @@ def convert(weight: Matrix, old: Scheme, new: Scheme, reorders: bool) -> Matrix:
         raise Lossy("its groups follow the activation order, and are not runs of inputs")
     if old != new and not (old.codebook.is_uniform and new.codebook.is_uniform):
         raise Lossy("a codebook with a table of levels converts only to the very same scheme")
+    if old == new and new.storage.offsets:
+        return weight
     if new.storage.restricts_scales or not new.codebook.is_uniform:
         if old != new:
             raise Lossy("its scales are not multiples of a super-block scale that the format holds")
@@ -207,9 +208,13 @@ def _on_grid(old: Quantized, new: Scheme) -> Quantized:
         raise Lossy("its scales are finer than float16")
     if not new.storage.offsets:
         return _with_integer_zeros(old, new)
-    _, stored_zeros = fit_for_file(old.scales.abs(), old.zeros, new)
-    if not torch.equal(stored_zeros, old.zeros) or old.codes.max() > new.top:
-        raise Lossy("its offsets are finer than float16, or it has too many levels")
+    offsets = new.storage.offset(old.scales * old.zeros, None)
+    if not torch.equal(
+        offsets / old.scales.where(old.scales != 0, 1), old.zeros * (old.scales != 0)
+    ):
+        raise Lossy("its offsets are finer than the format's")
+    if old.codes.max() > new.top:
+        raise Lossy(f"it has more levels than {new.bits} bits hold")
     return old
 
 

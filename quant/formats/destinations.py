@@ -17,7 +17,10 @@ from quant.utils.console import Fallbacks, command
 from quant.utils.files import folder_bytes, read_json
 
 # Where they can, these hold another format's weights exactly. The smallest files come first.
-_CONVERSIONS = ("compressed_tensors", "vllm", "gptq", "gguf_q4_0", "gguf_q5_0", "gguf_q8_0", "exl3")
+_CONVERSIONS = (
+    *("compressed_tensors", "vllm", "gptq", "gguf_q4_0", "gguf_q5_0", "gguf_q8_0"),
+    *("awq", "mlx", "exl3"),
+)
 _ONE_FILE = "1TiB"  # as a `max_shard_size`
 
 

@@ -117,12 +117,8 @@ def _convert_all(
         raise
     except Refusal as refusal:
         raise Refusal(f"{refusal}\nTo make that format's files, start from {instead}.") from None
-    if converter.changes_format and any(scheme.storage.bfloat16 for scheme in schemes.values()):
-        fallbacks.add(
-            "target",
-            "The file is exact, but a runtime in bfloat16 rounds its float16 scales by up to 0.4%. "
-            f"Run it in float16, or solve for it with target={format.name}.",
-        )
+    if converter.changes_format and (note := format.conversion_note(schemes)):
+        fallbacks.add("target", note)
     return schemes
 
 

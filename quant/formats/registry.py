@@ -3,7 +3,7 @@
 from typing import TypeVar
 
 from quant.errors import Refusal
-from quant.formats.awq_reading import AwqReading
+from quant.formats.awq import AutoRoundAwq, Awq
 from quant.formats.base import Format
 from quant.formats.compressed_tensors import CompressedTensors
 from quant.formats.exl2 import Exl2
@@ -11,6 +11,7 @@ from quant.formats.exl3 import Exl3
 from quant.formats.gguf import Gguf
 from quant.formats.gptq import Gptq
 from quant.formats.mlc import Mlc
+from quant.formats.mlx import Mlx
 from quant.formats.side_files import QUANTIZATION_KEYS
 from quant.formats.trellis import TrellisFormat
 from quant.formats.vllm import Vllm
@@ -18,7 +19,7 @@ from quant.formats.vllm import Vllm
 F = TypeVar("F", bound=type[Format])
 
 TARGETS: dict[str, type[Format]] = {}  # by the value of `target=`
-READERS: dict[str, type[Format]] = {AwqReading.method: AwqReading}  # by `quant_method`
+READERS: dict[str, type[Format]] = {AutoRoundAwq.method: AutoRoundAwq}  # by `quant_method`
 
 
 def register_format(kind: F) -> F:
@@ -42,5 +43,5 @@ def register_format(kind: F) -> F:
     return kind
 
 
-for _kind in (Gptq, Vllm, CompressedTensors, Gguf, Mlc, Exl2, TrellisFormat, Exl3):
+for _kind in (Gptq, Vllm, CompressedTensors, Gguf, Mlc, Exl2, TrellisFormat, Exl3, Mlx, Awq):
     register_format(_kind)

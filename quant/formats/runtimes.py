@@ -10,6 +10,7 @@ from typing import Literal
 
 from quant.formats import traits as t
 from quant.formats.architectures import ARCHITECTURES, Loader, families_in
+from quant.formats.mlx.families import FAMILIES as MLX_FAMILIES
 from quant.formats.traits import Files, Trait
 
 VLLM, EXLLAMA_3 = "vLLM", "ExLlamaV3"
@@ -29,10 +30,11 @@ class Runtime:
     fails_on: tuple[Trait, ...] = ()  # with an error
     misreads: tuple[Trait, ...] = ()  # with no error, and wrong output
     untried: tuple[Trait, ...] = ()  # which its rules admit
+    listed: tuple[str, ...] = ()  # the families of a format that keeps records of its own
 
     @property
     def families(self) -> list[str]:
-        return families_in(self.loader)
+        return [*self.listed] or families_in(self.loader)
 
     @property
     def all_failures(self) -> tuple[Trait, ...]:
@@ -72,6 +74,9 @@ _ONNX = (
     "pip install onnxruntime-genai onnx-ir\npython -m onnxruntime_genai.models.builder -i . "
     "-o ../onnx -p int4 -e cpu --extra_options nodes_to_exclude=/lm_head/MatMul"
 )
+_MLX = "pip install mlx-lm\nmlx_lm.generate --model . --prompt Hello"
+# transformers expects a layer of AutoAWQ's own in these, and fills it with arbitrary values.
+_AWQ_ACTIVATIONS = ("bloom", "falcon", "gpt_bigcode", "gpt_neox", "gptj", "mpt", "starcoder2")
 _HEADLESS_IN_VLLM = tuple(t.family(name) & t.PACKED_HEAD for name in ("gemma", "gemma2"))
 _OPTIMUM_GROUPS = t.groups_other_than(32, 64, 128, 256, -1)  # the sizes that it cannot take
 _GPTQMODEL_GROUPS = t.groups_other_than(16, 32, 64, 128, 256, 512, 1024, -1)
@@ -179,6 +184,15 @@ TABLE = (
         _python(_GPTQMODEL, "gptqmodel"),
         fails_on=(t.PADDED, t.HALF_BITS),
     ),
+    Runtime("mlx-lm", "0.32", "mlx", Loader.NONE, _MLX, listed=tuple(MLX_FAMILIES)),
+    _transformers(
+        "awq",
+        Loader.AWQ,
+        _python(_PIPELINE, "gptqmodel"),
+        misreads=(t.MOE, *map(t.family, _AWQ_ACTIVATIONS)),
+    ),
+    Runtime("GPTQModel", "7.6", "awq", Loader.AWQ, _python(_GPTQMODEL, "gptqmodel")),
+    Runtime("mlx-lm", "0.32", "awq", Loader.AWQ, _MLX, untried=(t.SCALED_ROPE,)),
 )
 
 

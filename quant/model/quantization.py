@@ -38,7 +38,7 @@ def read_settings(folder: Path) -> Settings | None:
     if not isinstance(settings, dict | None):
         raise Refusal(f"quantization_config in {folder / 'config.json'} is not an object.")
     if isinstance(document.get("quantization"), dict) and "quant_method" not in (settings or {}):
-        return {"quant_method": "mlx"}
+        return document["quantization"] | {"quant_method": "mlx"}
     for name in _SETTINGS_FILES:
         if settings is None and (folder / name).exists():
             settings = read_json(folder / name)

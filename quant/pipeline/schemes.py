@@ -154,7 +154,9 @@ def _outer_bits(
     config: RunConfig, source: ModelSpec, format_: Format, fallbacks: Fallbacks
 ) -> dict[str, int]:
     """The bit-widths of the embeddings and the LM head. Tied ones that agree stay one matrix."""
-    usual = format_.default_outer_bits(source)
+    usual = {
+        name: bits or config.wbits for name, bits in format_.default_outer_bits(source).items()
+    }
     head = config.head_bits or usual.pop(source.head_name, None)
     embedding = config.embedding_bits or usual.pop(source.embedding_name, None)
     if source.is_tied and embedding and head in (None, embedding):

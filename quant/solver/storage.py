@@ -69,6 +69,20 @@ class Storage:
 
 
 @dataclass(frozen=True)
+class Affine(Storage):
+    """MLX: a scale and an offset, both in `dtype`. Scales are exact in float16 too, for kernels."""
+
+    dtype: str = "float16"
+
+    @classmethod
+    def of(cls, dtype: str) -> "Affine":
+        return cls(offsets=True, bfloat16=dtype == "bfloat16", dtype=dtype)
+
+    def offset(self, wanted: Tensor, units: Tensor | None) -> Tensor:
+        return wanted.to(getattr(torch, self.dtype)).float()
+
+
+@dataclass(frozen=True)
 class Multiples(Storage):
     """llama.cpp's K-quants: `shared` groups in a row have one pair of super-block scales."""
 

@@ -1,0 +1,2 @@
+defaults: [gptq, _self_]
+name: mlx
