@@ -18,6 +18,7 @@ from quant.utils.console import Fallbacks
 
 # Of the skeleton's config, these describe this process or the source's files.
 _NOT_CARRIED = {"dtype", "auto_map", "architectures", "transformers_version"}
+_FULL = "full_attention"
 
 
 def check_runs(model: ModelSpec, fallbacks: Fallbacks) -> None:
@@ -37,6 +38,10 @@ def check_runs(model: ModelSpec, fallbacks: Fallbacks) -> None:
     if family.tied not in (None, model.is_tied):
         how = "always" if family.tied else "never"
         raise Refusal(f"mlx-lm's {kind} {how} uses the embedding as the LM head. Use target=gptq.")
+    if family.period_key:
+        period, kinds = _period(config), enumerate(config.layer_types, start=1)
+        if any((each == _FULL) != (number % period == 0) for number, each in kinds):
+            raise Refusal(f"mlx-lm's {kind} needs layer_types that repeat evenly. Use target=gptq.")
     window = getattr(config, "sliding_window", None)
     if window and window < (model.context or window + 1) and not family.slides:
         fallbacks.add(
@@ -63,6 +68,10 @@ def spelled_out(contents: Contents) -> dict[str, Any]:
     keys |= stated["text_config"] if is_nested else stated
     tie = {"tie_word_embeddings": source.is_tied and not contents.is_untied}
     keys |= _older_keys(config) | tie
+    if "head_dim" not in keys and "rope_theta" in keys:
+        keys["head_dim"] = config.hidden_size // config.num_attention_heads
+    if period_key := family_of(source).period_key:
+        keys[period_key] = _period(config)
     return {"text_config": keys, "vocab_size": source.vocab_size, **tie} if is_nested else keys
 
 
@@ -72,18 +81,20 @@ def _ropes(config: PreTrainedConfig) -> list[dict[str, Any]]:
     return [rope] if "rope_type" in rope else [each for each in rope.values() if each]
 
 
+def _period(config: PreTrainedConfig) -> int:
+    """The number, from 1, of the first block that has full attention."""
+    return [*config.layer_types, _FULL].index(_FULL) + 1
+
+
 def _older_keys(config: PreTrainedConfig) -> dict[str, Any]:
-    if hasattr(config, "n_positions"):
-        return {"n_ctx": config.n_positions}
+    if not hasattr(config, "rope_parameters"):
+        return {"n_ctx": config.max_position_embeddings}
     rope, keys = dict(config.rope_parameters), {}
     if "rope_type" not in rope:  # each kind of attention has its own
         if not hasattr(config, "_sliding_window_pattern"):
             return {}  # Gemma 4 never had other keys
         keys["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
-        keys["sliding_window_pattern"] = [*config.layer_types, "full_attention"].index(
-            "full_attention"
-        ) + 1
-        rope = dict(rope["full_attention"])
+        rope = dict(rope[_FULL])
     keys["rope_theta"] = float(rope.pop("rope_theta"))
     shared = ("partial_rotary_factor", "original_max_position_embeddings")
     keys |= {key: rope[key] for key in shared if key in rope}

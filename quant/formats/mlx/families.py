@@ -31,15 +31,17 @@ class Family:
     rope_types: tuple[str, ...] = ("default", "linear", "llama3", "yarn")
     tied: bool | None = None  # whether the embedding is the LM head; None if the config decides
     slides: bool = False  # whether it applies a sliding window
+    period_key: str = ""  # says that every n-th block has full attention, in place of `layer_types`
 
 
 _LLAMA = Family()
 _QWEN3 = Family(requires=_UNBIASED)
 _QWEN3_MOE = Family(requires=_UNBIASED, rope_types=_PLAIN_ROPE)
-_QWEN3_5 = Family(_LANGUAGE_PART, offset_norms=_OFFSET_NORMS)
+_QWEN3_NEXT = Family(offset_norms=_OFFSET_NORMS, period_key="full_attention_interval")
+_QWEN3_5 = replace(_QWEN3_NEXT, renames=_LANGUAGE_PART)
 _GEMMA = Family(requires={"attention_bias": (False,)}, rope_types=_PLAIN_ROPE, tied=True)
 _GEMMA3 = Family(
-    requires={"attention_bias": (False,), "final_logit_softcapping": (None,)}, slides=True
+    requires={"attention_bias": (False,), "final_logit_softcapping": (None,)}, slides=True, period_key="sliding_window_pattern"
 )
 _GEMMA4 = Family(
     experts="experts.switch_glu", requires={}, rope_types=("default", "proportional"), slides=True
@@ -57,7 +59,7 @@ FAMILIES = {  # by `model_type`. A test runs each in mlx-lm.
     ),
     "qwen3": _QWEN3,
     "qwen3_moe": _QWEN3_MOE,
-    "qwen3_next": Family(offset_norms=_OFFSET_NORMS),
+    "qwen3_next": _QWEN3_NEXT,
     "qwen3_vl": replace(_QWEN3, renames=_LANGUAGE_PART),
     "qwen3_vl_moe": replace(_QWEN3_MOE, renames=_LANGUAGE_PART, tied=False),
     "qwen3_5": _QWEN3_5,
