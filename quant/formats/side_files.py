@@ -6,7 +6,7 @@ from typing import Any
 
 from quant.errors import some
 from quant.model import LazyModel, Shards
-from quant.model.folder import code_files, generation_document
+from quant.model.folder import code_files, generation_document, read_document
 from quant.model.kinds import ADAPTER_CONFIG, needs_own_code, own_model_classes
 from quant.model.quantization import read_settings
 from quant.model.tokenizer import MORE_TEMPLATES, recoded_files, repaired_files
@@ -87,7 +87,7 @@ def side_contents(source: LazyModel) -> dict[str, bytes]:
 
 def carried_config(source: LazyModel) -> dict[str, Any]:
     """The source's config.json, without what would not be true of a checkpoint."""
-    config = read_json(source.folder / "config.json")
+    config = read_document(source.folder)
     for part in (config, config.get("text_config")):
         if isinstance(part, dict):
             for key in QUANTIZATION_KEYS:

@@ -42,9 +42,19 @@ def locate(name: str) -> Path:
     return download_model(repo, revision or None)
 
 
+def read_document(folder: Path) -> dict[str, Any]:
+    """config.json. mlx-lm drops a multimodal model's towers, which leaves its language model."""
+    document = read_json(folder / "config.json")
+    text = document.get("text_config")
+    if "quantization" not in document or "vision_config" in document or not isinstance(text, dict):
+        return document
+    shared = ("dtype", "torch_dtype", "tie_word_embeddings", "eos_token_id", "quantization")
+    return {key: document[key] for key in shared if key in document} | text
+
+
 def read_config(folder: Path) -> tuple[PreTrainedConfig, dict[str, Any] | None]:
     """The model's configuration, and apart from it any quantization settings."""
-    document = read_json(folder / "config.json")
+    document = read_document(folder)
     check_document(document, folder)
     _check_model_type(document, folder)
     settings = read_settings(folder)

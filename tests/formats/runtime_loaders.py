@@ -36,7 +36,9 @@ def transformers(folder):
 def gptqmodel(folder):
     from gptqmodel import GPTQModel
 
-    return GPTQModel.load(folder, device="cpu", backend="torch").model(TOKENS).logits[0]
+    is_awq = '"awq"' in Path(folder, "config.json").read_text()
+    backend = "awq_torch" if is_awq else "torch"
+    return GPTQModel.load(folder, device="cpu", backend=backend).model(TOKENS).logits[0]
 
 
 def gptqmodel_exl3(folder):

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import shrunk
 import torch
 from test_runtime_table import status
 
 import quant
-import shrunk
 import tiny
 from outcomes import PROBE_TOKENS, logits, matrices
 from quant import export
@@ -43,6 +43,8 @@ CHANGES = {
     "qwen3_5": HYBRID,
     "qwen3_5_moe": HYBRID,
     "gpt_oss": {"num_experts_per_tok": 4},  # or a near tie in a router changes the first token
+    "qwen3_5_text": HYBRID,
+    "qwen3_5_moe_text": HYBRID,
     "gemma2": {"sliding_window": 128},
     "gemma3": GEMMA3,
     "gemma3_text": GEMMA3,
@@ -85,7 +87,11 @@ def test_each_family_runs(run, family):
     [
         ("llama", torch.bfloat16, {"wbits": 2, "method": "plus", "head_bits": 6, "groupsize": 64}),
         ("qwen2", torch.float16, {"wbits": 5, "overrides": ["0.mlp:3:64"], "skip": "o_proj"}),
-        ("qwen3_moe", torch.bfloat16, {"bpw": 4.6, "skip": "layers.0.mlp", "max_shard_size": 50_000}),
+        (
+            "qwen3_moe",
+            torch.bfloat16,
+            {"bpw": 4.6, "skip": "layers.0.mlp", "max_shard_size": 50_000},
+        ),
         ("gpt2", torch.float32, {"wbits": 3, "skip": "mlp", "embedding_bits": 4}),
     ],
 )
@@ -130,6 +136,7 @@ def converted(folder, **settings):
     [
         ("mistral", torch.bfloat16, {"quant_predicate": "mixed_3_6"}),
         ("gemma", torch.float16, {"q_bits": 5, "q_group_size": 64}),
+        ("mistral3", torch.float32, {"q_bits": 6}),
         ("mixtral", torch.float32, {"q_bits": 2}),
         ("qwen2_moe", torch.bfloat16, {"q_bits": 4}),
         ("qwen3_5_moe", torch.bfloat16, {"q_bits": 4}),

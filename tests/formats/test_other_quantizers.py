@@ -136,9 +136,8 @@ def test_auto_rounds_packings_with_mixed_precision(packing, zero_offset):
     assert_loads_as("again", model)
 
 
-@pytest.mark.slow
-def test_auto_rounds_awq_packing(command):
-    folder, state, model = published(zero_offset=0)
+def awq_packed(state):
+    """The same 4-bit tensors in AWQ's GEMM layout."""
     for name in [key.removesuffix(".scales") for key in state if key.endswith(".scales")]:
         groups, outputs = state[f"{name}.scales"].shape
         order = (
@@ -149,7 +148,13 @@ def test_auto_rounds_awq_packing(command):
             "qzeros": naive.unpack(state[f"{name}.qzeros"].T, 4, outputs),
         }
         state |= {f"{name}.{k}": words(v[order], 4).T.contiguous() for k, v in by_output.items()}
-    save_file(state, folder / "model.safetensors")
+    return state
+
+
+@pytest.mark.slow
+def test_auto_rounds_awq_packing(command):
+    folder, state, model = published(zero_offset=0)
+    save_file(awq_packed(state), folder / "model.safetensors")
     settings = AUTO_ROUND | {"quant_method": "auto-round", "packing_format": "auto_round:auto_awq"}
     tiny.edit_json(folder / "config.json", quantization_config=settings)
     assert_loads_as(folder, model)

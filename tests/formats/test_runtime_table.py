@@ -3,9 +3,7 @@
 vLLM needs an environment of its own, whose interpreter `QUANT_TESTS_VLLM_PYTHON` names.
 """
 
-import json
 import os
-import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -13,9 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
-import naive
 import tiny
 from families import FAMILIES
 from outcomes import logits
@@ -40,6 +36,8 @@ WIDE = (
     "word_embed_proj_dim",
 )
 FOR_VLLM, COMPRESSED = {"target": "vllm"}, {"target": "compressed_tensors"}
+AWQ = {"target": "awq"}
+SOME_AWQ = "llama", AWQ | {"skip": "0.mlp", "sym": True, "groupsize": 128}
 NEAR = 0.04  # the runtimes compute in bfloat16
 
 
@@ -111,6 +109,8 @@ def test_transformers(run):
     cases += [("llama", {"head_bits": 4}), ("llama", COMPRESSED | {"head_bits": 4})]
     cases += [("qwen3_moe", COMPRESSED | {"sym": True, "skip": "experts"})]
     cases += [("qwen3_moe", COMPRESSED | {"sym": True, "overrides": "layers.0:8"})]
+    by_method["awq"] = lambda _: AWQ
+    cases += [SOME_AWQ, ("qwen3_moe", AWQ), ("gpt_neox", AWQ)]
     check(run, "transformers", "transformers", by_method, cases)
 
 
@@ -120,7 +120,8 @@ def test_gptqmodel(run):
     cases = [(family, {}) for family in ("mixtral", "gpt_oss", "phi3")]
     cases += [("llama", {"target.version": 1}), ("llama", {"head_bits": 8, "groupsize": 16})]
     cases += [("gpt_neox", FOR_VLLM | {"overrides": "layers.0:8"})]
-    check(run, "GPTQModel", "gptqmodel", {"gptq": lambda _: {}}, cases)
+    by_method = {"gptq": lambda _: {}, "awq": lambda _: AWQ}
+    check(run, "GPTQModel", "gptqmodel", by_method, [*cases, SOME_AWQ])
 
 
 @pytest.mark.slow
@@ -175,33 +176,15 @@ def test_vllm(run):
     check(run, "vLLM", "vllm", by_method, cases, os.environ["QUANT_TESTS_VLLM_PYTHON"])
 
 
-def transcoded(checkpoint, folder):
-    """MLX's words are ours, transposed. Its weight is scale · code + bias."""
-    config = json.loads(Path(checkpoint, "config.json").read_text())
-    bits = config.pop("quantization_config")["bits"]
-    stored, tensors = load_file(Path(checkpoint, "model.safetensors")), {}
-    for key, tensor in stored.items():
-        name, _, part = key.rpartition(".")
-        if part == "qweight":
-            scales = stored[f"{name}.scales"].T.float().contiguous()
-            zeros = naive.unpack(stored[f"{name}.qzeros"].T, bits, len(scales))
-            tensors[f"{name}.weight"] = tensor.T.contiguous().view(torch.uint32)
-            tensors |= {f"{name}.scales": scales, f"{name}.biases": (-scales * zeros).contiguous()}
-        elif part not in ("qzeros", "scales", "g_idx"):
-            tensors[key] = tensor.float()
-    shutil.copytree(checkpoint, folder)
-    save_file(tensors, Path(folder, "model.safetensors"))
-    config["quantization"] = {"bits": bits, "group_size": 32}
-    Path(folder, "config.json").write_text(json.dumps(config))
-    return folder
+@pytest.mark.slow
+@needs("mlx_lm")
+def test_mlx_lm_refuses_gptq(run):
+    results = run(source("llama"), method="rtn")
+    [refusal] = errors_in("mlx_lm", [results["checkpoint"]])
+    assert "g_idx" in refusal and status(results, "mlx-lm") == "no"
 
 
 @pytest.mark.slow
 @needs("mlx_lm")
-def test_mlx_lm_refuses_our_files_and_agrees_on_our_codes(run):
-    runs = [run(source("llama"), method="rtn", wbits=bits, out=str(bits)) for bits in (2, 3, 4, 8)]
-    checkpoints = [each["checkpoint"] for each in runs]
-    folders = [transcoded(each, f"{each}-mlx") for each in checkpoints]
-    *errors, refusal = errors_in("mlx_lm", [*folders, checkpoints[2]], [*checkpoints, None])
-    assert max(errors) < 1e-4
-    assert "g_idx" in refusal and status(runs[2], "mlx-lm") == "no"
+def test_mlx_lm_runs_awq(run):
+    check(run, "mlx-lm", "mlx_lm", {"awq": lambda _: AWQ}, [("qwen3_moe", AWQ), SOME_AWQ])

@@ -129,6 +129,13 @@ class Mlx(Format):
         exceptions = {path: own for path, own in by_path.items() if own != default}
         return spelled_out(contents) | {"quantization": default | exceptions}
 
+    def config(self, contents: Contents) -> dict[str, Any]:
+        config = super().config(contents)
+        if not (wrapper := family_of(contents.source).wrapper):
+            return config
+        outer = {key: config.pop(key) for key in ("quantization", self.config_key)}
+        return {"model_type": wrapper, "text_config": config} | outer
+
     def tensors(self, contents: Contents) -> Iterator[dict[str, Tensor]]:
         layout = Layout(contents.source)
         for block in super().tensors(contents):

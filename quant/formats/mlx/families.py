@@ -23,6 +23,7 @@ _LANGUAGE_PART = (
 class Family:
     """The defaults describe Llama, and are assumed in reading a family that has no record."""
 
+    wrapper: str = ""  # the multimodal `model_type` through which alone it runs this one
     renames: tuple[tuple[str, str], ...] = ()  # from our names to mlx-lm's; the first match counts
     experts: str = "switch_mlp"  # what stands in the place of `experts`, and holds them stacked
     offset_norms: str = "^$"  # a pattern for the gains that it holds with their implied 1 added
@@ -39,9 +40,12 @@ _QWEN3 = Family(requires=_UNBIASED)
 _QWEN3_MOE = Family(requires=_UNBIASED, rope_types=_PLAIN_ROPE)
 _QWEN3_NEXT = Family(offset_norms=_OFFSET_NORMS, period_key="full_attention_interval")
 _QWEN3_5 = replace(_QWEN3_NEXT, renames=_LANGUAGE_PART)
+_QWEN3_5_TEXT = replace(_QWEN3_NEXT, renames=(("^", "language_model."),))
 _GEMMA = Family(requires={"attention_bias": (False,)}, rope_types=_PLAIN_ROPE, tied=True)
 _GEMMA3 = Family(
-    requires={"attention_bias": (False,), "final_logit_softcapping": (None,)}, slides=True, period_key="sliding_window_pattern"
+    requires={"attention_bias": (False,), "final_logit_softcapping": (None,)},
+    slides=True,
+    period_key="sliding_window_pattern",
 )
 _GEMMA4 = Family(
     experts="experts.switch_glu", requires={}, rope_types=("default", "proportional"), slides=True
@@ -64,6 +68,8 @@ FAMILIES = {  # by `model_type`. A test runs each in mlx-lm.
     "qwen3_vl_moe": replace(_QWEN3_MOE, renames=_LANGUAGE_PART, tied=False),
     "qwen3_5": _QWEN3_5,
     "qwen3_5_moe": _QWEN3_5,
+    "qwen3_5_text": replace(_QWEN3_5_TEXT, wrapper="qwen3_5"),
+    "qwen3_5_moe_text": replace(_QWEN3_5_TEXT, wrapper="qwen3_5_moe"),
     "gemma": _GEMMA,
     "gemma2": _GEMMA,
     "gemma3_text": _GEMMA3,

@@ -145,6 +145,8 @@ class Restored:
     def _take(self, key: str) -> Stored | None:
         """Where a tensor of ours lies, if the files hold it."""
         name, number = self._layout.place(key)
+        if name not in self._raw:  # the model may be what is left of a multimodal one
+            name = f"language_model.{name}"
         self._unused.pop(name, None)
         if (raw := self._raw.get(name)) is None or number is None:
             return raw
