@@ -3,10 +3,10 @@
     python benchmarks/peer_mlx.py SCRATCH MODEL BITS... [--windows 24] [--packed-tokens 64]
 
 It needs the `runtimes` extra. Both sides have groups of 64, and pack the embedding and the head at
-the blocks' bit-width. Ours calibrates on C4, and all are scored on WikiText-2's test set in float32.
+the blocks' bit-width. Ours calibrates on C4. All are scored on WikiText-2's test set, in float32.
 
 On a CPU, MLX's packed product takes a few tokens a second. So mlx-lm dequantizes each checkpoint
-before it scores the windows, and `--packed-tokens` measures how far that is from its packed product.
+before it scores the windows, and `--packed-tokens` measures how far that is from the packed model.
 MLX's Linux wheel brings a slow BLAS, which `LD_PRELOAD=libopenblas.so.0` replaces.
 """
 

@@ -106,7 +106,12 @@ YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}
         ("llama", {}, {"target": "mlx", "sym": True}, "needs sym=false"),
         ("llama", {"hidden_act": "gelu"}, {"target": "mlx"}, "hidden_act=gelu"),
         ("bloom", {}, {"target": "mlx"}, "not bloom"),
-        ("mixtral", {"rope_parameters": YARN, "head_dim": 16}, {"target": "mlx"}, "no yarn scaling"),
+        (
+            "mixtral",
+            {"rope_parameters": YARN, "head_dim": 16},
+            {"target": "mlx"},
+            "no yarn scaling",
+        ),
         ("mixtral", {}, {"target": "mlx", "overrides": "experts.1:8"}, "fuses .*experts.0"),
         ("gpt2", {}, {"target": "mlx", "head_bits": 8}, "Set embedding_bits"),
         ("gpt2", {}, {"target": "awq"}, "not Conv1D"),

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import shrunk
 import torch
 from test_runtime_table import status
 
 import quant
+import shrunk
 import tiny
 from outcomes import PROBE_TOKENS, logits, matrices
 from quant import export
