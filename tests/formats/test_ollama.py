@@ -14,7 +14,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 import torch
-from gguf_families import LANGUAGE_PARTS, TEXT_MODELS, gemma_tokenizer, save
+from gguf_families import GEMMA4_MOE, LANGUAGE_PARTS, TEXT_MODELS, gemma_tokenizer, save
 from test_gguf import ROPE
 from test_runtime_table import status
 from transformers import AutoTokenizer
@@ -163,10 +163,12 @@ def error_in(ollama, checkpoint):
 [OLLAMA] = [row for row in TABLE if row.name == "Ollama"]
 
 
-@pytest.mark.parametrize("family", OLLAMA.families)
+@pytest.mark.parametrize("family", [*OLLAMA.families, "gemma4_moe"])
 def test_ollama_predicts_what_we_do(ollama, run, family):
     if family.startswith("gemma4"):
-        folder = save(family, sliding_window=128)  # Ollama's is one token longer
+        changes = GEMMA4_MOE if family == "gemma4_moe" else {}
+        changes = changes | {"sliding_window": 128}  # Ollama's is one token longer
+        folder = save(family.replace("_moe", "_text"), **changes)
         gemma_tokenizer().save_pretrained(folder)  # it assumes this kind
         (folder / "chat_template.jinja").write_text(turns(*GEMMA4, ""))
     elif family in TEXT_MODELS | LANGUAGE_PARTS:

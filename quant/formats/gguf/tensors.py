@@ -143,7 +143,7 @@ def from_file(model: Any, headers: Mapping[str, tuple[Stored, str]]) -> dict[str
         keys_of[name].append(key)
     for module, name in stored_names(model).items():  # MPT's are built only once they are found
         keys_of.setdefault(f"{name}.bias", [f"{module}.bias"])
-    views = {}
+    views: dict[str, View] = {}
     for name, (header, kind) in headers.items():
         keys = keys_of.get(name, [name])
         for key in keys:
