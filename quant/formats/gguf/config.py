@@ -184,7 +184,7 @@ def _rope(family: Family, keys: Keys, header: Header, head_dim: int, gain: float
         return rope | _yarn(keys, factor, gain) | {_ORIGINAL: original}
     factor = factor if kind == "linear" else 1.0
     stored = (header.tensors.get(name) for name in rotary.TENSORS)
-    divisors, long, short = (each and read_raw(each.stored).float() for each in stored)
+    divisors, long, short = (read_raw(each.stored).float() if each else None for each in stored)
     if long is not None and short is not None:
         return rope | _per_frequency(short, long, gain, original, keys)
     if divisors is None and gain == 1:
