@@ -53,6 +53,7 @@ _TOWER |= {"num_blocks": 1, "encoder_layers": 1, "d_model": 32, "encoder_attenti
 _TOWER |= {"encoder_ffn_dim": 32, "mm_embed_dim": 32, "output_proj_dims": 32}
 _TOWER |= {"adapter_in_dim": 32, "adapter_input_size": 32, "adapter_out_dim": 64}
 _TOWER |= {"ext_pw_out_channel": 32, "depthwise_separable_out_channel": 32}
+_TOWER |= {"conf_num_hidden_layers": 1, "conf_num_attention_heads": 2}
 _TOWER |= {"downsample_hidden_size": 32, "nemo_conv_channels": 32, "output_channels": 32}
 
 
@@ -71,10 +72,11 @@ _BLT |= {"num_hidden_layers": 1, "num_attention_heads": 4, "vocab_size": tiny.VO
 GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
 GEMMA4_MOE |= {"moe_intermediate_size": 32, "attention_k_eq_v": True}
 
-# What a config cannot be made without, by family.
+# What a config must be made with, by family.
 _NO_OWN_INPUTS = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
 _MUSIC = {"text_encoder": {"model_type": "t5"}, "audio_encoder": {"model_type": "encodec"}}
 _REQUIRED = dict.fromkeys(("musicgen", "musicgen_melody"), _MUSIC | {"decoder": {}})
+_REQUIRED["gemma3n"] = {"vision_config": {"architecture": "mobilenetv3_small_050"}}
 _REQUIRED["gemma4_assistant"] = {"text_config": {"model_type": "gemma4_text"} | _NO_OWN_INPUTS}
 
 # What the sizes alone leave inconsistent, by the type of the language model's config.

@@ -76,7 +76,8 @@ class Tape:
             pairs = [(output, gradient)]
             for key in [key for key in left if key in later]:
                 pairs += zip(_floats(left[key]), later.pop(key), strict=True)
-            torch.autograd.backward(*zip(*(p for p in pairs if p[0].requires_grad), strict=True))
+            outputs, gradients = zip(*(p for p in pairs if p[0].requires_grad), strict=True)
+            torch.autograd.backward(outputs, gradients)
             for key, value in made.items():
                 own = [torch.zeros_like(x) if x.grad is None else x.grad for x in _floats(value)]
                 later[key] = [*map(torch.add, own, later[key])] if key in later else own

@@ -112,7 +112,7 @@ class Recorder:
 
     def tensors(self) -> dict[Place, Tensor]:
         """Each tensor among the arguments."""
-        found = {}
+        found: dict[Place, Any] = {}
         for index, arguments in enumerate(self._arguments):
             found |= {(index, path): leaf for path, leaf in tree_leaves_with_path(arguments)}
         return {place: leaf for place, leaf in found.items() if isinstance(leaf, Tensor)}

@@ -1,6 +1,7 @@
 """Families whose blocks have inputs of their own, shared keys and values, several residual streams
 or unusual experts."""
 
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -11,13 +12,14 @@ import naive
 import quant
 import shrunk
 from every_family import distance
+from fake_cuda import fake_cuda
 from outcomes import TOKENS, interrupt_after_first_block, matrices, same_weights, scored_on_tokens
 from quant.blockwise import BatchStore, ModelEnds, Tape
 from quant.formats import open_model
+from quant.utils import devices
 
 WINDOWS = torch.randint(3, 300, (8, 32), generator=torch.Generator().manual_seed(3))
 FEW = WINDOWS[:4, :16]
-CPU = torch.device("cpu")
 CASES = {name: (name, {}) for name in ["qwen3_5", "qwen3_5_moe", "qwen3_vl_moe", "gemma3n_text"]}
 CASES |= {name: (name, {}) for name in ("gemma4", "llama4", "deepseek_v4")}
 CASES |= {"gemma4_moe": ("gemma4", shrunk.GEMMA4_MOE)}
@@ -67,14 +69,17 @@ def test_a_tuned_run_resumes_to_the_same_weights(run, monkeypatch, case):
 def test_distilled_in_bfloat16_with_mixed_bit_widths(run, case):
     source(case)
     settings = {"method": "distilled", "dtype": "bfloat16", "bpw": 6.5, "embedding_bits": 8}
-    assert 0 < run("source", FEW, **settings, **scored_on_tokens())["eval"]["test"]["kl"] < 0.01
+    results = run("source", FEW, **settings, **scored_on_tokens())
+    assert 0 < results["eval"]["test"]["kl"] < 0.01
+    indexers = {layer["bits"] for layer in results["layers"] if "indexer" in layer["name"]}
+    assert indexers == ({8} if case == "deepseek_v4" else set())
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["gemma4", "gemma3n_text"])
-def test_a_block_is_solved_on_the_keys_and_inputs_of_its_own_batch(run, case):
-    original, count = source(case), open_model("source", "cpu").runtime.batch_size(16) * 3 // 2
-    windows = torch.randint(3, 300, (count, 16))
+def test_a_block_is_solved_on_the_keys_and_inputs_of_its_own_batch(run, monkeypatch, case):
+    monkeypatch.setattr(devices, "_BATCH_TOKENS", {"cpu": 256})
+    original, windows = source(case), torch.randint(3, 300, (20, 32))
     results = run("source", windows, wbits=3, backend="reference")
     ours, model = matrices(results["checkpoint"]), quant.load("out", "cpu", backend="reference")
     for end in ("3.self_attn.o_proj", "3.per_layer_projection"):
@@ -89,18 +94,30 @@ def test_a_block_is_solved_on_the_keys_and_inputs_of_its_own_batch(run, case):
         assert ((ours[name] - expected).abs().amax(1) < 1e-6).float().mean() >= 0.9, name
 
 
-@pytest.mark.parametrize("case", ["gemma3n_text", pytest.param("llama4", marks=pytest.mark.slow)])
-def test_gradients_block_by_block_are_those_of_the_whole_model(case):
+@pytest.mark.parametrize(
+    ("case", "device"),
+    [
+        ("gemma3n_text", "cpu"),
+        pytest.param("gemma4", "cuda", marks=pytest.mark.slow),
+        pytest.param("llama4", "cuda", marks=pytest.mark.slow),
+    ],
+)
+def test_gradients_block_by_block_are_those_of_the_whole_model(monkeypatch, case, device):
+    monkeypatch.setattr(devices, "_BATCH_TOKENS", {"cpu": 48, "cuda": 48})  # two batches
     original, lazy, seen = source(case), open_model("source", "cpu"), []
     first = original.get_submodule(lazy.block_names[0])
+    # A copy, since Gemma 4 makes its per-layer inputs from the same tensor.
+    first.register_forward_pre_hook(lambda _, args: (args[0].clone(), *args[1:]))
     first.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
     [expected] = torch.autograd.grad(original(TOKENS).logits.square().sum() / 2, seen)
 
-    ends, blocks = ModelEnds(lazy), [lazy.block(index) for index in range(4)]
-    tape = Tape(ends, TOKENS, partial(BatchStore, None, CPU, Path("scratch")))
-    tape.forward(blocks)
-    tape.seed_gradient(lambda logits: logits)
-    for block in reversed(blocks):
-        list(tape.backward(block))
-    found = ends.layout.from_rows(tape.activations.hidden[0])
+    with fake_cuda() if device == "cuda" else nullcontext():
+        lazy = open_model("source", device, "float32", "reference")
+        ends, blocks = ModelEnds(lazy), [lazy.block(index) for index in range(4)]
+        tape = Tape(ends, TOKENS, partial(BatchStore, None, lazy.runtime.device, Path("scratch")))
+        tape.forward(blocks)
+        tape.seed_gradient(lambda logits: logits)
+        for block in reversed(blocks):
+            list(tape.backward(block))
+        found = ends.layout.from_rows(torch.cat([x.cpu() for x in tape.activations.hidden]))
     assert (found - expected).norm() < 1e-4 * expected.norm()

@@ -56,7 +56,7 @@ class StageSolver:
             except solver.SingularHessian as error:
                 self.fallbacks.add("rtn", f"The Hessian of {names} is {error}: rounded to nearest.")
         plain = self.method.grid, None, self.method.transform, self.runtime.backend.name, self.group
-        solutions = solutions or [solver.nearest(*matrix, *plain) for matrix in matrices]
+        solutions = solutions or [solver.nearest(w, scheme, *plain) for w, scheme in matrices]
         if solutions[0].attempts > 1:
             note = f"The Hessian of {names} needed damping {solutions[0].damping:g}."
             self.fallbacks.add("damping", note)

@@ -24,6 +24,7 @@ from quant.solver.transformed import typical_errors
 from quant.utils.cache import cached, tensor_digest
 
 TOKENS_PER_INPUT, LEAST_TOKENS = 10, 16 * 1024  # of the calibration, for the measurement
+UNMEASURED_COST = 1e6  # for each step below the widest bit-width: more than any that is measured
 QUICK = solver.Method(solver.SearchGrid(3), order=solver.ActOrder(), rounding=solver.Sweep())
 
 
@@ -134,7 +135,8 @@ class MixedPrecision(Phase):
 
     def disk(self, work: Workload) -> Disk:
         source, windows = work.source, _measured_windows(work.source, work.calibration.windows)
-        return Disk(scratch=len(source.block_names) * estimates.hidden_bytes(source, windows))
+        inputs = len(source.block_names) * estimates.hidden_bytes(source, windows)
+        return Disk(scratch=inputs + 2 * estimates.own_inputs_bytes(source, windows))
 
     def seconds(self, work: Workload) -> float:
         """About a sequential pass with the quick method, for each bit-width."""
@@ -160,7 +162,7 @@ def _choose(run: Run) -> dict[str, int]:
     assert bpw is not None
     windows = _measured_windows(source, run.calibration.windows)
     grids = [schemes.at_bits(bits) for bits in schemes.format.bit_widths]
-    key = [source.fingerprint, tensor_digest(windows), grids]
+    key: list[object] = [source.fingerprint, tensor_digest(windows), grids]
     menus = (_menu(schemes, source, name) for name in source.block_shapes)
     key += [each for each in dict.fromkeys(chain(*menus)) if each not in grids]  # fallbacks
     if run.plan.method.transform:  # see `_errors`
@@ -198,14 +200,19 @@ def _measure_block(
     solved_on = {stage: solver.Statistics(shapes[stage[0]][1], device) for stage in stages}
     judged_on = {stage: solver.Statistics(shapes[stage[0]][1], device) for stage in stages}
     squares = {name: torch.zeros(outputs, device=device) for name, (outputs, _) in shapes.items()}
+    unmeasured = set(shapes).difference(*run.plan.structures[index].moe_layers)
     for batch in batches:
-        for stage in (stage for stage in stages if stage[0] in batch):
-            own = {name: batch[name].gradient.float().square() for name in stage}
+        for stage in stages:
+            own = {name: batch[name].gradient.float().square() for name in stage if name in batch}
+            if not own:
+                continue
             norms = torch.stack([square.sum(1) for square in own.values()]).sum(0).sqrt()
-            solved_on[stage].add(batch[stage[0]].inputs, weights=norms.sqrt())
-            judged_on[stage].add(batch[stage[0]].inputs, weights=norms)
-            for name in stage:
-                squares[name] += own[name].sum(0)
+            inputs = batch[next(iter(own))].inputs
+            solved_on[stage].add(inputs, weights=norms.sqrt())
+            judged_on[stage].add(inputs, weights=norms)
+            for name, square in own.items():
+                squares[name] += square.sum(0)
+                unmeasured.discard(name)
     check_gradients(source, index, (each.hessian().diagonal() for each in judged_on.values()))
 
     block: Any = source.block(index)
@@ -219,6 +226,9 @@ def _measure_block(
         for (name, _), error in zip(product(stage, menu), errors, strict=True):
             losses = row_losses(error, judged_on[stage].hessian())
             costs[f"{prefix}.{name}"].append(float(squares[name] @ losses) / total)
+    # The indexer of sparse attention has no gradient, yet picks the tokens: it gets bits first.
+    for name in (f"{prefix}.{name}" for name in unmeasured):
+        costs[name] = [UNMEASURED_COST * step for step in reversed(range(len(costs[name])))]
     return costs
 
 
