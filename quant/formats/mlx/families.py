@@ -19,7 +19,7 @@ _LANGUAGE_PART = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Family:
     """The defaults describe Llama, and are assumed in reading a family that has no record."""
 
@@ -55,7 +55,7 @@ FAMILIES = {  # by `model_type`. A test runs each in mlx-lm.
     "llama": _LLAMA,
     "mistral": _LLAMA,
     "ministral3": _LLAMA,
-    "mistral3": Family(_LANGUAGE_PART),
+    "mistral3": Family(renames=_LANGUAGE_PART),
     "mixtral": Family(rope_types=_PLAIN_ROPE),
     "qwen2": _LLAMA,
     "qwen2_moe": Family(
@@ -83,7 +83,7 @@ FAMILIES = {  # by `model_type`. A test runs each in mlx-lm.
     "glm4_moe": Family(rope_types=_PLAIN_ROPE, tied=False),
     "gpt_oss": Family(experts="experts", requires={}, tied=False, slides=True),
     "gpt2": Family(
-        ((r"^transformer\.", "model."),),
+        renames=((r"^transformer\.", "model."),),
         requires={
             "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
             "scale_attn_weights": (True,),
@@ -97,4 +97,5 @@ FAMILIES = {  # by `model_type`. A test runs each in mlx-lm.
 def family_of(model: ModelSpec) -> Family:
     config = model.skeleton.config
     is_multimodal = config.get_text_config() is not config
-    return FAMILIES.get(config.model_type) or Family(_LANGUAGE_PART if is_multimodal else ())
+    renames = _LANGUAGE_PART if is_multimodal else ()
+    return FAMILIES.get(config.model_type) or Family(renames=renames)
