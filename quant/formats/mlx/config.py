@@ -67,7 +67,7 @@ def spelled_out(contents: Contents) -> dict[str, Any]:
     keys |= {alias: keys[key] for alias, key in config.attribute_map.items() if key in keys}
     keys |= stated["text_config"] if is_nested else stated
     tie = {"tie_word_embeddings": source.is_tied and not contents.is_untied}
-    keys |= _older_keys(config) | tie
+    keys |= _older_keys(config) | family_of(source).constants | tie
     if "head_dim" not in keys and "rope_theta" in keys:
         keys["head_dim"] = config.hidden_size // config.num_attention_heads
     if period_key := family_of(source).period_key:

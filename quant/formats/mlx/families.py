@@ -29,6 +29,7 @@ class Family:
     offset_norms: str = "^$"  # a pattern for the gains that it holds with their implied 1 added
 
     requires: Allowed = field(default_factory=_SILU.copy)  # the settings that it assumes
+    constants: dict[str, bool] = field(default_factory=dict)  # settings that transformers lacks
     rope_types: tuple[str, ...] = ("default", "linear", "llama3", "yarn")
     tied: bool | None = None  # whether the embedding is the LM head; None if the config decides
     slides: bool = False  # whether it applies a sliding window
@@ -65,7 +66,9 @@ FAMILIES = {  # by `model_type`. A test runs each in mlx-lm.
     "qwen3_moe": _QWEN3_MOE,
     "qwen3_next": _QWEN3_NEXT,
     "qwen3_vl": replace(_QWEN3, renames=_LANGUAGE_PART),
-    "qwen3_vl_moe": replace(_QWEN3_MOE, renames=_LANGUAGE_PART, tied=False),
+    "qwen3_vl_moe": replace(
+        _QWEN3_MOE, renames=_LANGUAGE_PART, constants={"norm_topk_prob": True}, tied=False
+    ),
     "qwen3_5": _QWEN3_5,
     "qwen3_5_moe": _QWEN3_5,
     "qwen3_5_text": replace(_QWEN3_5_TEXT, wrapper="qwen3_5"),
