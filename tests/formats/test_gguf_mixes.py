@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from gguf_families import GEMMA4_MOE, save
-from test_gguf import check_in_llama_cpp, gguf, needs_llama_cpp
+from test_gguf import TEXT, check_in_llama_cpp, gguf, llama_cpp, needs_llama_cpp
 
 import quant
 import tiny
@@ -46,12 +46,16 @@ SHAPES = {
 def types_in(file):
     """Those of the quantized tensors, by name."""
     found = {each.name: each.tensor_type.name.lower() for each in gguf.GGUFReader(file).tensors}
-    return {name: kind for name, kind in found.items() if kind.startswith("q")}
+    return {name: kind for name, kind in found.items() if kind.startswith(("q", "iq"))}
 
 
 def llama_quantize(checkpoint, mix):
     files = Path(checkpoint, "model.gguf"), "theirs.gguf"
-    command = ["llama-quantize", "--allow-requantize", *files, mix, "1"]
+    options = ["--allow-requantize"]
+    if mix.startswith("iq"):  # whose rules depend on there being an importance matrix
+        llama_cpp("imatrix", checkpoint, TEXT, "-c", 32, "--chunks", 2, "-t", 1, "-o", "im.gguf")
+        options += ["--imatrix", "im.gguf"]
+    command = ["llama-quantize", *options, *files, mix, "1"]
     subprocess.run(command, capture_output=True, check=True)
     return gguf.GGUFReader("theirs.gguf")
 
@@ -80,7 +84,9 @@ def test_each_tensor_gets_the_type_that_llama_quantize_gives_it(run, shape):
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize(("mix", "sizes"), [("q3_k_m", WIDE), ("q5_k_m", HALF_ODD)])
+@pytest.mark.parametrize(
+    ("mix", "sizes"), [("q3_k_m", WIDE), ("q5_k_m", HALF_ODD), ("iq4_xs", HALF_ODD)]
+)
 def test_a_mix_runs_in_llama_cpp_and_exports_to_itself(run, tmp_path, mix, sizes):
     folder = tiny.save("llama", tmp_path / "source", **sizes)
     results = run(folder, target=f"gguf_{mix}", groupsize="auto")
@@ -92,7 +98,8 @@ def test_a_mix_runs_in_llama_cpp_and_exports_to_itself(run, tmp_path, mix, sizes
     )
     assert len(set(kinds)) == 1
     notes = [note["message"] for note in results["fallbacks"]]
-    assert any("q5_1 in place of q5_k" in note for note in notes) == (sizes is HALF_ODD)
+    replaced = "iq4_nl in place of iq4_xs" if mix == "iq4_xs" else "q5_1 in place of q5_k"
+    assert any(replaced in note for note in notes) == (sizes is HALF_ODD)
 
     settings = {"checkpoint": checkpoint, "target": f"gguf_{mix}", "out": "again"}
     export_checkpoint(compose("export", ExportConfig, settings))

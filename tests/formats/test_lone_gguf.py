@@ -154,12 +154,12 @@ def test_a_file_is_compared_with_the_language_part_of_a_padded_reference(run, co
     assert results["eval"]["pydoc"]["kl"] < 1e-3 and "The rest is padding" in err
 
 
-KINDS = ["f16", "bf16", "q2_k", "q4_k_m", "q5_k_m", "iq4_nl", "iq3_s", "iq2_xxs", "tq2_0"]
+KINDS = ["f16", "bf16", "q2_k", "q4_k_m", "q5_k_m", "iq4_nl", "iq4_xs", "iq2_xxs", "tq2_0"]
 
 
 @needs_llama_cpp
 @pytest.mark.parametrize(
-    "kind", ["iq4_xs", *(pytest.param(each, marks=pytest.mark.slow) for each in KINDS)]
+    "kind", ["iq3_s", *(pytest.param(each, marks=pytest.mark.slow) for each in KINDS)]
 )
 def test_llama_quantizes_files_are_read_as_transformers_reads_them(file, source, capsys, kind):
     """llama.cpp itself decodes them for transformers, whose reader lacks some of the types."""
@@ -175,7 +175,7 @@ def test_llama_quantizes_files_are_read_as_transformers_reads_them(file, source,
     wanted = AutoModelForCausalLM.from_pretrained(".", gguf_file="decoded.gguf", dtype="float32")
     capsys.readouterr()
     torch.testing.assert_close(logits("theirs.gguf"), wanted(TOKENS).logits, rtol=0, atol=1e-4)
-    assert ("No kernel here" in capsys.readouterr().err) == kind.startswith(("iq", "tq"))
+    assert ("No kernel here" in capsys.readouterr().err) == kind.startswith(("iq2", "iq3", "tq"))
     found = {each["kind"] for each in quant.diagnose("theirs.gguf", source)["findings"]}
     assert found <= {"too_coarse"}
 

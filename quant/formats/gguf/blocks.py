@@ -4,14 +4,14 @@ A block holds 32 or 256 weights of one row. Its *fields* are the codes, the scal
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from quant.solver import Scheme, Storage
 from quant.solver.storage import Multiples
-from quant_kernels import PackedWeight
+from quant_kernels import Codebook, PackedWeight
 
 Where = Callable[[Tensor], tuple[Tensor, Tensor]]  # from a value's index to a byte and a shift
 
@@ -112,7 +112,8 @@ class BlockType:
             zeros = offsets / scales
         codes, scales, zeros = (each.reshape(outputs, -1) for each in (codes, scales, zeros))
         g_idx = scheme.groups(codes.shape[1])
-        return PackedWeight.from_codes(codes, scales, zeros, g_idx, scheme.bits, units)
+        how = scheme.bits, units, scheme.codebook
+        return PackedWeight.from_codes(codes, scales, zeros, g_idx, *how)
 
     def _fields(self, blocks: Tensor) -> dict[str, Tensor]:
         """From uint8 [blocks, bytes], each field as uint8 [blocks, values]."""
@@ -174,6 +175,13 @@ _Q6_K = [
     Bits("codes", 4, 2, 128, _interleaved(32, 2)),
     Bits("scales", 0, 8, 192, _BYTES),
 ]
+_IQ4_XS = [
+    Bits("scales", 4, 2, 2, _interleaved(1, 2)),
+    Bits("scales", 0, 4, 4, _interleaved(1, 4)),
+    _nibbles(8),
+]
+# Finer near 0, where most weights lie. One side is longer, so the sign of a scale matters.
+_IQ4 = Codebook((-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
 _TYPES = (
     BlockType("q4_0", _plain(4), 18, [0], [_nibbles(2)]),
     BlockType("q4_1", _with_offset(4), 20, [0, 2], [_nibbles(4)]),
@@ -185,6 +193,10 @@ _TYPES = (
     BlockType("q4_k", _k_quant(4, 32, False, 63), 144, [0, 2], _Q4_K),
     BlockType("q5_k", _k_quant(5, 32, False, 63), 176, [0, 2], _Q5_K),
     BlockType("q6_k", _k_quant(6, 16, True, 127), 210, [208], _Q6_K),
+    BlockType("iq4_nl", replace(_plain(4), codebook=_IQ4), 18, [0], [_nibbles(2)]),
+    BlockType(
+        "iq4_xs", replace(_k_quant(4, 32, True, 31), codebook=_IQ4), 136, [0], _IQ4_XS, 0, 32
+    ),
 )
 TYPES = {kind.name: kind for kind in _TYPES}
 BY_SCHEME = {kind.scheme: kind for kind in _TYPES}

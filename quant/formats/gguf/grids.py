@@ -17,7 +17,7 @@ _K_QUANTS = _BY_BITS | {4: "q4_k", 5: "q5_k"}
 class GgufGrids(Format):
     """A target names one type for all the blocks' matrices, or one of llama-quantize's mixes."""
 
-    targets = tuple(f"gguf_{name}" for name in (*TYPES, *mixes.MIXES))
+    targets = tuple(f"gguf_{name}" for name in {**TYPES, **mixes.MIXES})
     bit_widths = (2, 3, 4, 5, 6, 8)
 
     @property

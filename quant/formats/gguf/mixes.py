@@ -15,6 +15,7 @@ from quant.model import ModelSpec
 
 # The type for rows that hold no whole number of super-blocks.
 _FALLBACKS = {"q2_k": "q4_0", "q3_k": "q4_0", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
+_FALLBACKS |= {"iq4_xs": "iq4_nl"}
 _VALUES = ("attn_v", "attn_qkv", "attn_kv_b")
 _EMBEDDINGS = ("token_embd", "per_layer_token_embd")
 _LEFT_IN_FLOAT = ("ffn_gate_inp", "altup", "laurel", "per_layer_model_proj", "position_embd")
@@ -44,6 +45,7 @@ class Mix:
     ffn_down: Rule = _BASE
     attn_output: str | None = None
     attn_output_of_8_experts: str | None = "q5_k"
+    attn_v_with_gqa: str | None = None  # for at least four query heads to a KV head
 
 
 MIXES = {
@@ -63,6 +65,9 @@ MIXES = {
     "q4_k_m": Mix("q4_k", _favoured, _favoured),
     "q5_k_s": Mix("q5_k"),
     "q5_k_m": Mix("q5_k", _favoured, _favoured),
+    # As with an importance matrix. Without one, llama-quantize also raises the first `ffn_down`s.
+    "iq4_nl": Mix("iq4_nl", attn_v_with_gqa="q5_k"),
+    "iq4_xs": Mix("iq4_xs", attn_v_with_gqa="q5_k"),
 }
 
 
@@ -109,6 +114,8 @@ class _Rules:
         if has_8_experts and name.endswith((*_VALUES, "attn_k")):
             return "q8_0"
         if name.endswith(_VALUES):
+            if mix.attn_v_with_gqa and self._queries_per_kv_head >= 4:
+                return mix.attn_v_with_gqa
             kind = mix.attn_v(self.values.index(name), len(self.values)) or mix.base
             return "q5_k" if kind in ("q3_k", "q4_k") and self._is_70b else kind
         if name.endswith("attn_output"):
@@ -116,6 +123,12 @@ class _Rules:
         if "ffn_down" in name:
             return mix.ffn_down(int(name.split(".")[1]), len(self.model.block_names)) or mix.base
         return mix.base
+
+    @property
+    def _queries_per_kv_head(self) -> int:
+        config = self.model.skeleton.config.get_text_config()
+        heads = config.num_attention_heads
+        return heads // (getattr(config, "num_key_value_heads", None) or heads)
 
     @property
     def _is_70b(self) -> bool:

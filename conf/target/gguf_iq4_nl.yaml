@@ -1,0 +1,4 @@
+defaults: [gptq, _self_]
+name: gguf_iq4_nl
+bits: 4
+sym: true
