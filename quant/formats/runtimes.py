@@ -191,7 +191,14 @@ TABLE = (
         _python(_PIPELINE, "gptqmodel"),
         misreads=(t.MOE, *map(t.family, _AWQ_ACTIVATIONS)),
     ),
-    Runtime("GPTQModel", "7.6", "awq", Loader.AWQ, _python(_GPTQMODEL, "gptqmodel")),
+    Runtime(
+        "GPTQModel",
+        "7.6",
+        "awq",
+        Loader.AWQ,
+        _python(_GPTQMODEL, "gptqmodel"),
+        misreads=(t.SKIPPED,),
+    ),
     Runtime("mlx-lm", "0.32", "awq", Loader.AWQ, _MLX, untried=(t.SCALED_ROPE,)),
 )
 

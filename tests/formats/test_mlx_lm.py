@@ -124,6 +124,7 @@ def converted(folder, **settings):
     config = json.loads(Path(folder, "config.json").read_text())
     text = config.get("text_config", config)
     text["rope_theta"] = text["rope_parameters"].get("rope_theta")
+    text["tie_word_embeddings"] = config.get("tie_word_embeddings", True)
     text.setdefault("num_experts", text.get("num_local_experts"))
     text.setdefault("full_attention_interval", 2)
     tiny.edit_json(folder / "config.json", **config)
