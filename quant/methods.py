@@ -10,7 +10,7 @@ from hydra.utils import get_object, instantiate
 
 from quant.config import Part, RunConfig
 from quant.errors import Refusal, did_you_mean, first_line
-from quant.solver import Method, Nearest
+from quant.solver import Method, Nearest, ScalingSearch
 
 T = TypeVar("T")
 _DUTIES = {  # each part, and the method that it must have
@@ -60,7 +60,7 @@ def build_method(config: RunConfig) -> Method:
     settings = config.model_dump(include={"damp", "static_groups", "true_sequential"})
     if not config.act_order:
         parts["order"] = None
-    if type(parts.get("rounding")) is Nearest:
+    if isinstance(parts.get("rounding"), Nearest):
         parts["order"], settings["static_groups"] = None, True
     return Method(**parts, **settings)
 
@@ -77,7 +77,8 @@ def _build(name: str, settings: Part | None) -> Any:
     if settings is None:
         return None
     part = _instantiate(f"method.{name}", settings)
-    if not callable(getattr(part, _DUTIES[name], None)):
+    is_search = name == "scaling" and isinstance(part, ScalingSearch)
+    if not (is_search or callable(getattr(part, _DUTIES[name], None))):
         raise Refusal(f"method.{name}._target_ must name a class with a `{_DUTIES[name]}` method.")
     return part
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from quant.config import MethodConfig
 from quant.pipeline.plan import Workload
 from quant.results import Layer
-from quant.solver import ActOrder, Method, MinMaxGrid, Nearest, TrialSweep
+from quant.solver import ActOrder, HalfQuadraticGrid, Method, MinMaxGrid, Nearest, TrialSweep
 from quant.utils.console import Fallbacks
 from quant_kernels.sweep import BLOCK
 
@@ -29,7 +29,7 @@ def note_unapplied(work: Workload, layers: list[Layer], fallbacks: Fallbacks) ->
     found = _without_rounding(work) if work.method.rounding is None else _with_rounding(work)
     unapplied = list(_for_format(work)) if work.method.rounding else []
     explained = {key for keys, _ in unapplied for key in keys}  # and so are those parts' arguments
-    for keys, reason in (*found, *_by_outcome(work, layers)):
+    for keys, reason in (*found, *_for_grid(work), *_by_outcome(work, layers)):
         rest = [key for key in keys if explained.isdisjoint([key, key.rpartition(".")[0]])]
         unapplied.append((rest, reason))
     for keys, reason in unapplied:
@@ -57,6 +57,14 @@ def _for_format(work: Workload) -> Unapplied:
         yield ["method.tuning.code_rate"], "a trellis's codes cannot be tuned one by one"
 
 
+def _for_grid(work: Workload) -> Unapplied:
+    scheme = work.schemes.default
+    has_offsets = scheme.storage.offsets and not scheme.symmetric
+    if isinstance(work.method.grid, HalfQuadraticGrid) and not has_offsets:
+        reason = "HQQ needs zero points that are not integers, as target=mlx or gguf_q4_1 has"
+        yield ["method.grid"], f"{reason}. The min-max grid takes its place"
+
+
 def _without_rounding(work: Workload) -> Unapplied:
     settings = ["damp", "act_order", "static_groups", "true_sequential"]
     keys = [*(f"method.{slot}" for slot in _SLOTS), *settings]
@@ -70,7 +78,7 @@ def _without_rounding(work: Workload) -> Unapplied:
 def _with_rounding(work: Workload) -> Unapplied:
     method, shapes, schemes = work.method, work.source.shapes, work.schemes.by_name
     lengths = {name: scheme.group_length(shapes[name][1]) for name, scheme in schemes.items()}
-    if type(method.rounding) is Nearest:
+    if isinstance(method.rounding, Nearest):
         yield from _with_nearest(method)
     elif all(length >= shapes[name][1] for name, length in lengths.items()):
         yield ["static_groups"], "each row is one group"
@@ -102,7 +110,7 @@ def _with_rounding(work: Workload) -> Unapplied:
 def _with_nearest(method: Method) -> Unapplied:
     yield ["method.order", "act_order", "static_groups"], "rounding to nearest has no order"
     is_factored = method.scaling or method.refinement or method.gain
-    if is_factored or type(method.grid) is not MinMaxGrid:
+    if is_factored or type(method.grid) is not MinMaxGrid or type(method.rounding) is not Nearest:
         return
     keys = ["method.shrinkage"]
     if not method.target:

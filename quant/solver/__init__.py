@@ -9,6 +9,7 @@ them in turn, and each of the other parts that a method may add has a file of it
 
 from quant.solver.allocation import allocate
 from quant.solver.augmentation import OwnText
+from quant.solver.baselines import AwqScaling, ClippedNearest, HalfQuadraticGrid, SmoothScaling
 from quant.solver.batch import solve_batch
 from quant.solver.curvature import Curvature, NotFinite, SingularHessian, factor
 from quant.solver.gain import Gain, Unbiased
@@ -20,7 +21,7 @@ from quant.solver.order import ActOrder, MinPivot, Order, TileOrder
 from quant.solver.problem import Problem
 from quant.solver.refinement import Descent, Refinement
 from quant.solver.rounding import Rounding, Sweep, TrialSweep
-from quant.solver.scaling import BalancedScaling, Scaling
+from quant.solver.scaling import BalancedScaling, Scaling, ScalingSearch
 from quant.solver.search import SearchGrid
 from quant.solver.shrinkage import SamplingNoise, Shrinkage
 from quant.solver.solution import Solution
@@ -36,9 +37,11 @@ from quant_kernels import Codebook
 
 __all__ = [
     "ActOrder",
+    "AwqScaling",
     "BalancedScaling",
     "BlockTuning",
     "CandidateGrid",
+    "ClippedNearest",
     "Codebook",
     "CorrectedTarget",
     "Curvature",
@@ -47,6 +50,7 @@ __all__ = [
     "EndLoss",
     "Gain",
     "Grid",
+    "HalfQuadraticGrid",
     "Method",
     "MinMaxGrid",
     "MinPivot",
@@ -61,10 +65,12 @@ __all__ = [
     "Rounding",
     "SamplingNoise",
     "Scaling",
+    "ScalingSearch",
     "Scheme",
     "SearchGrid",
     "Shrinkage",
     "SingularHessian",
+    "SmoothScaling",
     "Solution",
     "Statistics",
     "Storage",

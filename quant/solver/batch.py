@@ -20,7 +20,8 @@ Matrices = list[tuple[Tensor, Scheme]]
 
 def batch_size(shape: tuple[int, int], method: Method) -> int:
     """How many experts with matrices of (outputs, inputs) a GPU should solve at once."""
-    if not (method.rounding and method.is_built_in and method.static_groups) or method.transform:
+    is_alone = method.transform or method.searches_scaling
+    if is_alone or not (method.rounding and method.is_built_in and method.static_groups):
         return 1
     outputs, inputs = shape
     return max(1, WEIGHTS_AT_ONCE["cuda"] // max(outputs * inputs, inputs * inputs // 2))

@@ -10,7 +10,7 @@ from quant.solver.order import Order, TileOrder
 from quant.solver.problem import ProblemPart
 from quant.solver.refinement import Refinement
 from quant.solver.rounding import Rounding
-from quant.solver.scaling import Scaling
+from quant.solver.scaling import Scaling, ScalingSearch
 from quant.solver.shrinkage import Shrinkage
 from quant.solver.target import Target
 from quant.solver.transform import Transform
@@ -40,7 +40,7 @@ class Method:
 
     grid: Grid
     weighting: Weighting | None = None
-    scaling: Scaling | None = None
+    scaling: Scaling | ScalingSearch | None = None
     shrinkage: Shrinkage | None = None
     order: Order | None = None  # None: first column to last
     target: Target | None = None  # None: T = W
@@ -82,6 +82,11 @@ class Method:
     @property
     def order_copies_hessian(self) -> bool:
         return bool(getattr(self.order, "copies", Order.copies))
+
+    @property
+    def searches_scaling(self) -> bool:
+        """Whether the scaling reads the statistics, which must then have the inputs' magnitudes."""
+        return isinstance(self.scaling, ScalingSearch)
 
     @property
     def searches_grids(self) -> bool:

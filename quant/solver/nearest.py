@@ -25,7 +25,7 @@ class Nearest(Rounding):
         target, scheme, units = problem.target, problem.scheme, problem.units
         importance = problem.curvature.diagonal()  # no later column makes up for an error
         scales, zeros = fit_grid(problem.grid, target, importance, scheme, units)
-        return _on_grids(target, scales, zeros, scheme, units)
+        return on_grids(target, scales, zeros, scheme, units)
 
 
 def round_to_nearest(
@@ -34,10 +34,10 @@ def round_to_nearest(
     """Each weight of W [m, n] at its nearest level, whatever the inputs are."""
     units = super_scales(weight, scheme) if units is None else units
     scales, zeros = fit_grid(grid, weight, torch.ones_like(weight[0]), scheme, units)
-    return _on_grids(weight, scales, zeros, scheme, units)
+    return on_grids(weight, scales, zeros, scheme, units)
 
 
-def _on_grids(
+def on_grids(
     weight: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme, units: Tensor | None
 ) -> Quantized:
     """Each weight of W [..., m, n] at the nearest level of its group's grid [..., m, groups]."""

@@ -1,11 +1,13 @@
 """Per-channel scaling as in AWQ: columns of W go up and their inputs down, at no cost in size."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
+from quant.solver.grid import Scheme
+from quant.solver.statistics import Statistics
 from quant.solver.strips import row_spans
 
 LIMIT = 16.0  # on a factor and its inverse, to stay far inside float16's range
@@ -17,6 +19,23 @@ class Scaling(Protocol):
 
         `importance` [n] is D. Columns with the same number in `ties` [n] must get the same factor.
         """
+
+
+@runtime_checkable
+class ScalingSearch(Protocol):
+    """A scaling that needs more than D: the schemes, the Hessian, or the inputs' magnitudes."""
+
+    def search(
+        self, matrices: list[tuple[Tensor, Scheme]], statistics: Statistics, ties: Tensor
+    ) -> Tensor:
+        """Return c [n], as `Scaling.factors` does. `statistics` have `magnitudes` and `peaks`."""
+
+
+def over_ties(values: Tensor, ties: Tensor, reduce: str = "sum") -> Tensor:
+    """For each of `values` [n], the "sum", "mean" or "amax" of those with its number in `ties`."""
+    ties = ties.to(values.device)
+    reduced = values.new_zeros(int(ties.max()) + 1)
+    return reduced.scatter_reduce_(0, ties, values, reduce, include_self=False)[ties]
 
 
 @dataclass(frozen=True)
@@ -39,11 +58,6 @@ class BalancedScaling:
         for weight in weights:
             for rows in row_spans(weight):
                 squares += weight[rows].float().square().sum(0).cpu()
-
-        def over_ties(values: Tensor) -> Tensor:
-            sums = torch.zeros(int(ties.max()) + 1, dtype=torch.float64)
-            return sums.index_add_(0, ties.cpu(), values.cpu().double())[ties.cpu()] + 1e-30
-
-        costs, sizes = over_ties(importance), over_ties(squares)
+        costs, sizes = (over_ties(x.cpu().double(), ties) + 1e-30 for x in (importance, squares))
         factors = (costs / sizes) ** self.power
         return (factors / factors.median()).clamp(1 / LIMIT, LIMIT).to(importance)

@@ -6,6 +6,7 @@ For a trellis, transformed.py changes the basis once the target has moved.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import repeat, zip_longest
 
 import torch
@@ -16,7 +17,7 @@ from quant.solver.grid import Scheme
 from quant.solver.matrix import Matrix
 from quant.solver.method import Method, is_built_in
 from quant.solver.nearest import nearest
-from quant.solver.scaling import Scaling
+from quant.solver.scaling import ScalingSearch
 from quant.solver.solution import Solution
 from quant.solver.statistics import Statistics
 from quant.solver.strips import SingleProcess, Workers
@@ -64,8 +65,7 @@ def solve_stacked(
     shrinkage = method.shrinkage.share(inputs, statistics.tokens) if method.shrinkage else 0.0
     factors = None
     if method.scaling and not method.transform and ties is not None:
-        importance = estimate_importance(hessian, method.damp, shrinkage)
-        factors = _factors(method.scaling, weights, importance, ties, workers)
+        factors = _factors(matrices, statistics, method, shrinkage, ties, workers)
         statistics.divide_inputs(factors)
     shifts = _shifts(weights, statistics, method)
     if method.transform:  # each matrix has a basis of its own, and so factors its own copy of H
@@ -101,9 +101,20 @@ def _check(matrices: list[tuple[Tensor, Scheme]], method: Method) -> None:
 
 
 def _factors(
-    scaling: Scaling, weights: list[Tensor], importance: Tensor, ties: Tensor, workers: Workers
+    matrices: list[tuple[Tensor, Scheme]],
+    statistics: Statistics,
+    method: Method,
+    shrinkage: float | Tensor,
+    ties: Tensor,
+    workers: Workers,
 ) -> Tensor:
     """c [n]. One rank chooses for all, so that they agree to the last bit."""
+    scaling, hessian, weights = method.scaling, statistics.hessian(), [w for w, _ in matrices]
+    assert scaling is not None
+    if isinstance(scaling, ScalingSearch):
+        [factors] = workers.map(partial(scaling.search, matrices, statistics), [ties])
+        return factors.to(hessian)
+    importance = estimate_importance(hessian, method.damp, shrinkage)
 
     def choose(ties: Tensor) -> Tensor:
         if importance.dim() == 1:
@@ -112,7 +123,7 @@ def _factors(
         return torch.stack([scaling.factors(own, costs, ties) for *own, costs in each])
 
     [factors] = workers.map(choose, [ties])
-    return factors.to(importance)
+    return factors.to(hessian)
 
 
 def _shifts(

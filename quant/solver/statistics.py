@@ -15,17 +15,21 @@ from quant.solver.strips import mirror_upper, times
 from quant_kernels.dense import add_outer_products, has_tensor_cores
 
 _Scaled = tuple[Tensor, Tensor | None]  # values, and any scalar that they must be multiplied by
+_PER_INPUT = ("magnitudes", "peaks")
 
 
 class Statistics:
     """Statistics in float32 over the calibration tokens, for all matrices that read one input.
 
     `sums` holds the Hessian `inputs`, Y Yᵀ [n, n], and at most one of `drift`, Y (X − Y)ᵀ [n, n],
-    and `output_drift`, ((R_X + W X) − (R_Y + W Y)) Yᵀ [m, n].
+    and `output_drift`, ((R_X + W X) − (R_Y + W Y)) Yᵀ [m, n]. With `magnitudes`, it also holds
+    `magnitudes`, Σ |y| [n], and `peaks`, max |y| [n].
     """
 
-    def __init__(self, inputs: int, device: torch.device) -> None:
+    def __init__(self, inputs: int, device: torch.device, magnitudes: bool = False) -> None:
         self.sums = {"inputs": torch.zeros(inputs, inputs, device=device)}
+        if magnitudes:
+            self.sums |= {key: torch.zeros(inputs, device=device) for key in _PER_INPUT}
         self.tokens: Any = 0  # an int; for a batch, a tensor [experts, 1]
         self._mirrored = False
 
@@ -67,6 +71,10 @@ class Statistics:
         self._add("inputs", inputs, inputs)
         self._mirrored = False
         self.tokens += len(y)
+        if "peaks" in self.sums and len(y):
+            sizes = y.abs()
+            self.sums["magnitudes"] += sizes.sum(0, dtype=torch.float32).to(self.device)
+            self.sums["peaks"].clamp_(min=sizes.amax(0).to(self.device))
         if x is not None:
             self._add("drift", inputs, weighted(x - y))
         elif output_gap is not None:
@@ -104,6 +112,8 @@ class Statistics:
             self.sums["drift"].div_(down)
         if "output_drift" in self.sums:
             self.sums["output_drift"].div_(across)
+        for name in self.sums.keys() & _PER_INPUT:
+            self.sums[name].div_(factors)
 
 
 def _within_float16(values: Tensor, y: Tensor) -> _Scaled:

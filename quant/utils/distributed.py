@@ -73,11 +73,12 @@ class ProcessGroup:
             return [value]
         return [self._broadcast(value, sender) for sender in range(self.world_size)]
 
-    def all_reduce(self, tensor: Tensor) -> None:
-        """Replace `tensor` by its sum over all ranks."""
+    def all_reduce(self, tensor: Tensor, maximum: bool = False) -> None:
+        """Replace `tensor` by its sum, or else its `maximum`, over all ranks."""
         if self.world_size > 1:
+            operation = dist.ReduceOp.MAX if maximum else dist.ReduceOp.SUM
             with _refusing_lost_peers(), torch.cuda.device_of(tensor):
-                dist.all_reduce(tensor, group=self._groups[tensor.device.type])
+                dist.all_reduce(tensor, operation, group=self._groups[tensor.device.type])
 
     def size(self) -> int:
         """With `map`, this makes the group the solver's `Workers`."""

@@ -42,7 +42,7 @@ class Accumulator:
                 if (y := self.own.inputs(batch, stage[0])) is None:
                     continue
                 if stage not in found:
-                    found[stage] = Statistics(y.shape[1], place)
+                    found[stage] = Statistics(y.shape[1], place, self.method.searches_scaling)
                 if len(y) == tokens.stop - tokens.start:
                     found[stage].add(y, *self._compare(batch, tokens, stage, y))
                 else:  # it sees only some tokens, and others in the float model
@@ -136,7 +136,7 @@ class Routing:
                 x, gap = _cheaper(own.block, stage, x, y)
             # An expert's errors count as much as its outputs do.
             weights = self.shares[part] if self.accumulator.method.weighting else None
-            found = found or Statistics(y.shape[1], place)
+            found = found or Statistics(y.shape[1], place, self.accumulator.method.searches_scaling)
             found.add(y, x, gap, weights)
         return {stage: found} if found else {}
 
@@ -193,6 +193,6 @@ def all_reduced(
                 total.sums[name] = torch.zeros(shape, device=total.device)
             # In pieces, if it lies on the host: the ranks may have placed it differently.
             for strip in total.sums[name].view(-1).split(2**26):
-                group.all_reduce(travelling := strip.to(device))
+                group.all_reduce(travelling := strip.to(device), maximum=name == "peaks")
                 strip.copy_(travelling)
     return totals
