@@ -23,6 +23,8 @@ overrides: []         # PATTERN:BITS or PATTERN:BITS:GROUPSIZE; the first match 
 skip: []              # patterns of matrices to leave in float
 head_bits: null
 embedding_bits: null
+abits: null           # rounds the matrices' inputs to 2 to 8 bits or fp8; null is as the target does
+kv_bits: null         # likewise the KV cache; compressed-tensors targets store the scales of fp8
 
 nsamples: auto
 seqlen: auto

@@ -26,6 +26,10 @@ Texts = Annotated[list[Text], Listed]
 Auto = Literal["auto"]
 BitWidth = Literal[2, 3, 4, 5, 6, 7, 8]  # only some formats have 5, 6 and 7
 KernelBitWidth = Literal[2, 3, 4, 8]
+ActivationBits = Annotated[
+    Literal[2, 3, 4, 5, 6, 7, 8, 16, "fp8"] | None,
+    Field(description="2 to 8, fp8, 16 for no rounding, or null"),
+]
 ShardSize = Annotated[ByteSize, Field(ge=1000, description="a size such as 2GiB")]
 Part = dict[str, Any]  # a `_target_` and its arguments
 
@@ -147,6 +151,8 @@ class RunConfig(ModelConfig):
     skip: Texts
     head_bits: BitWidth | None
     embedding_bits: BitWidth | None
+    abits: ActivationBits = None
+    kv_bits: ActivationBits = None
     groupsize: Annotated[int, Field(strict=True)] | Auto = Field(
         description="a multiple of 8 (such as 32, 64 or 128), -1 for whole rows, or auto"
     )

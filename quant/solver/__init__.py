@@ -7,6 +7,7 @@ GPTQ itself is statistics.py, curvature.py and rounding.py, on the grids of grid
 them in turn, and each of the other parts that a method may add has a file of its own.
 """
 
+from quant.solver.activations import ActivationScheme
 from quant.solver.allocation import allocate
 from quant.solver.augmentation import OwnText
 from quant.solver.baselines import AwqScaling, ClippedNearest, HalfQuadraticGrid, SmoothScaling
@@ -37,6 +38,7 @@ from quant_kernels import Codebook
 
 __all__ = [
     "ActOrder",
+    "ActivationScheme",
     "AwqScaling",
     "BalancedScaling",
     "BlockTuning",

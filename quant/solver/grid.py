@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from quant.solver.activations import ActivationScheme
 from quant.solver.storage import Storage, storable
 from quant_kernels import PackedWeight
 from quant_kernels.codebook import UNIFORM, Codebook
@@ -25,6 +26,7 @@ class Scheme:
     symmetric: bool
     storage: Storage = field(default_factory=Storage)
     codebook: Codebook = UNIFORM
+    activations: ActivationScheme | None = None  # how the runtime rounds the matrix's inputs
 
     def __post_init__(self) -> None:
         if not (levels := self.codebook.levels):
@@ -40,8 +42,10 @@ class Scheme:
             )
 
     def __repr__(self) -> str:
-        """Cache keys hash this text, so the default codebook must not show in it."""
-        shown = (f"{name}={value!r}" for name, value in vars(self).items() if value != UNIFORM)
+        """Cache keys hash this text, so the defaults of later fields must not show in it."""
+        shown = (
+            f"{k}={value!r}" for k, value in vars(self).items() if value not in (UNIFORM, None)
+        )
         return f"Scheme({', '.join(shown)})"
 
     @property
