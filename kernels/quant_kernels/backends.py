@@ -53,7 +53,7 @@ class Backend:
         """Repack `weight` for this back end, and return the function that multiplies by it."""
         if isinstance(weight, TrellisWeight):
             return self._prepare_trellis(weight) if weight.has_kernels else ReferenceProduct(weight)
-        name = self.for_codebooks(weight.codebook).name
+        name = self.name if weight.codebook.is_uniform else "reference"
         if name == "cpu":
             return CpuProduct(weight)
         if name == "triton":

@@ -1,5 +1,6 @@
 """Checks of the kernels against plain arithmetic, which need no test framework."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from quant_kernels import trellis, viterbi
+from quant_kernels.codebook import UNIFORM, Codebook
 from quant_kernels.decoder import BlockWeights
 from quant_kernels.descent import descend_codes
 from quant_kernels.layer import PackedLinear, QuantizedLinear, TrellisLinear
@@ -33,6 +35,16 @@ TRELLIS_SHAPES = [
     (5, 160, 320, 16),  # blocks of 32 and 64, in tiles that do not split evenly
     (70, 100, 70, 128),  # padding; more rows than one tile
 ]
+_FP4 = 0, 0.5, 1, 1.5, 2, 3, 4, 6
+_FP8 = *torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).tolist(), 448
+TABLES = {  # one of each kind that the kernels tell apart
+    "8 levels": Codebook((-1.25, -0.625, -0.25, -0.0625, 0.125, 0.3125, 0.5625, 1)),
+    "16 levels": Codebook(tuple(math.sinh(code / 6 - 1.3) for code in range(16))),
+    "64 levels": Codebook(tuple(math.sinh(code / 20 - 1.6) for code in range(64))),
+    "16 integers": Codebook(tuple(round(74 * math.sinh(code / 6 - 1.3)) for code in range(16))),
+    "FP4": Codebook((*(-size for size in reversed(_FP4)), *_FP4)),
+    "FP8": Codebook((*(-size for size in reversed(_FP8)), *_FP8)),
+}
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 DECODER_TOLERANCE = 0.01  # in float16
 MISMATCHES = 0.05  # a near tie may fall either way, and changes the rest of its row
@@ -176,7 +188,11 @@ def search_excess(
 
 
 def solver_mismatches(
-    backend: str, device: str, shapes: Iterable[tuple[int, int]] = ((2, 12),), rows: int = 70
+    backend: str,
+    device: str,
+    shapes: Iterable[tuple[int, int]] = ((2, 12),),
+    rows: int = 70,
+    codebook: Codebook = UNIFORM,
 ) -> dict[str, float]:
     """For each of the solver's kernels, the fraction of its results that plain torch does not give.
 
@@ -184,19 +200,19 @@ def solver_mismatches(
     """
     shares = {}
     for groups, length in shapes:
-        seed = int(torch.randint(2**31, ()))
-        found = _solver_results(backend, device, groups, length, rows, seed)
-        for name, right in _solver_results("reference", "cpu", groups, length, rows, seed).items():
+        case = groups, length, rows, int(torch.randint(2**31, ())), codebook
+        found = _solver_results(backend, device, *case)
+        for name, right in _solver_results("reference", "cpu", *case).items():
             is_close = found[name].cpu().isclose(right, rtol=1e-2, atol=1e-2)
             shares[f"{name}, {groups} groups of {length}"] = 1 - float(is_close.float().mean())
     return shares
 
 
 def _solver_results(
-    backend: str, device: str, groups: int, length: int, rows: int, seed: int
+    backend: str, device: str, groups: int, length: int, rows: int, seed: int, codebook: Codebook
 ) -> dict[str, Tensor]:
     generator = torch.Generator().manual_seed(seed)
-    columns, trials, top = groups * length, 70, 7
+    columns, trials, top = groups * length, 70, len(codebook.levels or range(8)) - 1
 
     def random(*shape: int) -> Tensor:
         return torch.rand(2, *shape, generator=generator).to(device)
@@ -204,6 +220,10 @@ def _solver_results(
     target, carry = (4 * random(columns, rows) - 2 for _ in range(2))
     feedback = (random(columns, columns) - 0.5) / columns**0.5
     scales, zeros = random(trials, groups, rows) + 0.3, random(trials, groups, rows).round() + 3
+    if codebook.levels:
+        largest = codebook.levels[-1]
+        scales, zeros = scales * 3.5 / largest, (zeros - 3) * largest / 10
+        scales[..., ::2] *= -1
     own_groups = (random(columns) * groups).long()
     errors, residuals = torch.empty_like(target), torch.empty_like(target)
     block = Block(target, carry, errors, residuals, target.byte(), feedback)
@@ -211,15 +231,18 @@ def _solver_results(
     def swept() -> Tensor:
         return torch.stack([block.codes.float(), errors, residuals])
 
-    sweep_on_grids(block, Grids(scales[:, 0], zeros[:, 0], own_groups), top, backend)
+    sweep_on_grids(block, Grids(scales[:, 0], zeros[:, 0], own_groups), top, backend, codebook)
     results = {"sweep": swept()}
-    chosen = sweep_with_trials(block, Trials(scales, zeros, random(columns)), top, backend)
+    tried = Trials(scales, zeros, random(columns))
+    chosen = sweep_with_trials(block, tried, top, backend, codebook)
     results |= {"trials": swept(), "trials' grids": torch.stack(chosen[:2])}
 
     codes, pull = (random(rows, columns) * top).byte(), random(rows, columns) - 0.5
     coupling = (feedback + feedback.mT).bfloat16()
     coupling.diagonal(dim1=1, dim2=2).fill_(1)
-    descend_codes(codes, pull, scales[:, 0].mT, own_groups[0], coupling, top, 2, backend)
-    results["descent"] = torch.stack([codes.float(), pull])
+    descend_codes(codes, pull, scales[:, 0].mT, own_groups[0], coupling, top, 2, backend, codebook)
+    results["descent"] = torch.stack([codebook.decode(codes).float(), pull])
+    if codebook.levels:
+        return results
     hessian = target[0] @ target[0].T + torch.eye(columns, device=device)
     return results | {"pivots": least_pivots(hessian, 12, backend)[1]}

@@ -16,13 +16,14 @@ from quant_kernels.codebook import UNIFORM, Codebook
 from quant_kernels.gemm import add_product
 from quant_kernels.precision import float32_products
 from quant_kernels.sweep import BLOCK, Block, Grids, sweep_on_grids
+from quant_kernels.table import native_grid
 
 
 class _Descent(Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("pull", "codes", "scales", "coupling", "groups")),
         *((name, c_int64) for name in ("rows", "columns", "group_count", "top")),
-        *((name, c_void_p) for name in ("moves", "tiles")),
+        *((name, c_void_p) for name in ("moves", "tiles", "table")),
     )
 
 
@@ -43,10 +44,12 @@ def descend_codes(
     `codes` (uint8) and `pull` are contiguous [m, n], `scales` is [m, groups], `groups` [n], and
     `coupling` bfloat16 [n, n]. All but `groups` may have one batch dimension in front.
     """
+    codebook.check_top(top)
     if choose_backend(backend, codes.device).for_codebooks(codebook).name == "cpu":
         groups = groups.long().contiguous()
         tensors = pull, codes, scales.float().contiguous(), coupling.contiguous()
-        sizes = *codes.shape[-2:], scales.shape[-1], top
+        top, table = native_grid(codebook.levels, top)
+        sizes = *codes.shape[-2:], scales.shape[-1], top, None, None, table
         for own in zip(*tensors, strict=True) if codes.dim() == 3 else [tensors]:
             pointers = [tensor.data_ptr() for tensor in (*own, groups)]
             for _ in range(passes):

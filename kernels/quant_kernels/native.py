@@ -30,7 +30,7 @@ def library() -> ctypes.CDLL | None:
     loaded.quant_attention_float32.argtypes = [c_void_p] * 6 + [c_int64] * 5 + [c_float, c_int]
     for name in ("read", "draw", "score", "attention_float32"):  # these need no scratch memory
         getattr(loaded, f"quant_{name}").restype = None
-    for name in ("gemm", "sweep", "descend", "search"):
+    for name in ("gemm", "sweep", "round", "descend", "search"):
         getattr(loaded, f"quant_{name}").argtypes = [c_void_p, c_void_p, c_int]
     if loaded.quant_has_bfloat16():
         loaded.quant_gram.argtypes = [c_void_p] * 3 + [c_int64] * 3 + [c_int]

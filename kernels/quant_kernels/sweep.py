@@ -18,6 +18,7 @@ from torch import Tensor
 from quant_kernels import native
 from quant_kernels.backends import choose_backend
 from quant_kernels.codebook import UNIFORM, Codebook
+from quant_kernels.table import native_grid
 
 BLOCK = 128  # the most columns in one call
 
@@ -96,10 +97,11 @@ def _run(
     fits = block.feedback.shape == (*batch, columns, columns) and grids.scales.shape[-1] == rows
     if columns > BLOCK or not fits or any(x.shape != block.target.shape for x in block[:5]):
         raise ValueError(f"The shapes do not make one block of at most {BLOCK} columns.")
+    codebook.check_top(top)
     if not block.target.numel():
         return
     backend = choose_backend(backend, block.target.device).for_codebooks(codebook).name
-    if backend == "triton":
+    if backend == "triton" and codebook.is_uniform:
         from quant_kernels.triton_sweep import sweep
 
         sweep(block, grids, trials, top)
@@ -108,7 +110,7 @@ def _run(
             one = (_select(tensors, index) for tensors in (block, grids, trials))
             _run(*one, top, backend, codebook)  # type: ignore[call-arg]
     elif backend == "cpu":
-        _in_c(block, grids, trials, top)
+        _in_c(block, grids, trials, *native_grid(codebook.levels, top))
     else:
         _in_torch(block, grids, trials, top, codebook)
 
@@ -160,14 +162,15 @@ class _Sweep(Structure):
         *((name, c_void_p) for name in ("trial_scales", "trial_zeros", "pivots")),
         *((name, c_int64) for name in ("columns", "rows", "feedback_stride", "top")),
         *((name, c_int64) for name in ("trials", "length")),
+        ("table", c_void_p),
     )
 
 
-def _in_c(block: Block, grids: Grids, trials: Trials | None, top: int) -> None:
+def _in_c(block: Block, grids: Grids, trials: Trials | None, top: int, table: int | None) -> None:
     columns, rows = block.target.shape
     feedback = block.feedback if block.feedback.stride(1) == 1 else block.feedback.contiguous()
     rest = [x if x is None else x.contiguous() for x in (*grids, *(trials or [None] * 3))]
     pointers = [x if x is None else x.data_ptr() for x in (*block[:5], feedback, *rest)]
     count, length = (len(trials.scales), columns // len(grids.scales)) if trials else (0, columns)
     sizes = columns, rows, feedback.stride(0), top, count, length
-    native.run("quant_sweep", native.kernels(), byref(_Sweep(*pointers, *sizes)))
+    native.run("quant_sweep", native.kernels(), byref(_Sweep(*pointers, *sizes, table)))

@@ -57,8 +57,8 @@ class SearchGrid:
             costs = torch.empty_like(scales)
             for index in range(len(scales)):
                 scale, zero = scales[index, ..., None], zeros[index, ..., None]
-                codes = codebook.encode(zero.addcdiv(rows, scale), scheme.top, overwrite=True)
-                rounded = codebook.decode(codes).sub_(zero).mul_(scale)
+                levels = codebook.nearest(zero.addcdiv(rows, scale), scheme.top, overwrite=True)
+                rounded = levels.sub_(zero).mul_(scale)
                 costs[index] = rounded.sub_(rows).square_().mul_(importance).sum(-1)
             best = costs.argmin(0, keepdim=True)
             chosen.append(torch.cat([scales.gather(0, best), zeros.gather(0, best)]))

@@ -12,7 +12,7 @@ from quant.solver import Codebook, Method, MinMaxGrid, Problem, Scheme, SearchGr
 from quant.solver.refinement import descend
 from quant.solver.storage import Multiples
 from quant.solver.tuning import Trainable, TunableMatrix
-from quant_kernels import PackedEmbedding, PackedLinear, choose_backend
+from quant_kernels import PackedEmbedding, PackedLinear
 
 LEVELS = torch.tensor([-1.25, -0.625, -0.25, -0.0625, 0.125, 0.3125, 0.5625, 1])
 TABLE = Codebook(LEVELS)
@@ -120,8 +120,6 @@ def test_packed_layers_decode_the_table_on_the_reference_back_end(scheme, backen
     torch.testing.assert_close(linear(torch.eye(48, device=device)).T.cpu(), expected)
     embedding = PackedEmbedding(linear, torch.nn.Embedding(24, 48))
     assert torch.equal(embedding(torch.arange(24, device=device)).cpu(), expected)
-    chosen = choose_backend(backend, torch.device(device)).for_codebooks(TABLE)
-    assert chosen.name == "reference" and f"{backend} back end has no kernel" in chosen.detail
 
 
 @pytest.mark.parametrize(

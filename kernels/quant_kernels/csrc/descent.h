@@ -6,7 +6,7 @@ enum { CHUNK_VECTORS = 8, CHUNK_WIDTH = CHUNK_VECTORS * LANES }; /* of a row's p
 TARGET INLINE float from_bfloat16(uint16_t bits) { return float_of((uint32_t)bits << 16); }
 
 /* Move a row's codes in the columns `first` to below `end`, and keep its pull up to date there. */
-TARGET static void descend_panel(const Descent *d, int64_t row, int64_t first, int64_t end, Moves *moves) {
+TARGET INLINE void descend_panel(const Descent *d, const Table *table, int64_t row, int64_t first, int64_t end, Moves *moves) {
     float *restrict pull = d->pull + row * d->columns;
     const float *scales = d->scales + row * d->group_count;
     const int64_t *groups = d->groups;
@@ -14,11 +14,11 @@ TARGET static void descend_panel(const Descent *d, int64_t row, int64_t first, i
     moves->count = 0;
     for (int64_t j = first; j < end; j++) {
         const float scale = scales[groups[j]];
-        if (!(2 * fabsf(pull[j]) > fabsf(scale))) continue;
-        const float level = codes[j] + pull[j] / scale;
-        const uint8_t code = (uint8_t)rintf(MIN(MAX(level, 0.0f), (float)d->top));
+        if (!(2 * fabsf(pull[j]) > fabsf(scale) * (table ? table->gaps[codes[j]] : 1.0f))) continue;
+        const float old = table ? table->levels[codes[j]] : codes[j], level = old + pull[j] / scale;
+        const uint8_t code = (uint8_t)(table ? nearest_table_code(table, level) : rintf(MIN(MAX(level, 0.0f), (float)d->top)));
         if (code == codes[j]) continue;
-        const float size = scale * (float)(code - codes[j]);
+        const float size = scale * ((table ? table->levels[code] : code) - old);
         const uint16_t *coupling = d->coupling + j * d->columns;
         for (int64_t k = first; k < end; k++) pull[k] -= size * from_bfloat16(coupling[k]);
         codes[j] = code;
@@ -65,7 +65,8 @@ TARGET static void descend(void *context, Thread thread) {
         const int64_t end = MIN(first + DESCENT_PANEL, d->columns);
         uint8_t has_moved[DESCENT_PANEL] = {0};
         for (int64_t row = first_row; row < end_row; row++) {
-            descend_panel(d, row, first, end, d->moves + row);
+            if (d->top) descend_panel(d, NULL, row, first, end, d->moves + row);
+            else descend_panel(d, d->table, row, first, end, d->moves + row);
             for (int64_t move = 0; move < d->moves[row].count; move++) has_moved[d->moves[row].columns[move]] = 1;
         }
         spread(d, first_row, end_row, first, has_moved, 0, first, tile);

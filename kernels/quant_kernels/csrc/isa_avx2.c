@@ -13,6 +13,18 @@ typedef __m256 Floats;
 #define REPEATED _mm256_broadcastsi128_si256
 #define SWAPPED(v) _mm256_permute2x128_si256(v, v, 1)
 
+TARGET INLINE Floats look_up(const float *table, Ints index, int size) {
+    if (size <= 4) return _mm256_permutevar_ps(_mm256_broadcast_ps((const __m128 *)table), index);
+    const Floats low = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table), index);
+    if (size <= 8) return low;
+    const Floats high = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table + 8), index);
+    return _mm256_blendv_ps(low, high, (Floats)_mm256_slli_epi32(index, 28));
+}
+
+TARGET INLINE Ints either_above(Ints v, Floats a, Floats b, int word) {
+    return v | ((Ints)_mm256_cmp_ps(a, b, _CMP_GT_OQ) & _mm256_set1_epi32(word));
+}
+
 #include "x86.h"
 #include "isa.h"
 #endif

@@ -18,6 +18,15 @@ typedef __m512 Floats;
 #define REPEATED _mm512_broadcast_i32x4
 #define SWAPPED(v) _mm512_shuffle_i32x4(v, v, 0xb1)
 
+TARGET INLINE Floats look_up(const float *table, Ints index, int size) {
+    if (size <= 4) return _mm512_permutevar_ps(_mm512_broadcast_f32x4(_mm_loadu_ps(table)), index);
+    return _mm512_permutexvar_ps(index, _mm512_loadu_ps(table));
+}
+
+TARGET INLINE Ints either_above(Ints v, Floats a, Floats b, int word) {
+    return _mm512_mask_or_epi32(v, _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ), v, _mm512_set1_epi32(word));
+}
+
 #include "x86.h"
 #include "isa.h"
 #endif

@@ -41,6 +41,19 @@ INLINE Ints dot(Ints sum, Ints codes, int32_t quad, int bits) {
 
 INLINE Ints widen(Ints sum, int bits) { return sum; }
 
+INLINE Ints as_ints(Floats v) { return vreinterpretq_s32_f32(v); }
+INLINE Floats as_floats(Ints v) { return vreinterpretq_f32_s32(v); }
+
+INLINE Floats look_up(const float *table, Ints index, int size) {
+    const uint8_t *bytes = (const uint8_t *)table;
+    const uint8x16_t at = (uint8x16_t)vmlaq_n_s32(vdupq_n_s32(0x03020100), index, 0x04040404);
+    if (size <= 4) return (Floats)vqtbl1q_u8(vld1q_u8(bytes), at);
+    const uint8x16x4_t all = {{vld1q_u8(bytes), vld1q_u8(bytes + 16), vld1q_u8(bytes + 32), vld1q_u8(bytes + 48)}};
+    return (Floats)vqtbl4q_u8(all, at);
+}
+
+INLINE Ints either_above(Ints v, Floats a, Floats b, int word) { return v | ((Ints)vcgtq_f32(a, b) & vdupq_n_s32(word)); }
+
 INLINE Ints repeat(int32_t word) { return vdupq_n_s32(word); }
 
 INLINE Ints dot_int16(Ints sum, Ints a, Ints b) {

@@ -31,6 +31,11 @@ INLINE Ints dot(Ints sum, Ints codes, int32_t quad, int bits) {
 
 INLINE Ints widen(Ints sum, int bits) { return sum; }
 
+INLINE Ints as_ints(Floats v) { return bits_of(v); }
+INLINE Floats as_floats(Ints v) { return float_of(v); }
+INLINE Floats look_up(const float *table, Ints index, int size) { return table[index]; }
+INLINE Ints either_above(Ints v, Floats a, Floats b, int word) { return v | (Ints)((a > b) * word); }
+
 INLINE Ints repeat(int32_t word) { return (Ints)word; }
 
 INLINE Ints dot_int16(Ints sum, Ints a, Ints b) {

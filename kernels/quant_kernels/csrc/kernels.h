@@ -122,6 +122,7 @@ typedef struct {
     void (*attend_causally)(const Head *, int64_t first);
     int64_t (*draw)(const float *logits, int64_t n, float temperature, float share);
     Scores (*score_logits)(const float *logits, const float *reference, int64_t n, int64_t target);
+    void (*round_to_table)(void *, Thread);
 } Kernels;
 
 extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_avx512_vnni, kernels_neon;

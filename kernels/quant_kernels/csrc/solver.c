@@ -18,6 +18,11 @@ EXPORT int quant_sweep(const Kernels *kernels, Sweep *s, int threads) {
     return 1;
 }
 
+EXPORT int quant_round(const Kernels *kernels, Rounding *r, int threads) {
+    parallel_region(MIN(threads, 1 + r->count / 32768), kernels->round_to_table, r);
+    return 1;
+}
+
 EXPORT int quant_descend(const Kernels *kernels, Descent *d, int threads) {
     char *memory = calloc(threads * DESCENT_TILE + 16, sizeof(float));
     d->moves = malloc(d->rows * sizeof(Moves));

@@ -27,6 +27,26 @@ typedef struct {
     float *scratch;
 } Gemm;
 
+enum { NO_TABLE, FLOAT_TABLE, SMALL_TABLE, LARGE_TABLE };
+
+/* A table of levels. See table.py. */
+typedef struct {
+    float bounds[256];                         /* those that a search meets d-th start at 2^d */
+    float found_levels[256], found_codes[256]; /* by the search's path */
+    float levels[256], gaps[256];              /* by code; a gap is to the nearest other level */
+    float least_normal, largest, widening;     /* these seven are a float format's */
+    float per_subnormal, per_bit, first_zero, last_zero;
+    int64_t kind;
+} Table;
+
+/* out [count] = the levels nearest to the values, or their codes. */
+typedef struct {
+    const Table *table;
+    const float *values;
+    float *out;
+    int64_t count, as_codes;
+} Rounding;
+
 /* One block of the column loop. The first five matrices are [columns, rows]. */
 typedef struct {
     const float *target, *carry;
@@ -39,6 +59,7 @@ typedef struct {
     const float *pivots;                     /* [columns], for trials */
     int64_t columns, rows, feedback_stride, top, trials;
     int64_t length;                          /* of a group; without trials, `columns` */
+    const Table *table;                      /* the levels, if `top` is 0 */
 } Sweep;
 
 /* The changes to one row's weights in one panel. */
@@ -57,6 +78,7 @@ typedef struct {
     int64_t rows, columns, group_count, top;
     Moves *moves;             /* [rows] */
     float *tiles;             /* [threads, DESCENT_TILE] */
+    const Table *table;       /* the levels, if `top` is 0 */
 } Descent;
 
 /* Rounding rings of samples to paths through a trellis. See viterbi.h. */

@@ -41,8 +41,9 @@ TARGET INLINE Floats nearest_code(Floats level, Floats top) {
 
 /* Sweep the columns `first` to below `end`. A trial is on one grid, and adds its loss to `cost`.
    Without `cost`, each column is on its group's grid, and the results are written. */
-TARGET INLINE void sweep_columns(const Sweep *s, Strip *strip, int64_t first, int64_t end, Column scale,
-                                 Column zero, Floats *cost) {
+TARGET INLINE void sweep_columns_of(int kind, const Sweep *s, Strip *strip, int64_t first, int64_t end,
+                                    Column scale, Column zero, Floats *cost) {
+    const Table *restrict table = kind == NO_TABLE ? NULL : s->table;
     const Floats top = splat((float)s->top);
     Column inverse, u[AT_ONCE], codes, residuals;
     if (cost) UNROLL for (int v = 0; v < STRIP_VECTORS; v++) inverse[v] = splat(1.0f) / scale[v];
@@ -56,8 +57,10 @@ TARGET INLINE void sweep_columns(const Sweep *s, Strip *strip, int64_t first, in
                 read_column(strip, zero, s->zeros + s->groups[j] * s->rows, 0.0f);
             }
             UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
-                codes[v] = nearest_code((cost ? u[c][v] * inverse[v] : u[c][v] / scale[v]) + zero[v], top);
-                const Floats rounded = scale[v] * (codes[v] - zero[v]), error = strip->target[j][v] - rounded;
+                Floats level = (cost ? u[c][v] * inverse[v] : u[c][v] / scale[v]) + zero[v];
+                if (kind == NO_TABLE) level = codes[v] = nearest_code(level, top);
+                else level = nearest_level(table, kind, level, cost ? NULL : codes + v);
+                const Floats rounded = scale[v] * (level - zero[v]), error = strip->target[j][v] - rounded;
                 strip->errors[j][v] = error;
                 residuals[v] = u[c][v] - rounded;
                 if (cost) cost[v] += splat(s->pivots[j]) * residuals[v] * residuals[v];
@@ -72,6 +75,17 @@ TARGET INLINE void sweep_columns(const Sweep *s, Strip *strip, int64_t first, in
             uint8_t *restrict out = s->codes + j * s->rows + strip->row;
             for (int64_t r = 0, count = strip->count; r < count; r++) out[r] = (uint8_t)values[r];
         }
+    }
+}
+
+/* Each kind of grid has a loop of its own, with no branch in it. */
+TARGET INLINE void sweep_columns(const Sweep *s, Strip *strip, int64_t first, int64_t end, Column scale,
+                                 Column zero, Floats *cost) {
+    switch (s->top ? NO_TABLE : s->table->kind) {
+        case NO_TABLE: sweep_columns_of(NO_TABLE, s, strip, first, end, scale, zero, cost); break;
+        case FLOAT_TABLE: sweep_columns_of(FLOAT_TABLE, s, strip, first, end, scale, zero, cost); break;
+        case SMALL_TABLE: sweep_columns_of(SMALL_TABLE, s, strip, first, end, scale, zero, cost); break;
+        default: sweep_columns_of(LARGE_TABLE, s, strip, first, end, scale, zero, cost);
     }
 }
 

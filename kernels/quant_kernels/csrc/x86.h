@@ -50,6 +50,10 @@ TARGET INLINE Ints dot_int16(Ints sum, Ints a, Ints b) {
 }
 #endif
 
+/* The operations of table.h. */
+TARGET INLINE Ints as_ints(Floats v) { return (Ints)v; }
+TARGET INLINE Floats as_floats(Ints v) { return (Floats)v; }
+
 /* The operations of trellis.h. */
 TARGET INLINE Ints repeat(int32_t word) { return WIDE(set1_epi32)(word); }
 
