@@ -84,6 +84,7 @@ class MethodConfig(Settings):
     guidance: Part | None
     tuning: Part | None
     distillation: Part | None
+    rotation: Part | None = None
 
 
 class TargetConfig(Settings):

@@ -28,6 +28,7 @@ _DUTIES = {  # each part, and the method that it must have
     "tuning": "optimizer",
     "distillation": "optimizer",
     "transform": "scales",
+    "rotation": "rotate",
 }
 # These parts change weights even where each is rounded to nearest, and need calibration for it.
 _CALIBRATED = ("scaling", "target", "refinement", "gain", "guidance", "tuning", "distillation")
@@ -56,7 +57,7 @@ def configured_parts(config: RunConfig) -> dict[str, Part | None]:
 def build_method(config: RunConfig) -> Method:
     parts = {name: _build(name, settings) for name, settings in configured_parts(config).items()}
     if parts["rounding"] is None:
-        parts = {"grid": parts["grid"], "transform": parts["transform"]}
+        parts = {slot: parts[slot] for slot in ("grid", "transform", "rotation")}
     settings = config.model_dump(include={"damp", "static_groups", "true_sequential"})
     if not config.act_order:
         parts["order"] = None

@@ -1,6 +1,7 @@
 # Round to nearest: the baseline, which needs no calibration.
 # Every method has these parts, and null switches one off. docs/methods.md explains them.
 name: rtn
+rotation: null
 weighting: null
 scaling: null
 shrinkage: null

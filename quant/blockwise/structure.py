@@ -71,7 +71,7 @@ def probe(block: nn.Module, call: Call, hidden: Tensor, with_folds: bool) -> Blo
     experts = find_experts(block)
     inside = tuple(f"{name}." for name in experts)
     matrices = {name: layer for name, layer in dense.items() if not name.startswith(inside)}
-    call = replace(call, arguments=_in_float32(call.arguments), given=_in_float32(call.given))
+    call = in_float32(call)
     trace = partial(_trace, block.float(), matrices | experts, call, hidden.float())
     seen = trace()
 
@@ -147,8 +147,9 @@ def _widened(layer: Any, x: Tensor) -> Tensor:
     return y if layer.bias is None else y + layer.bias
 
 
-def _in_float32(values: Any) -> Any:
-    return tree_map_only(Tensor, lambda x: x.float() if x.is_floating_point() else x, values)
+def in_float32(call: Call) -> Call:
+    widen = partial(tree_map_only, Tensor, lambda x: x.float() if x.is_floating_point() else x)
+    return replace(call, arguments=widen(call.arguments), given=widen(call.given))
 
 
 def _trace(
@@ -169,7 +170,7 @@ def _trace(
     return _Trace(inputs, outputs, output - hidden, tensors)
 
 
-def _close(found: Tensor, expected: Tensor) -> bool:
+def close(found: Tensor, expected: Tensor) -> bool:
     return bool((found - expected).norm() <= TOLERANCE * expected.norm())
 
 
@@ -182,7 +183,7 @@ def _writers(seen: _Trace) -> list[str]:
     outputs = torch.stack([seen.outputs[name].flatten() for name in names], dim=1)
     shares = torch.linalg.lstsq(outputs.cpu().double(), added.cpu().double()).solution
     chosen = (shares > 0.5).to(added)
-    explained = _close(outputs @ chosen, added)
+    explained = close(outputs @ chosen, added)
     return [name for name, flag in zip(names, chosen, strict=True) if flag and explained]
 
 
@@ -236,7 +237,7 @@ def _candidates(
         after = after.flatten(0, -2).double()
         ratios = (before.square().sum(0) / (before * after).sum(0)).nan_to_num(0, 0, 0)
         which = ((ratios - 1) * len(channels) - 1).round().clamp(0, len(channels) - 1).long()
-        if _close(after * marks[which], before):
+        if close(after * marks[which], before):
             yield Fold(name, channels[which].cpu(), offset)
 
 
@@ -253,4 +254,4 @@ def _is_harmless(
             layer = block.get_submodule(name)
             changes.enter_context(layer.register_forward_pre_hook(lambda _, x: (x[0] * factors,)))
         after = trace()
-    return all(map(_close, [after.added, *after.left], [seen.added, *seen.left]))
+    return all(map(close, [after.added, *after.left], [seen.added, *seen.left]))

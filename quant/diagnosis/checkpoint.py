@@ -32,6 +32,7 @@ class Checkpoint:
     # The modules that are quantized but are read as floats, each with a grid about as fine
     decoded: dict[str, Scheme] = field(default_factory=dict)
     lacks_config: bool = False  # whether it or the reference has only a GGUF file's metadata
+    reference: LazyModel | None = None  # with the rotation that the settings record, if any
 
     def open(self) -> LazyModel[Reader]:
         """The model with the repairs so far. Raises `Refusal` if a fault keeps it from loading."""

@@ -6,7 +6,7 @@ import torch
 
 from quant.config import DoctorConfig
 from quant.diagnosis.checkpoint import Checkpoint, plain_runtime
-from quant.diagnosis.checks import gguf
+from quant.diagnosis.checks import gguf, rotation
 from quant.diagnosis.checks.behaviour import check_behaviour, judge_quality
 from quant.diagnosis.checks.configs import check_quantize_config
 from quant.diagnosis.checks.gptq_groups import check_groups
@@ -54,6 +54,11 @@ def examine(config: DoctorConfig) -> Findings:
             spec = ModelSpec(checkpoint.folder, checkpoint.config, plain_runtime("cpu"))
             reference = gguf.language_part(reference, spec)
             gguf.check_settings(spec, reference, findings)
+            reference = rotation.as_recorded(reference, checkpoint.stated)
+            if reference.original is reference:
+                reference = rotation.as_inferred(reference, checkpoint)
+        else:
+            reference = checkpoint.reference
         if out:
             first_file = checkpoint.tensors.files[0]  # a bare state dict may lie elsewhere
             is_in_folder = first_file.parent == checkpoint.folder

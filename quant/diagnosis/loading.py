@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from quant.diagnosis.checkpoint import Checkpoint, plain_runtime
-from quant.diagnosis.checks import configs, floats, gptq_headers
+from quant.diagnosis.checks import configs, floats, gptq_headers, rotation
 from quant.diagnosis.checks.trellis import check_trellis_headers
 from quant.diagnosis.findings import CONFIG, Findings, Remedy
 from quant.errors import Refusal
@@ -71,6 +71,7 @@ def open_checkpoint(
     tensors = Overlay(shards)
     checkpoint = Checkpoint(folder, config, stated, deepcopy(stated), tensors, device, changes)
     checkpoint.lacks_config = lacks_config
+    checkpoint.reference = reference = reference and rotation.as_recorded(reference, stated)
     if isinstance(shards, GgufStore):
         checkpoint.decoded = shards.decoded_schemes()
         findings.unchecked += filter(None, [shards.note()])

@@ -45,6 +45,7 @@ def write_card(
         f"# {_escaped(title)}, quantized",
         *_remarks(folder, format),
         _table(["Setting", "Value"], (settings | (_solver_settings(run) if run else {})).items()),
+        *(_escaped(n.message) for n in (run.fallbacks if run else ()) if n.kind == "rotation"),
         "## Quality",
         _quality(run.eval if run else {}),
         "## Running it",

@@ -59,6 +59,11 @@ class LazyModel(ModelSpec, Generic[R]):
         is_head_packed = self.packed is not None and self.head_name in self.packed.names
         return self.weights.head_is_packed_embedding or (self.is_tied and not is_head_packed)
 
+    @property
+    def original(self) -> "LazyModel[Any]":
+        """The model as its files hold it, without any rotation."""
+        return self
+
     def on(self, runtime: Runtime) -> Self:
         """The same model on another device, back end or batch size. The dtype must stay."""
         moved = copy(self)

@@ -56,6 +56,7 @@ class Weights:
                 self.unused.append(key)
 
         self._recipe_of: dict[str, str] = {}  # by parameter
+        self._dtypes: dict[str, torch.dtype] = {}  # likewise
         faults = self._try_recipes()
         self._sliced = {  # experts' parameters that are stored fused
             name: (fused, where)
@@ -88,6 +89,11 @@ class Weights:
             found[name] = tensor
         return found
 
+    def stored_dtype(self, name: str) -> torch.dtype:
+        """That of the tensor which `read` returns."""
+        whole = self._sliced[name][0] if name in self._sliced else self.aliases.get(name, name)
+        return self._dtypes.get(whole) or self._dtypes[self._recipe_of[whole]]
+
     def _convert(self, recipe: str, stored: dict[str, Tensor]) -> dict[str, Tensor]:
         """The parameters that a recipe makes of the `stored` tensors."""
         sources = self._recipes[recipe]
@@ -115,7 +121,7 @@ class Weights:
         faults = []
         for recipe in self._recipes:
             for name, tensor in self._convert(recipe, empty).items():
-                self._recipe_of[name] = recipe
+                self._recipe_of[name], self._dtypes[name] = recipe, tensor.dtype
                 like = self._names.known[name]
                 if tensor.shape != like.shape:
                     wrong, right = list(tensor.shape), list(like.shape)

@@ -72,7 +72,7 @@ class Inputs:
     def journal(self) -> Journal | None:
         if not (self.source and self.method and self.schemes and (tokens := self.augmented())):
             return None
-        model, scheme = self.source.fingerprint, self.schemes.default
+        model, scheme = self.source.original.fingerprint, self.schemes.default
         how = self.is_released, self.phases
         identity = identity_of(self.config, model, self.method, scheme, tokens, *how)
         name = folder_name(self.config.model, identity) if self._has_subfolder else ""

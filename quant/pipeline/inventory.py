@@ -1,11 +1,14 @@
 """Saying what of a source will not reach the checkpoint as it is, or will not be quantized."""
 
+import math
 import re
 
 from quant.errors import some
 from quant.formats.side_files import folder_notes, side_files
 from quant.model import LazyModel
+from quant.model.rotated import RotatedModel
 from quant.model.tokenizer import repaired_files
+from quant.pipeline.schemes import Schemes
 from quant.utils.console import Fallbacks
 
 
@@ -42,3 +45,23 @@ def take_inventory(source: LazyModel, fallbacks: Fallbacks) -> None:
         add(kind, message)
     if left := side_files(source)[1]:
         add("files", f"{some(left)} will not be copied to the checkpoint.")
+
+
+def note_rotation(model: RotatedModel, schemes: Schemes, fallbacks: Fallbacks) -> None:
+    """What the rotation leaves out, and what it costs. The model card repeats these notes."""
+    blocks, values = model.block_names, model.wiring.values
+    left = [block for block in blocks if not any(name.startswith(f"{block}.") for name in values)]
+    if model.rotation.values and left:
+        reason = "they have no attention whose values go straight to its output matrix"
+        count = f"{len(left)} of {len(blocks)} blocks"
+        fallbacks.add("rotation", f"No values are rotated in {count}: {reason}.")
+    if model.original.is_tied and not model.is_tied:
+        shape, scheme = model.shapes[model.head_name], schemes.by_name.get(model.head_name)
+        bits = 8 * model.weights.store.stored[f"{model.head_name}.weight"].nbytes
+        bits = schemes.format.stored_bits(shape, scheme) if scheme else bits
+        each = bits / sum(map(math.prod, model.block_shapes.values()))
+        fallbacks.add(
+            "rotation",
+            f"The rotation unties the LM head from the embedding. That adds {bits / 8e6:,.1f} MB, "
+            f"or {each:.2f} bits for each weight of the blocks' matrices.",
+        )

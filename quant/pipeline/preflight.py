@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from quant import methods
 from quant.blockwise import BlockStructure
+from quant.blockwise.rotation import check_unchanged, rotated
 from quant.blockwise.verify import verify
 from quant.config import RunConfig
 from quant.data import readers
@@ -18,9 +19,10 @@ from quant.formats.tokenizer_checks import check_copied_tokenizer
 from quant.memory import estimates, retry_on_oom
 from quant.model import LazyModel, ModelSpec
 from quant.model.block_inputs import refusing_failures
+from quant.model.rotated import RotatedModel
 from quant.pipeline.forecast import check_disk, forecast
 from quant.pipeline.inputs import Inputs, as_begun
-from quant.pipeline.inventory import take_inventory
+from quant.pipeline.inventory import note_rotation, take_inventory
 from quant.pipeline.phase import Phase
 from quant.pipeline.phases import phases_of
 from quant.pipeline.phases.mixed_precision import provisional
@@ -53,7 +55,9 @@ def preflight(
         for phase in phases if journal else ():
             attempt(phase.check, work, journal)
     if source and journal:
-        attempt(take_inventory, source, fallbacks)
+        attempt(take_inventory, source.original, fallbacks)
+    if work and isinstance(source, RotatedModel):
+        note_rotation(source, work.schemes, fallbacks)
     _raise_together(problems, digest(journal.identity) if journal else None, group)
     assert work and phases and costs and source and journal
 
@@ -86,6 +90,8 @@ def _read(
     source = attempt(open_float, config.pinned(config.model), *runtime, config.dequantize)
     if source and (note := idle_gpu_note(config.device)):
         fallbacks.records.append({"kind": "device", "message": note})  # `open_float` has said it
+    if source and method and method.rotation:
+        source = attempt(rotated, source, method.rotation) or source
     model = source or attempt(open_spec, config.pinned(config.model))
     if config.dataset.path and config.dataset.name in ("auto", "file"):
         attempt(readers.existing_file, config.dataset.path)
@@ -149,7 +155,10 @@ def _verified(
         return []
 
     def check(runtime: Runtime) -> list[BlockStructure]:
-        return verify(source.on(runtime), with_folds=bool(work.method.scaling))
+        structures = verify(model := source.on(runtime), with_folds=bool(work.method.scaling))
+        if isinstance(model, RotatedModel):
+            check_unchanged(model)
+        return structures
 
     step, schemes = "Checking the model", work.schemes.by_name
     with refusing_failures(source):

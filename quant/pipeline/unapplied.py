@@ -12,7 +12,7 @@ from quant_kernels.sweep import BLOCK
 Unapplied = Iterator[tuple[list[str], str]]  # keys, and the reason why they have no effect
 
 _OWN_SLOTS = [slot for slot in MethodConfig.model_fields if slot != "name"]
-_SLOTS = [slot for slot in _OWN_SLOTS if slot not in ("grid", "rounding")]
+_SLOTS = [slot for slot in _OWN_SLOTS if slot not in ("grid", "rounding", "rotation")]
 _DEFAULTS = {
     "damp": Method.damp,
     "act_order": True,

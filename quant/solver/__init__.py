@@ -21,6 +21,7 @@ from quant.solver.nearest import Nearest, nearest, round_to_nearest
 from quant.solver.order import ActOrder, MinPivot, Order, TileOrder
 from quant.solver.problem import Problem
 from quant.solver.refinement import Descent, Refinement
+from quant.solver.rotation import HadamardRotation, Rotation
 from quant.solver.rounding import Rounding, Sweep, TrialSweep
 from quant.solver.scaling import BalancedScaling, Scaling, ScalingSearch
 from quant.solver.search import SearchGrid
@@ -52,6 +53,7 @@ __all__ = [
     "EndLoss",
     "Gain",
     "Grid",
+    "HadamardRotation",
     "HalfQuadraticGrid",
     "Method",
     "MinMaxGrid",
@@ -64,6 +66,7 @@ __all__ = [
     "Quantized",
     "RandomHadamard",
     "Refinement",
+    "Rotation",
     "Rounding",
     "SamplingNoise",
     "Scaling",

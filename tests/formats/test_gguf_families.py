@@ -50,3 +50,15 @@ def test_the_settings_of_a_published_model_are_accepted(family):
     check_all_are_read(model := open_spec("source"))
     keys, _ = metadata.describe(model, Fallbacks(quiet=True))
     assert keys["embedding_length"] == config.hidden_size
+
+
+@pytest.mark.slow
+@needs_llama_cpp
+def test_llama_cpp_runs_a_rotated_model_and_the_doctor_accepts_the_lone_file(run):
+    source = save("qwen3", tie_word_embeddings=True)
+    checkpoint = run(source, method="quarot", target="gguf_q8_0")["checkpoint"]
+    check_in_llama_cpp(checkpoint)
+    expected = logits(source)
+    assert (logits(checkpoint) - expected).norm() < 0.05 * expected.norm()
+    lone = next(Path(checkpoint).glob("*.gguf")).rename("lone.gguf")
+    assert not quant.diagnose(lone, reference=source)["findings"]

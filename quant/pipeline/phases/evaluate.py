@@ -44,7 +44,8 @@ class Evaluate(Phase):
 
 def _evaluate(run: Run) -> RunResults:
     start = time.perf_counter()
-    plan, config, source, fallbacks = run.plan, run.plan.config, run.plan.source, run.fallbacks
+    plan, config, fallbacks = run.plan, run.plan.config, run.fallbacks
+    source = plan.source.original
     results, checkpoint = quantized_results(run), run.journal.checkpoint
     save_results(run, results)  # so that a failed evaluation loses nothing
 
