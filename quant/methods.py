@@ -81,6 +81,8 @@ def _build(name: str, settings: Part | None) -> Any:
     is_search = name == "scaling" and isinstance(part, ScalingSearch)
     if not (is_search or callable(getattr(part, _DUTIES[name], None))):
         raise Refusal(f"method.{name}._target_ must name a class with a `{_DUTIES[name]}` method.")
+    if name == "rotation" and not (hasattr(part, "residual") and hasattr(part, "values")):
+        raise Refusal("method.rotation needs `residual` and `values`. Derive it from Rotation.")
     return part
 
 

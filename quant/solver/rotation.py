@@ -17,8 +17,15 @@ _LARGEST_FACTOR = 128  # of a Kronecker product; each costs its order in product
 
 
 class Rotation(Protocol):
-    residual: bool = True  # whether the residual stream is rotated
-    values: bool = True  # whether each attention head's values are
+    @property
+    def residual(self) -> bool:
+        """Whether the residual stream is rotated."""
+        return True
+
+    @property
+    def values(self) -> bool:
+        """Whether each attention head's values are."""
+        return True
 
     def rotate(self, x: Tensor) -> Tensor:
         """x R, for float32 x [rows, n] on the CPU. R is orthogonal, and depends only on n."""
