@@ -70,6 +70,8 @@ def has_tensor_cores(x: Tensor) -> bool:
 
 def is_finite(tensor: Tensor) -> bool:
     """Whether no value is a NaN or an infinity, without a mask as large as the tensor."""
+    if tensor.dtype.itemsize == 1:  # FP8 has no reductions
+        tensor = tensor.bfloat16()
     return not tensor.numel() or all(bool(end.isfinite()) for end in tensor.aminmax())
 
 

@@ -3,7 +3,7 @@
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -309,6 +309,10 @@ class Format:
     def fitted(self, store: TensorStore, model: ModelSpec) -> TensorStore:
         """What `open` returned, after any changes that need the model's structure."""
         return store
+
+    def packed_keys(self, keys: Collection[str]) -> set[str]:
+        """Those of the stored tensors' names that belong to packed matrices."""
+        return {key for key in keys if key.rpartition(".")[2] in self.suffixes}
 
     def stored_scheme(self, settings: Settings, name: str, stored: Headers, shape: Shape) -> Scheme:
         """A stored matrix's scheme. May raise `InvalidCheckpoint`."""

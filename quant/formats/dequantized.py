@@ -14,14 +14,14 @@ from quant.formats.reader import Reader
 from quant.model import Stored, TensorStore
 from quant.model.joined import find_joined
 from quant.model.quantization import is_float8
+from quant.solver.float_levels import E2M1, from_bit_patterns
 
 _SCALES = ("weight_scale_inv", "weight_scale", "scale")  # all multiply, whatever their names say
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # FP4's magnitudes; its fourth bit is the sign
 
 
 def _from_fp4(packed: Tensor) -> Tensor:
     """From bytes [..., n] to float32 [..., 2n]. A byte's low half comes first."""
-    values = torch.tensor([*_E2M1, *(-each for each in _E2M1)], dtype=torch.float32)
+    values = E2M1.decode(from_bit_patterns(torch.arange(16, dtype=torch.uint8), 4))
     by_byte = torch.stack([values.repeat(16), values.repeat_interleave(16)], dim=1)
     return nn.functional.embedding(packed.view(torch.uint8).int(), by_byte).flatten(-2)
 

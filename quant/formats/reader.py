@@ -19,7 +19,7 @@ from quant_kernels import Backend, TrellisWeight
 
 def packed_keys(format: Format, store: TensorStore) -> set[str]:
     """The names of the stored tensors that belong to packed matrices."""
-    return {key for key in store.stored if key.rpartition(".")[2] in format.suffixes}
+    return format.packed_keys(store.stored)
 
 
 def lazy_model(
@@ -115,7 +115,8 @@ class Reader:
 
     def _keys_of(self, name: str) -> dict[str, str]:
         """The names of a matrix's stored tensors, by their suffixes."""
-        keys = {suffix: f"{self.on_disk[name]}.{suffix}" for suffix in self.format.suffixes}
+        suffixes = (*self.format.suffixes, "weight")
+        keys = {suffix: f"{self.on_disk[name]}.{suffix}" for suffix in suffixes}
         return {suffix: key for suffix, key in keys.items() if key in self.keys}
 
     def _scheme(self, name: str) -> Scheme:

@@ -130,7 +130,8 @@ def quantized_as(settings: Settings | None, store: "TensorStore") -> str | None:
     Settings outlive the packing when a model is dequantized, or is merged with a QLoRA adapter.
     """
     dtypes = {key: stored.dtype for key, stored in store.stored.items()}
-    if any(map(is_float8, dtypes.values())):
+    has_fp4 = any(key.endswith(".weight_packed") for key in dtypes)  # whose scales may be FP8
+    if any(map(is_float8, dtypes.values())) and not has_fp4:
         return "fp8"
     if settings is None:
         is_packed = any(key.endswith((".qweight", ".absmax", ".SCB", ".suh")) for key in dtypes)

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 
+import torch
+
 from quant.config import MethodConfig
 from quant.pipeline.plan import Workload
 from quant.results import Layer
 from quant.solver import ActOrder, HalfQuadraticGrid, Method, MinMaxGrid, Nearest, TrialSweep
+from quant.solver.storage import Tiles
 from quant.utils.console import Fallbacks
 from quant_kernels.sweep import BLOCK
 
@@ -94,8 +97,16 @@ def _with_rounding(work: Workload) -> Unapplied:
             yield ["method.rounding"], f"method.grid proposes no candidates, {plain}"
         elif min(lengths.values()) > BLOCK:
             yield ["method.rounding"], f"the groups have more than {BLOCK} inputs, {plain}"
-    if work.schemes.default.storage.shares_rows:
-        yield ["method.gain"], f"target={work.schemes.format.name} shares its scales among rows"
+    storage, target = work.schemes.default.storage, f"target={work.schemes.format.name}"
+    if storage.shares_rows:
+        yield ["method.gain"], f"{target} shares its scales among rows"
+    if storage.is_coarse:
+        yield ["method.gain"], f"the scales of {target} are too coarse for it"
+    if storage.neighbours(torch.ones(1)) is not None:
+        yield ["method.grid.steps"], f"the few scales that {target} can hold are all tried"
+    if isinstance(storage, Tiles):
+        keys = ["method.guidance.row_sets", "method.guidance.damp"]
+        yield keys, f"the rows of a block of {target} are rounded together"
     if getattr(method.refinement, "rounds", None) == 0:
         yield ["method.refinement.refit"], "method.refinement.rounds is 0"
     if getattr(method.guidance, "row_sets", None) == 1:

@@ -28,10 +28,9 @@ def batch_size(shape: tuple[int, int], method: Method) -> int:
 
 
 def can_batch(matrices: Matrices) -> bool:
-    """Whether groups lie at the same places in every expert's sweep, and rows are independent."""
+    """Whether groups lie at the same places in every expert's sweep."""
     return not any(
-        weight.shape[1] % scheme.group_length(weight.shape[1]) or scheme.storage.shares_rows
-        for weight, scheme in matrices
+        weight.shape[1] % scheme.group_length(weight.shape[1]) for weight, scheme in matrices
     )
 
 

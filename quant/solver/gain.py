@@ -33,7 +33,7 @@ class Unbiased:
 
     @float32_products(tf32=True)
     def restore(self, result: Quantized, problem: Problem) -> Quantized:
-        if problem.scheme.storage.shares_rows:
+        if not problem.scheme.storage.rescales_rows:
             return result
         lost = problem.take_gradient(result).mul_(problem.target).sum(-1)  # (t − q) H tᵀ
         energy = problem.curvature.losses(problem.target)

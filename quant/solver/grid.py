@@ -210,27 +210,25 @@ class MinMaxGrid:
         return scales, zeros if scheme.storage.offsets else zeros.round().clamp(0, scheme.top)
 
 
-def super_scales(rows: Tensor, scheme: Scheme, shared: Tensor | None = None) -> Tensor | None:
-    """The super-block scales [m, groups, 2] of `rows` [m, n], if the format has any.
-
-    `shared` are the `shared_super_scales` of the matrix that the rows belong to.
-    """
-    if shared is not None:
-        return shared.to(rows.device).expand(len(rows), -1, -1)
+def super_scales(rows: Tensor, scheme: Scheme) -> Tensor | None:
+    """The super-block scales [m, groups, 2] of `rows` [m, n], if the format has any."""
     if not scheme.storage.has_super_blocks:
         return None
-    reach = _REACH.get(scheme.bits, 1)
-    low, high = (reach * end for end in extremes(scheme.grouped(rows), scheme))
-    return scheme.storage.units((high - low).float() / scheme.level_span, -low.float())
+    return _covering(*extremes(scheme.grouped(rows), scheme), scheme)
 
 
 def shared_super_scales(spans: Iterable[Tensor], scheme: Scheme) -> Tensor | None:
-    """The super-block scales [1, groups, 2] of these spans of rows, if all rows share them."""
+    """`super_scales` of the matrix that these spans of rows make up, if rows share them."""
     if not scheme.storage.shares_rows:
         return None
-    units = super_scales(torch.stack([rows.abs().amax(0) for rows in spans]), scheme)
-    assert units is not None
-    return units[:1]
+    peaks = torch.cat([scheme.grouped(rows.abs()).amax(-1) for rows in spans], dim=-2)
+    return _covering(-peaks, peaks, scheme)
+
+
+def _covering(low: Tensor, high: Tensor, scheme: Scheme) -> Tensor | None:
+    reach = _REACH.get(scheme.bits, 1)
+    low, high = reach * low, reach * high
+    return scheme.storage.units((high - low).float() / scheme.level_span, -low.float())
 
 
 def fit_for_file(

@@ -12,6 +12,7 @@ from quant.solver.grid import Quantized, Scheme, shared_super_scales, super_scal
 from quant.solver.method import Method
 from quant.solver.problem import Problem
 from quant.solver.solution import Solution, relative_error, sketch
+from quant.solver.storage import Tiles
 from quant.solver.strips import Workers, row_spans
 from quant_kernels.precision import float32_products
 
@@ -38,7 +39,8 @@ class Matrix:
         return [Solution(result[e], factors[e], error, *record) for e, error in enumerate(errors)]
 
     def round(self, fisher: Tensor | None) -> Quantized:
-        if not (self.method.guidance and fisher is not None):
+        # Guidance would round the rows out of order, and so apart from their tiles' scales.
+        if not self.method.guidance or fisher is None or isinstance(self.scheme.storage, Tiles):
             return self._round_spans(self._target, self._spans(self.weight))
         target, tiles = self._target(slice(None)), self.scheme.codebook.tile > 1
         round_rows = partial(self.method.guidance.round_rows, target, fisher.to(target))
@@ -65,10 +67,10 @@ class Matrix:
             target += self.shift[..., rows, :]
         return target
 
-    def _round(self, target: Tensor) -> Quantized:
+    def _round(self, target: Tensor, rows: slice) -> Quantized:
         """Take some rows of T through the parts that choose grids and codes."""
-        method = self.method
-        units = super_scales(target, self.scheme, self._shared_super_scales)
+        method, shared = self.method, self._shared_super_scales
+        units = super_scales(target, self.scheme) if shared is None else shared[..., rows, :, :]
         settings = method.static_groups, self.backend, units
         problem = Problem(target, self.curvature, method.grid, self.scheme, *settings)
         assert method.rounding is not None
@@ -81,7 +83,7 @@ class Matrix:
 
     def _round_spans(self, target: Callable[[slice], Tensor], spans: list[slice]) -> Quantized:
         """`_round` on each span, by one of the ranks. Only plain tensors pass between them."""
-        parts = self.workers.map(lambda rows: self._round(target(rows)).tensors(), spans)
+        parts = self.workers.map(lambda rows: self._round(target(rows), rows).tensors(), spans)
         device, codebook = self.curvature.pivots.device, self.scheme.codebook
         return Quantized.join([Quantized(**part, codebook=codebook).to(device) for part in parts])
 

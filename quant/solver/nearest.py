@@ -67,7 +67,8 @@ def nearest(
     parts, energies = [], []
     for span in spans:
         rows = weight[span].to(device).float()
-        parts.append(round_to_nearest(rows, grid, scheme, super_scales(rows, scheme, shared)))
+        units = None if shared is None else shared[span].to(device)
+        parts.append(round_to_nearest(rows, grid, scheme, units))
         errors = rows - parts[-1].dequantize()
         energies.append([float(row_losses(each, hessian).sum()) for each in (errors, rows)])
     return Solution(Quantized.join(parts), None, relative_error(energies))

@@ -19,6 +19,7 @@ class SearchGrid:
     """The best of `steps` shrunken ranges, each with the two zero points nearest its centre.
 
     A symmetric grid has twice the ranges instead, or where the format allows it both signs.
+    Where the format holds only a few scales near the range, those are the candidates.
     """
 
     steps: int = 32
@@ -32,6 +33,8 @@ class SearchGrid:
     def candidates(self, weights: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
         """Scales and zero points [candidates, ...] for `weights` [..., length]."""
         low, high = extremes(weights, scheme)
+        if (scales := scheme.storage.neighbours((high - low) / scheme.level_span)) is not None:
+            return scales, torch.full_like(scales, scheme.middle)
         count = 2 * self.steps if scheme.symmetric and not scheme.storage.signed else self.steps
         shares = torch.linspace(1.05, NARROWEST[scheme.bits], count, device=weights.device)
         scales = storable(shares.view(-1, *[1] * low.dim()) * (high - low) / scheme.level_span)

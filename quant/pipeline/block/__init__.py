@@ -32,7 +32,7 @@ class Block:
         if fold is None or not {*stage, fold.producer} & self.shapes.keys() <= self.schemes.keys():
             return None
         producer = self.schemes.get(fold.producer)
-        return None if producer and producer.storage.shares_rows else fold
+        return fold if producer is None or producer.storage.rescales_rows else None
 
     def set_weights(
         self, module: nn.Module, solutions: Mapping[str, Solution], dtype: torch.dtype

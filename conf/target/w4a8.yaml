@@ -1,0 +1,4 @@
+defaults: [gptq, _self_]
+name: w4a8
+bits: 4
+sym: true
