@@ -36,6 +36,8 @@ class SearchGrid:
         if (scales := scheme.storage.neighbours((high - low) / scheme.level_span)) is not None:
             return scales, torch.full_like(scales, scheme.middle)
         count = 2 * self.steps if scheme.symmetric and not scheme.storage.signed else self.steps
+        if scheme.bits == 8 and not scheme.codebook.is_uniform:  # FP8's error ignores its scale
+            count = -(-count // 8)
         shares = torch.linspace(1.05, NARROWEST[scheme.bits], count, device=weights.device)
         scales = storable(shares.view(-1, *[1] * low.dim()) * (high - low) / scheme.level_span)
         if scheme.symmetric:

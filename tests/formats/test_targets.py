@@ -24,6 +24,8 @@ from quant_kernels.checks import distance
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
 WIDE |= {"initializer_range": 0.05}
+# The bits of an even grid with as much error, where levels are floats or activations are rounded.
+COARSER = {"fp8_dynamic": 5, "fp8_block": 5, "w8a8": 7, "mxfp4a16": 3.5, "nvfp4": 3.5}
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +51,8 @@ def test_the_file_holds_what_the_solver_chose(run, llama, wide, monkeypatch, tar
         limit = 1e-6 if len(gains) == 1 else 2e-3
         assert distance(stored[name] / gains[:, None], solved_for) < limit
     floats, exact = logits(model), logits(results["checkpoint"])
-    assert distance(exact, floats) < 4.5 / 2 ** min(layer["bits"] for layer in results["layers"])
+    bits = COARSER.get(target) or min(layer["bits"] for layer in results["layers"])
+    assert distance(exact, floats) < 4.5 / 2**bits
     assert distance(logits(results["checkpoint"], "auto"), exact) < 0.03
     folder = Path(results["checkpoint"])
     files = [f for f in folder.iterdir() if f.suffix in (".safetensors", ".gguf", ".bin")]
