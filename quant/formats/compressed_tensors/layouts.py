@@ -97,9 +97,10 @@ class Fp8(Layout):
         return {"weight": (shape, _FP8), "weight_scale": (scales, dtype)}
 
     def encode(self, weight: PackedWeight, scheme: Scheme, dtype: torch.dtype) -> Tensors:
+        scales = weight.scales.T[:: _tile_rows(scheme)].clone(memory_format=torch.contiguous_format)
         return {
             "weight": to_bit_patterns(weight.codes().T, 8).view(_FP8),
-            "weight_scale": _if_exact(weight.scales.T[:: _tile_rows(scheme)], dtype),
+            "weight_scale": _if_exact(scales, dtype),
         }
 
     def decode(self, tensors: Tensors, shape: Shape, scheme: Scheme) -> PackedWeight:
@@ -139,7 +140,7 @@ class Nvfp4(Layout):
         if weight.units is None:
             [weight] = with_global_scale([weight])
         assert weight.units is not None
-        divisor = weight.units[0, 0, :1].clone()
+        divisor = torch.full((1,), float(weight.units[0, 0, 0]))
         return {
             "weight_packed": _fp4_bytes(weight),
             "weight_scale": (weight.scales.T.float() * divisor).to(_FP8),
