@@ -64,7 +64,7 @@ def compare_hqq(args: argparse.Namespace, config: RunConfig, test: Tensor) -> No
 
 
 def compare_awq(args: argparse.Namespace, config: RunConfig, test: Tensor) -> None:
-    from gptqmodel import GPTQModel
+    from gptqmodel import BACKEND, GPTQModel
     from gptqmodel.quantization import AWQConfig
 
     source, theirs = open_model(args.model), args.scratch / "gptqmodel"
@@ -72,7 +72,8 @@ def compare_awq(args: argparse.Namespace, config: RunConfig, test: Tensor) -> No
     if not theirs.exists():
         settings = AWQConfig(bits=4, group_size=GROUP_SIZE, sym=False, device="cpu")
         model = GPTQModel.load(str(source.folder), settings)
-        model.quantize([{"input_ids": w, "attention_mask": [1] * len(w)} for w in windows.tolist()])
+        rows = [{"input_ids": row, "attention_mask": [1] * len(row)} for row in windows.tolist()]
+        model.quantize(rows, backend=BACKEND.AWQ_TORCH)
         model.save(str(theirs))
     folders = {"GPTQModel": theirs}
     for method in ("rtn", "awq"):

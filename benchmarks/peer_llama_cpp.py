@@ -1,6 +1,6 @@
 """Our GGUF files and our decoder, beside llama.cpp's.
 
-    python benchmarks/peer_llama_cpp.py quality SCRATCH MODEL TYPE_OR_MIX... [--head8] [--bpw]
+    python benchmarks/peer_llama_cpp.py quality SCRATCH MODEL TYPE... [--head8] [--sort] [--bpw]
     python benchmarks/peer_llama_cpp.py speed SCRATCH MODEL CHECKPOINT... [--threads 1]
 
 `quality` needs llama.cpp's programs on the path. `speed` also needs llama-cpp-python, which builds
@@ -86,6 +86,8 @@ def quality(args: argparse.Namespace) -> None:
 
     def ours(kind: str, name: str, **more: Any) -> dict[str, Any]:
         head = {"embedding_bits" if source.is_tied else "head_bits": 8} if args.head8 else {}
+        if args.sort:
+            more["method.rotation._target_"], name = "quant.solver.SortedChannels", f"{name} sorted"
         more |= settings | head | {"target": f"gguf_{kind}", "eval": "none"}
         run = quant.quantize(args.model, out=scratch / f"{kind}-{name}".replace(" ", "-"), **more)
         score(kind, name, Path(run["checkpoint"], "model.gguf"))
@@ -160,6 +162,7 @@ def main() -> None:
     parser.add_argument("--chunks", type=int, default=32, help=f"of {LENGTH} tokens, to score")
     parser.add_argument("--nsamples", type=int, default=32, help="the same, to calibrate on")
     parser.add_argument("--head8", action="store_true", help="an 8-bit LM head on both sides")
+    parser.add_argument("--sort", action="store_true", help="ours with its channels sorted")
     parser.add_argument("--bpw", action="store_true", help="also our own mix of the same size")
     parser.add_argument("--threads", type=int, default=1, help="for `speed`")
     args = parser.parse_args()

@@ -10,7 +10,7 @@ from hydra.utils import get_object, instantiate
 
 from quant.config import Part, RunConfig
 from quant.errors import Refusal, did_you_mean, first_line
-from quant.solver import Method, Nearest, ScalingSearch
+from quant.solver import Method, Nearest, ScalingSearch, SortedChannels
 
 T = TypeVar("T")
 _DUTIES = {  # each part, and the method that it must have
@@ -30,6 +30,7 @@ _DUTIES = {  # each part, and the method that it must have
     "transform": "scales",
     "rotation": "rotate",
 }
+_OTHER_KINDS: dict[str, type] = {"scaling": ScalingSearch, "rotation": SortedChannels}
 # These parts change weights even where each is rounded to nearest, and need calibration for it.
 _CALIBRATED = ("scaling", "target", "refinement", "gain", "guidance", "tuning", "distillation")
 
@@ -78,8 +79,9 @@ def _build(name: str, settings: Part | None) -> Any:
     if settings is None:
         return None
     part = _instantiate(f"method.{name}", settings)
-    is_search = name == "scaling" and isinstance(part, ScalingSearch)
-    if not (is_search or callable(getattr(part, _DUTIES[name], None))):
+    if isinstance(part, _OTHER_KINDS.get(name, ())):
+        return part
+    if not callable(getattr(part, _DUTIES[name], None)):
         raise Refusal(f"method.{name}._target_ must name a class with a `{_DUTIES[name]}` method.")
     if name == "rotation" and not (hasattr(part, "residual") and hasattr(part, "values")):
         raise Refusal("method.rotation needs `residual` and `values`. Derive it from Rotation.")

@@ -6,25 +6,29 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from quant.blockwise.replay import ModelEnds, random_tokens
 from quant.blockwise.verify import TOKENS, verify
-from quant.blockwise.wiring import cannot_rotate, find_norms, find_wiring, gain_offset
+from quant.blockwise.wiring import cannot_rotate, find_norms, find_wiring, gain_offset, gains
 from quant.errors import Refusal, some
 from quant.model import LazyModel
 from quant.model.block_inputs import refusing_failures
 from quant.model.rotated import RotatedModel, Wiring
-from quant.solver import Rotation
+from quant.solver import Rotation, SortedChannels
+from quant.solver.rotation import Permutation
 
 
 @torch.no_grad()
-def rotated(source: LazyModel, rotation: Rotation) -> RotatedModel:
+def rotated(source: LazyModel, rotation: Rotation | SortedChannels) -> RotatedModel:
     """The float model with `rotation` folded in. It is refused if that would change a block."""
-    if rotation.residual and source.towers:
+    if source.towers and (isinstance(rotation, SortedChannels) or rotation.residual):
         raise cannot_rotate(f"{some(source.towers)} would write to it unrotated")
+    on_cpu = source.on(replace(source.runtime, device=torch.device("cpu")))
     with refusing_failures(source):
-        wiring = _wiring(source.on(replace(source.runtime, device=torch.device("cpu"))), rotation)
+        if isinstance(rotation, SortedChannels):
+            rotation = rotation.permutation(gains(_final_norm(on_cpu)[1]))
+        wiring = _wiring(on_cpu, rotation)
     if not (wiring.writers or wiring.values):
         raise Refusal(
             "No matrix of this model makes values that can be rotated. Use method.rotation=null."
@@ -52,23 +56,33 @@ def _wiring(source: LazyModel, rotation: Rotation) -> Wiring:
             del block
         wiring.add(by_kind[kind], f"{name}.")
     if rotation.residual:
-        wiring.add(_ends(source, hidden))
+        wiring.add(_ends(source, rotation))
     return wiring
 
 
-def _ends(source: LazyModel, hidden: Tensor) -> Wiring:
-    """The embeddings, the final norm and the LM head."""
+def _final_norm(source: LazyModel) -> tuple[str, nn.Module]:
+    """The one norm between the last block and the LM head, and its name."""
     ends = ModelEnds(source, "back")
     norms, called = find_norms(ends.model, source.hidden_size), list[str]()
     with ExitStack() as hooks:
         for name, norm in norms.items():
             note = partial(lambda name, *_: called.append(name), name)
             hooks.enter_context(norm.register_forward_hook(note))
-        ends.logits(hidden[:, :1])
+        tokens, _ = random_tokens(source, TOKENS, seed=0)
+        ends.logits(ModelEnds(source, "front").embed_batch(tokens)[0][:, :1])
     if len(called) != 1 or source.head_name not in source.shapes:
         raise cannot_rotate("outside the blocks it does not pass just one norm and a plain LM head")
-    [final] = called
-    wiring = Wiring({final: gain_offset(final, norms[final])}, {source.head_name: final})
+    return called[0], norms[called[0]]
+
+
+def _ends(source: LazyModel, rotation: Rotation) -> Wiring:
+    """The embeddings, the final norm and the LM head."""
+    final, norm = _final_norm(source)
+    if isinstance(rotation, Permutation):
+        head: dict[str, str | None] = {} if source.is_tied else {source.head_name: None}
+        wiring = Wiring(readers=head, permuted_norms={final})
+    else:
+        wiring = Wiring({final: gain_offset(final, norm)}, {source.head_name: final})
     for name in (source.embedding_name, *source.other_embeddings):
         if source.skeleton.get_parameter(f"{name}.weight").shape[1] == source.hidden_size:
             wiring.readers[name] = None

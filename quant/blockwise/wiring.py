@@ -18,14 +18,15 @@ from quant.model.experts import Experts, find_experts
 from quant.model.rotated import Wiring
 from quant.model.skeleton import Dense
 from quant.solver import Rotation
+from quant.solver.rotation import Permutation
 
 _HEAD_SIZES = ("v_head_dim", "head_dim", "head_size")  # as attention modules call it
 
 
 def cannot_rotate(reason: str) -> Refusal:
     return Refusal(
-        f"This model's residual stream cannot be rotated: {reason}. Use "
-        "method.rotation.residual=false to rotate only the values, or method.rotation=null."
+        f"This model's residual stream cannot be rotated: {reason}. Use method.rotation=null, or "
+        "HadamardRotation with method.rotation.residual=false to rotate only the values."
     )
 
 
@@ -43,6 +44,15 @@ def gain_offset(name: str, norm: nn.Module) -> float:
         if close(own(x), F.rms_norm(x, x.shape[-1:]) * (own.weight + offset)):
             return offset
     raise cannot_rotate(f"{name} is no RMSNorm, and a LayerNorm's mean and bias do not rotate")
+
+
+def gains(norm: nn.Module) -> Tensor:
+    """Of any kind of norm: its weight, plus 1 if it lets its input through at a weight of 0."""
+    own = deepcopy(norm).float().cpu()
+    weight = own.get_parameter("weight").clone()
+    for parameter in own.parameters():
+        parameter.zero_()
+    return weight + own(torch.arange(float(len(weight)))[None, None]).any()
 
 
 def find_wiring(block: nn.Module, call: Call, hidden: Tensor, rotation: Rotation) -> Wiring:
@@ -64,7 +74,7 @@ class _Trial:
     """Runs a block on one batch, as it is and with changes."""
 
     def __init__(self, block: nn.Module, call: Call, hidden: Tensor, rotation: Rotation) -> None:
-        self.block, self.hidden, self._call, self._rotation = block, hidden, call, rotation
+        self.block, self.hidden, self._call, self.rotation = block, hidden, call, rotation
         self.expected = self.run(hidden)
 
     def run(self, hidden: Tensor) -> list[Tensor]:
@@ -82,9 +92,9 @@ class _Trial:
 
     def is_unchanged(self, wiring: Wiring) -> bool:
         def turned(x: Tensor) -> Tensor:
-            return self._rotation.rotate(x.flatten(0, -2)).view_as(x) if wiring.writers else x
+            return self.rotation.rotate(x.flatten(0, -2)).view_as(x) if wiring.writers else x
 
-        with _folded(self.block, wiring, self._rotation):
+        with _folded(self.block, wiring, self.rotation):
             found = self.run(turned(self.hidden))
         return all(map(close, found, [turned(self.expected[0]), *self.expected[1:]]))
 
@@ -138,18 +148,21 @@ def _stream(trial: _Trial, norms: dict[str, nn.Module]) -> Wiring:
     trial.hooked({name: partial(note, name) for name in watched})
     readers = {k: norm for k, x in inputs.items() for norm in normed if _is_among(x, normed[norm])}
     frozen = {norm: normed[norm] for norm in readers.values()}
-    if late := [name for name in normed if name not in frozen and _writes(trial, name, frozen)]:
+    if is_permutation := isinstance(trial.rotation, Permutation):
+        wiring = Wiring(permuted_norms=set(normed))
+    elif late := [name for name in normed if name not in frozen and _writes(trial, name, frozen)]:
         raise cannot_rotate(f"{late[0]} is a post-norm, whose gain has no matrix to be folded into")
+    else:
+        wiring = Wiring({name: gain_offset(name, norms[name]) for name in frozen})
     if not readers:
-        raise cannot_rotate("no matrix reads it through an RMSNorm")
+        raise cannot_rotate("no matrix reads it through a norm")
 
-    wiring = Wiring({name: gain_offset(name, norms[name]) for name in frozen})
     for name, norm in readers.items():
         own = _of_experts(name, experts[name], experts[name].readers) if name in experts else [name]
-        wiring.readers |= dict.fromkeys(own, norm)
+        wiring.readers |= dict.fromkeys(own, None if is_permutation else norm)
     for name, shape in shapes.items():
         may_write = shape[0] == width and (name in experts or name not in readers)
-        if may_write and _writes(trial, name, frozen):
+        if may_write and (is_permutation or _writes(trial, name, frozen)):
             moe = experts.get(name)
             wiring.writers.update(_of_experts(name, moe, (moe.writer,)) if moe else [name])
     if not (wiring.writers and trial.is_unchanged(wiring)):

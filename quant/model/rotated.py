@@ -26,10 +26,12 @@ class Wiring:
     writers: set[str] = field(default_factory=set)  # they add to the residual stream
     values: dict[str, tuple[slice, int]] = field(default_factory=dict)  # the rows, and head_dim
     outputs: dict[str, int] = field(default_factory=dict)  # they read heads of this head_dim
+    permuted_norms: set[str] = field(default_factory=set)  # they keep their gains and biases
 
     def add(self, other: "Wiring", prefix: str = "") -> None:
         self.norms |= {prefix + name: offset for name, offset in other.norms.items()}
         self.readers |= {prefix + k: norm and prefix + norm for k, norm in other.readers.items()}
+        self.permuted_norms |= {prefix + name for name in other.permuted_norms}
         self.writers |= {prefix + name for name in other.writers}
         self.values |= {prefix + name: rows for name, rows in other.values.items()}
         self.outputs |= {prefix + name: size for name, size in other.outputs.items()}
@@ -46,6 +48,8 @@ class Wiring:
             return tensor
         if module in self.norms:
             return tensor.fill_(1 - self.norms[module])
+        if module in self.permuted_norms:
+            return tensor.copy_(rotation.rotate(tensor[None])[0])
         is_turned_twice = module in self.values or module in self.outputs
         work = tensor.float() if is_turned_twice else tensor  # so that it is rounded once
         if attribute == "weight" and module in self.readers:

@@ -21,7 +21,7 @@ from quant.solver.nearest import Nearest, nearest, round_to_nearest
 from quant.solver.order import ActOrder, MinPivot, Order, TileOrder
 from quant.solver.problem import Problem
 from quant.solver.refinement import Descent, Refinement
-from quant.solver.rotation import HadamardRotation, Rotation
+from quant.solver.rotation import HadamardRotation, Rotation, SortedChannels
 from quant.solver.rounding import Rounding, Sweep, TrialSweep
 from quant.solver.scaling import BalancedScaling, Scaling, ScalingSearch
 from quant.solver.search import SearchGrid
@@ -77,6 +77,7 @@ __all__ = [
     "SingularHessian",
     "SmoothScaling",
     "Solution",
+    "SortedChannels",
     "Statistics",
     "Storage",
     "Sweep",

@@ -9,7 +9,7 @@ from quant.solver.guidance import EndLoss
 from quant.solver.order import Order, TileOrder
 from quant.solver.problem import ProblemPart
 from quant.solver.refinement import Refinement
-from quant.solver.rotation import Rotation
+from quant.solver.rotation import Rotation, SortedChannels
 from quant.solver.rounding import Rounding
 from quant.solver.scaling import Scaling, ScalingSearch
 from quant.solver.shrinkage import Shrinkage
@@ -56,7 +56,7 @@ class Method:
     static_groups: bool = True
     true_sequential: bool = True
     transform: Transform | None = None  # for a trellis, whose format brings it
-    rotation: Rotation | None = None  # folded into the weights before any other part sees them
+    rotation: Rotation | SortedChannels | None = None  # folded in before any other part runs
 
     @property
     def follows_float_model(self) -> bool:

@@ -65,6 +65,30 @@ class HadamardRotation:
         return x.reshape(rows, n)
 
 
+@dataclass(frozen=True)
+class SortedChannels:
+    """Orders the residual stream's channels by the size of the final norm's gain.
+
+    llama.cpp rounds the LM head's inputs in blocks, and one outlier ruins the rest of its block.
+    Sorting gathers the outliers in one block. A permutation commutes with every kind of norm, so
+    no gain is folded and tied embeddings stay tied.
+    """
+
+    def permutation(self, gains: Tensor) -> "Permutation":
+        return Permutation(gains.abs().argsort(stable=True))
+
+
+@dataclass(frozen=True, eq=False)
+class Permutation:
+    """The `Rotation` whose channel i is the original's channel `order`[i]."""
+
+    order: Tensor
+    residual, values = True, False
+
+    def rotate(self, x: Tensor) -> Tensor:
+        return x[:, self.order]
+
+
 @cache
 def _factors(n: int) -> list[Tensor]:
     """Orthogonal matrices whose orders multiply to n, innermost first.

@@ -15,7 +15,7 @@ from families import EXPERTS, FAMILIES
 from outcomes import TOKENS, interrupt_after_first_block, same_weights, scored_on_tokens
 from quant.blockwise.rotation import check_unchanged, rotated
 from quant.formats import open_float
-from quant.solver import HadamardRotation
+from quant.solver import HadamardRotation, SortedChannels
 
 HADAMARD = {"method.rotation._target_": "quant.solver.HadamardRotation"}
 CHANGES = {family: changes for family, (changes, _) in FAMILIES.items()}
@@ -76,6 +76,29 @@ def test_the_float_model_is_unchanged_or_the_family_is_refused(family):
     changed = model.wiring.values if family in REFUSED else model.wiring.writers
     for name in (f"{module}.weight" for module in changed):
         assert distance(model.weights.read([name])[name], source.weights.read([name])[name]) > 0.3
+
+
+@pytest.mark.parametrize("family", slow_but(["gpt2"], ["gpt2", "gemma2", "qwen2_moe", "gpt_neox"]))
+@torch.no_grad()
+def test_sorting_the_channels_leaves_the_float_model_unchanged_and_tied(family):
+    expected, source = save(family)(TOKENS).logits, opened()
+    model = rotated(source, SortedChannels())
+    check_unchanged(model)
+    assert distance(model.whole()(TOKENS).logits, expected) < 1e-4
+    assert model.is_tied == source.is_tied
+    [final] = (f"{name}.weight" for name in model.wiring.permuted_norms if name.count(".") == 1)
+    gains = model.weights.read([final])[final] + (family == "gemma2")
+    assert (gains.abs().diff() >= 0).all()
+
+
+@pytest.mark.slow
+def test_the_doctor_recognizes_sorted_channels_in_a_folder_and_in_a_lone_file(run):
+    save("gpt2")
+    sorting = {"method.rotation._target_": "quant.solver.SortedChannels"}
+    run("source", method="rtn", target="gguf_q8_0", groupsize="auto", **sorting)
+    Path("lone.gguf").write_bytes(Path("out/model/model.gguf").read_bytes())
+    for checkpoint in ("out", "lone.gguf"):
+        assert not quant.diagnose(checkpoint, reference="source")["findings"]
 
 
 def test_preflight_refuses_a_rotation_that_changes_the_output():

@@ -2,11 +2,14 @@
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from quant.blockwise.rotation import rotated
 from quant.diagnosis.checkpoint import Checkpoint, float_matrix
 from quant.errors import Refusal
 from quant.model import LazyModel
-from quant.solver import HadamardRotation
+from quant.solver import HadamardRotation, SortedChannels
 from quant_eval.diagnosis import UNRELATED, cosine
 
 _UNKNOWN = (
@@ -23,26 +26,35 @@ def as_recorded(reference: LazyModel, settings: dict[str, Any]) -> LazyModel:
     if not isinstance(record, dict):
         return reference
     arguments = dict(record)
-    if arguments.pop("_target_", None) != f"quant.solver.{HadamardRotation.__name__}":
-        raise Refusal(_UNKNOWN)
+    kinds = {f"quant.solver.{kind.__name__}": kind for kind in (HadamardRotation, SortedChannels)}
     try:
-        rotation = HadamardRotation(**arguments)
-    except (TypeError, ValueError) as error:
+        rotation = kinds[arguments.pop("_target_")](**arguments)
+    except (KeyError, TypeError, ValueError) as error:
         raise Refusal(_UNKNOWN) from error
     return rotated(reference, rotation)
+
+
+def _is_reordered(values: Tensor, original: Tensor) -> bool:
+    def agree(a: Tensor, b: Tensor) -> bool:
+        return a.shape == b.shape and torch.allclose(a, b, atol=1e-6)
+
+    return agree(values.sort().values, original.sort().values) and not agree(values, original)
 
 
 def as_inferred(reference: LazyModel, checkpoint: Checkpoint) -> LazyModel:
     """For a lone GGUF file, which records no method: with the default rotation, if it has that.
 
     A rotated model's final norm has lost its gains, and its embedding is unlike the reference's.
+    With sorted channels, that norm has the reference's gains in another order.
     """
     expected = reference.weights.expected
     outer = (name for name in reference.tensor_names(None) if name in checkpoint.keys)
     norms = [name for name in outer if expected[name].shape == (reference.hidden_size,)]
-    if not norms or any(checkpoint.tensors.one(checkpoint.keys[n]).diff().any() for n in norms):
-        return reference
-    if not any(gains.diff().any() for gains in reference.weights.read(norms).values()):
+    originals = reference.weights.read(norms)
+    pairs = [(checkpoint.tensors.one(checkpoint.keys[n]), originals[n]) for n in norms]
+    if any(_is_reordered(own.float(), original.float()) for own, original in pairs):
+        return rotated(reference, SortedChannels())
+    if any(own.diff().any() for own, _ in pairs) or not any(x.diff().any() for _, x in pairs):
         return reference
     name = reference.embedding_name
     own = float_matrix(checkpoint.open(), name)

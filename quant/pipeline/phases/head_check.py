@@ -66,7 +66,9 @@ class HeadCheck(Phase):
                 "The last hidden state has outliers, and the runtime rounds it coarsely for a "
                 f"{format_.scheme_name(schemes.by_name[name])} head. That adds {own:.3f} of KL "
                 f"divergence, which the scores here do not include. With {setting}=8 it adds "
-                f"{finer:.3f}: stop now, and run again with that.",
+                f"{finer:.3f}: stop now, and run again with that. Sorting the channels lowers "
+                "both figures at no cost in size: "
+                "method.rotation._target_=quant.solver.SortedChannels.",
             )
 
 
