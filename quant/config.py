@@ -205,6 +205,8 @@ class EvaluateConfig(ModelConfig):
     checkpoint: Text
     reference: Text | None
     eval: EvalConfig
+    abits: ActivationBits = None
+    kv_bits: ActivationBits = None
 
 
 class ExportConfig(ModelConfig):

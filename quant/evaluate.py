@@ -8,6 +8,7 @@
   reference=      the float model, for KL and top-1 agreement
   eval.datasets=  [wikitext2,c4,ptb,pydoc], or files
   eval.windows=   a count, or all
+  abits=, kv_bits=  simulate rounded activations and KV cache: 2 to 8, or fp8
   json=           true prints one JSON object
 
 `--cfg job` lists every key; docs/configuration.md explains them.

@@ -163,6 +163,29 @@ class PlanSummary(Forecast):
         return ", ".join(f"{count} at {bits} bits" for bits, count in self.widths.items())
 
 
+class Rounding(Record):
+    """How one kind of activations is rounded, in words. None is not at all."""
+
+    in_file: str | None  # what the checkpoint tells a runtime to do
+    scored: str | None  # what the solver and the evaluation did
+
+    def __str__(self) -> str:
+        if self.scored == self.in_file:
+            return f"{self.in_file}, as the file says" if self.in_file else "not rounded"
+        held = self.in_file or "nothing of it, so a runtime will not round them"
+        return f"{self.scored or 'no rounding'}, simulated; the file holds {held}"
+
+
+class RoundedActivations(Record):
+    inputs: Rounding  # of the quantized matrices
+    kv_cache: Rounding
+
+    @property
+    def by_title(self) -> dict[str, str]:
+        parts = {"Activations": self.inputs, "Keys and values": self.kv_cache}
+        return {title: str(each) for title, each in parts.items() if each.in_file or each.scored}
+
+
 class Evaluation(Record):
     """What `quant.evaluate` measures, and what every run measures of its own checkpoint."""
 
@@ -173,6 +196,7 @@ class Evaluation(Record):
     backend_detail: str
     fallbacks: list[Note]
     health: Health | None = None
+    activations: RoundedActivations | None = None  # absent if none are rounded
 
 
 class CheckpointEvaluation(Evaluation):

@@ -58,6 +58,7 @@ def describe_scores(results: Evaluation) -> str:
     figures = [*(score.as_dict() for score in results.eval.values()), *results.tasks.values()]
     if any(isinstance(each[key], float) for each in figures for key in each if "_stderr" in key):
         lines.append("± is one standard error.")
+    lines += _rounding_lines(results)
     if health := results.health:
         lines.append(f"Health: {health.verdict}. {health.detail}")
     lines.append(f"Back end: {results.backend} ({results.backend_detail})")
@@ -65,6 +66,11 @@ def describe_scores(results: Evaluation) -> str:
     if len(results.fallbacks) > _MOST_NOTES:
         lines.append(f"… and {len(results.fallbacks) - _MOST_NOTES} more notes.")
     return "\n".join(lines)
+
+
+def _rounding_lines(results: Evaluation) -> list[str]:
+    parts = results.activations.by_title if results.activations else {}
+    return [f"{title}: {text}." for title, text in parts.items()]
 
 
 def _score_lines(name: str, score: Score) -> list[str]:
@@ -121,6 +127,7 @@ def describe_plan(results: RunResults, with_modules: bool = False) -> str:
     if added := results.calibration.added_tokens:
         lines[-1] += f", and {added:,} self-generated"
     if with_modules:
+        lines += _rounding_lines(results)
         if not config["bpw"]:
             lines += _module_lines(plan)
         lines.append(_estimates_line(plan))

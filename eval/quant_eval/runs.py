@@ -89,7 +89,7 @@ def _choices(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
     if isinstance(value, dict):
         for name, inner in value.items():
             yield from _choices(inner, f"{key}.{name}" if key else name)
-    elif key.endswith("revision") and value is None:  # as in runs from before that key
+    elif key.endswith(("revision", "abits", "kv_bits")) and value is None:  # as in older runs
         return
     elif not key.startswith(_INCIDENTAL) and key not in _IMPLIED:
         yield key, value if isinstance(value, str) else json.dumps(value)

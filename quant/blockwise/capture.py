@@ -19,6 +19,7 @@ from quant.blockwise.structure import BlockStructure
 
 class _Pass(greenlet):
     stop_at: str | None = None
+    arguments: tuple[Tensor, ...] = ()  # of the module at which it has paused
     entered: Tensor | None = None  # the block's input, if fetching it again would be slow
     additions: tuple[Tensor, ...] = ()  # what the block has added to the residual stream so far
 
@@ -26,7 +27,9 @@ class _Pass(greenlet):
 def _pause_if_wanted(name: str, _: nn.Module, args: tuple[Tensor, ...], *__: Tensor) -> None:
     current = getcurrent()
     if isinstance(current, _Pass) and current.stop_at == name and current.parent is not None:
+        current.arguments = args
         current.parent.switch(args)
+        current.arguments = ()
 
 
 def _note_addition(_: nn.Module, __: tuple[Tensor, ...], output: Tensor) -> None:
@@ -81,6 +84,8 @@ class InputCapture:
     def arguments(self, batch: int, name: str) -> tuple[Tensor, ...]:
         """What the module `name` is called with; nothing if the batch never reaches it."""
         resumed = batch in self._paused
+        if resumed and self._paused[batch].stop_at == name:
+            return self._paused[batch].arguments
         value = self._run(batch, name)
         if batch in self._paused:
             return value

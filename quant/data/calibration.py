@@ -80,6 +80,7 @@ def load_calibration(
     max_in_features: int,
     fallbacks: Fallbacks,
     as_released: bool = False,
+    for_static_scales: bool = False,
 ) -> Calibration:
     """Calibration windows for a model whose linear layers have at most `max_in_features`.
 
@@ -88,7 +89,10 @@ def load_calibration(
     """
     dataset = config.dataset
     name = "file" if dataset.name == "auto" and dataset.path else dataset.name
-    if name in ("auto", "none") and config.method.rounding is None and config.bpw is None:
+    if name == "none" and for_static_scales:
+        raise Refusal("This checkpoint holds calibrated scales for activations. Name a dataset.")
+    is_needed = config.method.rounding is not None or config.bpw is not None or for_static_scales
+    if name in ("auto", "none") and not is_needed:
         return Calibration.empty()
     if name == "none":
         raise Refusal("dataset=none needs method=rtn at a fixed bit-width. Name a dataset.")

@@ -14,6 +14,7 @@ from quant.blockwise import LOGITS_AT_ONCE, BatchStore, ModelEnds
 from quant.config import CommonConfig, EvaluateConfig
 from quant.data.evaluation import TestSet, load_test_sets
 from quant.data.windows import check_tokens
+from quant.evaluation.activations import describe_rounding
 from quant.evaluation.generation import encode_prompt, samples
 from quant.evaluation.pairing import check_same_tokens, is_lone
 from quant.evaluation.tasks import prepare_tasks, task_scores
@@ -28,6 +29,7 @@ from quant.memory import (
     return_freed_memory,
 )
 from quant.model import LazyModel
+from quant.model.quantizers import Quantizers
 from quant.results import CheckpointEvaluation, Score
 from quant.utils.cache import cached, tensor_digest
 from quant.utils.checksums import note_changed_weights
@@ -47,6 +49,7 @@ def evaluate_checkpoint(config: EvaluateConfig) -> CheckpointEvaluation:
     """The `evaluate` command."""
     fallbacks, runtime = Fallbacks(), (config.device, config.dtype, config.backend)
     model = open_model(config.pinned(config.checkpoint), *runtime)
+    model = model.simulating(config.abits, config.kv_bits)
     note_changed_weights(model.folder, fallbacks)
     reference = open_model(config.reference, *runtime) if config.reference else None
     for each in filter(None, (model, reference)):
@@ -71,7 +74,11 @@ def evaluate_checkpoint(config: EvaluateConfig) -> CheckpointEvaluation:
             "tasks": task_scores(model, reference, config.eval, config, fallbacks),
             "fallbacks": fallbacks.records,
         }
-    subject = {"checkpoint": config.checkpoint, **_stored_size(model)}
+    subject: dict[str, Any] = {"checkpoint": config.checkpoint, **_stored_size(model)}
+    stored = model.packed.quantizers if model.packed else Quantizers()
+    schemes = [each.scheme for each in stored.inputs.values()]
+    if rounding := describe_rounding(schemes, stored.cache_scheme, config.abits, config.kv_bits):
+        subject["activations"] = rounding
     return CheckpointEvaluation.model_validate(measured | model.backend_record | subject)
 
 

@@ -20,7 +20,9 @@ from quant.formats.side_files import carried_config, json_bytes, side_contents
 from quant.model import LazyModel, ModelSpec, Shards, Stored, TensorStore
 from quant.model.lazy import Matrix
 from quant.model.quantization import Settings
-from quant.solver import Scheme
+from quant.model.quantizers import Quantizers
+from quant.solver import ActivationScheme, Scheme
+from quant.solver.activations import Quantizer
 from quant.utils.checksums import record_all
 from quant.utils.console import Fallbacks
 from quant.utils.files import atomic_write
@@ -56,6 +58,33 @@ class InvalidCheckpoint(Refusal):
         )
 
 
+class StoredScales:
+    """The static scales among a checkpoint's tensors, by the model's names for their modules."""
+
+    def __init__(self, model: ModelSpec, store: TensorStore, keys: Iterable[str]) -> None:
+        """`keys` are the tensors that the model itself has no place for."""
+        self.model, self._store, self._keys = model, store, list(keys)
+        self.used: set[str] = set()
+
+    def read(self, suffix: str, modules: Iterable[str], stored_as: str) -> dict[str, float]:
+        """Each module's one positive value MODULE.`suffix`. `stored_as` says who asks for it."""
+        keys = {}
+        for key in self._keys:
+            if key.endswith(f".{suffix}"):
+                keys[self.model.names.of_holder(key.rpartition(".")[0])] = key
+        tensors, found = self._store.read(keys.values()), {}
+        for name in modules:
+            if name not in keys:
+                problem = f"{name}.{suffix} is missing, which its config's {stored_as} calls for"
+                raise InvalidCheckpoint(problem, "missing_tensor")
+            scale = tensors[keys[name]].float()
+            if scale.numel() != 1 or not 0 < float(scale) < math.inf:
+                raise InvalidCheckpoint(f"{name}.{suffix} is not one positive number", "not_finite")
+            found[name] = float(scale)
+            self.used.add(keys[name])
+        return found
+
+
 @dataclass(frozen=True)
 class Contents:
     """A checkpoint that is to be written."""
@@ -69,6 +98,7 @@ class Contents:
     max_shard_size: int
     changes: dict[str, Any] = field(default_factory=dict)  # to config.json
     companion: LazyModel | None = None  # gives the tokenizer and other files in place of `source`
+    cache: ActivationScheme | None = None  # of the KV cache, if `blocks` holds its scales
 
     @property
     def text_source(self) -> LazyModel:
@@ -102,6 +132,7 @@ class Format:
     reorders: ClassVar[bool] = False  # whether it can store act-order groups
     holds_tokenizer: ClassVar[bool] = False  # whether its own files repeat the tokenizer's
     is_tensor_parallel: ClassVar[bool] = False  # whether `shards` may be more than 1
+    caches: ClassVar[tuple[ActivationScheme, ...]] = ()  # KV caches whose scales it can store
 
     # Defaults, grids and constraints
 
@@ -245,6 +276,10 @@ class Format:
         """A packed matrix's bias, in the dtype that the format's runtimes take."""
         return bias
 
+    def static_scales(self, quantizers: Quantizers) -> dict[str, Tensor]:
+        """The tensors, by name, that hold the calibrated scales of activations."""
+        return {}
+
     def tensors(self, contents: Contents) -> Iterator[dict[str, Tensor]]:
         """The contents a block at a time, with each matrix encoded."""
         for block in contents.blocks():
@@ -317,6 +352,13 @@ class Format:
     def stored_scheme(self, settings: Settings, name: str, stored: Headers, shape: Shape) -> Scheme:
         """A stored matrix's scheme. May raise `InvalidCheckpoint`."""
         raise NotImplementedError
+
+    def stored_quantizers(
+        self, settings: Settings, schemes: Mapping[str, Scheme], scales: StoredScales
+    ) -> Quantizers:
+        """How a checkpoint has its activations rounded. May raise `InvalidCheckpoint`."""
+        rounded = {name: each.activations for name, each in schemes.items() if each.activations}
+        return Quantizers({name: Quantizer(scheme) for name, scheme in rounded.items()})
 
     def checked_scheme(self, bits: Any, size: Any, symmetric: Any) -> Scheme:
         """A scheme from the values in a config."""

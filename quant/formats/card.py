@@ -99,6 +99,7 @@ def _solver_settings(run: RunResults) -> dict[str, Any]:
         "Method": run.method_name,
         "Solved for": f"{run.format_name}, with matrices: {plan.bit_widths}",
         **(trellis if plan.trellis else grid),
+        **(run.activations.by_title if run.activations else {}),
         "Calibration": describe_calibration(run),
     }
 

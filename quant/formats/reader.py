@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from quant.errors import some
-from quant.formats.base import Format, InvalidCheckpoint
+from quant.formats.base import Format, InvalidCheckpoint, StoredScales
 from quant.formats.trellis import OtherTrellis
 from quant.model import LazyModel, ModelSpec, TensorStore
 from quant.model.lazy import Matrix
@@ -72,10 +72,13 @@ class Reader:
         self.keys = packed_keys(format, self.store)
         self.keys.update(filter(self._is_zero_bias, floats.unused))
         self._shapes = spec.shapes
-        if strays := [key for key in floats.unused if key not in self.keys]:
-            with _locating_faults(self.store):
-                raise InvalidCheckpoint(f"the model has no place for {some(strays)}")
         self.schemes = {name: self._scheme(name) for name in on_disk}
+        scales = StoredScales(spec, self.store, floats.unused)
+        with _locating_faults(self.store):
+            self.quantizers = format.stored_quantizers(settings, self.schemes, scales)
+            self.keys |= scales.used
+            if strays := [key for key in floats.unused if key not in self.keys]:
+                raise InvalidCheckpoint(f"the model has no place for {some(strays)}")
 
     @property
     def names(self) -> Collection[str]:

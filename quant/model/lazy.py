@@ -14,9 +14,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from typing_extensions import TypeVar
 
+from quant.config import ActivationBits
 from quant.model import skeleton
 from quant.model.attention import use_fast_attention
 from quant.model.block_inputs import stand_in_for_weights
+from quant.model.quantizers import Quantizers
 from quant.model.spec import ModelSpec
 from quant.model.weights import Weights
 from quant.solver import Scheme
@@ -33,6 +35,7 @@ class PackedReader(Protocol):
 
     keys: set[str]  # the stored tensors that make them up
     schemes: dict[str, Scheme]
+    quantizers: Quantizers
 
     @property
     def names(self) -> Collection[str]: ...
@@ -50,6 +53,7 @@ class LazyModel(ModelSpec, Generic[R]):
         vars(self).update(vars(spec))  # shares the skeleton, which is slow to build again
         self.weights = weights
         self.packed = packed
+        self.quantizers = packed.quantizers if packed else Quantizers()
         self.is_tied = spec.is_tied and not weights.untied
         self._ahead: _ReadAhead | None = None
 
@@ -70,6 +74,14 @@ class LazyModel(ModelSpec, Generic[R]):
         moved.runtime, moved._ahead = runtime, None
         return moved
 
+    def simulating(self, abits: ActivationBits, kv_bits: ActivationBits) -> Self:
+        """With activations rounded as those keys say: the packed matrices', or a float model's."""
+        names = self.block_shapes.keys()
+        matrices = names & self.packed.names if self.packed else names
+        changed = copy(self)
+        changed.quantizers = self.quantizers.simulating(self, matrices, abits, kv_bits)
+        return changed
+
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the weights and the configuration, wherever the folder lies."""
@@ -87,10 +99,13 @@ class LazyModel(ModelSpec, Generic[R]):
         """The float tensors of a block; for None, those outside the blocks."""
         return [name for name in self.weights.expected if self.in_block(name, index)]
 
-    def load_block(self, index: int) -> nn.Module:
+    def load_block(self, index: int, dense: bool = False) -> nn.Module:
         """A fresh copy of a block, made of the model's own modules and of packed layers."""
         early = self._ahead.take(index) if self._ahead else None
-        return self._read_block(index) if early is None else early
+        block = self._read_block(index) if early is None else early
+        block = self.with_dense_layers(block) if dense else block
+        self.quantizers.attach(block, self.block_names[index])
+        return block
 
     def _read_block(self, index: int, pinned: bool = False) -> nn.Module:
         block = _copy(self.skeleton.get_submodule(self.block_names[index]))
@@ -113,7 +128,7 @@ class LazyModel(ModelSpec, Generic[R]):
 
     def block(self, index: int) -> nn.Module:
         """A block whose float matrices are `Dense` layers, which can be hooked and replaced."""
-        return self.with_dense_layers(self.load_block(index))
+        return self.load_block(index, dense=True)
 
     def with_dense_layers(self, block: nn.Module) -> nn.Module:
         """Replace each linear layer with a `Dense`, in place."""
@@ -165,6 +180,8 @@ class LazyModel(ModelSpec, Generic[R]):
         for name, weight in self._packed_weights(index).items():
             local = name.removeprefix(prefix)
             module.set_submodule(local, self._packed_layer(module.get_submodule(local), weight))
+        if index is None:
+            self.quantizers.outside(self.block_names).attach(module, "")
         for name, buffer in module.named_buffers(remove_duplicate=False):
             if buffer.device != device and not buffer.is_meta:
                 set_module_tensor_to_device(module, name, device, send(buffer), clear_cache=False)

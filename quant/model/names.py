@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import cached_property
 
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -54,6 +55,15 @@ class Names:
         """The model's name for a module that has this name on disk."""
         name, _ = self.of_tensor(f"{stored}.weight")
         return name.removesuffix(".weight")
+
+    def of_holder(self, stored: str) -> str:
+        """`of_module`, for a module that need have no weight of its own, such as an attention."""
+        names = (name.removesuffix(".weight") for name, _ in self._readings(f"{stored}.weight"))
+        return next((name for name in names if name in self._modules), stored)
+
+    @cached_property
+    def _modules(self) -> set[str]:
+        return {name for name, _ in self.model.named_modules()}
 
     def _readings(self, key: str) -> Iterator[tuple[str, str | None]]:
         """Each name that a stored tensor may have in the model, with its pattern; best first."""

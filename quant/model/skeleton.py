@@ -1,7 +1,7 @@
 """A model without its weights, and what can be learned from its shape alone."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import torch
@@ -23,6 +23,8 @@ _CANNOT_BUILD = (ValueError, TypeError, LookupError, ArithmeticError, RuntimeErr
 class Dense(nn.Module):
     """A float matrix [outputs, inputs], whichever way round its own module held it."""
 
+    quantizer: Callable[[Tensor], Tensor] | None = None  # for its inputs
+
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         weight = module.get_parameter("weight").data
@@ -30,7 +32,7 @@ class Dense(nn.Module):
         self.bias = None if module.bias is None else module.get_parameter("bias").data
 
     def forward(self, x: Tensor) -> Tensor:
-        return dense.linear(x, self.weight, self.bias)
+        return dense.linear(self.quantizer(x) if self.quantizer else x, self.weight, self.bias)
 
 
 def use_fast_head(model: PreTrainedModel) -> None:

@@ -1,6 +1,7 @@
 """Quantized matrices as the journal holds them, whatever the checkpoint's format is.
 
 Each matrix is packed, as tensors named MODULE.FIELD, with the factors that divide its inputs.
+MODULE.peaks is what the static scales of its activations must cover.
 """
 
 from collections.abc import Collection, Mapping
@@ -15,6 +16,7 @@ from quant.solver.trellis import Trellis, TrellisQuantized
 from quant_kernels import PackedWeight, TrellisWeight
 
 FACTORS = "input_factors"
+PEAKS = "peaks"
 _FIELDS = ("qweight", "qzeros", "scales", "g_idx", "units", "trellis", "suh", "svh")
 
 

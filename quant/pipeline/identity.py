@@ -65,6 +65,7 @@ def identity_of(
         "seed": config.seed if len(calibration.generated) else None,
         "scheme": _record(scheme),
         **config.model_dump(include=_BIT_WIDTH_KEYS),
+        **config.model_dump(include={"abits", "kv_bits"}, exclude_none=True),
         "method": _method(method, dict.fromkeys(parts) if as_released else parts),
         "target": config.target.model_dump(include=_TARGET_KEYS),
         "dtype": config.dtype,

@@ -49,7 +49,8 @@ class Inputs:
         assert self.model is not None
         shapes, ranks = self.model.shapes, self.group.world_size
         widest = max(shapes[name][1] for name in (self.schemes.by_name if self.schemes else shapes))
-        calibration = load_calibration(self.config, self.model, widest, fallbacks, self.is_released)
+        how = self.is_released, bool(self.schemes and self.schemes.has_static_scales)
+        calibration = load_calibration(self.config, self.model, widest, fallbacks, *how)
         if 0 < (count := len(calibration.windows)) < ranks:
             raise Refusal(f"{ranks} ranks cannot share {count} windows. Raise nsamples.")
         return calibration

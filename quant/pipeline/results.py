@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from quant.errors import Refusal
+from quant.evaluation.activations import describe_rounding
 from quant.memory import peak_resident_bytes
 from quant.model import ModelSpec
 from quant.model.download import commit_of
@@ -30,7 +31,7 @@ def planned_results(run: Run) -> RunResults:
     """The results that are known before any work."""
     plan, runtime = run.plan, run.source.runtime
     backend = replace(plan, source=run.source).backend  # which an OOM may have changed
-    return RunResults(
+    results = RunResults(
         schema=SCHEMA,
         config=plan.config.model_dump(by_alias=True, mode="json"),
         identity=plan.identity,
@@ -56,6 +57,11 @@ def planned_results(run: Run) -> RunResults:
         samples=[],
         tasks={},
     )
+    inputs = (scheme.activations for scheme in run.schemes.by_name.values())
+    simulated = plan.config.abits, plan.config.kv_bits
+    if rounding := describe_rounding(inputs, run.schemes.cache, *simulated):
+        results.activations = rounding
+    return results
 
 
 def quantized_results(run: Run) -> RunResults:

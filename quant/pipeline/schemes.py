@@ -8,7 +8,8 @@ from quant.config import RunConfig, is_group_size
 from quant.errors import Refusal, some
 from quant.formats import Format, format_of
 from quant.model import LazyModel, ModelSpec
-from quant.solver import Distillation, Scheme
+from quant.model.quantizers import cache_scheme, find_caches
+from quant.solver import ActivationScheme, Distillation, Scheme
 from quant.utils.console import Fallbacks
 
 
@@ -20,6 +21,13 @@ class Schemes:
     by_name: dict[str, Scheme]  # by module name; a matrix that stays in float is absent
     free: list[str]  # the matrices whose bit-width no rule has fixed, which `bpw` may choose
     format: Format
+    cache: ActivationScheme | None = None  # of the KV cache, if the format stores its scales
+
+    @property
+    def has_static_scales(self) -> bool:
+        """Whether the checkpoint holds scales for activations, which must be calibrated."""
+        schemes = [self.cache, *(scheme.activations for scheme in self.by_name.values())]
+        return any(scheme and scheme.is_calibrated for scheme in schemes)
 
     def stored_bits(self, model: ModelSpec, with_indices: bool = False) -> int:
         sizes = ((model.shapes[name], scheme) for name, scheme in self.by_name.items())
@@ -62,7 +70,7 @@ class Schemes:
             return format_.scheme(scheme.bits, scheme.group_size, scheme.symmetric)
 
         by_name = {name: moved(scheme) for name, scheme in self.by_name.items()}
-        return Schemes(moved(self.default), by_name, self.free, format_)
+        return replace(self, default=moved(self.default), by_name=by_name, format=format_)
 
 
 def choose_schemes(config: RunConfig, source: ModelSpec, fallbacks: Fallbacks) -> Schemes:
@@ -87,10 +95,13 @@ def choose_schemes(config: RunConfig, source: ModelSpec, fallbacks: Fallbacks) -
     mix = format_.mix(source)
     wanted = {name: ruled.get(name) or mix.get(name, default) for name in names}
     for name, bits in outer.items():
-        wanted[name] = format_.scheme(bits, default.group_size, config.sym)
+        scheme = format_.scheme(bits, default.group_size, config.sym)
+        wanted[name] = replace(scheme, activations=None)  # only the blocks round their inputs
     schemes = _fitted(wanted, source, format_, fallbacks)
     free = [name for name in names if name in schemes and name not in ruled]
-    return Schemes(default, schemes, free, format_)
+    if cache := cache_scheme(config.kv_bits):
+        find_caches(source)  # which refuses a model that has none
+    return Schemes(default, schemes, free, format_, cache if cache in format_.caches else None)
 
 
 def _fitted(

@@ -1,20 +1,22 @@
 """What the phases of a run share: the journal, the fallbacks, the ranks, and their outputs."""
 
 import time
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
 from torch import Tensor
 
+from quant.model.quantizers import cache_scheme, find_caches, input_scheme
 from quant.pipeline import entries
 from quant.pipeline.block import Block, BlockActivations
+from quant.pipeline.block.rounding import ActivationRounding
 from quant.pipeline.block.solving import StageSolver
 from quant.pipeline.journal import EntryRecord, Journal
 from quant.pipeline.plan import Plan
 from quant.pipeline.tracking import Tracker
 from quant.results import Layer, Note, RunResults
-from quant.solver import Solution
+from quant.solver import Scheme, Solution
 from quant.utils.console import Fallbacks
 from quant.utils.devices import Runtime
 from quant.utils.distributed import ProcessGroup
@@ -57,7 +59,32 @@ class Run:
         shapes, schemes = source.matrices(index), self.schemes.by_name
         own = {name: schemes[key] for name in shapes if (key := f"{prefix}.{name}") in schemes}
         structure, load = self.plan.structures[index], partial(source.block, index)
-        return Block(index, prefix, structure, shapes, own, load, source.copy_block)
+        rounding = self._rounding(prefix, own)
+        return Block(index, prefix, structure, shapes, own, load, source.copy_block, rounding)
+
+    def _rounding(self, prefix: str, schemes: dict[str, Scheme]) -> ActivationRounding:
+        """As the format's runtime rounds, unless `abits` or `kv_bits` simulate something else."""
+        abits, caches = self.plan.config.abits, {}
+        wanted = {k: input_scheme(abits) if abits else s.activations for k, s in schemes.items()}
+        if scheme := cache_scheme(self.plan.config.kv_bits):
+            names = [name for name in self._caches if name.startswith(f"{prefix}.")]
+            caches = {name.removeprefix(f"{prefix}."): scheme for name in names}
+        inputs = {name: scheme for name, scheme in wanted.items() if scheme}
+        return ActivationRounding(inputs, caches, self.schemes.cache is not None)
+
+    @cached_property
+    def _caches(self) -> list[str]:
+        return find_caches(self.source)
+
+    def solved_block(self, index: int) -> Block:
+        """A `block` that the journal holds, with what was calibrated for its activations."""
+        block = self.block(index)
+        if self.schemes.has_static_scales:
+            for key, tensor in self.journal.read_finished(index).tensors.items():
+                name, _, field = key.removeprefix(f"{block.name}.").rpartition(".")
+                if field == entries.PEAKS:
+                    block.rounding.peaks[name] = tensor
+        return block
 
     def packed_tensors(self, index: int) -> dict[str, Tensor]:
         """A block's quantized matrices as the journal holds them, after the revisions so far.

@@ -110,6 +110,21 @@ class ActivationScheme:
         return steps.div_(spacing).round_().mul_(spacing)
 
 
+@dataclass(frozen=True)
+class Quantizer:
+    """A scheme with all that it needs to round one tensor."""
+
+    scheme: ActivationScheme
+    static_scale: float | None = None
+    factors: Tensor | None = None  # c [n], until they are folded: the runtime will round x / c
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.factors is None:
+            return self.scheme.round(x, self.static_scale)
+        rounded = self.scheme.round((x / self.factors).to(x.dtype), self.static_scale)
+        return (rounded * self.factors).to(x.dtype)
+
+
 def _to_e4m3(values: Tensor) -> Tensor:
     return values.to(torch.float8_e4m3fn).to(values.dtype)
 

@@ -86,6 +86,11 @@ class Method:
         return bool(getattr(self.order, "copies", Order.copies))
 
     @property
+    def scales_inputs(self) -> bool:
+        """Whether the scaling applies. A trellis has scales of its own for the inputs."""
+        return bool(self.scaling and self.rounding and not self.transform)
+
+    @property
     def searches_scaling(self) -> bool:
         """Whether the scaling reads the statistics, which must then have the inputs' magnitudes."""
         return isinstance(self.scaling, ScalingSearch)

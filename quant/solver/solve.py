@@ -62,10 +62,10 @@ def solve_stacked(
     _check(matrices, method)
     workers, hessian = workers or SingleProcess(), statistics.hessian()
     weights, inputs = [weight for weight, _ in matrices], hessian.shape[-1]
-    shrinkage = method.shrinkage.share(inputs, statistics.tokens) if method.shrinkage else 0.0
+    shrinkage = _shrinkage(statistics, method)
     factors = None
-    if method.scaling and not method.transform and ties is not None:
-        factors = _factors(matrices, statistics, method, shrinkage, ties, workers)
+    if method.scales_inputs and ties is not None:
+        factors = input_factors(matrices, statistics, method, ties, workers)
         statistics.divide_inputs(factors)
     shifts = _shifts(weights, statistics, method)
     if method.transform:  # each matrix has a basis of its own, and so factors its own copy of H
@@ -100,21 +100,29 @@ def _check(matrices: list[tuple[Tensor, Scheme]], method: Method) -> None:
             raise ValueError(obstacle)
 
 
-def _factors(
+def _shrinkage(statistics: Statistics, method: Method) -> float | Tensor:
+    inputs = statistics.hessian().shape[-1]
+    return method.shrinkage.share(inputs, statistics.tokens) if method.shrinkage else 0.0
+
+
+@torch.no_grad()
+@float32_products()
+def input_factors(
     matrices: list[tuple[Tensor, Scheme]],
     statistics: Statistics,
     method: Method,
-    shrinkage: float | Tensor,
     ties: Tensor,
     workers: Workers,
 ) -> Tensor:
     """c [n]. One rank chooses for all, so that they agree to the last bit."""
+    if statistics.factors is not None:
+        return statistics.factors.to(statistics.device)
     scaling, hessian, weights = method.scaling, statistics.hessian(), [w for w, _ in matrices]
     assert scaling is not None
     if isinstance(scaling, ScalingSearch):
         [factors] = workers.map(partial(scaling.search, matrices, statistics), [ties])
         return factors.to(hessian)
-    importance = estimate_importance(hessian, method.damp, shrinkage)
+    importance = estimate_importance(hessian, method.damp, _shrinkage(statistics, method))
 
     def choose(ties: Tensor) -> Tensor:
         if importance.dim() == 1:

@@ -31,6 +31,7 @@ class Statistics:
         if magnitudes:
             self.sums |= {key: torch.zeros(inputs, device=device) for key in _PER_INPUT}
         self.tokens: Any = 0  # an int; for a batch, a tensor [experts, 1]
+        self.factors: Tensor | None = None  # c [n], if Y was rounded as Y / c, which settles them
         self._mirrored = False
 
     @classmethod
@@ -40,6 +41,8 @@ class Statistics:
         for name in each[0].sums:
             stacked.sums[name] = torch.stack([one.sums[name] for one in each])
         stacked.tokens = torch.tensor([[one.tokens] for one in each], device=stacked.device)
+        if factors := [one.factors for one in each if one.factors is not None]:
+            stacked.factors = torch.stack(factors)
         return stacked
 
     @property

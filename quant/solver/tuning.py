@@ -90,7 +90,7 @@ class TunableMatrix(nn.Module):
     def _scale_changes(self) -> Tensor:
         return self.scheme.storage.tied(self.trainable.scales).exp()
 
-    def _factors(self) -> Tensor | None:
+    def factors(self) -> Tensor | None:
         if self.solution.factors is None or self.trainable.factors is None:
             return self.solution.factors
         return self.solution.factors * self.trainable.factors.exp()[self.trainable.ties]
@@ -107,7 +107,7 @@ class TunableMatrix(nn.Module):
             weight = padded[:, : steps.shape[1]]
         else:
             weight = steps * scales[:, start.groups]
-        if (factors := self._factors()) is not None:
+        if (factors := self.factors()) is not None:
             weight = weight / factors
         return F.linear(x, weight.to(x.dtype), self.bias)
 
@@ -119,7 +119,7 @@ class TunableMatrix(nn.Module):
         if self.trainable.codes is not None:
             codes = self._moved_codes(self.trainable.codes).byte()
         result = replace(start, codes=codes).rescaled(self._scale_changes(), self.scheme)
-        return replace(self.solution, quantized=result, factors=self._factors())
+        return replace(self.solution, quantized=result, factors=self.factors())
 
 
 class TunableTrellis(nn.Module):

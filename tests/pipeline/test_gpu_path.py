@@ -247,8 +247,8 @@ def test_an_experts_hessian_sums_its_tokens_of_all_batches(run, moe, monkeypatch
         with tap.register_forward_pre_hook(lambda _, args: seen.append(args), prepend=True):
             return routing(accumulator, mixture)
 
-    def compared(self, names, place):
-        found = stage(self, names, place)
+    def compared(self, names, *how):
+        found = stage(self, names, *how)
         if len(names) == 2:  # gate and up
             expert = int(names[0].split(".")[-2])
             y = torch.cat([hidden[(index == expert).any(1)] for hidden, index, _ in seen])

@@ -1,13 +1,14 @@
 """Quantizing one transformer block. Nothing here knows the plan, the journal or other blocks."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from quant.blockwise import Activations, BlockStructure, Fold, Stage
+from quant.pipeline.block.rounding import ActivationRounding
 from quant.solver import EndLoss, Scheme, Solution
 
 
@@ -22,6 +23,7 @@ class Block:
     schemes: dict[str, Scheme]  # a matrix that stays in float is absent
     load: Callable[[], nn.Module]  # reads a fresh copy, with the float weights
     copy: Callable[[nn.Module], nn.Module]  # of a loaded one; shares weights until they are set
+    rounding: ActivationRounding = field(default_factory=ActivationRounding)
 
     def full_name(self, name: str) -> str:
         return f"{self.name}.{name}"
@@ -31,16 +33,20 @@ class Block:
         fold = self.structure.folds.get(stage)
         if fold is None or not {*stage, fold.producer} & self.shapes.keys() <= self.schemes.keys():
             return None
+        if fold.producer.startswith(tuple(f"{name}." for name in self.rounding.caches)):
+            return None  # the cache would be rounded after factors that are chosen behind it
         producer = self.schemes.get(fold.producer)
         return fold if producer is None or producer.storage.rescales_rows else None
 
     def set_weights(
         self, module: nn.Module, solutions: Mapping[str, Solution], dtype: torch.dtype
     ) -> None:
-        """Put dequantized weights in the place of a loaded block's."""
+        """Put dequantized weights in the place of a loaded block's, and round their inputs."""
         for name, solution in solutions.items():
-            layer: Any = module.get_submodule(name.removeprefix(f"{self.name}."))
+            local = name.removeprefix(f"{self.name}.")
+            layer: Any = module.get_submodule(local)
             layer.weight = solution.weight(dtype)
+            layer.quantizer = self.rounding.input_quantizer(local, solution.factors)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Accumulating a stage's Hessian, and its other statistics, over the calibration batches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ from quant.blockwise import InputCapture, Rows, Stage
 from quant.model.experts import Experts
 from quant.pipeline.block import GradientStats
 from quant.solver import Method, Statistics
+from quant.solver.activations import Quantizer
 from quant.utils.distributed import ProcessGroup
 from quant_kernels.dense import linear
 
@@ -26,6 +27,8 @@ class Accumulator:
     method: Method
     gradients: GradientStats
     first_token_weight: float  # the factor on the errors of a window's first token
+    quantizers: dict[Stage, Quantizer] = field(default_factory=dict)  # for the stages' inputs
+    with_peaks: bool = False
 
     def __post_init__(self) -> None:
         method = self.method
@@ -33,6 +36,13 @@ class Accumulator:
             self.own.follow_residual()
         if self.original and method.follows_residual:
             self.original.follow_residual()
+
+    def new_statistics(self, inputs: int, place: torch.device) -> Statistics:
+        return Statistics(inputs, place, self.with_peaks or self.method.searches_scaling)
+
+    def rounded(self, stage: Stage, y: Tensor) -> Tensor:
+        """The inputs as the runtime will multiply them. Their error then counts as drift."""
+        return self.quantizers[stage](y) if stage in self.quantizers else y
 
     def stages(self, places: dict[Stage, torch.device]) -> dict[Stage, Statistics]:
         """The statistics of each stage that a token reaches, from the batches in order."""
@@ -42,7 +52,8 @@ class Accumulator:
                 if (y := self.own.inputs(batch, stage[0])) is None:
                     continue
                 if stage not in found:
-                    found[stage] = Statistics(y.shape[1], place, self.method.searches_scaling)
+                    found[stage] = self.new_statistics(y.shape[1], place)
+                y = self.rounded(stage, y)
                 if len(y) == tokens.stop - tokens.start:
                     found[stage].add(y, *self._compare(batch, tokens, stage, y))
                 else:  # it sees only some tokens, and others in the float model
@@ -95,10 +106,10 @@ class Accumulator:
                     x.extend(theirs)
             self._release(batch)
         if not choices:
-            return Routing(self, moe, y, None, torch.empty(0), torch.empty(0), {})
+            return Routing(self.own, moe, y, None, torch.empty(0), torch.empty(0), {})
         tokens, weights, spans = experts.sort(torch.cat(choices), torch.cat(shares))
         x = x if x is not None and len(x) == len(y) else None
-        return Routing(self, moe, y, x, tokens, weights, spans)
+        return Routing(self.own, moe, y, x, tokens, weights, spans)
 
 
 def _rows(passes: InputCapture, experts: Experts) -> Rows:
@@ -112,7 +123,7 @@ def _rows(passes: InputCapture, experts: Experts) -> Rows:
 class Routing:
     """A MoE layer's inputs in both models, and the experts that the quantized model chose."""
 
-    accumulator: Accumulator
+    own: InputCapture
     moe: str
     y: Rows
     x: Rows | None  # if the method compares
@@ -120,9 +131,11 @@ class Routing:
     shares: Tensor
     spans: dict[int, slice]
 
-    def stage(self, stage: Stage, place: torch.device) -> dict[Stage, Statistics]:
+    def stage(
+        self, stage: Stage, place: torch.device, accumulator: Accumulator
+    ) -> dict[Stage, Statistics]:
         """The statistics of one expert's stage, on the tokens that were sent to it, if any were."""
-        own, original = self.accumulator.own, self.accumulator.original
+        own, original = accumulator.own, accumulator.original
         span = self.spans.get(int(stage[0].split(".")[-2]))
         if span is None:
             return {}
@@ -131,19 +144,20 @@ class Routing:
             part = slice(start, min(start + self._at_once, span.stop))
             x = gap = None
             y = self._inputs(own, stage, self._take(self.y, part))
+            y = accumulator.rounded(stage, y)
             if original and self.x is not None:
                 x = self._inputs(original, stage, self._take(self.x, part))
                 x, gap = _cheaper(own.block, stage, x, y)
             # An expert's errors count as much as its outputs do.
-            weights = self.shares[part] if self.accumulator.method.weighting else None
-            found = found or Statistics(y.shape[1], place, self.accumulator.method.searches_scaling)
+            weights = self.shares[part] if accumulator.method.weighting else None
+            found = found or accumulator.new_statistics(y.shape[1], place)
             found.add(y, x, gap, weights)
         return {stage: found} if found else {}
 
     @cached_property
     def _at_once(self) -> int:
         """Tokens that take about the memory of a batch in the block: more, for narrow experts."""
-        own = self.accumulator.own
+        own = self.own
         experts: Any = own.block.get_submodule(self.moe)
         batch = own.activations.token_spans()[0].stop
         return batch * max(1, min(4, 2 * experts.hidden_size // experts.intermediate_size))

@@ -1,19 +1,28 @@
 """GPTQ on one block: for each stage, accumulate its Hessian, solve, and put the result in place."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from itertools import chain, groupby
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from quant.blockwise import InputCapture, Stage
 from quant.errors import some
 from quant.memory import estimates
 from quant.pipeline.block import Block, BlockActivations, GradientStats
-from quant.pipeline.block.hessians import Accumulator, all_reduced
+from quant.pipeline.block.hessians import Accumulator, Routing, all_reduced
+from quant.pipeline.block.rounding import EXPERT_HEADROOM
 from quant.pipeline.block.solving import StageSolver, Task
 from quant.pipeline.block.tuning import tune_block
 from quant.solver import Solution, Statistics
+from quant.solver.solve import input_factors
+
+Gather = Callable[[Accumulator], dict[Stage, Statistics]]
 
 
 def quantize_block(
@@ -49,6 +58,8 @@ def quantize_block(
             copy = block.copy(module)
             original = InputCapture(copy, block.index, structure, activations.original, keep, True)
             paused.callback(original.restart)
+        block.rounding.calibrate_caches(module, block.index, activations.quantized, solver.group)
+        block.rounding.round_caches(module)
         own = InputCapture(module, block.index, structure, activations.quantized, keep)
         paused.callback(own.restart)
         compared = original if method.target else None
@@ -101,15 +112,72 @@ def _statistics(
             turns = [[stage] for stage in members] if method.true_sequential else [members]
         for together in turns:
             places = {stage: devices[stage].accumulating for stage in together}
-            if routing:
-                found = {k: v for each in places.items() for k, v in routing.stage(*each).items()}
-            else:
-                found = accumulator.stages(places)
-            found = all_reduced(found, solver.group, runtime.device, places[together[0]])
+            gather = partial(_gather, places, routing, solver)
+            factors = _calibrate(block, together, gather, accumulator, solver)
+            found = _gather_rounded(block, together, gather, accumulator, factors)
             for batch in [together] if routing else [[stage] for stage in together]:
                 for stage in filter(found.__contains__, batch):
                     found[stage].move(devices[stage].solving)
                 yield batch, found
+
+
+def _gather(
+    places: dict[Stage, torch.device],
+    routing: Routing | None,
+    solver: StageSolver,
+    accumulator: Accumulator,
+) -> dict[Stage, Statistics]:
+    """One pass over all ranks' tokens."""
+    if routing:
+        found = {k: v for at in places.items() for k, v in routing.stage(*at, accumulator).items()}
+    else:
+        found = accumulator.stages(places)
+    return all_reduced(found, solver.group, solver.runtime.device, next(iter(places.values())))
+
+
+def _calibrate(
+    block: Block, stages: list[Stage], gather: Gather, accumulator: Accumulator, solver: StageSolver
+) -> dict[Stage, Tensor]:
+    """Settle, on unrounded inputs, what their rounding depends on: the factors, which are returned,
+    and the peaks for static scales. It takes a pass of its own, if there is anything to settle."""
+    method, rounding, module = solver.method, block.rounding, accumulator.own.block
+    rounded = [stage for stage in stages if rounding.inputs.keys() & stage]
+    folds = {stage: block.fold(stage) for stage in rounded if method.scales_inputs}
+    stored = [block.schemes[name].activations for name in chain(*stages) if name in block.schemes]
+    needs_peaks = any(scheme and scheme.is_calibrated for scheme in stored)
+    if not (needs_peaks or any(folds.values())):
+        return {}
+    factors = {}
+    for stage, statistics in gather(replace(accumulator, original=None, with_peaks=True)).items():
+        names = [name for name in stage if name in block.schemes]
+        if needs_peaks:
+            headroom = EXPERT_HEADROOM if stage in block.structure.moe_layers else 1
+            rounding.peaks.update(dict.fromkeys(names, headroom * statistics.sums["peaks"].cpu()))
+        if fold := folds.get(stage):
+            matrices: Any = [(module.get_submodule(n).weight, block.schemes[n]) for n in names]
+            chosen = input_factors(matrices, statistics, method, fold.channels, solver.group)
+            factors[stage] = chosen.to(solver.runtime.device)
+    return factors
+
+
+def _gather_rounded(
+    block: Block,
+    stages: list[Stage],
+    gather: Gather,
+    accumulator: Accumulator,
+    factors: dict[Stage, Tensor],
+) -> dict[Stage, Statistics]:
+    """The statistics of the inputs as the runtime will round them, if it does."""
+    quantizers = {
+        stage: block.rounding.quantizer(name, block.rounding.inputs[name], factors.get(stage))
+        for stage in stages
+        for name in stage
+        if name in block.rounding.inputs
+    }
+    found = gather(replace(accumulator, quantizers=quantizers))
+    for stage, statistics in found.items():
+        statistics.factors = factors.get(stage)
+    return found
 
 
 def _expert_batches(

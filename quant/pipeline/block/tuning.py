@@ -12,6 +12,7 @@ from quant.blockwise import OUTPUT, Activations, BatchStore
 from quant.pipeline.block import Block, GradientStats
 from quant.pipeline.block.solving import StageSolver
 from quant.solver import Solution
+from quant.solver.activations import Quantizer
 from quant.solver.trellis import TrellisQuantized
 from quant.solver.tuning import Trainable, TunableMatrix, TunableTrellis
 from quant.utils.distributed import ProcessGroup
@@ -81,6 +82,7 @@ def tunable(
 ) -> nn.Module:
     """The block with its solved matrices as functions of `trainable`, which gains any it lacks."""
     module = block.load()
+    block.rounding.round_caches(module)
     for stage in block.structure.stages:
         fold, factors, ties = block.fold(stage), None, None
         for local in stage:
@@ -103,7 +105,17 @@ def tunable(
                 codes = zeros(start.codes.shape) if with_codes else None
                 trainable[name] = Trainable(scheme.bits, scales, factors, ties, codes)
             module.set_submodule(local, TunableMatrix(solution, scheme, trainable[name], bias))
+    for local in block.rounding.inputs:
+        if solution := solutions.get(block.full_name(local)):
+            hook = partial(_round_inputs, block.rounding.input_quantizer(local, solution.factors))
+            module.get_submodule(local).register_forward_pre_hook(hook)
     return module
+
+
+def _round_inputs(quantizer: Quantizer, layer: nn.Module, args: tuple[Tensor]) -> Tensor:
+    """Under the factors as they have been tuned so far."""
+    factors = layer.factors() if isinstance(layer, TunableMatrix) else None
+    return replace(quantizer, factors=factors)(args[0])
 
 
 def tuned(block: Block, module: nn.Module) -> dict[str, Solution]:

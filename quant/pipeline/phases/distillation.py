@@ -80,7 +80,7 @@ def _distill(
     trainable: dict[str, Trainable] = {}
 
     def load(index: int) -> nn.Module:
-        return tunable(run.block(index), run.solutions(index), trainable, with_codes=False)
+        return tunable(run.solved_block(index), run.solutions(index), trainable, with_codes=False)
 
     budget = Budget.measure(run.plan.config, source.runtime)
     place = budget.place((count + 1) * estimates.hidden_bytes(source, batches[0]))

@@ -51,6 +51,7 @@ def _evaluate(run: Run) -> RunResults:
 
     dtype = dtype_name(source.runtime.dtype)
     packed = open_model(str(checkpoint), config.device, dtype, config.backend)
+    packed = packed.simulating(config.abits, config.kv_bits)
     results.eval |= score_all(packed, source, plan.test_sets, config, plan.out, fallbacks)
     results.samples = samples(packed, source, config.eval, config, fallbacks) or results.samples
     results.tasks |= task_scores(packed, source, config.eval, config, fallbacks)

@@ -16,6 +16,7 @@ from quant.formats import Contents
 from quant.formats.base import TensorGroup
 from quant.formats.side_files import side_contents
 from quant.memory import release
+from quant.model.quantizers import Quantizers
 from quant.pipeline import Disk, Phase, Run, Workload
 from quant.pipeline.block import Block
 from quant.pipeline.entries import FACTORS, to_packed
@@ -56,8 +57,8 @@ def save_checkpoint(run: Run) -> None:
             packed = run.packed_tensors(index)
             tensors: TensorGroup = {**to_packed(packed, schemes)}
             tensors |= source.weights.read(floats.intersection(source.tensor_names(index)))
-            _fold(run.block(index), packed, tensors)
-            yield tensors
+            _fold(block := run.solved_block(index), packed, tensors)
+            yield tensors | run.schemes.format.static_scales(_quantizers(block, packed))
 
     grouped = any(scheme.group_size != -1 for scheme in schemes.values())
     contents = Contents(
@@ -68,8 +69,19 @@ def save_checkpoint(run: Run) -> None:
         reordered=bool(method.order and not method.static_groups and grouped),
         details={"method": run.plan.identity["method"], "calibration": run.calibration.record},
         max_shard_size=run.plan.config.max_shard_size,
+        cache=run.schemes.cache,
     )
     run.schemes.format.write(run.journal.checkpoint, contents)
+
+
+def _quantizers(block: Block, packed: dict[str, Tensor]) -> Quantizers:
+    """Those that the checkpoint holds, whatever was simulated."""
+    inputs = {
+        name: (scheme.activations, packed.get(f"{block.full_name(name)}.{FACTORS}"))
+        for name, scheme in block.schemes.items()
+        if scheme.activations
+    }
+    return block.rounding.stored(block.name, inputs)
 
 
 def _fold(block: Block, packed: dict[str, Tensor], tensors: TensorGroup) -> None:

@@ -78,16 +78,20 @@ def _quantize(run: Run, index: int) -> Entry:
     block, schemes = run.block(index), run.schemes.by_name
     solutions = quantize_block(block, run.activations, read_gradients(run, index), run.solver)
     layers = entries.to_layers(solutions, schemes, [*map(block.full_name, block.structure.writers)])
-    return Entry(entries.to_tensors(solutions, schemes), run.new_record(layers))
+    tensors = entries.to_tensors(solutions, schemes)
+    for name, peaks in block.rounding.peaks.items():
+        tensors[f"{block.full_name(name)}.{entries.PEAKS}"] = peaks.clone()
+    return Entry(tensors, run.new_record(layers))
 
 
 def _replay(run: Run, index: int) -> None:
     """Move the activations through a finished block, exactly as quantizing it did."""
     if not (activations := run.activations):
         return
-    block = run.block(index)
+    block = run.solved_block(index)
     module = block.load()
     if activations.original:
         activations.original.advance(module, index)
+    block.rounding.round_caches(module)
     block.set_weights(module, run.solutions(index), run.source.runtime.dtype)
     activations.quantized.advance(module, index)
