@@ -14,12 +14,12 @@ from quant.blockwise import LOGITS_AT_ONCE, BatchStore, ModelEnds
 from quant.config import CommonConfig, EvaluateConfig
 from quant.data.evaluation import TestSet, load_test_sets
 from quant.data.windows import check_tokens
-from quant.evaluation.activations import describe_rounding
 from quant.evaluation.generation import encode_prompt, samples
 from quant.evaluation.pairing import check_same_tokens, is_lone
 from quant.evaluation.tasks import prepare_tasks, task_scores
 from quant.formats import open_model
 from quant.formats.gguf.store import GgufStore, note_decoded
+from quant.formats.rounding_summary import rounding_in_file
 from quant.memory import (
     Budget,
     estimates,
@@ -29,7 +29,6 @@ from quant.memory import (
     return_freed_memory,
 )
 from quant.model import LazyModel
-from quant.model.quantizers import Quantizers
 from quant.results import CheckpointEvaluation, Score
 from quant.utils.cache import cached, tensor_digest
 from quant.utils.checksums import note_changed_weights
@@ -75,9 +74,7 @@ def evaluate_checkpoint(config: EvaluateConfig) -> CheckpointEvaluation:
             "fallbacks": fallbacks.records,
         }
     subject: dict[str, Any] = {"checkpoint": config.checkpoint, **_stored_size(model)}
-    stored = model.packed.quantizers if model.packed else Quantizers()
-    schemes = [each.scheme for each in stored.inputs.values()]
-    if rounding := describe_rounding(schemes, stored.cache_scheme, config.abits, config.kv_bits):
+    if rounding := rounding_in_file(model, config.abits, config.kv_bits):
         subject["activations"] = rounding
     return CheckpointEvaluation.model_validate(measured | model.backend_record | subject)
 

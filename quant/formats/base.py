@@ -98,7 +98,7 @@ class Contents:
     max_shard_size: int
     changes: dict[str, Any] = field(default_factory=dict)  # to config.json
     companion: LazyModel | None = None  # gives the tokenizer and other files in place of `source`
-    cache: ActivationScheme | None = None  # of the KV cache, if `blocks` holds its scales
+    quantizers: Quantizers = field(default_factory=Quantizers)  # for their static scales
 
     @property
     def text_source(self) -> LazyModel:
@@ -132,7 +132,6 @@ class Format:
     reorders: ClassVar[bool] = False  # whether it can store act-order groups
     holds_tokenizer: ClassVar[bool] = False  # whether its own files repeat the tokenizer's
     is_tensor_parallel: ClassVar[bool] = False  # whether `shards` may be more than 1
-    caches: ClassVar[tuple[ActivationScheme, ...]] = ()  # KV caches whose scales it can store
 
     # Defaults, grids and constraints
 
@@ -195,6 +194,10 @@ class Format:
     def runtime_inputs(self, inputs: Tensor, scheme: Scheme) -> Tensor:
         """A matrix's `inputs` [..., n] after any rounding that the runtime does unasked."""
         return inputs
+
+    def stores_cache(self, model: ModelSpec, scheme: ActivationScheme) -> bool:
+        """Whether its files can tell a runtime to hold the model's KV cache in that scheme."""
+        return False
 
     def fused_name(self, model: ModelSpec, name: str) -> str:
         """The runtime's fused matrix that includes this one. Its members must share a scheme."""
@@ -275,10 +278,6 @@ class Format:
     def stored_bias(self, bias: Tensor) -> Tensor:
         """A packed matrix's bias, in the dtype that the format's runtimes take."""
         return bias
-
-    def static_scales(self, quantizers: Quantizers) -> dict[str, Tensor]:
-        """The tensors, by name, that hold the calibrated scales of activations."""
-        return {}
 
     def tensors(self, contents: Contents) -> Iterator[dict[str, Tensor]]:
         """The contents a block at a time, with each matrix encoded."""

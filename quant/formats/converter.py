@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from typing import Self
@@ -53,7 +53,8 @@ def contents_of(
     [(default, _)] = Counter(in_blocks or schemes.values()).most_common(1)
     details = {key: value for key, value in reader.meta.items() if key in _KEPT_DETAILS}
     reordered = reader.is_reordered()
-    return Contents(source, default, schemes, blocks, reordered, details, max_shard_size)
+    how = reordered, details, max_shard_size
+    return Contents(source, default, schemes, blocks, *how, quantizers=reader.quantizers)
 
 
 @dataclass(frozen=True)
@@ -137,6 +138,8 @@ class Converter:
         symmetric = self.reader.is_symmetric
         choices = product(self._bit_widths(name), sizes)
         schemes = [format.holding(old, format.scheme(*choice, symmetric)) for choice in choices]
+        if name not in source.block_shapes and not old.activations:
+            schemes = [replace(each, activations=None) for each in schemes]
         distinct = dict.fromkeys(schemes)
         return [each for each in distinct if not format.obstacle(source, name, each)] or schemes[:1]
 
@@ -155,6 +158,9 @@ class Lossy(ValueError):
 
 def convert(weight: Matrix, old: Scheme, new: Scheme, reorders: bool) -> Matrix:
     """`weight` in the scheme `new`. Only a format that `reorders` takes act-order groups."""
+    if new.activations and new.activations != old.activations:
+        raise Lossy(f"the activations would become {new.activations}, which it was not solved for")
+    old = replace(old, activations=new.activations)
     if isinstance(weight, TrellisWeight):
         return _on_trellis(weight, old, new)
     if isinstance(new.codebook, Trellis):

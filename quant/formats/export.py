@@ -16,6 +16,7 @@ from quant.formats.base import InvalidCheckpoint, is_fixed_folder
 from quant.formats.card import Converted, write_card
 from quant.formats.converter import Converter, Lossy, contents_of
 from quant.formats.destinations import check_destination, destinations
+from quant.formats.rounding_summary import after_export, rounding_in_file
 from quant.model.lazy import Matrix
 from quant.results import RunResults
 from quant.solver import Scheme
@@ -82,9 +83,15 @@ def export_checkpoint(config: ExportConfig) -> dict[str, Any]:
         contents = contents_of(source, source.packed, schemes, config.max_shard_size, spool.get)
         check_destination(format, contents, fallbacks)
         format.write(out, contents)
+    exported = open_model(str(out), "cpu")
+    if (held := rounding_in_file(source)) and held != rounding_in_file(exported):
+        note = f"{format.name} does not round activations as the source does, whose weights were "
+        fallbacks.add("target", note + "solved for that. The scores on its card are the source's.")
+    if run and run.activations:
+        run.activations = after_export(run.activations, exported)
     converted = Converted(
         bits_per_weight=format.bits_per_weight(source, schemes),
-        runtimes=destinations(open_model(str(out), "cpu"), format.shards),
+        runtimes=destinations(exported, format.shards),
     )
     results = run.model_copy(update=dict(converted)) if run else converted
     write_card(out, format, results, source.can_chat, fallbacks)

@@ -27,6 +27,9 @@ class Quantizers:
     def __bool__(self) -> bool:
         return bool(self.inputs or self.caches)
 
+    def __or__(self, other: "Quantizers") -> "Quantizers":
+        return Quantizers(self.inputs | other.inputs, self.caches | other.caches)
+
     def attach(self, module: nn.Module, prefix: str) -> None:
         """Hook those that lie within `module`, whose name in the model is `prefix`."""
         for name, child in module.named_modules(prefix=prefix) if self else ():
@@ -90,7 +93,7 @@ def find_caches(model: ModelSpec) -> list[str]:
         name
         for block in model.block_names
         for name, module in model.skeleton.get_submodule(block).named_modules(prefix=block)
-        if _updates_cache(module)
+        if cache_argument(module)
     ]
     if not found:
         kind = type(model.skeleton).__name__
@@ -98,10 +101,11 @@ def find_caches(model: ModelSpec) -> list[str]:
     return found
 
 
-def _updates_cache(module: nn.Module) -> bool:
-    """Whether it calls `cache.update`. Recurrent layers keep their states by other methods."""
+def cache_argument(module: nn.Module) -> str | None:
+    """The name of the cache that it calls `update` on. Recurrent layers use other methods."""
     code = inspect.unwrap(type(module).forward).__code__
-    return "cache" in code.co_varnames[: code.co_argcount] and "update" in code.co_names
+    names = code.co_varnames[: code.co_argcount] if "update" in code.co_names else ()
+    return next((name for name in names if name in ("cache", "layer_past")), None)
 
 
 def hook_cache(attention: nn.Module, keys: Change, values: Change) -> RemovableHandle:
@@ -109,24 +113,24 @@ def hook_cache(attention: nn.Module, keys: Change, values: Change) -> RemovableH
 
     Keys are then past their rotary positions. It also works where no cache is kept.
     """
-    position = list(inspect.signature(attention.forward).parameters).index("cache")
-    hook = partial(_replace_cache, position, keys, values)
+    name = cache_argument(attention)
+    position = list(inspect.signature(attention.forward).parameters).index(str(name))
+    hook = partial(_replace_cache, str(name), position, partial(_ChangingCache, keys, values))
     return attention.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 def _replace_cache(
-    position: int, keys: Change, values: Change, _: nn.Module, args: Any, kwargs: dict[str, Any]
-) -> tuple[Any, dict[str, Any]]:
+    name: str, position: int, wrap: Callable[[Any], Any], _: nn.Module, args: Any, kwargs: Any
+) -> tuple[Any, Any]:
     if position < len(args):
-        cache = _ChangingCache(args[position], keys, values)
-        return (*args[:position], cache, *args[position + 1 :]), kwargs
-    return args, kwargs | {"cache": _ChangingCache(kwargs.get("cache"), keys, values)}
+        return (*args[:position], wrap(args[position]), *args[position + 1 :]), kwargs
+    return args, kwargs | {name: wrap(kwargs.get(name))}
 
 
 class _ChangingCache:
     """Stands in for transformers' `Cache`, or for None."""
 
-    def __init__(self, cache: Any, keys: Change, values: Change) -> None:
+    def __init__(self, keys: Change, values: Change, cache: Any) -> None:
         self._cache, self._keys, self._values = cache, keys, values
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:

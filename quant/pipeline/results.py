@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from quant.errors import Refusal
-from quant.evaluation.activations import describe_rounding
+from quant.formats.rounding_summary import describe_rounding
 from quant.memory import peak_resident_bytes
 from quant.model import ModelSpec
 from quant.model.download import commit_of

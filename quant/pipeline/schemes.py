@@ -101,7 +101,8 @@ def choose_schemes(config: RunConfig, source: ModelSpec, fallbacks: Fallbacks) -
     free = [name for name in names if name in schemes and name not in ruled]
     if cache := cache_scheme(config.kv_bits):
         find_caches(source)  # which refuses a model that has none
-    return Schemes(default, schemes, free, format_, cache if cache in format_.caches else None)
+        cache = cache if format_.stores_cache(source, cache) else None
+    return Schemes(default, schemes, free, format_, cache)
 
 
 def _fitted(

@@ -57,8 +57,8 @@ def save_checkpoint(run: Run) -> None:
             packed = run.packed_tensors(index)
             tensors: TensorGroup = {**to_packed(packed, schemes)}
             tensors |= source.weights.read(floats.intersection(source.tensor_names(index)))
-            _fold(block := run.solved_block(index), packed, tensors)
-            yield tensors | run.schemes.format.static_scales(_quantizers(block, packed))
+            _fold(run.block(index), packed, tensors)
+            yield tensors
 
     grouped = any(scheme.group_size != -1 for scheme in schemes.values())
     contents = Contents(
@@ -69,19 +69,23 @@ def save_checkpoint(run: Run) -> None:
         reordered=bool(method.order and not method.static_groups and grouped),
         details={"method": run.plan.identity["method"], "calibration": run.calibration.record},
         max_shard_size=run.plan.config.max_shard_size,
-        cache=run.schemes.cache,
+        quantizers=_quantizers(run),
     )
     run.schemes.format.write(run.journal.checkpoint, contents)
 
 
-def _quantizers(block: Block, packed: dict[str, Tensor]) -> Quantizers:
-    """Those that the checkpoint holds, whatever was simulated."""
-    inputs = {
-        name: (scheme.activations, packed.get(f"{block.full_name(name)}.{FACTORS}"))
-        for name, scheme in block.schemes.items()
-        if scheme.activations
-    }
-    return block.rounding.stored(block.name, inputs)
+def _quantizers(run: Run) -> Quantizers:
+    """Those whose static scales the checkpoint holds, whatever was simulated."""
+    found = Quantizers()
+    for index in range(len(run.source.block_names) if run.schemes.has_static_scales else 0):
+        block, packed = run.solved_block(index), run.packed_tensors(index)
+        inputs = {
+            name: (scheme.activations, packed.get(f"{block.full_name(name)}.{FACTORS}"))
+            for name, scheme in block.schemes.items()
+            if scheme.activations
+        }
+        found |= block.rounding.stored(block.name, inputs)
+    return found
 
 
 def _fold(block: Block, packed: dict[str, Tensor], tensors: TensorGroup) -> None:

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 
 from quant.config import ActivationBits
-from quant.model.quantizers import cache_scheme, input_scheme
+from quant.model import LazyModel
+from quant.model.quantizers import Quantizers, cache_scheme, input_scheme
 from quant.results import RoundedActivations, Rounding
 from quant.solver import ActivationScheme
 
@@ -30,4 +31,23 @@ def describe_rounding(
     return RoundedActivations(
         inputs=Rounding(in_file=in_file, scored=scored),
         kv_cache=Rounding(in_file=of_cache(cache), scored=of_cache(scored_cache)),
+    )
+
+
+def rounding_in_file(
+    model: LazyModel, abits: ActivationBits = None, kv_bits: ActivationBits = None
+) -> RoundedActivations | None:
+    """`describe_rounding`, for a model that has been opened."""
+    stored = model.packed.quantizers if model.packed else Quantizers()
+    inputs = (quantizer.scheme for quantizer in stored.inputs.values())
+    return describe_rounding(inputs, stored.cache_scheme, abits, kv_bits)
+
+
+def after_export(old: RoundedActivations, written: LazyModel) -> RoundedActivations:
+    """The scores are still those of the `old` rounding, but the file may hold less of it."""
+    new = rounding_in_file(written)
+    inputs, cache = (new.inputs.in_file, new.kv_cache.in_file) if new else (None, None)
+    return RoundedActivations(
+        inputs=Rounding(in_file=inputs, scored=old.inputs.scored),
+        kv_cache=Rounding(in_file=cache, scored=old.kv_cache.scored),
     )
