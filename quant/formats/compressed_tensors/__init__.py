@@ -1,6 +1,7 @@
 """compressed-tensors: integer weights of any grid, and the package's presets for FP4, FP8 and W8A8.
 
 `presets` has the targets, `layouts` the tensors of a matrix, and `groups` their settings.
+`activations` has the rounding of their inputs, and of the KV cache.
 """
 
 import re
@@ -21,13 +22,15 @@ from quant.formats.base import (
     Headers,
     InvalidCheckpoint,
     Shape,
+    StoredScales,
     TensorGroup,
     TensorSpecs,
 )
-from quant.formats.compressed_tensors import groups, layouts
+from quant.formats.compressed_tensors import activations, groups, layouts
 from quant.formats.compressed_tensors.presets import ANY_GROUP_SIZE, PRESETS
 from quant.model import ModelSpec
 from quant.model.quantization import Settings
+from quant.model.quantizers import Quantizers
 from quant.solver import Scheme
 from quant.solver.float_levels import E4M3
 from quant.solver.storage import E4M3Scales, PowersOfTwo, Tiles
@@ -55,6 +58,7 @@ class CompressedTensors(Format):
     )
     any_float = ("weight_scale", "weight_global_scale")
     fused_name = staticmethod(vllm.fused_name)
+    stores_cache = staticmethod(activations.stores_cache)
 
     @property
     def bit_widths(self) -> tuple[int, ...]:
@@ -116,7 +120,9 @@ class CompressedTensors(Format):
 
     def tensors(self, contents: Contents) -> Iterator[dict[str, Tensor]]:
         def blocks() -> Iterator[TensorGroup]:
-            return (_share_global_scales(block, contents) for block in contents.blocks())
+            yield from (_share_global_scales(block, contents) for block in contents.blocks())
+            if scales := activations.scale_tensors(contents.quantizers, contents.schemes):
+                yield {**scales}
 
         return super().tensors(replace(contents, blocks=blocks))
 
@@ -130,15 +136,19 @@ class CompressedTensors(Format):
             head = [name for name in names if name == source.head_name]  # no Linear, in vLLM
             targets = ["Linear", *head] if len(members) == 1 else names
             group: dict[str, Any] = {"targets": targets, "weights": groups.weight_settings(scheme)}
+            if scheme.activations:
+                group["input_activations"] = activations.settings_of(scheme.activations)
             if self.name in PRESETS or len(formats) > 1:
                 group["format"] = self._layout(scheme).name
             by_name[f"group_{number}"] = group
+        cache = contents.quantizers.cache_scheme
         return {
             "quant_method": self.method,
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "quantization_status": "compressed",
             "config_groups": by_name,
             "ignore": float_layers(source, contents.schemes),
+            **({"kv_cache_scheme": activations.settings_of(cache)} if cache else {}),
         }
 
     @classmethod
@@ -175,14 +185,20 @@ class CompressedTensors(Format):
             raise InvalidCheckpoint("its int8 weights have zero points, which are not run here")
         return scheme
 
+    def stored_quantizers(
+        self, settings: Settings, schemes: Mapping[str, Scheme], scales: StoredScales
+    ) -> Quantizers:
+        return activations.read_quantizers(settings, schemes, scales)
+
 
 _MALFORMED = (KeyError, TypeError, ValueError, AttributeError, re.error)  # from a config's values
 
 
 def _scheme_of(group: Mapping[str, Any]) -> Scheme:
-    if group.get("input_activations"):
-        raise InvalidCheckpoint("it rounds activations, which is not run here")
-    return groups.weight_scheme(group["weights"])
+    if group.get("output_activations"):
+        raise InvalidCheckpoint("it rounds the matrices' outputs, which is not run here")
+    inputs = activations.scheme_of(group.get("input_activations"), "input_activations")
+    return replace(groups.weight_scheme(group["weights"]), activations=inputs)
 
 
 def _share_global_scales(block: TensorGroup, contents: Contents) -> TensorGroup:
