@@ -67,14 +67,14 @@ def test_simulated_inputs_are_scored_and_said(run, command):
     for name, layer in model.named_modules():
         if name.endswith("_proj"):
             layer.register_forward_pre_hook(lambda _, args: round_tokens(args[0], 4))
-    scored = results["eval"]["test.npy"]["perplexity"]
+    [(text, scored)] = ((name, each["perplexity"]) for name, each in results["eval"].items())
     assert scored == pytest.approx(naive.perplexity(model, TOKENS), rel=2e-3)
     assert scored != pytest.approx(plain, rel=5e-3)
     assert results["activations"]["inputs"] == {"in_file": None, "scored": "INT4 per token"}
     assert "INT4 per token, simulated" in Path(results["checkpoint"], "README.md").read_text()
     arguments = "checkpoint=out", "eval.datasets=[test.npy]", "eval.prompts=[]", "device=cpu"
     _, again, _ = command(evaluate, *arguments, "abits=4", "json=true")
-    assert again["eval"]["test.npy"]["perplexity"] == pytest.approx(scored)
+    assert again["eval"][text]["perplexity"] == pytest.approx(scored)
     assert "round" in native_decoder.obstacle(open_model("out", "cpu").simulating(4, None))
     with pytest.raises(Refusal, match="abits"):
         run(abits=3)  # another run, in the same folder
