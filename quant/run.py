@@ -10,7 +10,8 @@
   bpw=        a budget in bits per weight, met by mixed precision
   method=     plus, tuned, distilled, or a baseline: rtn, gptq, awq, smoothquant, quarot, hqq
   dataset=    c4, wikitext2, ptb, hub, self or auto; dataset.path=FILE for your own text
-  target=     gptq, trellis, exl3, vllm, compressed_tensors, exl2, gguf_q4_k_m ..., mlc_q4f16_1 ...
+  target=     gptq, trellis, exl3, vllm, compressed_tensors, exl2, gguf_q4_k_m ..., mlc_q4f16_1 ...,
+              nvfp4a16, nvfp4, mxfp4a16, fp8_dynamic, fp8_block, w8a8, w4a8
   eval=       default, full or none
   out=        the run's folder; the same command resumes it
   dry_run=    true checks everything, and prints the plan

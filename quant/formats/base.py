@@ -191,6 +191,11 @@ class Format:
         """As the format's users know it."""
         return f"{scheme.bits}-bit"
 
+    @property
+    def weight_type(self) -> str | None:
+        """For the model card: what the weights are, if the format's name fixes that."""
+        return None
+
     def runtime_inputs(self, inputs: Tensor, scheme: Scheme) -> Tensor:
         """A matrix's `inputs` [..., n] after any rounding that the runtime does unasked."""
         return inputs

@@ -40,6 +40,7 @@ def write_card(
     title = model if is_hub_id else Path(model).name or "A language model"
     base_model = f"base_model: {model}\n" if is_hub_id else ""
     settings = {"Format": format.name, "Bits per weight": f"{results.bits_per_weight:.2f}"}
+    settings |= {"Weights": format.weight_type} if format.weight_type else {}
     sections = [
         f"---\n{CARD_MARK}{base_model}---",
         f"# {_escaped(title)}, quantized",

@@ -126,7 +126,7 @@ class Converter:
         """
         source, format, old = self.source, self.format, self.reader.schemes[name]
         is_trellis = isinstance(old.codebook, Trellis)
-        if (is_trellis or self._mix) and not self.changes_format:
+        if (not old.codebook.is_uniform or self._mix) and not self.changes_format:
             return [old]
         if mixed := self._mix.get(name):
             return [format.fallback(source, name, mixed) or mixed]

@@ -153,7 +153,12 @@ TABLE = (
         "compressed-tensors",
         Loader.VLLM_CT,
         fails_on=(*_HEADLESS_IN_VLLM, t.UNLISTED),
-        untried=(t.bits_other_than(4), t.groups_other_than(32, 64, 128, -1), t.FLOAT_EXPERTS),
+        untried=(
+            t.PRESET,
+            t.bits_other_than(4),
+            t.groups_other_than(32, 64, 128, -1),
+            t.FLOAT_EXPERTS,
+        ),
     ),
     Runtime("llama.cpp", "b9222", "gguf", Loader.LLAMA_CPP, "llama-server -m {gguf}"),
     Runtime(

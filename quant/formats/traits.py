@@ -150,6 +150,10 @@ SHORT_GROUPS = Trait("groups that do not divide a row", _has_short_groups)
 ODD_3_BITS = Trait("3-bit matrices whose sides are no multiples of 32", _has_odd_3_bit_sides)
 SPLIT_FUSED = Trait("differing settings within a fused matrix", _splits_fused)
 UNMATCHED_RULES = Trait("mixed precision not written for `target=vllm`", _misses_vllms_names)
+PRESET = Trait(
+    "FP4, FP8 or rounded activations",
+    lambda f: any(s.activations or not s.codebook.is_uniform for s in f.schemes.values()),
+)
 UNLISTED = Trait("routers or a head that the config does not list", _leaves_layers_unlisted)
 PADDED = Trait(
     "matrices whose sides are no multiples of 128",

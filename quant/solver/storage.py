@@ -164,9 +164,9 @@ class Tiles(Storage):
         assert units is not None
         return super().sizes(units[..., 0], None).expand_as(wanted).contiguous()
 
-    def _over_tiles(self, values: Tensor, reduce: Callable[[Tensor, int], Tensor]) -> Tensor:
-        tiles = reduce(values.unflatten(-2, (-1, self.rows)), -2)
-        return tiles.repeat_interleave(self.rows, dim=-2)
+    def _over_tiles(self, values: Tensor, reduce: Callable[..., Tensor]) -> Tensor:
+        bands = values.split(self.rows, dim=-2)
+        return torch.cat([reduce(each, -2, keepdim=True).expand_as(each) for each in bands], dim=-2)
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,12 @@ from problems import layer
 from quant import solver
 from quant.cli.overrides import compose
 from quant.config import RunConfig
+from quant.formats.compressed_tensors.presets import PRESETS
 from quant.memory import estimates
 from quant.methods import build_method
 from quant.solver import Scheme
-from quant.solver.storage import Multiples
+from quant.solver.float_levels import E4M3
+from quant.solver.storage import Multiples, Tiles
 
 LLAMA_3_8B = [(4096, [4096, 1024, 1024]), (4096, [4096]), (4096, [14336, 14336]), (14336, [4096])]
 TABLE = solver.Codebook([-1, -0.2, 0.3, 1])
@@ -119,6 +121,8 @@ def experts(count, outputs, inputs):
         ("plus", MIN_PIVOT_AND_REFIT, Scheme(2, -1, False)),
         pytest.param("plus", {}, Scheme(2, 32, True, codebook=TABLE), marks=pytest.mark.slow),
         ("plus", {"order": None}, Scheme(4, 32, False, Multiples(offsets=True))),
+        ("plus", {}, PRESETS["nvfp4a16"]),
+        ("gptq", {}, Scheme(8, 128, True, Tiles(rows=16), E4M3)),
     ],
 )
 @pytest.mark.parametrize("outputs", [24, 140])

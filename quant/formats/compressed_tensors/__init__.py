@@ -27,7 +27,7 @@ from quant.formats.base import (
     TensorSpecs,
 )
 from quant.formats.compressed_tensors import activations, groups, layouts
-from quant.formats.compressed_tensors.presets import ANY_GROUP_SIZE, PRESETS
+from quant.formats.compressed_tensors.presets import ANY_GROUP_SIZE, PRESETS, WEIGHT_TYPES
 from quant.model import ModelSpec
 from quant.model.quantization import Settings
 from quant.model.quantizers import Quantizers
@@ -64,6 +64,10 @@ class CompressedTensors(Format):
     def bit_widths(self) -> tuple[int, ...]:
         return (PRESETS[self.name].bits,) if self.name in PRESETS else groups.INTEGER_BITS
 
+    @property
+    def weight_type(self) -> str | None:
+        return WEIGHT_TYPES.get(self.name)
+
     def grid(self, bits: int, group_size: int, symmetric: bool) -> Scheme:
         """Runtimes hold the scales in the model's dtype, unless they have a type of their own."""
         scheme = PRESETS.get(self.name) or Scheme(bits, group_size, symmetric)
@@ -72,11 +76,6 @@ class CompressedTensors(Format):
         if self.dtype == torch.bfloat16 and not scheme.storage.is_coarse:
             return replace(scheme, storage=replace(scheme.storage, bfloat16=True))
         return scheme
-
-    def holding(self, old: Scheme, new: Scheme) -> Scheme:
-        """FP8 scales are written in whichever type holds them."""
-        in_any_type = replace(new, storage=replace(new.storage, bfloat16=False))
-        return old if old == in_any_type and not old.codebook.is_uniform else new
 
     def obstacle(self, model: ModelSpec, name: str, scheme: Scheme | None) -> str | None:
         if scheme is None:

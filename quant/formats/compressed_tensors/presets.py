@@ -15,3 +15,9 @@ PRESETS = {
     "w4a8": Scheme(4, 128, True, activations=INT8_PER_TOKEN),
 }
 ANY_GROUP_SIZE = ("w4a8",)  # the presets that follow `groupsize`
+WEIGHT_TYPES = {
+    **dict.fromkeys(("nvfp4a16", "nvfp4"), "FP4 (E2M1), with E4M3 scales under a global scale"),
+    "mxfp4a16": "FP4 (E2M1), with scales that are powers of two",
+    "fp8_dynamic": "FP8 (E4M3), with a scale for each row",
+    "fp8_block": "FP8 (E4M3), with a scale for each block of 128 × 128",
+}
