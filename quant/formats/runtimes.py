@@ -147,7 +147,13 @@ TABLE = (
         "compressed-tensors",
         Loader.TRANSFORMERS_CT,
         _python(_PIPELINE, "compressed-tensors"),
-        fails_on=(t.MOE & t.ASYMMETRIC, t.MOE & t.MIXED, t.FLOAT_EXPERTS),
+        fails_on=(
+            *(t.MOE & trait for trait in (t.ASYMMETRIC, t.MIXED, t.BLOCKS_OR_INT8)),
+            t.FLOAT_EXPERTS,
+            t.FP4_NOT_IN_BFLOAT16,
+        ),
+        misreads=(t.MOE & t.NVFP4,),  # it leaves out the experts' global scales
+        untried=(t.UNTRIED_PRESET,),
     ),
     _vllm(
         "compressed-tensors",

@@ -17,6 +17,7 @@ from quant.formats.trellis import ring_words
 from quant.model import ModelSpec
 from quant.model.experts import find_experts
 from quant.solver import Scheme
+from quant.solver.float_levels import E2M1
 
 
 @dataclass(frozen=True)
@@ -154,6 +155,19 @@ PRESET = Trait(
     "FP4, FP8 or rounded activations",
     lambda f: any(s.activations or not s.codebook.is_uniform for s in f.schemes.values()),
 )
+UNTRIED_PRESET = Trait(
+    f"{PRESET.text}, outside llama and mixtral",
+    lambda f: PRESET.holds(f) and f.family not in ("llama", "mixtral"),
+)
+FP4_NOT_IN_BFLOAT16 = Trait(
+    "FP4 in a model whose dtype is not bfloat16",
+    lambda f: (
+        any(s.codebook == E2M1 for s in f.schemes.values())
+        and f.model.stated_dtype != torch.bfloat16
+    ),
+)
+NVFP4 = Trait("NVFP4", lambda f: f.format.name in ("nvfp4", "nvfp4a16"))
+BLOCKS_OR_INT8 = Trait("`fp8_block` or `w8a8`", lambda f: f.format.name in ("fp8_block", "w8a8"))
 UNLISTED = Trait("routers or a head that the config does not list", _leaves_layers_unlisted)
 PADDED = Trait(
     "matrices whose sides are no multiples of 128",

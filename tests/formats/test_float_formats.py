@@ -108,15 +108,16 @@ def test_tuned_weights_survive_a_resume_and_the_file(run, monkeypatch, target):
     assert quant.diagnose(whole["checkpoint"], source)["findings"] == []
 
 
-def assert_transformers_agrees(folder):
-    """It runs NVFP4 in bfloat16 alone, and there a rounded activation may fall either way."""
-    theirs = AutoModelForCausalLM.from_pretrained(folder)
-    predicted = theirs(PROBE_TOKENS).logits.detach()  # which decompresses the weights
-    for name, weight in matrices(folder).items():
-        assert distance(theirs.get_submodule(name).weight.detach(), weight) < 4e-3
-    ours = quant.load(folder, "cpu", "bfloat16", "reference")(PROBE_TOKENS).logits
-    is_fp4 = any("input_global_scale" in key for key in naive.tensors(folder))
-    assert distance(predicted, ours) < (0.15 if is_fp4 else 0.04)
+def error_in_transformers(folder, target):
+    """In float32, once a first pass has decompressed the weights. For FP4 that needs bfloat16."""
+    dtype = torch.bfloat16 if "fp4" in target else torch.float32
+    theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    theirs(PROBE_TOKENS)
+    return distance(theirs.float()(PROBE_TOKENS).logits.detach(), logits(folder))
+
+
+def verdicts(results):
+    return {each["runtime"]: each["status"] for each in results["runtimes"]["verdicts"]}
 
 
 @pytest.mark.slow
@@ -130,9 +131,21 @@ def test_the_package_validates_ours_and_transformers_runs_it(run, source, target
     preset = package.preset_name_to_scheme(target, ["Linear"])
     unused = {"observer", "zp_dtype"}
     assert group.weights.model_dump(exclude=unused) == preset.weights.model_dump(exclude=unused)
-    assert_transformers_agrees(folder)
-    verdicts = {each["runtime"]: each["status"] for each in results["runtimes"]["verdicts"]}
-    assert verdicts == {"transformers": "runs", "vLLM": "rules only"}
+    assert error_in_transformers(folder, target) < 5e-3
+    assert verdicts(results) == {"transformers": "runs", "vLLM": "rules only"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["nvfp4a16", "mxfp4a16", "fp8_block", "w8a8"])
+def test_the_table_says_which_experts_transformers_reads(run, target):
+    pytest.importorskip("compressed_tensors")
+    source = tiny.save("mixtral", Path("moe"), num_local_experts=2, **SIZES)
+    results = run(source, target=target, **NEAREST)
+    try:
+        runs = error_in_transformers(results["checkpoint"], target) < 5e-3
+    except RuntimeError:
+        runs = False
+    assert verdicts(results)["transformers"] == ("runs" if runs else "no")
 
 
 def made_by_the_package(folder, preset):
@@ -165,7 +178,9 @@ def made_by_the_package(folder, preset):
 @pytest.mark.parametrize("target", PRESETS)
 def test_we_read_what_the_package_writes(source, command, target):
     folder = made_by_the_package(Path("theirs"), target.upper())
-    assert_transformers_agrees(folder)
+    # Their NVFP4 weights are not exact in bfloat16, which sends some activations to other levels.
+    limit = {"nvfp4a16": 0.02, "nvfp4": 0.2}.get(target, 5e-3)
+    assert error_in_transformers(folder, target) < limit
     assert quant.diagnose(folder, source)["findings"] == []
     assert command(export, "checkpoint=theirs", f"target={target}", "out=copy")[0] == 0
     assert torch.equal(logits("copy"), logits(folder))
