@@ -113,7 +113,8 @@ def error_in_transformers(folder, target):
     dtype = torch.bfloat16 if "fp4" in target else torch.float32
     theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     theirs(PROBE_TOKENS)
-    return distance(theirs.float()(PROBE_TOKENS).logits.detach(), logits(folder))
+    torch.nn.Module.float(theirs)  # which transformers' own method refuses
+    return distance(theirs(PROBE_TOKENS).logits.detach(), logits(folder))
 
 
 def verdicts(results):
