@@ -151,9 +151,8 @@ class FromPacked:
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
         keys = set(names)
-        tensors = self._reader.store.read(
-            keys & self._reader.store.stored.keys() - self._reader.keys
-        )
+        floats = self._reader.store.stored.keys() - self._reader.keys
+        tensors = self._reader.store.read(keys & floats)
         for key in keys & self._parts.keys():
             parts = self.read(self._parts[key])
             tensors[key] = torch.cat([parts[part] for part in self._parts[key]])
