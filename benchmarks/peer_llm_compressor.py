@@ -91,7 +91,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="auto", help="in which llm-compressor holds the model")
     parser.add_argument("--nsamples", type=int, default=16)
     parser.add_argument("--seqlen", type=int, default=512)
-    parser.add_argument("--windows", type=int, default=16, help="of WikiText-2")
+    parser.add_argument("--windows", type=int, default=8, help="of WikiText-2")
     parser.add_argument("--eval-seqlen", type=int, default=1024)
     args = parser.parse_args()
     steps[args.step](args)

@@ -8,6 +8,7 @@
   wbits=      2, 3, 4 or 8; 2 to 8 for a trellis
   groupsize=  inputs per scale, or -1 for whole rows
   bpw=        a budget in bits per weight, met by mixed precision
+  abits=      simulates activations of 2 to 8 bits or fp8; kv_bits= likewise the KV cache
   method=     plus, tuned, distilled, or a baseline: rtn, gptq, awq, smoothquant, quarot, hqq
   dataset=    c4, wikitext2, ptb, hub, self or auto; dataset.path=FILE for your own text
   target=     gptq, trellis, exl3, vllm, compressed_tensors, exl2, gguf_q4_k_m ..., mlc_q4f16_1 ...,
