@@ -22,7 +22,7 @@ from outcomes import (
     same_weights,
     scored_on_tokens,
 )
-from quant import evaluate, export
+from quant import evaluate, export, generate
 from quant.blockwise import InputCapture
 from quant.errors import Refusal
 from quant.evaluation import native_decoder
@@ -63,19 +63,21 @@ def test_fp4_takes_the_nearest_level_and_passes_gradients():
 def test_simulated_inputs_are_scored_and_said(run, command):
     results = run(abits=4, **scored_on_tokens())
     model = quant.load(results["checkpoint"], "cpu")  # which rounds nothing
-    plain = naive.perplexity(model, TOKENS)
     for name, layer in model.named_modules():
         if name.endswith("_proj"):
             layer.register_forward_pre_hook(lambda _, args: round_tokens(args[0], 4))
-    [(text, scored)] = ((name, each["perplexity"]) for name, each in results["eval"].items())
-    assert scored == pytest.approx(naive.perplexity(model, TOKENS), rel=2e-3)
-    assert scored != pytest.approx(plain, rel=5e-3)
+    simulated = open_model("out", "cpu").simulating(4, None)
+    torch.testing.assert_close(simulated.whole()(TOKENS).logits, model(TOKENS).logits)
+    assert "round" in native_decoder.obstacle(simulated)
     assert results["activations"]["inputs"] == {"in_file": None, "scored": "INT4 per token"}
     assert "INT4 per token, simulated" in Path(results["checkpoint"], "README.md").read_text()
     arguments = "checkpoint=out", "eval.datasets=[test.npy]", "eval.prompts=[]", "device=cpu"
-    _, again, _ = command(evaluate, *arguments, "abits=4", "json=true")
-    assert again["eval"][text]["perplexity"] == pytest.approx(scored)
-    assert "round" in native_decoder.obstacle(open_model("out", "cpu").simulating(4, None))
+    again, plain = (
+        command(evaluate, *arguments, f"abits={abits}", "json=true")[1]["eval"]["test"]
+        for abits in (4, "null")
+    )
+    assert again["window_losses"] == results["eval"]["test"]["window_losses"]
+    assert again["window_losses"] != plain["window_losses"]
     with pytest.raises(Refusal, match="abits"):
         run(abits=3)  # another run, in the same folder
 
@@ -145,6 +147,20 @@ def test_the_cache_holds_rounded_keys_and_values(family, tmp_path):
 def test_static_scales_need_calibration(run):
     with pytest.raises(Refusal, match="calibrated scales"):
         run(calibration="none", method="rtn", target="nvfp4", **PRESET)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "method"), [("nvfp4", "rtn"), ("w8a8", "smoothquant"), ("w4a8", "distilled")]
+)
+def test_other_methods_and_commands(run, llama, command, target, method):
+    keys = {"groupsize": 32 if target == "w4a8" else "auto", "nsamples": 2}
+    keys |= {"method.distillation.up_to_bits": 4} if method == "distilled" else {}
+    run(target=target, method=method, kv_bits="fp8", **keys)
+    findings = quant.diagnose("out", llama, device="cpu")["findings"]
+    assert {finding["kind"] for finding in findings} <= {"too_coarse"}
+    _, made, _ = command(generate, "checkpoint=out", "prompt=a", "max_new_tokens=3", "json=true")
+    assert made["decoder"] == "transformers"
 
 
 @pytest.mark.slow

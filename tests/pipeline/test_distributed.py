@@ -23,6 +23,7 @@ RUNS = {
     "gptq": {"model": "llama", "method": "gptq", "wbits": 3},
     "plus": {"model": "mixtral", "method": "plus", "wbits": 3, "head_bits": 4},
     "distilled": {"model": "llama", "method": "distilled", "bpw": 3.7},
+    "nvfp4": {"model": "llama", "target": "nvfp4", "groupsize": "auto", "kv_bits": "fp8"},
     "trellis": {"model": "llama", "target": "trellis", "groupsize": "auto", "method": "tuned"}
     | {"wbits": 3, "method.augmentation": None},
 }
