@@ -7,6 +7,7 @@
   shapes=      matrices, as [outputs,inputs]; a 7B Llama's by default
   batches=     rows of activations
   wbits=       [2,3,4], each on a grid and on a trellis
+  tables=      such as [nf4,fp8]: tables of levels, against the uniform grid
   checkpoint=  also time decoding with this model
   out=         the folder for bench.json and bench.png
 
@@ -27,11 +28,14 @@ def _work(config: BenchConfig) -> dict[str, Any]:
 
 
 def _describe(results: dict[str, Any]) -> str:
+    from quant_kernels import benchmark_tables
     from quant_kernels.benchmark import table
 
     lines = [f"{results['hardware']}; {results['backend']} ({results['backend_detail']})"]
     if rows := results["kernels"]:
         lines += [f"Memory is read at {rows[0]['bandwidth'] / 1e9:.1f} GB/s.", table(rows)]
+    if rows := results["tables"]:
+        lines.append(benchmark_tables.table(rows))
     for row in results["search"]:
         microseconds = 1e6 * row["seconds_per_weight"]
         lines.append(f"Trellis search at {row['bits']} bits: {microseconds:.3g} µs per weight")

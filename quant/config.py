@@ -249,6 +249,7 @@ class BenchConfig(CommonConfig):
     )
     batches: Annotated[list[Side], Listed, Field(min_length=1)]
     wbits: Annotated[list[KernelBitWidth], Listed]
+    tables: Annotated[list[Literal["nf4", "iq4", "mxfp4", "nvfp4", "fp8"]], Listed]
     threads: Annotated[int, Field(strict=True, gt=0, le=1024)] | None
     checkpoint: Text | None
     reference: Text | None

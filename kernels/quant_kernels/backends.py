@@ -16,6 +16,7 @@ from torch import Tensor
 from quant_kernels import dense, native
 from quant_kernels.codebook import Codebook
 from quant_kernels.cpu import CpuProduct
+from quant_kernels.cpu_table import CpuTableProduct
 from quant_kernels.cpu_trellis import CpuTrellisProduct
 from quant_kernels.packing import PackedWeight
 from quant_kernels.trellis import TrellisWeight
@@ -46,16 +47,16 @@ class Backend:
         """This back end if it has kernels for them all, or else `reference`, which says why."""
         if self.name == "reference" or all(codebook.has_kernels for codebook in codebooks):
             return self
-        reason = f"the {self.name} back end has no kernel for a codebook with a table of levels."
+        reason = f"the {self.name} back end has no kernel for a subclass of Codebook."
         return Backend("reference", f"plain torch, which is slower: {reason}")
 
     def prepare(self, weight: PackedWeight | TrellisWeight) -> Product:
         """Repack `weight` for this back end, and return the function that multiplies by it."""
         if isinstance(weight, TrellisWeight):
             return self._prepare_trellis(weight) if weight.has_kernels else ReferenceProduct(weight)
-        name = self.name if weight.codebook.is_uniform else "reference"
+        name = self.for_codebooks(weight.codebook).name
         if name == "cpu":
-            return CpuProduct(weight)
+            return CpuTableProduct(weight) if weight.codebook.levels else CpuProduct(weight)
         if name == "triton":
             from quant_kernels.triton_product import TritonProduct
 

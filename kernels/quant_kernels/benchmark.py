@@ -101,6 +101,11 @@ def _contenders(
         yield Contender(f"trellis {bits} bits", size, True, backend.prepare(rings), half)
 
 
+def copies_of(product: Product, size: int) -> list[Product]:
+    """To be used in turn, so that none stays in cache. One has `size` bytes."""
+    return [product, *(deepcopy(product) for _ in range(min(CYCLED_BYTES // size, _MOST_COPIES)))]
+
+
 def _gpu_timer(products: Sequence[Callable[[Tensor], Any]], x: Tensor) -> Callable[[], float]:
     """Through a CUDA graph, which leaves out the cost of launching."""
     products[0](x)  # compiles and tunes
@@ -120,7 +125,7 @@ def _gpu_timer(products: Sequence[Callable[[Tensor], Any]], x: Tensor) -> Callab
     return seconds
 
 
-def _timer(products: Sequence[Callable[[Tensor], Any]], x: Tensor) -> Callable[[], float]:
+def timer_of(products: Sequence[Callable[[Tensor], Any]], x: Tensor) -> Callable[[], float]:
     """A function that times one round of calls, and gives the seconds of each."""
     if x.is_cuda:
         return _gpu_timer(products, x)
@@ -136,7 +141,7 @@ def _timer(products: Sequence[Callable[[Tensor], Any]], x: Tensor) -> Callable[[
     return seconds
 
 
-def _medians(timers: Sequence[Callable[[], float]]) -> list[float]:
+def medians(timers: Sequence[Callable[[], float]]) -> list[float]:
     """Interleave the timers' rounds, so that changes in the machine's speed affect all alike."""
     rounds = [[timer() for timer in timers] for _ in range(1 + _ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
@@ -145,12 +150,12 @@ def _medians(timers: Sequence[Callable[[], float]]) -> list[float]:
 def _readers(device: torch.device) -> list[Callable[[], float]]:
     """Timers of reading `CYCLED_BYTES`: by torch, and by a loop that only fetches cache lines."""
     if device.type == "cuda":
-        return [_timer([torch.sum], torch.ones(CYCLED_BYTES // 4, device=device))]
+        return [timer_of([torch.sum], torch.ones(CYCLED_BYTES // 4, device=device))]
     x = Arena().take(CYCLED_BYTES).view(torch.float32).fill_(1)
     readers: list[Callable[[Tensor], Any]] = [torch.sum]
     if native.library():
         readers.append(lambda x: native.run("quant_read", x, x.nbytes))
-    return [_timer([reader], x) for reader in readers]
+    return [timer_of([reader], x) for reader in readers]
 
 
 @torch.no_grad()
@@ -165,13 +170,11 @@ def measure(
     """A row for each batch and contender, on a matrix (outputs, inputs)."""
     contenders = list(_contenders(shape, bit_widths, trellis_bit_widths, backend, device))
     sizes, readers = [each.weight_bytes for each in contenders], _readers(device)
-    copies = [[each.product] for each in contenders]  # used in turn, so that none stays in cache
-    for products, size in zip(copies, sizes, strict=True):
-        products += [deepcopy(products[0]) for _ in range(min(CYCLED_BYTES // size, _MOST_COPIES))]
+    copies = [copies_of(each.product, each.weight_bytes) for each in contenders]
     for batch in batches:
         x = torch.randn(batch, shape[1], device=device)
-        timers = [_timer(own, x.to(c.dtype)) for c, own in zip(contenders, copies, strict=True)]
-        times = _medians([*timers, *readers])
+        timers = [timer_of(own, x.to(c.dtype)) for c, own in zip(contenders, copies, strict=True)]
+        times = medians([*timers, *readers])
         bandwidth = CYCLED_BYTES / min(times[len(timers) :])
         baselines = {c.name: t for c, t in zip(contenders, times, strict=False) if not c.is_ours}
         for each, size, seconds in zip(contenders, sizes, times, strict=False):
@@ -196,7 +199,7 @@ def measure_search(bits: int, backend: Backend, device: torch.device) -> Row:
         viterbi.search(samples, values, bits, backend.name).cpu()
         return time.perf_counter() - start
 
-    return {"bits": bits, "seconds_per_weight": _medians([seconds])[0] / samples.numel()}
+    return {"bits": bits, "seconds_per_weight": medians([seconds])[0] / samples.numel()}
 
 
 def hardware(device: torch.device) -> str:

@@ -52,7 +52,12 @@ SEARCH_EXCESS = 0.01  # of squared error
 
 
 def random_weight(
-    outputs: int, inputs: int, size: int, bits: int, shuffled: bool = False
+    outputs: int,
+    inputs: int,
+    size: int,
+    bits: int,
+    shuffled: bool = False,
+    codebook: Codebook = UNIFORM,
 ) -> tuple[PackedWeight, Tensor]:
     """A packed weight, and the float64 matrix [outputs, inputs] that it stands for."""
     groups = torch.arange(inputs) // size
@@ -60,8 +65,13 @@ def random_weight(
     codes = torch.randint(2**bits, (outputs, inputs))
     zeros = torch.randint(2**bits, (outputs, int(groups.max()) + 1))
     scales = ((torch.rand(zeros.shape) + 0.5) / 2**bits).half()
-    matrix = (codes - zeros[:, groups]) * scales.double()[:, groups]
-    return PackedWeight.from_codes(codes, scales, zeros, groups, bits), matrix
+    levels = codes.double()
+    if table := codebook.levels:  # float32 scales of either sign; zero points for an odd height
+        levels = torch.tensor(table, dtype=torch.float64)[codes]
+        scales = torch.randn(zeros.shape).sign() * (torch.rand(zeros.shape) + 0.5) / table[-1]
+        zeros = torch.randn(zeros.shape) * table[-1] / 8 * (outputs % 2)
+    matrix = (levels - zeros[:, groups]) * scales.double()[:, groups]
+    return PackedWeight.from_codes(codes, scales, zeros, groups, bits, codebook=codebook), matrix
 
 
 def random_trellis(
@@ -93,6 +103,21 @@ def product_error(
     """The relative error of a layer with a bias, on one of the `SHAPES` or its like."""
     batch, outputs, inputs, size, shuffled = shape
     weight, matrix = random_weight(outputs, inputs, size, bits, shuffled)
+    layer = PackedLinear(weight, torch.randn(outputs).to(dtype), backend)
+    return _layer_error(layer, matrix, batch, device)
+
+
+def table_error(
+    shape: tuple[int, int, int, int, bool],
+    table: Codebook,
+    backend: str,
+    device: str,
+    dtype: torch.dtype,
+) -> float:
+    """The same for a table of levels."""
+    batch, outputs, inputs, size, shuffled = shape
+    bits = (len(table.levels) - 1).bit_length()
+    weight, matrix = random_weight(outputs, inputs, size, bits, shuffled, table)
     layer = PackedLinear(weight, torch.randn(outputs).to(dtype), backend)
     return _layer_error(layer, matrix, batch, device)
 

@@ -12,13 +12,13 @@ from quant_kernels.packing import WIDTHS, PackedWeight
 STEP = 32
 
 
-def sorted_columns(weight: PackedWeight) -> Tensor:
-    """The input at each position of each padded group, or -1: int32 [groups, steps · STEP]."""
-    if not weight.codebook.is_uniform:
-        raise ValueError("Only the reference back end takes a codebook with a table of levels.")
+def sorted_columns(weight: PackedWeight, step: int = STEP) -> Tensor:
+    """The input at each position of each padded group, or -1: int32 [groups, steps · step]."""
+    if not weight.codebook.has_kernels:
+        raise ValueError(f"Only the reference back end takes a {type(weight.codebook).__name__}.")
     g_idx, groups = weight.g_idx.long(), len(weight.scales)
     sizes = torch.bincount(g_idx, minlength=groups)
-    positions = torch.arange(-(-int(sizes.max()) // STEP) * STEP, device=g_idx.device)
+    positions = torch.arange(-(-int(sizes.max()) // step) * step, device=g_idx.device)
     columns = g_idx.new_full((groups, len(positions)), -1)
     columns[positions < sizes[:, None]] = g_idx.argsort(stable=True)
     return columns.int()

@@ -19,15 +19,15 @@ from quant_kernels import native
 from quant_kernels.columns import STEP, is_in_order, sorted_columns, unsorted
 from quant_kernels.packing import PackedWeight, pack
 
-TILE, _LINE = 16, 64
-_CODES_AT_ONCE = 2**23  # bounds the scratch memory of repacking a matrix
+TILE, LINE = 16, 64
+CODES_AT_ONCE = 2**23  # bounds the scratch memory of repacking a matrix
 
 
 class Weight(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("lines", "columns")),
         *((name, ctypes.c_int64) for name in ("inputs", "tiles", "groups", "steps", "bits")),
-        *((name, ctypes.c_void_p) for name in ("suh", "svh")),
+        *((name, ctypes.c_void_p) for name in ("suh", "svh")),  # a table takes `svh` too
         *((name, ctypes.c_int64) for name in ("suh_length", "svh_length")),
     )
 
@@ -46,8 +46,8 @@ class Arena:
         if count > len(self._free):
             import numpy as np  # here, so that the GPU's kernels need only torch and Triton
 
-            fresh = np.empty(max(count, self._slab) + _LINE, np.uint8)
-            self._free = torch.from_numpy(fresh[-fresh.ctypes.data % _LINE :])
+            fresh = np.empty(max(count, self._slab) + LINE, np.uint8)
+            self._free = torch.from_numpy(fresh[-fresh.ctypes.data % LINE :])
         taken, self._free = self._free[:count], self._free[count:]
         return taken
 
@@ -83,24 +83,24 @@ def _repack(weight: PackedWeight, columns: Tensor, arena: Arena) -> Tensor:
     """Repack `weight` as uint8 [tiles, groups, bytes]."""
     groups, length = columns.shape
     tiles, grids = -(-weight.outputs // TILE), torch.stack([weight.scales, weight.zeros()], dim=1)
-    lines = arena.take(tiles * groups * (1 + length // STEP * weight.bits) * _LINE)
+    lines = arena.take(tiles * groups * (1 + length // STEP * weight.bits) * LINE)
     lines = lines.view(tiles, groups, -1)
     grids = F.pad(grids.half(), (0, -weight.outputs % TILE)).view(groups, 2, tiles, TILE)
-    lines[..., :_LINE] = grids.permute(2, 0, 1, 3).flatten(2).contiguous().view(torch.uint8)
-    count = max(1, _CODES_AT_ONCE // (TILE * columns.numel()))
+    lines[..., :LINE] = grids.permute(2, 0, 1, 3).flatten(2).contiguous().view(torch.uint8)
+    count = max(1, CODES_AT_ONCE // (TILE * columns.numel()))
     for first in range(0, tiles, count):
         codes = weight.codes(slice(first * TILE, (first + count) * TILE))
         codes = F.pad(codes, (0, -codes.shape[1] % TILE))[columns.flatten()]  # padding meets x = 0
         words = _fields(codes.view(len(codes) // STEP, 8, 4, -1, TILE), weight.bits)
         words = words.permute(3, 0, 1, 4, 2)
-        lines[first : first + count, :, _LINE:] = words.reshape(len(words), groups, -1)
+        lines[first : first + count, :, LINE:] = words.reshape(len(words), groups, -1)
     return lines
 
 
 def _describe(lines: Tensor, columns: Tensor | None, inputs: int, bits: int) -> Weight:
     tiles, groups, size = lines.shape
     pointers = lines.data_ptr(), None if columns is None else columns.data_ptr()
-    return Weight(*pointers, inputs, tiles, groups, (size // _LINE - 1) // bits, bits)
+    return Weight(*pointers, inputs, tiles, groups, (size // LINE - 1) // bits, bits)
 
 
 def multiply(x: Tensor, weight: Weight, outputs: int) -> Tensor:
@@ -137,6 +137,8 @@ class CpuProduct(InLines):
     """x [M, K] to x·Wᵀ [M, N]. Rounds x to int8, with one scale to every 32 inputs."""
 
     def __init__(self, weight: PackedWeight, arena: Arena | None = None) -> None:
+        if not weight.codebook.is_uniform:
+            raise ValueError("CpuProduct takes only the uniform grid.")
         weight = weight.for_kernels()
         self.inputs, self.outputs, self.bits = weight.inputs, weight.outputs, weight.bits
         columns = sorted_columns(weight)
@@ -146,15 +148,15 @@ class CpuProduct(InLines):
     def stored_words(self) -> Tensor:
         """The `qweight` that this was made from."""
         parts = []
-        for lines in self.lines.split(max(1, _CODES_AT_ONCE // (TILE * self.inputs))):
-            words = lines[..., _LINE:].reshape(len(lines), -1, self.bits, TILE, 4)
+        for lines in self.lines.split(max(1, CODES_AT_ONCE // (TILE * self.inputs))):
+            words = lines[..., LINE:].reshape(len(lines), -1, self.bits, TILE, 4)
             codes = _quads(words.permute(1, 2, 4, 0, 3), self.bits).reshape(-1, len(lines) * TILE)
             parts.append(pack(unsorted(codes, self.columns, self.inputs), self.bits))
         return torch.cat(parts, dim=1)[:, : self.outputs].contiguous()
 
     def stored_grids(self) -> Tensor:
         """Scales and zero points, in float16 [2, G, N]."""
-        grids = self.lines[..., :_LINE].contiguous().view(torch.half).unflatten(2, (2, TILE))
+        grids = self.lines[..., :LINE].contiguous().view(torch.half).unflatten(2, (2, TILE))
         return grids.permute(2, 1, 0, 3).flatten(2)[..., : self.outputs]
 
     def description(self) -> Weight:

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 from quant_kernels import native
 from quant_kernels.cpu import TILE, Arena, CpuProduct, Weight
+from quant_kernels.cpu_table import CpuTableProduct
 from quant_kernels.cpu_trellis import CpuTrellisProduct
 from quant_kernels.packing import PackedWeight
 from quant_kernels.trellis import TrellisWeight
@@ -74,13 +75,15 @@ class Decoder:
         self._held.append(held)
         return held.data_ptr()
 
+    def _product(
+        self, matrix: PackedWeight | TrellisWeight
+    ) -> CpuProduct | CpuTableProduct | CpuTrellisProduct:
+        if isinstance(matrix, TrellisWeight):
+            return CpuTrellisProduct(matrix, self._arena)
+        return (CpuTableProduct if matrix.codebook.levels else CpuProduct)(matrix, self._arena)
+
     def _block(self, block: BlockWeights) -> _Block:
-        products = [
-            CpuProduct(matrix, self._arena)
-            if isinstance(matrix, PackedWeight)
-            else CpuTrellisProduct(matrix, self._arena)
-            for matrix in block.matrices
-        ]
+        products = [self._product(matrix) for matrix in block.matrices]
         self._held += products
         self._heads = [product.outputs // self._head_dim for product in products[:2]]  # q's and k's
         weights = tuple(product.description() for product in products)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from quant_kernels import WIDTHS, benchmark, checks, choose_backend
+from quant_kernels import WIDTHS, benchmark, benchmark_tables, checks, choose_backend
 from quant_kernels.triton_launch import processors
 
 SECONDS = 130  # after which no further timing starts: most of the time goes to compiling
@@ -25,6 +25,7 @@ TIMINGS = [
 ]
 TRELLIS_SECONDS, TRELLIS_BITS = 60, 3
 TRELLIS_TIMINGS = [(SHAPES[0], (1, 16, 512), (TRELLIS_BITS,)), (SHAPES[1], (1,), (TRELLIS_BITS,))]
+TIMED_TABLES = "iq4", "fp8"
 _LARGE = [(batch, 1024, 4224, 128, False) for batch in (1, 48, 300)]  # every tile suits these
 Case = tuple[tuple[int, int, int, int, bool], int, torch.dtype]
 Timing = tuple[tuple[int, int], tuple[int, ...], tuple[int, ...]]
@@ -60,6 +61,22 @@ def errors(device: str, cases: list[Case]) -> Iterator[tuple[str, float]]:
         yield "torch.compile and CUDA graphs", error / checks.TOLERANCES[torch.half]
 
 
+def table_errors(device: str) -> Iterator[tuple[str, float]]:
+    """The same for tables of levels. The interpreter gets only the first of each kind of check."""
+    some = slice(1 if device == "cpu" else None)
+    paths = [(batch, 128, 256, 128, False) for batch in (3, 1, 70)]
+    pairs = [*product(("16 levels", "FP8"), paths), *zip(cycle(checks.TABLES), checks.SHAPES)]
+    for (name, shape), dtype in zip(pairs[some], cycle(checks.TOLERANCES)):
+        error = checks.table_error(shape, checks.TABLES[name], "triton", device, dtype)
+        yield f"{shape}, {name}, {dtype}", error / checks.TOLERANCES[dtype]
+    for name, length in [("FP4", 4 if device == "cpu" else 16), ("16 integers", 32), ("FP8", 32)][
+        some
+    ]:
+        shares = checks.solver_mismatches("triton", device, [(2, length)], 70, checks.TABLES[name])
+        for check, share in shares.items():
+            yield f"{check}, {name}", share / checks.MISMATCHES
+
+
 def trellis_errors(device: str) -> Iterator[tuple[str, float]]:
     """The same for the trellis's kernels. The interpreter gets only the small cases."""
     is_gpu, half, bfloat = device != "cpu", torch.float16, torch.bfloat16
@@ -89,6 +106,17 @@ def run(device: torch.device | str, say: Say = print) -> dict[str, Any]:
     their speed-ups, and `not_timed` lists what there was no time for.
     """
     return _run(torch.device(device), say, errors(str(device), cases()), TIMINGS, SECONDS, False)
+
+
+def run_tables(device: torch.device | str, say: Say = print) -> dict[str, Any]:
+    """The same for tables. On a GPU, `tables` has the rows of `benchmark_tables.measure`."""
+    device = torch.device(device)
+    found = _run(device, say, table_errors(str(device)), (), 0, False)
+    if device.type == "cuda":
+        settings = SHAPES[3], (1, 512), choose_backend("triton", device), device
+        found["tables"] = [benchmark_tables.measure(name, *settings) for name in TIMED_TABLES]
+        say(benchmark_tables.table(found["tables"]))
+    return found
 
 
 def run_trellis(device: torch.device | str, say: Say = print) -> dict[str, Any]:
@@ -142,7 +170,7 @@ def main() -> int:
     if not torch.cuda.is_available():
         print("torch sees no GPU. On a CPU, run the tests and `python -m quant.bench`.")
         return 1
-    found = run("cuda"), run_trellis("cuda")
+    found = run("cuda"), run_tables("cuda"), run_trellis("cuda")
     failed, count = (
         sum(len(each["failed"]) for each in found),
         sum(each["checks"] for each in found),

@@ -196,7 +196,7 @@ class PackedLinear(QuantizedLinear):
     def _replaceable(self) -> list[str]:
         is_exact = {
             "qweight": True,
-            "scales": self.scales.dtype == torch.half,
+            "scales": self.scales.dtype == torch.half or bool(self.codebook.levels),
             "qzeros": not self.qzeros.is_floating_point(),
         }
         return [name for name in is_exact if is_exact[name]]

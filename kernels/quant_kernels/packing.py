@@ -105,7 +105,7 @@ class PackedWeight:
         )
 
     def for_kernels(self) -> "PackedWeight":
-        """The same matrix at a bit-width that its back end takes. `reference` takes any."""
+        """The same matrix at a bit-width that the kernels take. With a table they take any."""
         if self.bits in WIDTHS or not self.codebook.is_uniform:
             return self
         runs = ((run.codes().T, run.scales.T, run.zeros().T) for run in self.row_runs())

@@ -101,10 +101,10 @@ def _run(
     if not block.target.numel():
         return
     backend = choose_backend(backend, block.target.device).for_codebooks(codebook).name
-    if backend == "triton" and codebook.is_uniform:
+    if backend == "triton":
         from quant_kernels.triton_sweep import sweep
 
-        sweep(block, grids, trials, top)
+        sweep(block, grids, trials, top, codebook.levels)
     elif batch:
         for index in range(len(block.target)):
             one = (_select(tensors, index) for tensors in (block, grids, trials))

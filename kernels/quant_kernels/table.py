@@ -72,6 +72,14 @@ def bounds_on(levels: Levels, device: torch.device) -> Tensor:
     return bounds.to(device)
 
 
+@cache
+def search_arrays(levels: Levels, device: torch.device) -> Tensor:
+    """The bounds and the levels [2, size], padded to a power of two that no search goes into."""
+    size = 1 << (len(levels) - 1).bit_length()
+    arrays = bounds_on(levels, device), levels_on(levels, device)
+    return torch.stack([F.pad(each, (0, size - len(each)), value=math.inf) for each in arrays])
+
+
 class _Table(Structure):
     _fields_ = (
         *((name, c_float * LARGE) for name in ("bounds", "found_levels", "found_codes")),

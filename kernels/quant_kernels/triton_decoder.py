@@ -34,7 +34,8 @@ def norm_warps(padded: int) -> int:
 
 def _can_join(first: Matrix, second: Matrix) -> bool:
     if isinstance(first, PackedWeight) and isinstance(second, PackedWeight):
-        return first.bits == second.bits and torch.equal(first.g_idx, second.g_idx)
+        is_alike = (first.bits, first.codebook) == (second.bits, second.codebook)
+        return is_alike and torch.equal(first.g_idx, second.g_idx)
     if isinstance(first, TrellisWeight) and isinstance(second, TrellisWeight):
         return can_join(first, second)
     return False

@@ -5,6 +5,9 @@ STRIDE is the number of outputs, padded so that no tile needs a mask. Three bits
 rows 0 and 1 hold the low two bits, and row 2 has the top bit of code 16r + j at bit 2j + r. `grids`
 is int32 [groups, STRIDE], a float16 scale in the low half and a zero point in the high one, so
 that they are fetched ahead with the words. A group is GROUP inputs. x is [M, K].
+
+With a table, `levels` is float32 [2^BITS], which stays in the L1 cache, and a grid is the bits of a
+float32 scale. Without one it is None.
 """
 
 import triton
@@ -35,6 +38,7 @@ def vector_kernel(
     x_ptr: tl.tensor,  # aligned to 8 bytes, which are read at once
     words_ptr: tl.tensor,
     grids_ptr: tl.tensor,
+    levels_ptr: tl.tensor,
     y_ptr: tl.tensor,  # [M, N]
     N: tl.constexpr,
     K: tl.constexpr,
@@ -73,7 +77,10 @@ def vector_kernel(
         grid = tl.load(grids_ptr + step // (GROUP // 32) * STRIDE + n)
         scales = grid.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
         zeros = (grid >> 16).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-        products = zeros * 0.0  # so that the grid is asked for with the words, not after them
+        if levels_ptr is not None:
+            scales = grid.to(tl.float32, bitcast=True)
+        # This is so that the grid is asked for with the words, not after them.
+        products = (zeros if levels_ptr is None else scales) * 0.0
         inputs = tl.full((STEPS, 1), 0.0, tl.float32)
         rows = words_ptr + step * (BITS * STRIDE) + n
         if BITS == 3:
@@ -91,10 +98,17 @@ def vector_kernel(
                         low = 0x333333 << (j % 2 * 2)
                         codes = codes & low | (tops >> (12 * half + r) << 2) & ~low
                     field = codes & (((1 << BITS) - 1) << (4 * half + j * LOW))
-                    tiny = field.to(tl.float32, bitcast=True)
-                    products = tl.fma(tiny, x * 2.0 ** (80 - 4 * half - j * LOW), products)
-                    inputs += x
-        part = scales * (products * 2.0**69 - zeros * inputs)
+                    if levels_ptr is not None:
+                        level = tl.load(levels_ptr + (field >> (4 * half + j * LOW)))
+                        products = tl.fma(level, x, products)
+                    else:
+                        tiny = field.to(tl.float32, bitcast=True)
+                        products = tl.fma(tiny, x * 2.0 ** (80 - 4 * half - j * LOW), products)
+                        inputs += x
+        if levels_ptr is not None:
+            part = scales * products
+        else:
+            part = scales * (products * 2.0**69 - zeros * inputs)
         total += tl.where(counts, part, 0.0) if K % BLOCK_K else part
     # This is tl.sum, which the interpreter can call only under TRITON_INTERPRET.
     y = tl.reduce(total, 0, tl.standard._sum_combine)[None, :]
@@ -106,6 +120,7 @@ def tile_kernel(
     x_ptr: tl.tensor,
     words_ptr: tl.tensor,
     grids_ptr: tl.tensor,
+    levels_ptr: tl.tensor,
     y_ptr: tl.tensor,  # [SPLITS, M, N]: each split sums its own share of the inputs
     M: tl.tensor,
     bucket: tl.tensor,  # batches that share it share their tuning
@@ -168,7 +183,9 @@ def tile_kernel(
         if BITS == 3:
             fields |= (tops << 2) & 0x40004
         half = x.dtype if IS_BFLOAT else tl.float16
-        if HAS_PTX:  # the same, but LLVM cannot take the pairs apart
+        if levels_ptr is not None:
+            low, high = fields & 0xFFFF, fields >> 16
+        elif HAS_PTX:  # the same, but LLVM cannot take the pairs apart
             low, high = tl.inline_asm_elementwise(
                 "mov.b32 {$0, $1}, $2;", "=h,=h,r", [fields], (half, half), True, 1
             )
@@ -179,9 +196,13 @@ def tile_kernel(
         codes = tl.reshape(tl.permute(codes, (0, 2, 1, 3)), (BLOCK_N, BLOCK_K))
 
         grid = tl.load(grids_ptr + tile // (GROUP // BLOCK_K) * STRIDE + n)[:, None]
-        scales = grid.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-        zeros = (grid >> 16).to(tl.int16).to(tl.float16, bitcast=True)
-        levels = tl.fma(codes, tl.full((1, 1), RAISE, half), (zeros * -UNIT).to(half))
+        if levels_ptr is not None:
+            scales = grid.to(tl.float32, bitcast=True) * UNIT
+            levels = tl.load(levels_ptr + codes)
+        else:
+            scales = grid.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+            zeros = (grid >> 16).to(tl.int16).to(tl.float16, bitcast=True)
+            levels = tl.fma(codes, tl.full((1, 1), RAISE, half), (zeros * -UNIT).to(half))
         total += tl.dot(levels.to(x.dtype), tl.trans(x), input_precision="ieee") * scales
     y = y_ptr + (split * M + m[None, :]) * N + n[:, None]
     inside = (m[None, :] < M) & (n[:, None] < N)

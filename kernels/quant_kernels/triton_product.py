@@ -1,12 +1,14 @@
 """The quantized matmul on a GPU: repacking a matrix, and launching the path that suits a batch."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from quant_kernels import triton_tiles as tiles
 from quant_kernels.columns import STEP, is_in_order, sorted_columns, unsorted
-from quant_kernels.packing import PackedWeight, pack, unpack
+from quant_kernels.packing import WIDTHS, PackedWeight, pack, unpack
 from quant_kernels.triton_launch import launch, processors
 from quant_kernels.triton_matmul import sum_kernel
 
@@ -57,11 +59,13 @@ def _paired(x: Tensor, depth: int, bits: int) -> Tensor:
     return x.reshape(-1, depth // (2 * pairs), 2, pairs).permute(0, 3, 1, 2).reshape(x.shape)
 
 
-def _multiply(x: Tensor, words: Tensor, grids: Tensor, outputs: int, bits: int) -> Tensor:
+def _multiply(
+    x: Tensor, words: Tensor, grids: Tensor, levels: Tensor | None, outputs: int, bits: int
+) -> Tensor:
     device, (batch, inputs) = x.device, x.shape
     generation = torch.cuda.get_device_capability(device)[0] if x.is_cuda else 0
     if x.dtype == torch.bfloat16 and generation < 8:  # nor can the interpreter multiply it
-        return _multiply(x.float(), words, grids, outputs, bits).bfloat16()
+        return _multiply(x.float(), words, grids, levels, outputs, bits).bfloat16()
     y = x.new_empty(batch, outputs)
     if not batch:
         return y
@@ -80,7 +84,7 @@ def _multiply(x: Tensor, words: Tensor, grids: Tensor, outputs: int, bits: int) 
 
     if path == "vector":
         x = x.contiguous()
-        tensors = x.clone() if x.storage_offset() % 4 else x, words, grids, y
+        tensors = x.clone() if x.storage_offset() % 4 else x, words, grids, levels, y
         launch(kernel, lambda sizes: (across(sizes), batch), device, *tensors, **constants)
         return y
 
@@ -96,7 +100,8 @@ def _multiply(x: Tensor, words: Tensor, grids: Tensor, outputs: int, bits: int) 
     def grid(sizes: dict[str, int]) -> tuple[int, int, int]:
         return -(-batch // sizes["BLOCK_M"]), across(sizes), splits
 
-    launch(kernel, grid, device, x.contiguous(), words, grids, parts, batch, bucket, **constants)
+    tensors = x.contiguous(), words, grids, levels, parts
+    launch(kernel, grid, device, *tensors, batch, bucket, **constants)
     if splits > 1:
         programs = (-(-y.numel() // _SUMMED),)
         launch(sum_kernel, programs, device, parts, y, y.numel(), SPLITS=splits, BLOCK=_SUMMED)
@@ -104,7 +109,9 @@ def _multiply(x: Tensor, words: Tensor, grids: Tensor, outputs: int, bits: int) 
 
 
 _operator = torch.library.custom_op("quant::triton_matmul", _multiply, mutates_args=())
-_operator.register_fake(lambda x, words, grids, outputs, bits: x.new_empty(x.shape[0], outputs))
+_operator.register_fake(
+    lambda x, words, grids, levels, outputs, bits: x.new_empty(x.shape[0], outputs)
+)
 
 
 class TritonProduct:
@@ -115,15 +122,26 @@ class TritonProduct:
         columns = sorted_columns(weight)
         self.columns = None if is_in_order(columns, weight.inputs) else columns.flatten().long()
         self._is_padded = columns.numel() > weight.inputs
-        self._is_as_stored = self.columns is None and weight.bits != 3
-        grids = torch.stack([weight.scales.half(), weight.zeros().half()], dim=2)
-        self.grids = _padded(grids.contiguous().view(torch.int32)[..., 0])
+        self._width = weight.bits if weight.bits in WIDTHS else 8
+        self._is_as_stored = self.columns is None and weight.bits in (2, 4, 8)
+        self.levels: Tensor | None = None
+        self.zeros: Tensor | None = None  # a table's, if any is not 0
+        if table := weight.codebook.levels:
+            # A power of two moves from the levels to the scales, so that float16 holds the levels.
+            self._unit = 2.0 ** (math.frexp(max(map(abs, table)))[1] - 9)
+            self._scales_dtype, zeros = weight.scales.dtype, weight.zeros()
+            self.levels = weight.scales.new_tensor(table, dtype=torch.float32) / self._unit
+            self.zeros = zeros.float() if zeros.any() else None
+            self.grids = _padded((weight.scales.float() * self._unit).view(torch.int32))
+        else:
+            grids = torch.stack([weight.scales.half(), weight.zeros().half()], dim=2)
+            self.grids = _padded(grids.contiguous().view(torch.int32)[..., 0])
         words = weight.qweight
         if not self._is_as_stored:  # padding meets x = 0
             runs = (weight.codes(run) for run in _runs(self.outputs, self.inputs))
-            words = torch.cat([_words(run[columns.flatten()], self.bits) for run in runs], dim=1)
+            words = torch.cat([_words(run[columns.flatten()], self._width) for run in runs], dim=1)
         self.words = _padded(words)
-        assert len(self.words) == columns.numel() // STEP * weight.bits
+        assert len(self.words) == columns.numel() // STEP * self._width
 
     def tensors(self) -> dict[str, Tensor]:
         return {"words": self.words, "grids": self.grids}
@@ -132,16 +150,28 @@ class TritonProduct:
         """The `qweight` that this was made from."""
         if self._is_as_stored:
             return self.words[:, : self.outputs].contiguous()
-        runs = (_codes(self.words[:, run], self.bits) for run in _runs(self.outputs, self.inputs))
+        runs = (_codes(self.words[:, run], self._width) for run in _runs(self.outputs, self.inputs))
         parts = [pack(unsorted(run, self.columns, self.inputs), self.bits) for run in runs]
         return torch.cat(parts, dim=1)
 
-    def stored_grids(self) -> Tensor:
-        """Scales and zero points, in float16 [2, G, N]."""
-        return self.grids.view(torch.half).unflatten(1, (-1, 2))[:, : self.outputs].permute(2, 0, 1)
+    def stored_grids(self) -> tuple[Tensor, Tensor]:
+        """Scales and zero points [G, N]."""
+        if self.levels is None:
+            grids = self.grids.view(torch.half).unflatten(1, (-1, 2))[:, : self.outputs]
+            return grids[..., 0], grids[..., 1]
+        scales = self._table_scales()
+        zeros = torch.zeros_like(scales) if self.zeros is None else self.zeros
+        return scales.to(self._scales_dtype), zeros
+
+    def _table_scales(self) -> Tensor:
+        return self.grids.view(torch.float32)[:, : self.outputs] / self._unit
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.columns is not None:
             x = (F.pad(x, (0, 1)) if self._is_padded else x)[:, self.columns]  # −1 finds the 0
         multiply = _operator if torch.compiler.is_compiling() else _multiply  # saves a dispatch
-        return multiply(x, self.words, self.grids, self.outputs, self.bits)
+        y = multiply(x, self.words, self.grids, self.levels, self.outputs, self._width)
+        if self.zeros is None:
+            return y
+        sums = x.unflatten(1, (len(self.zeros), -1)).sum(2, dtype=torch.float32)
+        return (y - sums @ (self._table_scales() * self.zeros)).to(y.dtype)

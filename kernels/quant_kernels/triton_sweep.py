@@ -1,9 +1,12 @@
 """GPTQ's column loop in Triton: one launch for a block, its groups' trials included."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
 from quant_kernels.sweep import Block, Grids, Trials
+from quant_kernels.table import Levels, float_format, search_arrays
 from quant_kernels.triton_launch import launch
 
 # A program is one warp, which needs no barrier between columns. Its rows, and its trials at once:
@@ -11,6 +14,24 @@ PLAIN, WITH_TRIALS = {"ROWS": 1, "TRIALS": 1}, {"ROWS": 1, "TRIALS": 32}
 _INTERPRETED = {"ROWS": 128, "TRIALS": 64}  # the interpreter's time goes by operations, not sizes
 NEAR = 16
 _SIZES = ["rows", "columns", "length", "trials", "top", "stride", "grids_stride", "groups_stride"]
+
+
+@triton.jit
+def _nearest_level(
+    x: tl.tensor, table_ptr: tl.tensor, DEPTH: tl.constexpr, FLOAT: tl.constexpr
+) -> tl.tensor:
+    """As table.h does it: by arithmetic in a float format, and else by bisection."""
+    if FLOAT is not None:
+        x = tl.minimum(tl.maximum(x, -FLOAT[1]), FLOAT[1])
+        power = (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+        large = tl.maximum(power, FLOAT[0]) * FLOAT[2]
+        level = (x + large) - large
+    else:
+        code = tl.where(x > tl.load(table_ptr + (1 << DEPTH - 1) - 1), 1 << DEPTH - 1, 0)
+        for bit in tl.static_range(DEPTH - 2, -1, -1):
+            code += tl.where(x > tl.load(table_ptr + code + ((1 << bit) - 1)), 1 << bit, 0)
+        level = tl.load(table_ptr + (1 << DEPTH) + code)
+    return level
 
 
 @triton.jit(do_not_specialize=[*_SIZES, "feedback_stride", "feedback_row", "pivots_stride"])
@@ -27,6 +48,7 @@ def sweep_kernel(
     trial_scales_ptr: tl.tensor,
     trial_zeros_ptr: tl.tensor,
     pivots_ptr: tl.tensor,
+    table_ptr: tl.tensor,  # [2, 2^DEPTH]: the bounds between levels, and the levels
     rows: tl.tensor,
     columns: tl.tensor,
     length: tl.tensor,  # of a group; without trials, `columns`
@@ -43,6 +65,8 @@ def sweep_kernel(
     TRIALS: tl.constexpr,
     NEAR: tl.constexpr,
     WINDOW: tl.constexpr,  # `length`, rounded up to a multiple of NEAR; 0 without trials
+    DEPTH: tl.constexpr,  # 0 without a table
+    FLOAT: tl.constexpr,  # a float format's least normal value, largest and widening, or None
 ) -> None:
     """The sweep itself spreads a row's columns over the threads. A trial has a thread to itself.
 
@@ -60,6 +84,8 @@ def sweep_kernel(
     grids = matrix * grids_stride + row
     feedback = feedback_ptr + matrix * feedback_stride
     carry = tl.load(carry_ptr + at + column * rows, column < columns, 0.0)
+    if DEPTH:  # the sweep itself has a thread for each bound, and counts those below a value
+        bounds = tl.load(table_ptr + tl.arange(0, 1 << DEPTH)[None, :])
     first = columns * 0
     while first < columns:
         if WINDOW:
@@ -87,8 +113,12 @@ def sweep_kernel(
                     while k < first + tl.minimum(stop, length):
                         aim = tl.load(target_ptr + at + k * rows)
                         u = aim + tl.load(residuals_ptr + at + k * rows) + near[0]
-                        step = tl.minimum(tl.maximum(u * inverse + tried_zero, 0.0), top)
-                        value = tried_scale * ((step + WHOLE) - WHOLE - tried_zero)
+                        step = u * inverse + tried_zero
+                        if DEPTH:
+                            step = _nearest_level(step, table_ptr, DEPTH, FLOAT)
+                        else:
+                            step = (tl.minimum(tl.maximum(step, 0.0), top) + WHOLE) - WHOLE
+                        value = tried_scale * (step - tried_zero)
                         pivot = tl.load(pivots_ptr + matrix * pivots_stride + k)
                         cost += pivot * (u - value) * (u - value)
                         line, miss, fed = feedback + k * feedback_row, aim - value, ()
@@ -121,9 +151,15 @@ def sweep_kernel(
             target = tl.load(target_ptr + at + j * rows)
             here = tl.reduce(tl.where(column == j, carry, 0.0), 1, tl.standard._sum_combine)
             wanted = target + here[:, None]
-            level = tl.minimum(tl.maximum(tl.div_rn(wanted, scale) + zero, 0.0), top)
-            code = (level + WHOLE) - WHOLE
-            rounded = scale * (code - zero)
+            level = tl.div_rn(wanted, scale) + zero
+            if DEPTH:
+                is_above = (level > bounds).to(tl.int32)
+                code = tl.reduce(is_above, 1, tl.standard._sum_combine)[:, None]
+                level = tl.load(table_ptr + (1 << DEPTH) + code)
+            else:
+                code = (tl.minimum(tl.maximum(level, 0.0), top) + WHOLE) - WHOLE
+                level = code
+            rounded = scale * (level - zero)
             tl.store(codes_ptr + at + j * rows, code.to(tl.uint8), inside)
             tl.store(errors_ptr + at + j * rows, target - rounded, inside)
             tl.store(residuals_ptr + at + j * rows, wanted - rounded, inside)
@@ -133,7 +169,15 @@ def sweep_kernel(
             j += 1
 
 
-def sweep(block: Block, grids: Grids, trials: Trials | None, top: int) -> None:
+def table_constants(levels: Levels) -> dict[str, Any]:
+    found = float_format(levels)
+    return {
+        "DEPTH": (len(levels) - 1).bit_length() if levels else 0,
+        "FLOAT": found and (found.least_normal, found.largest, found.widening),
+    }
+
+
+def sweep(block: Block, grids: Grids, trials: Trials | None, top: int, levels: Levels = ()) -> None:
     *batch, columns, rows = block.target.shape
     feedback, (scales, zeros, groups) = block.feedback, grids
     scales, zeros = scales.contiguous(), zeros.contiguous()
@@ -151,8 +195,15 @@ def sweep(block: Block, grids: Grids, trials: Trials | None, top: int) -> None:
     batched = block.target, groups, tried[2], feedback
     stride, *strides = (x.stride(0) if batch and x is not None else 0 for x in batched)
     grid = triton.cdiv(rows, tiles["ROWS"]), *(batch or [1])
-    tensors = *block[:5], feedback, scales, zeros, groups, *tried
+    table = search_arrays(levels, block.target.device) if levels else None
+    tensors = *block[:5], feedback, scales, zeros, groups, *tried, table
     sizes = rows, columns, length, count, float(top)
     steps = stride, scales.shape[-2] * rows, *strides, feedback.stride(-2)
-    constants = tiles | {"COLUMNS": 128, "NEAR": NEAR, "WINDOW": window, "num_warps": 1}
+    constants: dict[str, Any] = tiles | {
+        "COLUMNS": 128,
+        "NEAR": NEAR,
+        "WINDOW": window,
+        "num_warps": 1,
+    }
+    constants |= table_constants(levels)
     launch(sweep_kernel, grid, block.target.device, *tensors, *sizes, *steps, **constants)

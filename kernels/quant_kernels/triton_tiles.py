@@ -82,7 +82,8 @@ def prune(configs: list[triton.Config], arguments: dict[str, Any], **constants: 
 def tuned(path: str, hardware: str, device_name: str) -> Any:
     """The path's kernel, which times its tiles once for each shape and saves the winner.
 
-    `device_name` only keys the cache, so that each model of GPU has its own winners.
+    `device_name` only keys the cache, so that each model of GPU has its own winners. The tuner adds
+    the tensors' types to its key, so a table has its own too.
     """
     shape = ["N", "K", "GROUP", "BITS", *([] if path == "vector" else ["SPLITS", "bucket"])]
     pruning = {"early_config_prune": prune}

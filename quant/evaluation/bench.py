@@ -3,6 +3,8 @@
 import io
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from quant import solver
 from quant.config import BenchConfig
 from quant.errors import Refusal
 from quant.evaluation import native_decoder
@@ -22,9 +25,16 @@ from quant.utils.devices import choose_runtime, dtype_name
 from quant.utils.files import to_json
 from quant_eval.generation import decode, stepper
 from quant_eval.plots import plot_benchmarks
-from quant_kernels import benchmark
+from quant_kernels import Backend, benchmark, benchmark_tables
 
 SCHEMA = 1  # of bench.json
+_SOLVED_SIDE = 1024  # the most that a CPU solves, several times for each table
+_SEARCHING = solver.Method(
+    solver.SearchGrid(),
+    order=solver.ActOrder(),
+    rounding=solver.TrialSweep(),
+    refinement=solver.Descent(rounds=4, refit=False),
+)
 
 
 def run_benchmarks(config: BenchConfig) -> dict[str, Any]:
@@ -51,6 +61,11 @@ def run_benchmarks(config: BenchConfig) -> dict[str, Any]:
             "search": [
                 benchmark.measure_search(b, runtime.backend, runtime.device) for b in searched
             ],
+            "tables": [
+                _table(name, shape, config.batches, runtime.backend, runtime.device)
+                for shape in config.shapes
+                for name in config.tables
+            ],
             "decoding": _decoding(models, config.tokens) if models else [],
             "plot": str(folder / "bench.png"),
         }
@@ -61,6 +76,34 @@ def run_benchmarks(config: BenchConfig) -> dict[str, Any]:
     plot_benchmarks(results).savefig(plot := io.BytesIO(), format="png")
     write_output(folder, "bench.png", plot.getvalue(), fallbacks)
     return results
+
+
+def _table(
+    name: str,
+    shape: tuple[int, int],
+    batches: Sequence[int],
+    backend: Backend,
+    device: torch.device,
+) -> dict[str, Any]:
+    """The kernels' ratios, and those of whole solves: with trials, and with a grid for each row."""
+    row = benchmark_tables.measure(name, shape, batches, backend, device)
+    codebook, bits, size = benchmark_tables.SETTINGS[name]
+    outputs, inputs = (min(side, _SOLVED_SIDE) if device.type == "cpu" else side for side in shape)
+    weight = torch.randn(outputs, inputs, device=device) / 50
+    statistics = solver.Statistics(inputs, device)
+    statistics.add(torch.randn(2 * inputs, inputs, device=device))
+
+    def timer(scheme: solver.Scheme) -> benchmark_tables.Timer:
+        work = partial(
+            solver.solve, [(weight, scheme)], statistics, _SEARCHING, backend=backend.name
+        )
+        return benchmark_tables.wall_timer(work, device)
+
+    for label, group_size in {"solve": size, "solve by rows": -1}.items():
+        uniform = solver.Scheme(bits, group_size, symmetric=True)
+        own = replace(uniform, codebook=codebook)
+        row["ratios"][label] = benchmark_tables.ratio(timer(own), timer(uniform))
+    return row
 
 
 def _decoders(model: LazyModel) -> Iterator[tuple[str, Any]]:

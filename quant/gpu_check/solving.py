@@ -62,6 +62,7 @@ def _kernels(run: Callable[[torch.device], Record], device: torch.device) -> Rec
 
 def kernels(device: torch.device, _: Path) -> Cases:
     yield "products, sweeps and the decoder", partial(_kernels, gpu_check.run, device)
+    yield "tables of levels", partial(_kernels, gpu_check.run_tables, device)
 
 
 def trellis(device: torch.device, _: Path) -> Cases:

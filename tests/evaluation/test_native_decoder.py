@@ -249,7 +249,10 @@ def test_bench_reports_every_kernel_and_decoder(run, command, llama, tmp_path, m
     monkeypatch.setattr("quant_kernels.benchmark._ROUND_SECONDS", 0)
     models = f"checkpoint={run(method='rtn')['checkpoint']}", f"reference={llama}", "tokens=4"
     settings = "shapes=[[32,128]]", "batches=[1,2]", "wbits=3", "out=b", "device=cpu", *models
-    _, results, _ = command(bench, *settings, "json=true")
+    _, results, _ = command(bench, *settings, "tables=nvfp4", "json=true")
+    [timed] = results["tables"]
+    assert {"sweep", "trials", "batch 2", "solve"} < timed["ratios"].keys()
+    assert "nvfp4  sweep" in bench.COMMAND.describe(results)
     for name, size in {"quant 3 bits": 1536 + 128, "trellis 3 bits": 1536 + 320}.items():
         ours = [row for row in results["kernels"] if row["name"] == name]
         assert [set(row["speedups"]) for row in ours] == [{"bfloat16", "float32", "torch int4"}] * 2

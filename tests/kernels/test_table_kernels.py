@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from quant_kernels import checks, native
+from places import FAST_PLACES, TRITON_PLACES, needs_native
+from quant_kernels import PackedLinear, checks, choose_backend, gpu_check, native
 from quant_kernels.checks import TABLES
 from quant_kernels.codebook import Codebook
 from quant_kernels.sweep import sweep_block
@@ -58,3 +59,73 @@ def test_codes_beyond_the_table_never_reach_a_kernel():
     ones = torch.ones(1, 1)
     with pytest.raises(ValueError, match="0 to 7 do not fit 4 levels"):
         sweep_block(ones, ones, ones, ones, ones, 7, codebook=Codebook((-2, -1, 1, 3)))
+
+
+@pytest.mark.parametrize(("backend", "device"), TRITON_PLACES)
+@pytest.mark.parametrize("name", ["16 levels", pytest.param("FP8", marks=pytest.mark.slow)])
+def test_the_triton_sweeps_give_what_torch_does(name, backend, device):
+    shares = checks.solver_mismatches(backend, device, [(2, 3)], codebook=TABLES[name])
+    assert max(shares.values()) < checks.MISMATCHES, shares
+
+
+@pytest.mark.parametrize("isa", native.supported())
+@each_table
+def test_the_native_product_is_as_exact_as_its_activations(table, isa, monkeypatch):
+    monkeypatch.setenv("QUANT_CPU_ISA", isa)
+    errors = [checks.table_error(s, table, "cpu", "cpu", torch.float32) for s in checks.SHAPES]
+    assert max(errors) < (1e-2 if len(table.levels) <= 16 else 1e-3), errors
+
+
+@needs_native
+@pytest.mark.parametrize(
+    ("table", "allowed"),
+    [
+        (TABLES["16 integers"], 1e-6),
+        (TABLES["FP4"], 1e-6),
+        (TABLES["16 levels"], 2**-8),
+        (TABLES["FP8"], 2**-14),
+        (Codebook(sorted(sign * 4.0**power for sign in (-1, 1) for power in range(8))), 2**-15),
+    ],
+    ids=["16 integers", "FP4", "16 levels", "FP8", "too fine for bytes"],
+)
+def test_the_native_product_holds_each_level_to_a_fraction_of_the_largest(table, allowed):
+    weight, matrix = checks.random_weight(
+        16, 128, 32, len(table.levels).bit_length() - 1, False, table
+    )
+    found = PackedLinear(weight, backend="cpu")(torch.eye(128)).T
+    assert (found - matrix).abs().max() < allowed * matrix.abs().max()
+
+
+@pytest.mark.parametrize(("backend", "device"), TRITON_PLACES)
+@pytest.mark.parametrize(("name", "shape"), [("FP4", 1), ("8 levels", 4), ("64 levels", 6)])
+def test_the_triton_product_is_exact(name, shape, backend, device):
+    error = checks.table_error(checks.SHAPES[shape], TABLES[name], backend, device, torch.float32)
+    assert error < checks.TOLERANCES[torch.float32]
+
+
+@pytest.mark.parametrize(("backend", "device"), FAST_PLACES)
+@pytest.mark.parametrize("outputs", [20, 21], ids=["symmetric", "zero points"])
+@each_table
+def test_a_layer_gives_back_the_matrix_that_it_holds_once(table, outputs, backend, device):
+    bits = len(table.levels).bit_length() - 1
+    weight, _ = checks.random_weight(outputs, 40, 16, bits, True, table)
+    layer = PackedLinear(weight, backend=backend).to(device)
+    layer.prepare()
+    assert not {"qweight", "scales"} & dict(layer.named_buffers()).keys()
+    assert torch.equal(layer.packed.dequantize().cpu(), weight.dequantize())
+
+
+@pytest.mark.parametrize(("backend", "device"), FAST_PLACES)
+def test_kernels_never_bypass_a_subclass(backend, device):
+    class Own(Codebook):
+        pass
+
+    chosen = choose_backend(backend, torch.device(device)).for_codebooks(Own((-1, 0, 1, 3)))
+    assert chosen.name == "reference" and f"{backend} back end has no kernel" in chosen.detail
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("backend", "device"), TRITON_PLACES)
+def test_the_gpu_check_covers_tables(backend, device):
+    found = gpu_check.run_tables(device)
+    assert found["checks"] >= 5 and not found["failed"]

@@ -33,9 +33,21 @@ def products():
 
 @pytest.mark.parametrize(("capability", "path", "config", "bits", "kind"), list(products()))
 def test_the_matmul_has_wide_loads_and_no_spills(capability, path, config, bits, kind):
+    check_product(capability, path, config, bits, kind, has_table=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("bits", "kind"), [(4, "bf16"), (8, "fp16")])
+@pytest.mark.parametrize("path", ["vector", "split", "prefill"])
+def test_so_has_the_matmul_with_a_table(path, bits, kind):
+    check_product(80, path, tiles.configurations(path, "sm_80")[0], bits, kind, has_table=True)
+
+
+def check_product(capability, path, config, bits, kind, has_table):
     pointers = {"x_ptr": f"*{kind}", "words_ptr": "*i32", "grids_ptr": "*i32"}
     pointers["y_ptr"] = "*fp32" if path == "split" else f"*{kind}"
     constants = {"N": 4096, "K": 11008, "STRIDE": 4096, "GROUP": 128, "BITS": bits} | config.kwargs
+    (pointers if has_table else constants)["levels_ptr"] = "*fp32" if has_table else None
     hardware = tiles.matmul_hardware(capability // 10, kind == "fp32")
     if path != "vector":
         constants |= {"SPLITS": 4 if path == "split" else 1, "IS_PAIRED": path == "prefill"}

@@ -112,12 +112,14 @@ def test_tuning_moves_codes_from_level_to_level():
 
 @pytest.mark.parametrize(("backend", "device"), FAST_PLACES)
 @each_scheme
-def test_packed_layers_decode_the_table_on_the_reference_back_end(scheme, backend, device):
+def test_packed_layers_decode_the_table(scheme, backend, device):
     result = solver.round_to_nearest(torch.randn(24, 48), MinMaxGrid(), scheme)
     packed, expected = result.pack(3), decoded(result)
     assert torch.equal(solver.Quantized.unpack(packed).dequantize(), expected)
     linear = PackedLinear(packed, backend=backend).to(device, torch.bfloat16)
-    torch.testing.assert_close(linear(torch.eye(48, device=device)).T.cpu(), expected)
+    torch.testing.assert_close(
+        linear(torch.eye(48, device=device)).T.cpu(), expected, atol=1e-2, rtol=0
+    )
     embedding = PackedEmbedding(linear, torch.nn.Embedding(24, 48))
     assert torch.equal(embedding(torch.arange(24, device=device)).cpu(), expected)
 

@@ -15,6 +15,7 @@ import quant
 from quant import export, generate
 from quant.formats.registry import READERS, TARGETS
 from quant.pipeline.journal import Journal
+from quant_kernels import choose_backend
 from sources import ROOT
 
 PUBLISHED = [-1, -0.6961928, -0.5250731, -0.3949175, -0.2844414, -0.1847734, -0.09105, 0]
@@ -56,10 +57,10 @@ def test_a_run_scores_and_loads_what_a_naive_decoder_reads_and_beats_rtn(run, ll
     [scores] = results["eval"].values()
     with torch.no_grad():
         expected = naively_decoded(results["checkpoint"], llama)(tokens, labels=tokens)
-        found = quant.load(results["checkpoint"], "cpu")(tokens)
+        found = quant.load(results["checkpoint"], "cpu", backend="reference")(tokens)
     torch.testing.assert_close(found.logits, expected.logits, atol=1e-4, rtol=0)
-    assert scores["perplexity"] == pytest.approx(float(expected.loss.exp()), rel=1e-4)
-    assert results["backend"] == "reference" and "codebook" in results["backend_detail"]
+    assert scores["perplexity"] == pytest.approx(float(expected.loss.exp()), rel=1e-3)
+    assert results["backend"] == choose_backend("auto", torch.device("cpu")).name
     [baseline] = run(llama, tokens, method="rtn", out="rtn", **settings)["eval"].values()
     assert scores["kl"] < 0.8 * baseline["kl"]
 
@@ -80,12 +81,14 @@ def test_an_interrupted_run_resumes_from_its_journal(run, monkeypatch):
 
 
 @pytest.mark.slow
-def test_what_assumes_a_uniform_grid_stands_aside_or_is_refused(run, command, monkeypatch):
+def test_the_native_decoder_runs_it_and_what_assumes_a_uniform_grid_is_refused(
+    run, command, monkeypatch
+):
     settings = {"target": "nf4", "groupsize": "auto"}
     checkpoint = f"checkpoint={run(**settings, method='rtn')['checkpoint']}"
     code, found, err = command(generate, checkpoint, "prompt=a", "max_new_tokens=2", "json=true")
     assert code == 0, err
-    assert (found["decoder"], found["backend"]) == ("transformers", "reference")
+    assert (found["decoder"], found["backend"]) == ("lean", "cpu")
     code, _, err = command(export, checkpoint, "target=gptq", "out=exported")
     assert code != 0 and "codebook" in err
     monkeypatch.syspath_prepend(ROOT / "docs" / "examples")

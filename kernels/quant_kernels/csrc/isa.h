@@ -7,7 +7,8 @@
    A step's eight dots may be summed in narrower lanes, which widen(sum, bits) turns into words.
    dot_int16(sum, a, b) adds the products of the two int16s of each word.
    look_up(table, index, size) is table[index], for a size of at most 16; it may read 16 floats.
-   either_above(v, a, b, word) is v | word where a > b, and else v. */
+   either_above(v, a, b, word) is v | word where a > b, and else v.
+   if_above(a, b, yes, no) is yes where a > b, and else no. */
 TARGET INLINE void store_floats(float *p, Floats v) { memcpy(p, &v, sizeof v); }
 
 TARGET INLINE Floats load_floats(const float *p) {
@@ -30,9 +31,11 @@ TARGET INLINE Floats load_floats(const float *p) {
 #include "matmul.h"
 #include "softmax.h"
 #include "sweep.h"
+#include "table_matmul.h"
 #include "trellis.h"
 #include "viterbi.h"
 
 const Kernels KERNELS = {round_row, multiply_tiles, transform_inputs, multiply_panels, transform_outputs,
                          gemm, gemm_int16, sweep, descend, search, normalize, gate, cache_token, attend,
-                         attend_causally, draw, score_logits, round_to_table};
+                         attend_causally, draw, score_logits, round_to_table, round_table_row,
+                         multiply_table_tiles};

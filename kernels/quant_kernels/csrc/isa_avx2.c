@@ -25,6 +25,10 @@ TARGET INLINE Ints either_above(Ints v, Floats a, Floats b, int word) {
     return v | ((Ints)_mm256_cmp_ps(a, b, _CMP_GT_OQ) & _mm256_set1_epi32(word));
 }
 
+TARGET INLINE Floats if_above(Floats a, Floats b, Floats yes, Floats no) {
+    return _mm256_blendv_ps(no, yes, _mm256_cmp_ps(a, b, _CMP_GT_OQ));
+}
+
 #include "x86.h"
 #include "isa.h"
 #endif

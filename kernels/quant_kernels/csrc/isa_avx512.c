@@ -27,6 +27,10 @@ TARGET INLINE Ints either_above(Ints v, Floats a, Floats b, int word) {
     return _mm512_mask_or_epi32(v, _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ), v, _mm512_set1_epi32(word));
 }
 
+TARGET INLINE Floats if_above(Floats a, Floats b, Floats yes, Floats no) {
+    return _mm512_mask_blend_ps(_mm512_cmp_ps_mask(a, b, _CMP_GT_OQ), no, yes);
+}
+
 #include "x86.h"
 #include "isa.h"
 #endif

@@ -53,6 +53,7 @@ INLINE Floats look_up(const float *table, Ints index, int size) {
 }
 
 INLINE Ints either_above(Ints v, Floats a, Floats b, int word) { return v | ((Ints)vcgtq_f32(a, b) & vdupq_n_s32(word)); }
+INLINE Floats if_above(Floats a, Floats b, Floats yes, Floats no) { return vbslq_f32(vcgtq_f32(a, b), yes, no); }
 
 INLINE Ints repeat(int32_t word) { return vdupq_n_s32(word); }
 

@@ -35,6 +35,7 @@ INLINE Ints as_ints(Floats v) { return bits_of(v); }
 INLINE Floats as_floats(Ints v) { return float_of(v); }
 INLINE Floats look_up(const float *table, Ints index, int size) { return table[index]; }
 INLINE Ints either_above(Ints v, Floats a, Floats b, int word) { return v | (Ints)((a > b) * word); }
+INLINE Floats if_above(Floats a, Floats b, Floats yes, Floats no) { return (float[]){no, yes}[a > b]; }
 
 INLINE Ints repeat(int32_t word) { return (Ints)word; }
 

@@ -11,6 +11,7 @@
 #if defined(__GNUC__)
 #define EXPORT __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline))
+#define NOT_INLINE static __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 8")
 #define UNROLL_FULLY _Pragma("GCC unroll 16")
 #define ALIGNED __attribute__((aligned(64)))
@@ -18,6 +19,7 @@
 #else
 #define EXPORT __declspec(dllexport)
 #define INLINE static __forceinline
+#define NOT_INLINE static __declspec(noinline)
 #define UNROLL
 #define UNROLL_FULLY
 #define ALIGNED
@@ -65,13 +67,34 @@ typedef struct {
     float scale, offset;
 } Run;
 
-/* A matrix of integer codes in groups or, if it has `suh`, a trellis. */
+/* For a table of levels: as a Step, with its codes after it. */
+typedef struct {
+    float scale, sum;
+} TableStep;
+
+INLINE int table_step_bytes(int64_t bits) { return sizeof(TableStep) + (bits == 4 ? STEP / 2 : STEP * sizeof(int16_t)); }
+
+enum { NARROW_LEVELS, BYTE_LEVELS, FP8_LEVELS, SHORT_LEVELS };
+
+/* A table of levels as integers, each level * factor + bias. See cpu_table.py. */
+typedef struct {
+    uint8_t bytes[3][16];  /* at 4 bits: those, their low nibbles and their high ones. For FP8, their factors */
+    uint16_t shorts[256];  /* at 8 bits */
+    float factor, bias;
+    int32_t kind, grid_lines;
+} Levels;
+
+/* A matrix of codes in groups, with or without a table of `levels`, or if it has `suh`, a trellis. */
 typedef struct {
     const uint32_t *lines;   /* [tiles, groups, 1 + steps * bits, TILE]: a grid, then its codes.
                                 A trellis has [tiles / 2, suh_length / TILE, bits, TILE]. */
     const int32_t *columns;  /* [groups * steps * STEP]: the input at each position, or -1 */
     int64_t inputs, tiles, groups, steps, bits;
-    const uint16_t *suh, *svh; /* float16 */
+    const uint16_t *suh;     /* float16, as is svh */
+    union {
+        const uint16_t *svh;
+        const Levels *levels;
+    };
     int64_t suh_length, svh_length;
 } Weight;
 
@@ -123,18 +146,22 @@ typedef struct {
     int64_t (*draw)(const float *logits, int64_t n, float temperature, float share);
     Scores (*score_logits)(const float *logits, const float *reference, int64_t n, int64_t target);
     void (*round_to_table)(void *, Thread);
+    void (*round_table_row)(const Weight *, const float *x, char *out);
+    void (*multiply_table_tiles)(const Weight *, int64_t first, int64_t end, const char *x, int64_t batch, float *y);
 } Kernels;
 
 extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_avx512_vnni, kernels_neon;
 
-/* The steps of a product with either kind of matrix. `rounded` has `rounded_bytes` for each row. */
+/* The steps of a product with any kind of matrix. `rounded` has `rounded_bytes` for each row. */
 INLINE int64_t rounded_bytes(const Weight *w) {
-    return w->suh ? runs_of(w) * sizeof(Run) : w->groups * w->steps * sizeof(Step);
+    if (w->suh) return runs_of(w) * sizeof(Run);
+    return w->groups * w->steps * (w->levels ? table_step_bytes(w->bits) : (int)sizeof(Step));
 }
 
 INLINE void round_input(const Kernels *kernels, const Weight *w, const float *x, char *rounded, int64_t row) {
     void *out = rounded + row * rounded_bytes(w);
     if (w->suh) kernels->transform_inputs(w, x, out);
+    else if (w->levels) kernels->round_table_row(w, x, out);
     else kernels->round_row(w, x, out);
 }
 
@@ -142,5 +169,6 @@ INLINE void round_input(const Kernels *kernels, const Weight *w, const float *x,
 INLINE void multiply_rounded(const Kernels *kernels, const Weight *w, int64_t first, int64_t end,
                              const void *rounded, int64_t batch, float *y) {
     if (w->suh) kernels->multiply_panels(w, first, end, rounded, batch, y);
+    else if (w->levels) kernels->multiply_table_tiles(w, first, end, rounded, batch, y);
     else kernels->multiply_tiles(w, first, end, rounded, batch, y);
 }

@@ -41,8 +41,8 @@ TARGET INLINE Floats nearest_code(Floats level, Floats top) {
 
 /* Sweep the columns `first` to below `end`. A trial is on one grid, and adds its loss to `cost`.
    Without `cost`, each column is on its group's grid, and the results are written. */
-TARGET INLINE void sweep_columns_of(int kind, const Sweep *s, Strip *strip, int64_t first, int64_t end,
-                                    Column scale, Column zero, Floats *cost) {
+TARGET INLINE void sweep_columns(int kind, const Sweep *s, Strip *strip, int64_t first, int64_t end,
+                                 Column scale, Column zero, Floats *cost) {
     const Table *restrict table = kind == NO_TABLE ? NULL : s->table;
     const Floats top = splat((float)s->top);
     Column inverse, u[AT_ONCE], codes, residuals;
@@ -78,19 +78,8 @@ TARGET INLINE void sweep_columns_of(int kind, const Sweep *s, Strip *strip, int6
     }
 }
 
-/* Each kind of grid has a loop of its own, with no branch in it. */
-TARGET INLINE void sweep_columns(const Sweep *s, Strip *strip, int64_t first, int64_t end, Column scale,
-                                 Column zero, Floats *cost) {
-    switch (s->top ? NO_TABLE : s->table->kind) {
-        case NO_TABLE: sweep_columns_of(NO_TABLE, s, strip, first, end, scale, zero, cost); break;
-        case FLOAT_TABLE: sweep_columns_of(FLOAT_TABLE, s, strip, first, end, scale, zero, cost); break;
-        case SMALL_TABLE: sweep_columns_of(SMALL_TABLE, s, strip, first, end, scale, zero, cost); break;
-        default: sweep_columns_of(LARGE_TABLE, s, strip, first, end, scale, zero, cost);
-    }
-}
-
 /* Try every candidate on one group, and leave each row's best in `scale` and `zero`. */
-TARGET static void choose_grid(const Sweep *s, Strip *strip, int64_t group, Column scale, Column zero) {
+TARGET INLINE void choose_grid(int kind, const Sweep *s, Strip *strip, int64_t group, Column scale, Column zero) {
     const int64_t groups = s->columns / s->length, first = group * s->length;
     float least[STRIP], costs[STRIP];
     int32_t best[STRIP] = {0};
@@ -100,7 +89,7 @@ TARGET static void choose_grid(const Sweep *s, Strip *strip, int64_t group, Colu
         read_column(strip, tried_scale, s->trial_scales + (trial * groups + group) * s->rows, 1.0f);
         read_column(strip, tried_zero, s->trial_zeros + (trial * groups + group) * s->rows, 0.0f);
         UNROLL for (int v = 0; v < STRIP_VECTORS; v++) cost[v] = splat(0.0f);
-        sweep_columns(s, strip, first, first + s->length, tried_scale, tried_zero, cost);
+        sweep_columns(kind, s, strip, first, first + s->length, tried_scale, tried_zero, cost);
         memcpy(costs, cost, sizeof costs);
         for (int r = 0; r < STRIP; r++) {
             best[r] = costs[r] < least[r] ? trial : best[r];
@@ -116,8 +105,7 @@ TARGET static void choose_grid(const Sweep *s, Strip *strip, int64_t group, Colu
 }
 
 /* One thread's strips of a block. */
-TARGET static void sweep(void *context, Thread thread) {
-    const Sweep *s = context;
+TARGET INLINE void sweep_strips(int kind, const Sweep *s, Thread thread) {
     Strip strip;
     memset(strip.wanted[s->columns], 0, AT_ONCE * sizeof(Column));
     FOR_SHARE(index, thread, (s->rows + STRIP - 1) / STRIP) {
@@ -135,8 +123,22 @@ TARGET static void sweep(void *context, Thread thread) {
                 UNROLL for (int c = 0; c < AT_ONCE; c++)
                     if (j + c < end) memcpy(strip.wanted[j + c], u[c], sizeof(Column));
             }
-            if (s->trials) choose_grid(s, &strip, first / s->length, scale, zero);
-            sweep_columns(s, &strip, first, end, scale, zero, NULL);
+            if (s->trials) choose_grid(kind, s, &strip, first / s->length, scale, zero);
+            sweep_columns(kind, s, &strip, first, end, scale, zero, NULL);
         }
     }
+}
+
+/* Each kind of grid has loops of its own, with no branch in them. */
+TARGET NOT_INLINE void sweep_uniform(const Sweep *s, Thread thread) { sweep_strips(NO_TABLE, s, thread); }
+TARGET NOT_INLINE void sweep_float(const Sweep *s, Thread thread) { sweep_strips(FLOAT_TABLE, s, thread); }
+TARGET NOT_INLINE void sweep_small(const Sweep *s, Thread thread) { sweep_strips(SMALL_TABLE, s, thread); }
+TARGET NOT_INLINE void sweep_large(const Sweep *s, Thread thread) { sweep_strips(LARGE_TABLE, s, thread); }
+
+TARGET static void sweep(void *context, Thread thread) {
+    const Sweep *s = context;
+    if (s->top) sweep_uniform(s, thread);
+    else if (s->table->kind == FLOAT_TABLE) sweep_float(s, thread);
+    else if (s->table->kind == SMALL_TABLE) sweep_small(s, thread);
+    else sweep_large(s, thread);
 }

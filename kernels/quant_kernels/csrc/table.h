@@ -10,15 +10,20 @@ TARGET INLINE Floats gather(const float *table, Ints index, int size) {
     return load_floats(values);
 }
 
+/* Bisection. Its first step and its last one choose between values that are ready, which is quicker. */
 TARGET INLINE Floats search_table(const Table *t, Floats x, int depth, Floats *code) {
     Ints path = either_above(no_ints(), x, splat(t->bounds[1]), 1);
-    UNROLL for (int d = 1; d < depth; d++)
-        path = either_above(path, x, gather(t->bounds + (1 << d), path, 1 << d), 1 << d);
-    if (code) *code = gather(t->found_codes, path, 1 << depth);
-    return gather(t->found_levels, path, 1 << depth);
+    Floats bound = if_above(x, splat(t->bounds[1]), splat(t->bounds[3]), splat(t->bounds[2]));
+    UNROLL for (int d = 2; d < depth; d++) {
+        path = either_above(path, x, bound, 1 << (d - 1));
+        bound = gather(t->bounds + (1 << d), path, 1 << d);
+    }
+    const int half = 1 << (depth - 1);
+    if (code) *code = if_above(x, bound, gather(t->found_codes + half, path, half), gather(t->found_codes, path, half));
+    return if_above(x, bound, gather(t->found_levels + half, path, half), gather(t->found_levels, path, half));
 }
 
-TARGET static Floats search_large_table(const Table *t, Floats x, Floats *code) { return search_table(t, x, 8, code); }
+TARGET NOT_INLINE Floats search_large_table(const Table *t, Floats x, Floats *code) { return search_table(t, x, 8, code); }
 
 /* Adding a number whose last bit is worth the step at x rounds x to that step, ties to even. */
 TARGET INLINE Floats round_to_float(const Table *t, Floats x, Floats *code) {
@@ -29,8 +34,7 @@ TARGET INLINE Floats round_to_float(const Table *t, Floats x, Floats *code) {
         const Floats size = as_floats(field(as_ints(level), 0, 0x7fffffff));
         const Floats beyond = to_floats(as_ints(greater(size, normal))) - to_floats(as_ints(normal));
         const Floats count = lesser(size, normal) * splat(t->per_subnormal) + beyond * splat(t->per_bit);
-        const Floats is_positive = to_floats(either_above(no_ints(), x, splat(0.0f), 1));
-        *code = splat(t->first_zero) - count + is_positive * (count + count + splat(t->last_zero - t->first_zero));
+        *code = if_above(x, splat(0.0f), splat(t->last_zero) + count, splat(t->first_zero) - count);
     }
     return level;
 }
