@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from quant_kernels.columns import STEP, is_in_order, sorted_columns, unsorted
 from quant_kernels.cpu import CODES_AT_ONCE, LINE, TILE, Arena, InLines, Weight, multiply
 from quant_kernels.packing import PackedWeight, pack
-from quant_kernels.table import SMALL, Levels, float_format, levels_on
+from quant_kernels.table import SMALL, Levels, float_fields, float_format, levels_on
 
 _NARROW, _BYTE, _FP8, _SHORT = range(4)  # as in kernels.h
 _NARROW_TOP = 32  # without VNNI, eight products are summed in 16 bits: 8 · 32 · 127 < 2^15
@@ -52,14 +52,11 @@ def _integers(levels: Levels) -> _Integers:
         return _Integers(kind, factor, values, codes, codes)
     found = float_format(levels)
     if found and found.mantissa_bits == 3 and 2**14 <= found.largest / found.least_normal < 2**15:
-        index = torch.bucketize(table.abs(), table[table >= 0].unique())
-        is_negative = codes <= levels.index(0)
-        fields = (index >> 3 << 4 | is_negative << 3 | index & 7).byte()
-        inverse = codes.new_zeros(256)
-        for code in sorted(range(len(levels)), key=lambda code: -abs(code - len(levels) / 2)):
-            inverse[int(fields[code])] = code  # the inner one of a repeated end, as `encode` gives
-        values = (table / found.least_normal + 0.5).floor() * (index >= 8)
-        return _Integers(_FP8, 1 / found.least_normal, values, fields, inverse)
+        own, inverse = float_fields(levels)
+        fields = (own & 0x78) << 1 | own >> 7 << 3 | own & 7  # the exponent is the high nibble
+        values = (table / found.least_normal + 0.5).floor() * (fields >= 16)
+        codes = codes.new_zeros(256).index_put_((fields.long(),), inverse[own.long()])
+        return _Integers(_FP8, 1 / found.least_normal, values, fields, codes)
     factor = (2**15 - 1) / float(table.abs().max())
     return _Integers(_SHORT, factor, (table * factor).round(), codes, codes)
 

@@ -65,8 +65,12 @@ def table_errors(device: str) -> Iterator[tuple[str, float]]:
     """The same for tables of levels. The interpreter gets only the first of each kind of check."""
     some = slice(1 if device == "cpu" else None)
     paths = [(batch, 128, 256, 128, False) for batch in (3, 1, 70)]
-    pairs = [*product(("16 levels", "FP8"), paths), *zip(cycle(checks.TABLES), checks.SHAPES)]
-    for (name, shape), dtype in zip(pairs[some], cycle(checks.TOLERANCES)):
+    pairs = [
+        *product(("16 levels", "FP4", "FP8"), paths),
+        *zip(cycle(checks.TABLES), checks.SHAPES),
+    ]
+    dtypes = torch.bfloat16, torch.float32, torch.float16, torch.bfloat16
+    for (name, shape), dtype in zip(pairs[some], cycle(dtypes)):
         error = checks.table_error(shape, checks.TABLES[name], "triton", device, dtype)
         yield f"{shape}, {name}, {dtype}", error / checks.TOLERANCES[dtype]
     for name, length in [("FP4", 4 if device == "cpu" else 16), ("16 integers", 32), ("FP8", 32)][

@@ -80,6 +80,20 @@ def search_arrays(levels: Levels, device: torch.device) -> Tensor:
     return torch.stack([F.pad(each, (0, size - len(each)), value=math.inf) for each in arrays])
 
 
+def float_fields(levels: Levels) -> tuple[Tensor, Tensor]:
+    """A float format's own bits for each code, in uint8, with the sign on top; and the inverse.
+
+    Repeats of a level, except ±0, share their bits. Those go back to the code that `encode` gives.
+    """
+    table, sign = levels_on(levels, torch.device("cpu")), 1 << (len(levels) - 1).bit_length() - 1
+    fields = torch.bucketize(table.abs(), table[table >= 0].unique()).byte()
+    fields[: levels.index(0) + 1] |= sign
+    codes, last_zero = fields.new_zeros(2 * sign), levels.index(0) + levels.count(0) - 1
+    for code in sorted(range(len(levels)), key=lambda code: -abs(code - last_zero)):
+        codes[int(fields[code])] = code
+    return fields, codes
+
+
 class _Table(Structure):
     _fields_ = (
         *((name, c_float * LARGE) for name in ("bounds", "found_levels", "found_codes")),

@@ -6,8 +6,8 @@ rows 0 and 1 hold the low two bits, and row 2 has the top bit of code 16r + j at
 is int32 [groups, STRIDE], a float16 scale in the low half and a zero point in the high one, so
 that they are fetched ahead with the words. A group is GROUP inputs. x is [M, K].
 
-With a table, `levels` is float32 [2^BITS], which stays in the L1 cache, and a grid is the bits of a
-float32 scale. Without one it is None.
+With a table, a grid is the bits of a float32 scale, and `levels` is 256 of them in float32, in
+float16 and in bfloat16, which stay in the L1 cache. Without one it is None.
 """
 
 import triton
@@ -115,6 +115,30 @@ def vector_kernel(
     tl.store(y_ptr + row * N + n, y.to(y_ptr.dtype.element_ty), n < N)
 
 
+@triton.jit
+def _look_up_pairs(
+    levels_ptr: tl.tensor, fields: tl.tensor, KIND: tl.constexpr, HAS_PTX: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The levels, as KIND, of the codes in the low and the high half of each word."""
+    if KIND.is_fp32():
+        table_ptr = levels_ptr
+    else:
+        table_ptr = (levels_ptr + (384 if KIND.is_bf16() else 256)).to(tl.pointer_type(KIND))
+    if HAS_PTX and not KIND.is_fp32():  # with `tl.load`, the tile would spill
+        text: tl.constexpr = (
+            "{ .reg .b16 low, high; .reg .b32 code; .reg .b64 at; mov.b32 {low, high}, $2; "
+            "cvt.u32.u16 code, low; mad.wide.u32 at, code, 2, $3; ld.global.nc.b16 $0, [at]; "
+            "cvt.u32.u16 code, high; mad.wide.u32 at, code, 2, $3; ld.global.nc.b16 $1, [at]; }"
+        )
+        half = table_ptr.dtype.element_ty
+        low, high = tl.inline_asm_elementwise(
+            text, "=h,=h,r,l", [fields, table_ptr.to(tl.int64)], (half, half), True, 1
+        )
+    else:
+        low, high = tl.load(table_ptr + (fields & 0xFFFF)), tl.load(table_ptr + (fields >> 16))
+    return low, high
+
+
 @triton.jit(do_not_specialize=["M", "bucket"])
 def tile_kernel(
     x_ptr: tl.tensor,
@@ -129,6 +153,7 @@ def tile_kernel(
     STRIDE: tl.constexpr,
     GROUP: tl.constexpr,
     BITS: tl.constexpr,
+    MANTISSA: tl.constexpr,  # its bits, if the codes are a float format's own; else 0
     SPLITS: tl.constexpr,
     IS_PAIRED: tl.constexpr,  # whether x comes in the order of `triton_product._paired`
     HAS_PTX: tl.constexpr,
@@ -183,8 +208,13 @@ def tile_kernel(
         if BITS == 3:
             fields |= (tops << 2) & 0x40004
         half = x.dtype if IS_BFLOAT else tl.float16
-        if levels_ptr is not None:
-            low, high = fields & 0xFFFF, fields >> 16
+        if MANTISSA:  # as 16-bit floats they are then their levels, over RAISE
+            sizes = fields & (((1 << BITS - 1) - 1) * 0x10001)
+            fields = sizes << ((7 if IS_BFLOAT else 10) - MANTISSA) | (fields ^ sizes) << (
+                16 - BITS
+            )
+        if levels_ptr is not None and not MANTISSA:
+            low, high = _look_up_pairs(levels_ptr, fields, x.dtype, HAS_PTX)
         elif HAS_PTX:  # the same, but LLVM cannot take the pairs apart
             low, high = tl.inline_asm_elementwise(
                 "mov.b32 {$0, $1}, $2;", "=h,=h,r", [fields], (half, half), True, 1
@@ -198,7 +228,9 @@ def tile_kernel(
         grid = tl.load(grids_ptr + tile // (GROUP // BLOCK_K) * STRIDE + n)[:, None]
         if levels_ptr is not None:
             scales = grid.to(tl.float32, bitcast=True) * UNIT
-            levels = tl.load(levels_ptr + codes)
+            levels = codes
+            if MANTISSA:
+                levels = tl.fma(codes, tl.full((1, 1), RAISE, half), tl.full((1, 1), 0, half))
         else:
             scales = grid.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
             zeros = (grid >> 16).to(tl.int16).to(tl.float16, bitcast=True)

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from quant_kernels import triton_tiles as tiles
 from quant_kernels.columns import STEP, is_in_order, sorted_columns, unsorted
 from quant_kernels.packing import WIDTHS, PackedWeight, pack, unpack
+from quant_kernels.table import LARGE, SMALL, float_fields, float_format, levels_on
 from quant_kernels.triton_launch import launch, processors
 from quant_kernels.triton_matmul import sum_kernel
 
@@ -47,6 +48,16 @@ def _padded(tensor: Tensor) -> Tensor:
     return (F.pad(tensor, (0, padding)) if padding else tensor).contiguous()
 
 
+def _mapped(codes: Tensor, mapping: Tensor | None) -> Tensor:
+    return codes if mapping is None else mapping.to(codes.device)[codes.int()]
+
+
+def _in_each_type(levels: Tensor) -> Tensor:
+    """A table as triton_matmul.py reads it."""
+    padded = F.pad(levels, (0, LARGE - len(levels)))
+    return torch.cat([padded, *(x.view(padded.dtype) for x in (padded.half(), padded.bfloat16()))])
+
+
 def _splits(device: torch.device, outputs: int, inputs: int) -> int:
     """The split-K factor: enough for four programs on each multiprocessor, of 256 inputs each."""
     wanted = 4 * processors(device) * tiles.MAX_BLOCK_N // outputs
@@ -60,12 +71,18 @@ def _paired(x: Tensor, depth: int, bits: int) -> Tensor:
 
 
 def _multiply(
-    x: Tensor, words: Tensor, grids: Tensor, levels: Tensor | None, outputs: int, bits: int
+    x: Tensor,
+    words: Tensor,
+    grids: Tensor,
+    levels: Tensor | None,
+    outputs: int,
+    bits: int,
+    mantissa: int,
 ) -> Tensor:
     device, (batch, inputs) = x.device, x.shape
     generation = torch.cuda.get_device_capability(device)[0] if x.is_cuda else 0
     if x.dtype == torch.bfloat16 and generation < 8:  # nor can the interpreter multiply it
-        return _multiply(x.float(), words, grids, levels, outputs, bits).bfloat16()
+        return _multiply(x.float(), words, grids, levels, outputs, bits, mantissa).bfloat16()
     y = x.new_empty(batch, outputs)
     if not batch:
         return y
@@ -95,7 +112,7 @@ def _multiply(
     parts = y if splits == 1 else y.new_empty(splits, batch, outputs, dtype=torch.float32)
     bucket = min(1 << (batch - 1).bit_length(), 1024)
     constants |= {"SPLITS": splits, "BLOCK_K": depth, "IS_PAIRED": path == "prefill"}
-    constants["HAS_PTX"] = x.is_cuda and not torch.version.hip
+    constants |= {"HAS_PTX": x.is_cuda and not torch.version.hip, "MANTISSA": mantissa}
 
     def grid(sizes: dict[str, int]) -> tuple[int, int, int]:
         return -(-batch // sizes["BLOCK_M"]), across(sizes), splits
@@ -110,7 +127,7 @@ def _multiply(
 
 _operator = torch.library.custom_op("quant::triton_matmul", _multiply, mutates_args=())
 _operator.register_fake(
-    lambda x, words, grids, levels, outputs, bits: x.new_empty(x.shape[0], outputs)
+    lambda x, words, grids, levels, outputs, bits, mantissa: x.new_empty(x.shape[0], outputs)
 )
 
 
@@ -123,25 +140,38 @@ class TritonProduct:
         self.columns = None if is_in_order(columns, weight.inputs) else columns.flatten().long()
         self._is_padded = columns.numel() > weight.inputs
         self._width = weight.bits if weight.bits in WIDTHS else 8
-        self._is_as_stored = self.columns is None and weight.bits in (2, 4, 8)
         self.levels: Tensor | None = None
         self.zeros: Tensor | None = None  # a table's, if any is not 0
-        if table := weight.codebook.levels:
-            # A power of two moves from the levels to the scales, so that float16 holds the levels.
-            self._unit = 2.0 ** (math.frexp(max(map(abs, table)))[1] - 9)
-            self._scales_dtype, zeros = weight.scales.dtype, weight.zeros()
-            self.levels = weight.scales.new_tensor(table, dtype=torch.float32) / self._unit
-            self.zeros = zeros.float() if zeros.any() else None
-            self.grids = _padded((weight.scales.float() * self._unit).view(torch.int32))
-        else:
+        self._codes: Tensor | None = None  # the code for each value in `words`, if they differ
+        self._mantissa = 0
+        fields = self._take_table(weight) if weight.codebook.levels else None
+        if self.levels is None:
             grids = torch.stack([weight.scales.half(), weight.zeros().half()], dim=2)
             self.grids = _padded(grids.contiguous().view(torch.int32)[..., 0])
+        self._is_as_stored = self.columns is None and weight.bits in (2, 4, 8) and fields is None
         words = weight.qweight
         if not self._is_as_stored:  # padding meets x = 0
-            runs = (weight.codes(run) for run in _runs(self.outputs, self.inputs))
+            runs = (_mapped(weight.codes(run), fields) for run in _runs(self.outputs, self.inputs))
             words = torch.cat([_words(run[columns.flatten()], self._width) for run in runs], dim=1)
         self.words = _padded(words)
         assert len(self.words) == columns.numel() // STEP * self._width
+
+    def _take_table(self, weight: PackedWeight) -> Tensor | None:
+        """Set the levels and grids. Returns what `words` is to hold for each code, if not itself.
+
+        A power of two moves from the levels to the scales, so that float16 holds the levels.
+        """
+        table, zeros, fields = weight.codebook.levels, weight.zeros(), None
+        levels, found = levels_on(table, zeros.device), float_format(table)
+        self._unit = 2.0 ** (math.frexp(max(map(abs, table)))[1] - 9)
+        if found and len(table) in (SMALL, LARGE) and found.largest / found.least_normal < 2**15:
+            self._mantissa, self._unit = found.mantissa_bits, found.least_normal / 2
+            fields, self._codes = float_fields(table)
+            levels = levels[self._codes.int()]
+        self.levels, self._scales_dtype = _in_each_type(levels / self._unit), weight.scales.dtype
+        self.zeros = zeros.float() if zeros.any() else None
+        self.grids = _padded((weight.scales.float() * self._unit).view(torch.int32))
+        return fields
 
     def tensors(self) -> dict[str, Tensor]:
         return {"words": self.words, "grids": self.grids}
@@ -151,6 +181,7 @@ class TritonProduct:
         if self._is_as_stored:
             return self.words[:, : self.outputs].contiguous()
         runs = (_codes(self.words[:, run], self._width) for run in _runs(self.outputs, self.inputs))
+        runs = (_mapped(run, self._codes) for run in runs)
         parts = [pack(unsorted(run, self.columns, self.inputs), self.bits) for run in runs]
         return torch.cat(parts, dim=1)
 
@@ -170,7 +201,8 @@ class TritonProduct:
         if self.columns is not None:
             x = (F.pad(x, (0, 1)) if self._is_padded else x)[:, self.columns]  # −1 finds the 0
         multiply = _operator if torch.compiler.is_compiling() else _multiply  # saves a dispatch
-        y = multiply(x, self.words, self.grids, self.levels, self.outputs, self._width)
+        sizes = self.outputs, self._width, self._mantissa
+        y = multiply(x, self.words, self.grids, self.levels, *sizes)
         if self.zeros is None:
             return y
         sums = x.unflatten(1, (len(self.zeros), -1)).sum(2, dtype=torch.float32)

@@ -85,7 +85,8 @@ def tuned(path: str, hardware: str, device_name: str) -> Any:
     `device_name` only keys the cache, so that each model of GPU has its own winners. The tuner adds
     the tensors' types to its key, so a table has its own too.
     """
-    shape = ["N", "K", "GROUP", "BITS", *([] if path == "vector" else ["SPLITS", "bucket"])]
+    shape = ["N", "K", "GROUP", "BITS"]
+    shape += [] if path == "vector" else ["MANTISSA", "SPLITS", "bucket"]
     pruning = {"early_config_prune": prune}
     configs = configurations(path, hardware)
     return triton.autotune(configs, shape, pruning, cache_results=True)(kernel_of(path))

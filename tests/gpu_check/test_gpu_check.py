@@ -75,6 +75,7 @@ def test_a_failure_is_reported_and_the_rest_goes_on(check, monkeypatch):
 
     monkeypatch.setattr(solving, "solver", cases)
     monkeypatch.setattr(gpu_check, "run", lambda _: {"failed": ["a kernel"]})
+    monkeypatch.setattr(gpu_check, "run_tables", lambda _: {"failed": []})
     code, report = check("solver", "kernels")
     assert code == 1 and len(report["failed"]) == 3
     assert report["failed"][:2] == ["solver: raises", "solver: the rest"]

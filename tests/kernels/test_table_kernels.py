@@ -97,10 +97,19 @@ def test_the_native_product_holds_each_level_to_a_fraction_of_the_largest(table,
 
 
 @pytest.mark.parametrize(("backend", "device"), TRITON_PLACES)
-@pytest.mark.parametrize(("name", "shape"), [("FP4", 1), ("8 levels", 4), ("64 levels", 6)])
-def test_the_triton_product_is_exact(name, shape, backend, device):
-    error = checks.table_error(checks.SHAPES[shape], TABLES[name], backend, device, torch.float32)
-    assert error < checks.TOLERANCES[torch.float32]
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype"),
+    [
+        ("FP4", 1, torch.float32),
+        ("8 levels", 4, torch.float16),
+        ("64 levels", 6, torch.float32),
+        ("FP4", 4, torch.float16),
+        ("FP8", 4, torch.float32),
+    ],
+)
+def test_the_triton_product_is_exact(name, shape, dtype, backend, device):
+    error = checks.table_error(checks.SHAPES[shape], TABLES[name], backend, device, dtype)
+    assert error < checks.TOLERANCES[dtype]
 
 
 @pytest.mark.parametrize(("backend", "device"), FAST_PLACES)

@@ -33,17 +33,25 @@ def products():
 
 @pytest.mark.parametrize(("capability", "path", "config", "bits", "kind"), list(products()))
 def test_the_matmul_has_wide_loads_and_no_spills(capability, path, config, bits, kind):
-    check_product(capability, path, config, bits, kind, has_table=False)
+    check_product(capability, path, config, bits, kind)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("bits", "kind"), [(4, "bf16"), (8, "fp16")])
-@pytest.mark.parametrize("path", ["vector", "split", "prefill"])
-def test_so_has_the_matmul_with_a_table(path, bits, kind):
-    check_product(80, path, tiles.configurations(path, "sm_80")[0], bits, kind, has_table=True)
+@pytest.mark.parametrize(
+    ("path", "bits", "kind", "mantissa"),
+    [
+        ("vector", 4, "bf16", 0),
+        ("split", 8, "fp16", 0),
+        ("prefill", 4, "bf16", 0),
+        ("split", 4, "bf16", 1),
+        ("prefill", 8, "fp16", 3),
+    ],
+)
+def test_so_has_the_matmul_with_a_table(path, bits, kind, mantissa):
+    check_product(80, path, tiles.configurations(path, "sm_80")[0], bits, kind, True, mantissa)
 
 
-def check_product(capability, path, config, bits, kind, has_table):
+def check_product(capability, path, config, bits, kind, has_table=False, mantissa=0):
     pointers = {"x_ptr": f"*{kind}", "words_ptr": "*i32", "grids_ptr": "*i32"}
     pointers["y_ptr"] = "*fp32" if path == "split" else f"*{kind}"
     constants = {"N": 4096, "K": 11008, "STRIDE": 4096, "GROUP": 128, "BITS": bits} | config.kwargs
@@ -51,7 +59,11 @@ def check_product(capability, path, config, bits, kind, has_table):
     hardware = tiles.matmul_hardware(capability // 10, kind == "fp32")
     if path != "vector":
         constants |= {"SPLITS": 4 if path == "split" else 1, "IS_PAIRED": path == "prefill"}
-        constants |= {"HAS_PTX": True, "BLOCK_K": tiles.tile_depth(128, hardware)}
+        constants |= {
+            "HAS_PTX": True,
+            "MANTISSA": mantissa,
+            "BLOCK_K": tiles.tile_depth(128, hardware),
+        }
     options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
     options["maxnreg"] = config.maxnreg
     ptx = compile_without_spills(capability, tiles.kernel_of(path), pointers, constants, **options)
