@@ -13,13 +13,13 @@ from quant_kernels.table import LARGE, SMALL, float_fields, float_format, levels
 from quant_kernels.triton_launch import launch, processors
 from quant_kernels.triton_matmul import sum_kernel
 
-_CODES_AT_ONCE = 2**26  # bounds the scratch memory of repacking a matrix
+CODES_AT_ONCE = 2**26  # bounds the scratch memory of repacking a matrix
 _MOST_SPLITS = 8
 _SUMMED = 512  # outputs that one program adds up
 
 
 def _runs(outputs: int, inputs: int) -> list[slice]:
-    length = max(1, _CODES_AT_ONCE // inputs)
+    length = max(1, CODES_AT_ONCE // inputs)
     return [slice(first, min(first + length, outputs)) for first in range(0, outputs, length)]
 
 

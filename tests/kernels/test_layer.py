@@ -28,7 +28,7 @@ def assert_holds(layer, weight):
 @pytest.mark.parametrize("bits", WIDTHS)
 def test_the_stored_layout_is_rebuilt_exactly(backend, device, bits, monkeypatch):
     module = {"cpu": "cpu", "triton": "triton_product"}[backend]
-    monkeypatch.setattr(f"quant_kernels.{module}._CODES_AT_ONCE", 2**12)  # several runs
+    monkeypatch.setattr(f"quant_kernels.{module}.CODES_AT_ONCE", 2**12)  # several runs
     for shape in [(128, 64, 32, False), (37, 83, 16, False), (70, 160, 64, True)]:
         weight, _ = random_weight(*shape[:3], bits, shape[3])
         layer = PackedLinear(weight, backend=backend).to(device)
