@@ -105,9 +105,9 @@ def tunable(
                 codes = zeros(start.codes.shape) if with_codes else None
                 trainable[name] = Trainable(scheme.bits, scales, factors, ties, codes)
             module.set_submodule(local, TunableMatrix(solution, scheme, trainable[name], bias))
-    for local in block.rounding.inputs:
+    for local, inputs in block.rounding.inputs.items():
         if solution := solutions.get(block.full_name(local)):
-            hook = partial(_round_inputs, block.rounding.input_quantizer(local, solution.factors))
+            hook = partial(_round_inputs, block.rounding.quantizer(local, inputs, solution.factors))
             module.get_submodule(local).register_forward_pre_hook(hook)
     return module
 
