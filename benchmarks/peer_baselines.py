@@ -4,6 +4,7 @@
 
 It needs the `runtimes` extra, and `hqq`. Only the blocks are quantized, asymmetrically and in
 groups of 64. AWQ calibrates on C4, and all are scored in float32 on WikiText-2's test set.
+GPTQModel's AWQ is slow on a CPU, so both sides quantize only the first `--blocks` blocks with it.
 """
 
 import argparse
@@ -14,6 +15,8 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import AutoModelForCausalLM
 
 import quant
 from quant import solver
@@ -67,22 +70,35 @@ def compare_awq(args: argparse.Namespace, config: RunConfig, test: Tensor) -> No
     from gptqmodel import BACKEND, GPTQModel
     from gptqmodel.quantization import AWQConfig
 
-    source, theirs = open_model(args.model), args.scratch / "gptqmodel"
+    source, theirs, short = open_model(args.model), args.scratch / "theirs", args.scratch / "short"
+    first = AutoModelForCausalLM.from_pretrained(args.model, num_hidden_layers=args.blocks)
+    first.save_pretrained(short)
+    source.tokenizer.save_pretrained(short)
     windows = load_calibration(config, source, source.hidden_size, Fallbacks()).windows
     if not theirs.exists():
         settings = AWQConfig(bits=4, group_size=GROUP_SIZE, sym=False, device="cpu")
-        model = GPTQModel.load(str(source.folder), settings)
+        model = GPTQModel.load(str(short), settings)
         rows = [{"input_ids": row, "attention_mask": [1] * len(row)} for row in windows.tolist()]
         model.quantize(rows, backend=BACKEND.AWQ_TORCH)
         model.save(str(theirs))
     folders = {"GPTQModel": theirs}
     for method in ("rtn", "awq"):
         own = {"method": method, "target": "awq", "groupsize": GROUP_SIZE, "eval": "none"}
-        run = quant.quantize(args.model, windows, out=args.scratch / method, **own)
+        run = quant.quantize(short, windows, out=args.scratch / method, **own)
         folders[f"quant's {method}"] = run["checkpoint"]
+    model = quant.load(args.model, "cpu", "float32").requires_grad_(False)
+    exact = [model(window).logits[0].log_softmax(-1) for window in test.split(1)]
     for name, folder in folders.items():
-        score = perplexity(quant.load(folder, "cpu", "float32", "reference"), test)
-        print(f"AWQ, {name}: perplexity {score:.2f}", flush=True)
+        for index, block in enumerate(
+            quant.load(folder, "cpu", "float32", "reference").model.layers
+        ):
+            model.model.layers[index] = block
+        found = (model(window).logits[0].log_softmax(-1) for window in test.split(1))
+        each = [
+            F.kl_div(q, p, reduction="batchmean", log_target=True)
+            for q, p in zip(found, exact, strict=True)
+        ]
+        print(f"AWQ, {name}: KL {torch.stack(each).mean():.4f}", flush=True)
 
 
 def main() -> None:
@@ -93,6 +109,7 @@ def main() -> None:
     parser.add_argument("methods", choices=comparisons, nargs="+")
     parser.add_argument("--windows", type=int, default=8, help=f"of {LENGTH} tokens, to score")
     parser.add_argument("--nsamples", type=int, default=4, help="the same, to calibrate on")
+    parser.add_argument("--blocks", type=int, default=3, help="for AWQ")
     args = parser.parse_args()
     settings = {"dataset": "c4", "nsamples": args.nsamples, "seqlen": LENGTH}
     scored = {"eval.datasets": ["wikitext2"], "eval.windows": args.windows, "eval.seqlen": LENGTH}
