@@ -110,8 +110,8 @@ def test_a_run_keeps_the_default_that_it_was_begun_with(changed, quantize, how):
 
 @pytest.mark.parametrize("today", ["reads other tokens", "refuses the text"])
 def test_a_run_keeps_the_tokens_that_it_was_begun_on(quantize, monkeypatch, today):
-    def load(config, model, widest, fallbacks, as_released):
-        found = original(config, model, widest, fallbacks, as_released)
+    def load(config, model, widest, fallbacks, as_released, *rest):
+        found = original(config, model, widest, fallbacks, as_released, *rest)
         if not as_released and today == "refuses the text":
             raise Refusal("This file is cut short.")
         return found if as_released else Calibration.of(found.dataset, found.given.flip(1))

@@ -115,7 +115,7 @@ def test_preflight_counts_what_a_phase_says_it_costs(run):
     for arguments, message in [
         ({"memory": 2**50}, "Being costly needs"),
         ({"disk": 2**60}, "Make room"),
-        ({"before": "lunch"}, "must be one of self_calibration, mixed_precision"),
+        ({"before": "lunch"}, "must be one of self_calibration, head_check"),
         ({"_target_": "builtins.dict"}, "must name a subclass"),
     ]:
         with pytest.raises(Refusal, match=message):
