@@ -70,6 +70,8 @@ def test_each_tensor_gets_the_type_that_llama_quantize_gives_it(run, shape):
     source = open_model(str(folder))
     names = stored_names(source.skeleton)
     for mix in MIXES if family in ("llama", "qwen2", "gpt2", "mixtral") else ("q3_k_m", "q4_k_m"):
+        if (shape, mix) == ("no_blocks", "iq4_nl"):  # llama-quantize has no fallback, and fails
+            continue
         config = compose("run", RunConfig, {"target": f"gguf_{mix}"})
         schemes = choose_schemes(config, source, Fallbacks(quiet=True))
         ours = {
