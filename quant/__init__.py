@@ -5,9 +5,20 @@ from typing import TYPE_CHECKING, Any
 from quant.errors import Refusal
 
 if TYPE_CHECKING:
-    from quant.api import diagnose, load, load_runs, quantize
+    from quant.api import (
+        CapturedLayer,
+        QuantizedLayer,
+        capture_layer,
+        capture_layers,
+        diagnose,
+        load,
+        load_runs,
+        quantize,
+        quantize_layer,
+    )
 
 __all__ = ["Refusal", "diagnose", "load", "load_runs", "quantize"]
+__all__ += ["CapturedLayer", "QuantizedLayer", "capture_layer", "capture_layers", "quantize_layer"]
 
 
 def __getattr__(name: str) -> Any:

@@ -22,6 +22,9 @@ from quant.formats import open_model
 from quant.formats.gguf.store import note_decoded
 from quant.formats.gptq import exact_rule, scheme_settings, version_settings
 from quant.formats.reader import Reader
+from quant.layers import capture
+from quant.layers.capture import CapturedLayer
+from quant.layers.quantize import QuantizedLayer, quantize_layer
 from quant.model import LazyModel
 from quant.model.kinds import check_no_adapter
 from quant.model.skeleton import skip_when_saving
@@ -33,7 +36,8 @@ from quant.utils.files import flatten
 from quant_eval.runs import Setting
 from quant_kernels import QuantizedLinear
 
-__all__ = ["diagnose", "load", "load_runs", "quantize"]
+__all__ = ["CapturedLayer", "QuantizedLayer", "capture_layer", "capture_layers", "quantize_layer"]
+__all__ += ["diagnose", "load", "load_runs", "quantize"]
 
 Location = str | os.PathLike[str]
 
@@ -113,16 +117,77 @@ def quantize(
     `eval={"windows": 4}`. Load the model with `quant.load(results["checkpoint"])`.
     """
     with tempfile.TemporaryDirectory(prefix="quant-") as scratch:
-        given = {"model": _model_location(model, tokenizer, Path(scratch))}
-        given |= _dataset_settings(calibration, Path(scratch))
-        if isinstance(rules := settings.get("overrides"), dict):
-            settings["overrides"] = [f"{pattern}:{bits}" for pattern, bits in rules.items()]
-        if isinstance(settings.get("dtype"), torch.dtype):
-            settings["dtype"] = dtype_name(settings["dtype"])
-        settings = dict(flatten(settings))
-        if twice := given.keys() & settings.keys():
-            raise Refusal(f"{', '.join(twice)} is given twice: as an argument and as a setting.")
-        return execute(compose("run", RunConfig, given | settings)).as_dict()
+        return execute(_run_config(model, calibration, tokenizer, settings, scratch)).as_dict()
+
+
+def _run_config(
+    model: Any,
+    calibration: Any,
+    tokenizer: Tokenizer | None,
+    settings: dict[str, Any],
+    scratch: str,
+) -> RunConfig:
+    """A model or a calibration set in memory is written to the folder `scratch`."""
+    given = {"model": _model_location(model, tokenizer, Path(scratch))}
+    given |= _dataset_settings(calibration, Path(scratch))
+    if isinstance(rules := settings.get("overrides"), dict):
+        settings["overrides"] = [f"{pattern}:{bits}" for pattern, bits in rules.items()]
+    if isinstance(settings.get("dtype"), torch.dtype):
+        settings["dtype"] = dtype_name(settings["dtype"])
+    settings = dict(flatten(settings))
+    if twice := given.keys() & settings.keys():
+        raise Refusal(f"{', '.join(twice)} is given twice: as an argument and as a setting.")
+    return compose("run", RunConfig, given | settings)
+
+
+def capture_layer(
+    model: Location | PreTrainedModel,
+    name: str,
+    calibration: Location | Iterable[Any] | None = None,
+    *,
+    tokenizer: Tokenizer | None = None,
+    keep_inputs: bool = True,
+    **settings: Any,
+) -> CapturedLayer:
+    """One linear layer of a float model, with its inputs and their Hessian.
+
+    `name` is the module's, or enough of it to tell it apart: `layers.5.mlp.down_proj`. `model`,
+    `calibration` and `tokenizer` are as for `quantize`, and so are the settings `nsamples`,
+    `seqlen`, `seed`, `dataset`, `device` and `dtype`. One block is in memory at a time.
+    """
+    [found] = _capture(model, [name], calibration, tokenizer, keep_inputs, settings, True).values()
+    return found
+
+
+def capture_layers(
+    model: Location | PreTrainedModel,
+    names: str | Iterable[str],
+    calibration: Location | Iterable[Any] | None = None,
+    *,
+    tokenizer: Tokenizer | None = None,
+    keep_inputs: bool = True,
+    **settings: Any,
+) -> dict[str, CapturedLayer]:
+    """`capture_layer` in one pass, for each layer that a pattern like `layers.5` or `q_proj`
+    matches. The result has them by their full names."""
+    patterns = [names] if isinstance(names, str) else list(names)
+    return _capture(model, patterns, calibration, tokenizer, keep_inputs, settings, False)
+
+
+@within_cpu_quota()
+def _capture(
+    model: Any,
+    patterns: list[str],
+    calibration: Any,
+    tokenizer: Tokenizer | None,
+    keep_inputs: bool,
+    settings: dict[str, Any],
+    only_one: bool,
+) -> dict[str, CapturedLayer]:
+    capture.check_keys(settings)
+    with tempfile.TemporaryDirectory(prefix="quant-") as scratch:
+        config = _run_config(model, calibration, tokenizer, settings, scratch)
+        return capture.capture(config, patterns, keep_inputs, only_one, Path(scratch))
 
 
 @within_cpu_quota()

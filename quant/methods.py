@@ -1,7 +1,7 @@
 """From a run's config to objects: the solver's parts, and the user's own phases."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from inspect import signature
 from typing import Any, TypeVar
 
@@ -55,8 +55,27 @@ def configured_parts(config: RunConfig) -> dict[str, Part | None]:
     return own | config.target.parts
 
 
-def build_method(config: RunConfig) -> Method:
-    parts = {name: _build(name, settings) for name, settings in configured_parts(config).items()}
+def with_objects(config: RunConfig, objects: Mapping[str, object]) -> RunConfig:
+    """`config`, with each object's class in its slot, even in a slot that the format fills."""
+    method, parts = {}, dict(config.target.parts)
+    for slot, part in objects.items():
+        named = {"_target_": f"{type(part).__module__}.{type(part).__qualname__}"}
+        if slot in parts or slot == "transform":
+            parts[slot] = named
+        if slot != "transform":
+            method[slot] = named
+    target = config.target.model_copy(update={"parts": parts})
+    own = config.method.model_copy(update=method)
+    return config.model_copy(update={"method": own, "target": target})
+
+
+def build_method(config: RunConfig, objects: Mapping[str, object] | None = None) -> Method:
+    """`objects` are parts that are built already, by slot; see `with_objects`."""
+    built, configured = objects or {}, configured_parts(config)
+    parts = {
+        slot: _checked(slot, built[slot], "be an object") if slot in built else _build(slot, each)
+        for slot, each in configured.items()
+    }
     if parts["rounding"] is None:
         parts = {slot: parts[slot] for slot in ("grid", "transform", "rotation")}
     settings = config.model_dump(include={"damp", "static_groups", "true_sequential"})
@@ -78,11 +97,16 @@ def build_phases(config: RunConfig, base: type[T]) -> dict[str, T]:
 def _build(name: str, settings: Part | None) -> Any:
     if settings is None:
         return None
-    part = _instantiate(f"method.{name}", settings)
+    return _checked(name, _instantiate(f"method.{name}", settings), "name a class", "._target_")
+
+
+def _checked(name: str, part: Any, must: str, suffix: str = "") -> Any:
+    if isinstance(part, type):
+        raise Refusal(f"method.{name} is a class. Pass an object of it: {part.__name__}().")
     if isinstance(part, _OTHER_KINDS.get(name, ())):
         return part
     if not callable(getattr(part, _DUTIES[name], None)):
-        raise Refusal(f"method.{name}._target_ must name a class with a `{_DUTIES[name]}` method.")
+        raise Refusal(f"method.{name}{suffix} must {must} with a `{_DUTIES[name]}` method.")
     if name == "rotation" and not (hasattr(part, "residual") and hasattr(part, "values")):
         raise Refusal("method.rotation needs `residual` and `values`. Derive it from Rotation.")
     return part

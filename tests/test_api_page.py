@@ -67,7 +67,14 @@ def test_the_first_example(gpt2, text_file):
     assert 3 < made["results"]["bits_per_weight"] < 4 and made["diagnosis"]["scores"]
 
 
+def test_the_example_of_a_captured_layer(gpt2, text_file):
+    [code] = re.findall(r"```python\n([^`]*capture_layer[^`]*)```", PAGE)
+    code = code.replace('"openai-community/gpt2"', repr(str(gpt2)))
+    exec(code.replace('"texts.jsonl"', repr(str(text_file))), made := {})
+    assert 0 < made["trellis"].error < made["packed"].error < 0.05
+
+
 def test_the_example_of_one_layer():
-    exec(example(1), made := {})
+    exec(example(-1), made := {})
     wanted = torch.nn.functional.linear(made["inputs"], made["weight"])
     assert (made["layer"](made["inputs"]) - wanted).norm() < 0.15 * wanted.norm()

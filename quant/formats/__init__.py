@@ -31,6 +31,14 @@ __all__ += ["open_float", "open_model", "open_spec", "read_config"]  # to open a
 
 def format_of(target: TargetConfig, model: ModelSpec) -> Format:
     """The format that the `target` settings ask for, set up to write `model`."""
+    dtype = model.stated_dtype
+    if dtype is None and isinstance(model, LazyModel):
+        dtype = _main_dtype(model.weights.store, model.packed.keys if model.packed else ())
+    return format_for(target, dtype)
+
+
+def format_for(target: TargetConfig, dtype: torch.dtype | None) -> Format:
+    """`format_of`, for float weights of that dtype."""
     kind = TARGETS.get(target.name)
     if kind is None:
         raise Refusal(f"There is no target {target.name}. Choose from {', '.join(TARGETS)}.")
@@ -38,9 +46,6 @@ def format_of(target: TargetConfig, model: ModelSpec) -> Format:
         raise Refusal(f"target.shards is for vllm and the mlc targets, not for {target.name}.")
     if target.version != "auto" and kind is not Gptq:
         raise Refusal(f"target.version is for target=gptq, not for {target.name}.")
-    dtype = model.stated_dtype
-    if dtype is None and isinstance(model, LazyModel):
-        dtype = _main_dtype(model.weights.store, model.packed.keys if model.packed else ())
     return kind(target.name, target.shards, target.version, dtype)
 
 

@@ -75,19 +75,20 @@ class Schemes:
 
 def choose_schemes(config: RunConfig, source: ModelSpec, fallbacks: Fallbacks) -> Schemes:
     names, format_ = list(source.block_shapes), format_of(config.target, source)
-    skipped = {name for pattern in config.skip for name in _matching(pattern, names, "skip")}
+    skipped = {name for pattern in config.skip for name in matching(pattern, names, "skip")}
     names = [name for name in names if name not in skipped]
     outer = _outer_bits(config, source, format_, fallbacks)
     if not names:
         raise Refusal(f"No matrix in the blocks of {config.model} is left to quantize.")
     in_features = [source.shapes[name][1] for name in [*names, *outer]]
-    default = format_.scheme(config.wbits, _group_size(config.groupsize, in_features), config.sym)
-    _check_request(config, format_, default)
+    size = choose_group_size(config.groupsize, in_features)
+    default = format_.scheme(config.wbits, size, config.sym)
+    check_request(config, format_, default)
 
     ruled: dict[str, Scheme] = {}
     for rule in config.overrides:
         pattern, scheme = _parse(rule, default, format_)
-        matched = _matching(pattern, list(source.block_shapes), "overrides")
+        matched = matching(pattern, list(source.block_shapes), "overrides")
         if not (fresh := [name for name in matched if name not in ruled and name not in skipped]):
             reason = "skips or earlier rules take all that it matches"
             raise Refusal(f"`{rule}` has no effect: {reason}.")
@@ -122,7 +123,7 @@ def _fitted(
     return schemes
 
 
-def _check_request(config: RunConfig, format_: Format, default: Scheme) -> None:
+def check_request(config: RunConfig, format_: Format, default: Scheme) -> None:
     """Refuse settings that the format would otherwise have to ignore."""
     needed = {
         "wbits": config.target.bits or config.wbits,
@@ -135,7 +136,7 @@ def _check_request(config: RunConfig, format_: Format, default: Scheme) -> None:
         raise Refusal(f"target={format_.name} needs {wanted}. Leave {some(wrong)} unset.")
 
 
-def _matching(pattern: str, names: list[str], key: str) -> list[str]:
+def matching(pattern: str, names: list[str], key: str) -> list[str]:
     """The names with `pattern` as whole dotted parts, so that `layers.1` misses `layers.10`."""
     body = re.escape(re.sub(r"\*+", "*", pattern)).replace(r"\*", ".*").replace(r"\?", ".")
     found = [name for name in names if re.search(rf"(^|\.){body}(\.|$)", name)]
@@ -182,7 +183,7 @@ def _outer_bits(
     return {name: bits for name, bits in wanted.items() if bits}
 
 
-def _group_size(wanted: int | str, in_features: list[int]) -> int:
+def choose_group_size(wanted: int | str, in_features: list[int]) -> int:
     if isinstance(wanted, str):
         return next((n for n in (128, 64, 32) if all(count % n == 0 for count in in_features)), 128)
     if wanted > max(*in_features, 1024):  # other tools take sizes up to 1,024 on any model
