@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from quant.errors import Refusal
+from quant.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from quant.api import (

@@ -240,6 +240,12 @@ class GenerateConfig(ModelConfig):
     seed: Seed
 
 
+class ChatConfig(GenerateConfig):
+    chat: Literal[True]
+    system: str
+    context: Annotated[int, Field(strict=True, gt=1, le=2**20)]
+
+
 Side = Annotated[int, Field(strict=True, gt=0, le=2**15)]
 
 

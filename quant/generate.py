@@ -18,17 +18,13 @@ from typing import Any
 
 from quant.cli.command import Command
 from quant.config import GenerateConfig
-from quant.utils.console import printable, say
+from quant.utils.console import say, stream
 
 
 def _work(config: GenerateConfig) -> dict[str, Any]:
     from quant.evaluation.generation import generate_from_checkpoint
 
-    return generate_from_checkpoint(config, on_text=_stream)
-
-
-def _stream(text: str) -> None:
-    print(printable(text), end="", flush=True)
+    return generate_from_checkpoint(config, on_text=stream)
 
 
 def _describe(results: dict[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """The commands that the README and the docs show, on a tiny model; and the pages' links."""
 
 import importlib
+import io
 import re
 import shlex
 import shutil
@@ -17,6 +18,7 @@ SMALL = {
     "run": {"nsamples": 4, "seqlen": 32, "device": "cpu", "eval.max_new_tokens": 2},
     "evaluate": {"eval.prompts": "a"},
     "generate": {"max_new_tokens": 2},
+    "chat": {"max_new_tokens": 2},
     "bench": {"shapes": "[[32,128]]", "tokens": 2, "batches": 1},
 }
 
@@ -36,6 +38,7 @@ def documented():
 @pytest.mark.parametrize(("name", "arguments"), documented())
 def test_a_documented_command(name, arguments, run, command, text_file, tmp_path, monkeypatch):
     monkeypatch.setattr("quant_kernels.benchmark.CYCLED_BYTES", 2**16)
+    monkeypatch.setattr("sys.stdin", io.StringIO("the cat\n"))
     shutil.copytree(ROOT / "docs" / "examples", tmp_path, dirs_exist_ok=True)
     monkeypatch.syspath_prepend(tmp_path)  # as `python -m` does with the current folder
     model = tiny.save("llama", tmp_path / "source", initializer_range=0.02)

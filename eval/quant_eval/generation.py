@@ -11,7 +11,9 @@ import torch
 from jinja2 import TemplateError
 from torch import Tensor
 from transformers import TopPLogitsWarper
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from quant_kernels.decoder import CachedStep
 from quant_kernels.logits import draw
 
 Ending = Literal["stop token", "length", "NaN logits"]
@@ -81,7 +83,7 @@ def _after_reply(tokenizer: Any, turns: list[dict[str, Any]]) -> str:
     return ""
 
 
-def stepper(model: Any, length: int) -> Callable[[Tensor], Tensor]:
+def stepper(model: Any, length: int) -> CachedStep:
     """Start texts of up to `length` tokens. A model may bring its own `stepper`.
 
     The function takes their next tokens [batch, count], and gives the float32 logits
@@ -91,17 +93,41 @@ def stepper(model: Any, length: int) -> Callable[[Tensor], Tensor]:
         return model.stepper(length)
     device = model.get_input_embeddings().weight.device  # `model.device` may be an unloaded block's
     state: dict[str, Any] = {}
-    uncached: list[Tensor] = []
+    text: list[Tensor] = []  # in the parts in which it came
 
-    def step(tokens: Tensor) -> Tensor:
-        uncached.append(tokens.to(device))
-        output = model(torch.cat(uncached, dim=1), use_cache=True, logits_to_keep=1, **state)
-        if output.get("cache") is not None:
-            state["cache"] = output.cache
-            uncached.clear()
+    def step(tokens: Tensor, keep: int | None = None) -> Tensor:
+        cache = state.pop("cache", None)  # so that a step that is interrupted leaves none
+        if keep is not None and text:
+            whole = torch.cat(text, dim=1)
+            text[:] = [whole[:, :keep]]
+            cache = _cropped(cache, whole.shape[1] - keep) if keep else None
+        text.append(tokens.to(device))
+        if cache is None:
+            output = model(torch.cat(text, dim=1), use_cache=True, logits_to_keep=1)
+        else:
+            output = model(text[-1], use_cache=True, logits_to_keep=1, cache=cache)
+        state["cache"] = output.get("cache")
         return output.logits[:, -1].float()
 
     return step
+
+
+def _cropped(cache: Any, count: int) -> Any:
+    """The cache without its last `count` tokens; None if it no longer holds what came before them.
+
+    A recurrent state never does, and a sliding window does until it is full.
+    """
+    if not count:
+        return cache
+    if type(cache) is not DynamicCache:
+        return None
+    for layer in cache.layers:
+        is_sliding = type(layer) is DynamicSlidingWindowLayer
+        has_room = is_sliding and layer.get_seq_length() < layer.sliding_window
+        if not (has_room or type(layer) is DynamicLayer):
+            return None
+    cache.crop(-count)
+    return cache
 
 
 @torch.no_grad()

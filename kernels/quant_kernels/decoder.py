@@ -7,6 +7,7 @@ import ctypes
 from collections.abc import Callable, Iterable, Sequence
 from ctypes import c_float, c_int64, c_void_p
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -22,6 +23,13 @@ from quant_kernels.trellis import TrellisWeight
 HEAD_DIMS = range(TILE, 256 + 1, TILE)
 _MATRICES, _SLAB = 7, 2**26
 Step = Callable[[Tensor], Tensor]
+
+
+class CachedStep(Protocol):
+    """From a text's next tokens to the logits after them, by way of a KV cache."""
+
+    def __call__(self, tokens: Tensor, keep: int | None = None) -> Tensor:
+        """With `keep`, the tokens follow the first `keep` cached ones, and replace the rest."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +102,7 @@ class Decoder:
             block.window or 0,
         )
 
-    def start(self, cosines: Tensor, sines: Tensor, embed: Step, head: Step) -> Step:
+    def start(self, cosines: Tensor, sines: Tensor, embed: Step, head: Step) -> CachedStep:
         """Start a sequence, with a KV cache as long as RoPE's tables [positions, head_dim].
 
         The function takes the next tokens [count], and gives the logits [1, vocabulary] after them.
@@ -108,8 +116,12 @@ class Decoder:
         cache = torch.empty(shape, dtype=torch.half)
         sizes = len(self._blocks), self._hidden_size, heads, kv_heads, self._head_dim, capacity
 
-        def step(tokens: Tensor) -> Tensor:
+        def step(tokens: Tensor, keep: int | None = None) -> Tensor:
             nonlocal position
+            if keep is not None:
+                if not 0 <= keep <= position:
+                    raise ValueError(f"The KV cache holds {position} tokens.")
+                position = keep
             hidden, end = embed(tokens).to(torch.float32, copy=True), position + tokens.shape[0]
             if hidden.shape[1:] != (self._hidden_size,) or end > rope.shape[0]:
                 room = [len(rope) - position, self._hidden_size]

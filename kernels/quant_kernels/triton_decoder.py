@@ -14,7 +14,7 @@ from triton import cdiv, next_power_of_2
 
 from quant_kernels import triton_step as kernels
 from quant_kernels.backends import Product, choose_backend
-from quant_kernels.decoder import BlockWeights, Step
+from quant_kernels.decoder import BlockWeights, CachedStep, Step
 from quant_kernels.graphs import captured
 from quant_kernels.packing import PackedWeight
 from quant_kernels.trellis import TrellisWeight
@@ -107,7 +107,7 @@ class TritonDecoder:
         self._sizes = {"SIZE": head_dim, "PADDED": next_power_of_2(head_dim)}
 
     @torch.no_grad()
-    def start(self, cosines: Tensor, sines: Tensor, embed: Step, head: Step) -> Step:
+    def start(self, cosines: Tensor, sines: Tensor, embed: Step, head: Step) -> CachedStep:
         """As `Decoder.start`. `embed` and `head` join the graph, so they must not wait for it."""
         like = self._like
         rope = torch.stack([cosines, sines], dim=1).to(like.device, torch.float32)
@@ -132,8 +132,13 @@ class TritonDecoder:
         position.zero_()
 
         @torch.no_grad()
-        def step(tokens: Tensor) -> Tensor:
+        def step(tokens: Tensor, keep: int | None = None) -> Tensor:
             nonlocal used
+            if keep is not None:
+                if not 0 <= keep <= used:
+                    raise ValueError(f"The KV cache holds {used} tokens.")
+                used = keep
+                position.fill_(keep)
             if not 0 < len(tokens) <= len(rope) - used:
                 raise ValueError(f"There is room for 1 to {len(rope) - used} tokens.")
             for part in tokens.to(like.device).split(TOKENS_AT_ONCE):

@@ -31,9 +31,10 @@ CONFIGS = "pkg://quant_conf"
 TEXT_KEYS = {
     *("model", "checkpoint", "reference", "out", "repair", "runs", "baseline", "prompt"),
     *("dataset.column", "dataset.path", "dataset.split", "dataset.subset", "eval.column"),
-    *("wandb.entity", "wandb.group", "wandb.project"),
+    *("wandb.entity", "wandb.group", "wandb.project", "system"),
 }
 TEXT_LIST_KEYS = {"eval.datasets", "eval.prompts", "eval.tasks", "overrides", "skip", "plugins"}
+_PROSE_KEYS = ("prompt", "system")
 _RUN_PRESETS = ("experiment", "without")  # config groups that leave no key of their own
 _MULTIRUN_WORDS = ("-m", "--multirun", "hydra.mode=MULTIRUN")
 _ITEM = re.compile(
@@ -193,9 +194,9 @@ def _quote_text(override: str, is_multirun: bool) -> str:
     if name in TEXT_LIST_KEYS:
         lists = [f"[{','.join(items)}]" for items in _lists(name, value)]
         return f"{key}={','.join(lists)}"
-    if name not in TEXT_KEYS or (value == "null" and name != "prompt"):
+    if name not in TEXT_KEYS or (value == "null" and name not in _PROSE_KEYS):
         return f"{_settable(key)}={value}"
-    if is_multirun and name not in ("prompt", "out"):
+    if is_multirun and name not in (*_PROSE_KEYS, "out"):
         return f"{key}={','.join(_items(value))}"
     return f"{key}={_quoted(_unquoted(value))}"
 

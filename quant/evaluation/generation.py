@@ -142,25 +142,49 @@ def _add_first_differences(found: list[Sample], reference: LazyModel) -> None:
         sample.first_difference = next((n for n, (a, b) in pairs if a != b), None)
 
 
-def generate_from_checkpoint(
-    config: GenerateConfig, on_text: Callable[[str], None]
-) -> dict[str, Any]:
-    fallbacks, location = Fallbacks(), config.pinned(config.checkpoint)
+def open_for_generation(config: GenerateConfig, fallbacks: Fallbacks) -> LazyModel:
+    """The model that `generate` or `chat` names, with no weights read yet."""
+    location = config.pinned(config.checkpoint)
     model = open_model(location, config.device, config.dtype, config.backend)
     note_decoded(model, fallbacks)
-    ids = encode_prompt(model, config.prompt, config.chat)
-    count = _new_tokens(model, ids, config.max_new_tokens, fallbacks)
-    length = len(ids) + count
-    decoder, _ = _runnable(model, config, fallbacks, length, config.lean, config.head_bits)
-    options = config.model_dump(include={"chat", "temperature", "top_p", "seed"})
-    result = continue_prompt(decoder, model.tokenizer, ids, count, on_text, **options)
-    if config.chat and result.ended_by == "length" and not end_of_turn_tokens(model.tokenizer):
+    return model
+
+
+def load_decoder(
+    model: LazyModel, config: GenerateConfig, fallbacks: Fallbacks, length: int
+) -> Any:
+    """The native decoder or the transformers model, for a text of up to `length` tokens."""
+    return _runnable(model, config, fallbacks, length, config.lean, config.head_bits)[0]
+
+
+def note_endless_turn(model: LazyModel, fallbacks: Fallbacks) -> None:
+    """Explain a reply that has not ended, if the chat template may be the cause."""
+    if not end_of_turn_tokens(model.tokenizer):
         note = "The chat template ends a turn with no special token, so the reply may run past it."
         fallbacks.add("chat", note)
+
+
+def decoder_record(model: LazyModel, decoder: Any, fallbacks: Fallbacks) -> dict[str, Any]:
+    """How the text was generated, for a command's results."""
     is_native = isinstance(decoder, native_decoder.NativeModel)
-    how = {
+    return model.backend_record | {
         "decoder": "lean" if is_native else "transformers",
         "head_rounded_to_bits": decoder.rounded_head if is_native else None,
         "peak_memory_bytes": peak_resident_bytes(),
+        "fallbacks": fallbacks.records,
     }
-    return asdict(result) | model.backend_record | how | {"fallbacks": fallbacks.records}
+
+
+def generate_from_checkpoint(
+    config: GenerateConfig, on_text: Callable[[str], None]
+) -> dict[str, Any]:
+    fallbacks = Fallbacks()
+    model = open_for_generation(config, fallbacks)
+    ids = encode_prompt(model, config.prompt, config.chat)
+    count = _new_tokens(model, ids, config.max_new_tokens, fallbacks)
+    decoder = load_decoder(model, config, fallbacks, len(ids) + count)
+    options = config.model_dump(include={"chat", "temperature", "top_p", "seed"})
+    result = continue_prompt(decoder, model.tokenizer, ids, count, on_text, **options)
+    if config.chat and result.ended_by == "length":
+        note_endless_turn(model, fallbacks)
+    return asdict(result) | decoder_record(model, decoder, fallbacks)

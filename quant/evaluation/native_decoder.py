@@ -10,7 +10,7 @@ from quant.model.lazy import Matrix
 from quant.solver import MinMaxGrid, Quantized, Scheme, round_to_nearest
 from quant.solver.strips import row_spans
 from quant_kernels import PackedWeight, TrellisWeight, dense
-from quant_kernels.decoder import HEAD_DIMS, BlockWeights, Decoder, Step
+from quant_kernels.decoder import HEAD_DIMS, BlockWeights, CachedStep, Decoder, Step
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _MATRICES = tuple(f"self_attn.{name}_proj" for name in "qkvo")
@@ -117,7 +117,7 @@ class NativeModel:
         parts = [round_to_nearest(strip, MinMaxGrid(), scheme) for strip in strips]
         return prepare(Quantized.join(parts).pack(bits).for_kernels())
 
-    def stepper(self, length: int) -> Step:
+    def stepper(self, length: int) -> CachedStep:
         """Start a text of up to `length` tokens.
 
         The function takes its next tokens [1, count], and gives the next logits [1, vocabulary].
@@ -125,8 +125,8 @@ class NativeModel:
         cosines, sines = self._rotary(torch.empty(0), torch.arange(length)[None])
         run = self._decoder.start(cosines[0], sines[0], self._embed, self._head)
 
-        def step(tokens: Tensor) -> Tensor:
+        def step(tokens: Tensor, keep: int | None = None) -> Tensor:
             [text] = tokens
-            return run(text)
+            return run(text, keep)
 
         return step

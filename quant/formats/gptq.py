@@ -7,7 +7,6 @@ it is written only for symmetric grids; if it is asked for, the solver avoids th
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,6 +20,7 @@ from quant.formats.side_files import json_bytes
 from quant.model import ModelSpec
 from quant.model.quantization import Settings
 from quant.solver import Scheme, Storage
+from quant.version import __version__
 from quant_kernels import PackedWeight, pack, unpack
 from quant_kernels.packing import word_count
 
@@ -133,7 +133,7 @@ class Gptq(Format):
 
     def settings(self, contents: Contents) -> dict[str, Any]:
         source, default = contents.source, contents.default
-        meta: dict[str, Any] = {"quantizer": [f"quant:{version('quant')}"]}
+        meta: dict[str, Any] = {"quantizer": [f"quant:{__version__}"]}
         if source.embedding_name in contents.schemes:
             meta["packed_embedding"] = True
         return {

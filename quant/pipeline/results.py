@@ -24,6 +24,7 @@ from quant.utils.cache import tensor_digest
 from quant.utils.checksums import write_output
 from quant.utils.devices import dtype_name
 from quant.utils.files import folder_bytes, to_json
+from quant.version import __version__
 from quant_eval.runs import SCHEMA
 
 
@@ -39,7 +40,8 @@ def planned_results(run: Run) -> RunResults:
         environment={
             "python": platform.python_version(),
             "platform": platform.platform(),
-            **{name: version(name) for name in ("quant", "torch", "transformers")},
+            "quant": __version__,
+            **{name: version(name) for name in ("torch", "transformers")},
             "device": str(runtime.device),
             "dtype": dtype_name(runtime.dtype),
             "threads": torch.get_num_threads(),

@@ -1,4 +1,4 @@
-"""A command's messages and progress bars. All of it goes to standard error."""
+"""A command's messages and progress bars, which go to standard error, and its streamed text."""
 
 import os
 import re
@@ -21,6 +21,11 @@ def say(message: str, always: bool = False) -> None:
     """Print a message on rank zero only, or `always` on every rank."""
     if always or is_rank_zero():
         tqdm.write(printable(message), file=sys.stderr)
+
+
+def stream(text: str) -> None:
+    """Print a piece of generated text at once, on standard output."""
+    print(printable(text), end="", flush=True)
 
 
 def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:

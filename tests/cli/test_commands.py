@@ -186,6 +186,15 @@ def test_help_imports_nothing_slow():
     assert all(f"python -m quant.{name} " in shown for name in __main__.COMMANDS)
 
 
+def test_the_version_is_the_one_that_a_run_records(run, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["quant", "--version"])
+    assert __main__.main() == 0
+    shown = capsys.readouterr().out
+    results = run(dry_run=True)
+    assert shown == f"quant {results['environment']['quant']}\n"
+    assert quant.__version__ not in json.dumps(results["identity"])
+
+
 def test_a_mistyped_command(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["quant", "evalute"])
     assert __main__.main() == 1
