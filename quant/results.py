@@ -118,6 +118,7 @@ class Conversion(Record):
 class Runtimes(Record):
     verdicts: list[RuntimeVerdict]
     conversion: Conversion | None
+    can_chat: bool = False  # whether the checkpoint has a chat template
 
 
 class CalibrationSummary(Record):

@@ -3,25 +3,48 @@
 from pathlib import Path
 from typing import Any
 
+from quant.config import at_revision
 from quant.errors import some
 from quant.results import Evaluation, PlanSummary, RunResults, Runtimes, Score
-from quant.utils.console import size
-
-_MOST_NOTES = 5
+from quant.utils.console import command, size
 
 
 def describe_run(results: RunResults) -> str:
-    """What `quant.run` prints at its end."""
+    """What `quant.run` prints at its end. The plan and the notes were printed as they came."""
     if results.config["dry_run"]:
         return f"{describe_plan(results, with_modules=True)}\nNothing was written to {results.out}."
     resumed = f", {results.resumed_blocks} blocks resumed" if results.resumed_blocks else ""
-    return (
-        f"\n{describe_scores(results)}\n{describe_plan(results)}\n"
-        f"Quantized in {results.seconds['quantize']:.0f} s{resumed}; "
-        f"peak memory {size(results.peak_memory_bytes)}\n"
+    count = len(results.fallbacks)
+    notes = f", with {count} note{'s' * (count > 1)} under `fallbacks`" if count else ""
+    lines = [
+        "",
+        *_sample_lines(results),
+        f"{results.config['model']}, method {results.method_name}, format {results.format_name}: "
+        f"{results.bits_per_weight:.2f} bits per weight ({results.plan.bit_widths})",
+        *(_quality_lines(results) or ["Quality was not measured."]),
+        f"Quantized in {_duration(results.seconds['quantize'])}{resumed}; "
+        f"peak memory {size(results.peak_memory_bytes)}; back end {results.backend}",
+        f"Results: {Path(results.out, 'results.json')}{notes}",
         f"Checkpoint: {results.checkpoint}, {size(results.checkpoint_bytes)} in all"
-        f"{describe_runtimes(results.runtimes)}"
-    )
+        f"{describe_runtimes(results.runtimes)}",
+    ]
+    return "\n".join([*lines, *_next_lines(results)])
+
+
+def _next_lines(results: RunResults) -> list[str]:
+    """The commands with which to try the checkpoint."""
+    runtimes, folder = results.runtimes, results.checkpoint
+    if runtimes and runtimes.can_chat:
+        commands = [command("chat", checkpoint=results.out)]
+    else:
+        commands = [command("generate", checkpoint=results.out, prompt="Once upon a time")]
+    if not (results.eval or results.tasks):
+        source = at_revision(results.config["model"], results.config.get("revision"))
+        commands.append(command("evaluate", checkpoint=results.out, reference=source))
+    lines = ["Next:", *(f"  {each.strip('`')}" for each in commands)]
+    if runtimes and any(each.command for each in runtimes.verdicts):
+        lines.append(f"{Path(folder, 'README.md')} has the command for each other runtime.")
+    return lines
 
 
 def describe_runtimes(runtimes: Runtimes | None) -> str:
@@ -45,27 +68,29 @@ def runtime_names(statuses: dict[str, str]) -> str:
 
 
 def describe_scores(results: Evaluation) -> str:
-    """The samples, each dataset's and each task's figures, and the first few notes."""
+    """The samples, and each dataset's and each task's figures."""
+    backend = f"Back end: {results.backend} ({results.backend_detail})"
+    return "\n".join([*_sample_lines(results), *_quality_lines(results), backend])
+
+
+def _sample_lines(results: Evaluation) -> list[str]:
     lines = [
         f"{each.prompt!r} → {each.text!r}" if each.chat else repr(each.prompt + each.text)
         for each in results.samples
     ]
-    if lines:
-        lines.append("")
-    for name, score in results.eval.items():
-        lines += _score_lines(name, score)
+    return [*lines, ""] if lines else []
+
+
+def _quality_lines(results: Evaluation) -> list[str]:
+    lines = [line for name, score in results.eval.items() for line in _score_lines(name, score)]
     lines += [_task_line(name, task) for name, task in results.tasks.items()]
     figures = [*(score.as_dict() for score in results.eval.values()), *results.tasks.values()]
     if any(isinstance(each[key], float) for each in figures for key in each if "_stderr" in key):
         lines.append("± is one standard error.")
     lines += _rounding_lines(results)
-    if health := results.health:
-        lines.append(f"Health: {health.verdict}. {health.detail}")
-    lines.append(f"Back end: {results.backend} ({results.backend_detail})")
-    lines += [f"Note: {note.message}" for note in results.fallbacks[:_MOST_NOTES]]
-    if len(results.fallbacks) > _MOST_NOTES:
-        lines.append(f"… and {len(results.fallbacks) - _MOST_NOTES} more notes.")
-    return "\n".join(lines)
+    if results.health and results.health.verdict == "broken":  # the scores show the other verdicts
+        lines.append(f"Health: broken. {results.health.detail}")
+    return lines
 
 
 def _rounding_lines(results: Evaluation) -> list[str]:

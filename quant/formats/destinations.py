@@ -36,6 +36,7 @@ def destinations(model: LazyModel[Reader], shards: int = 1) -> Runtimes:
     return Runtimes(
         verdicts=[_record(verdict, gguf, shards) for verdict in found],
         conversion=next(_conversions(model, reader, found), None),
+        can_chat=model.can_chat,
     )
 
 

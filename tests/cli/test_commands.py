@@ -1,6 +1,9 @@
 """The commands, as users type them."""
 
+import io
 import json
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -14,7 +17,7 @@ from hypothesis import strategies as st
 import naive
 import quant
 import tiny
-from quant import __main__, evaluate, generate
+from quant import __main__, chat, evaluate, generate
 from quant import run as run_command
 from quant.cli.overrides import compose
 from quant.config import GenerateConfig
@@ -100,6 +103,18 @@ def test_a_multirun_goes_on_after_a_refusal(command, small):
     assert sorted(results["config"]["wbits"] for results in finished) == [2, 8]
     assert all(path.is_dir() for path in Path("sweep").iterdir())
     assert out.count("Checkpoint: ") == 2
+
+
+def test_a_run_ends_with_one_summary_whose_next_command_works(command, small, monkeypatch):
+    settings = "method=rtn", "eval.windows=2", "eval.prompts=[]", "out=my run; $x"
+    code, out, err = command(run_command, *small, *settings)
+    results = json.loads(Path("my run; $x/results.json").read_text())
+    assert code == 0 and f"(float {results['eval']['pydoc']['float_perplexity']:.2f})" in out
+    assert results["fallbacks"] and (out + err).count("Calibration: ") == 1
+    assert all((out + err).count(note["message"]) == 1 for note in results["fallbacks"])
+    [line] = re.findall(r"^  quant chat (.*)", out, re.MULTILINE)
+    monkeypatch.setattr("sys.stdin", io.StringIO("the cat"))
+    assert command(chat, *shlex.split(line), "max_new_tokens=2")[0] == 0
 
 
 def test_evaluate_repeats_the_runs_figures(command, run, llama, text_file):
