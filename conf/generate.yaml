@@ -4,6 +4,7 @@ defaults:
 
 checkpoint: ???       # a packed checkpoint, a run's folder, a GGUF file, or a float model
 revision: null        # a branch, a tag or a commit, if that is on the Hub
+adapter: null         # a LoRA adapter that PEFT saved: a folder or a Hub id
 prompt: ???
 max_new_tokens: 128
 chat: false           # send the prompt as a user's message, through the model's template

@@ -26,6 +26,8 @@ from quant.layers import capture
 from quant.layers.capture import CapturedLayer
 from quant.layers.quantize import QuantizedLayer, quantize_layer
 from quant.model import LazyModel
+from quant.model.adapters import load_adapter, locate_adapter
+from quant.model.frozen import present_as_linear
 from quant.model.kinds import check_no_adapter
 from quant.model.skeleton import skip_when_saving
 from quant.model.tokenizer import Tokenizer, load_tokenizer
@@ -48,18 +50,24 @@ def load(
     dtype: str | torch.dtype = "auto",
     backend: str = "auto",
     revision: str | None = None,
+    adapter: Location | None = None,
 ) -> PreTrainedModel:
     """A transformers model with packed layers, from a checkpoint, a run's folder or a GGUF file.
 
     A float model loads too, and so does a Hub id or ORG/REPO/FILE.gguf, at a branch, tag or commit
-    `revision`. Raises `Refusal` if the files are not valid.
+    `revision`. With the folder or Hub id of a LoRA `adapter`, the result is a `peft.PeftModel`.
+    Raises `Refusal` if the files are not valid.
     """
     location = at_revision(os.fspath(path), revision)
     lazy = open_model(location, str(device), dtype_name(dtype), backend)
     note_decoded(lazy, Fallbacks())
+    adapter = locate_adapter(os.fspath(adapter), lazy, Fallbacks()) if adapter else None
     model = lazy.whole()
     if reader := lazy.packed:
         _make_saving_safe(model, lazy, reader)
+        present_as_linear(model, lazy)
+    if adapter:
+        model = load_adapter(model, adapter)
     for name, module in model.named_modules():
         if isinstance(module, QuantizedLinear) and not name.endswith(".table"):
             module.prepare()

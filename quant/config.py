@@ -203,6 +203,7 @@ class Multirun:
 
 class EvaluateConfig(ModelConfig):
     checkpoint: Text
+    adapter: Text | None = None
     reference: Text | None
     eval: EvalConfig
     abits: ActivationBits = None
@@ -230,6 +231,7 @@ class ReportConfig(CommonConfig):
 
 class GenerateConfig(ModelConfig):
     checkpoint: Text
+    adapter: Text | None = None
     prompt: str
     max_new_tokens: Count
     chat: bool

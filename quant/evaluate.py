@@ -5,6 +5,7 @@
   python -m quant.evaluate -m checkpoint=my-run,download.gguf reference=HuggingFaceTB/SmolLM2-135M
 
   checkpoint=     a packed checkpoint, a run's folder, a GGUF file, or a float model
+  adapter=        a LoRA adapter to apply to it
   reference=      the float model, for KL and top-1 agreement
   eval.datasets=  [wikitext2,c4,ptb,pydoc], or files
   eval.windows=   a count, or all
@@ -31,6 +32,7 @@ def _work(config: EvaluateConfig) -> CheckpointEvaluation:
 
 def _describe(results: CheckpointEvaluation) -> str:
     bits = f"{results.file_bits_per_weight:.2f} bits per weight over all tensors"
+    bits += f", plus the adapter {results.adapter}" if results.adapter else ""
     return f"\n{results.checkpoint}: {size(results.file_bytes)}, {bits}\n{describe_scores(results)}"
 
 

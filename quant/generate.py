@@ -4,6 +4,7 @@
   python -m quant.generate checkpoint=my-run chat=true prompt="What's up?" temperature=0.7
 
   checkpoint=      a packed checkpoint, a run's folder, a GGUF file, or a float model
+  adapter=         a LoRA adapter to apply to it
   prompt=          the text to continue
   max_new_tokens=  128 by default
   chat=            true applies the model's chat template

@@ -204,6 +204,7 @@ class CheckpointEvaluation(Evaluation):
     """What `quant.evaluate` prints."""
 
     checkpoint: str  # as it was named
+    adapter: str | None = None  # likewise; absent without one. The sizes leave it out
     file_bytes: int  # of the files that hold the weights
     file_bits_per_weight: float  # over all tensors, packed or not
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -84,6 +85,13 @@ def run(llama, text_file, tmp_path):
         return quant.quantize(model, calibration, **(defaults | changes))
 
     return quantize
+
+
+@pytest.fixture
+def peft(monkeypatch):
+    """It would import GPTQModel, which patches transformers for the rest of the process."""
+    monkeypatch.setitem(sys.modules, "gptqmodel", None)
+    return pytest.importorskip("peft")
 
 
 @pytest.fixture

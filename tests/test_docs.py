@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import quant
 import tiny
 from quant.__main__ import COMMANDS
 
@@ -36,7 +37,9 @@ def documented():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "arguments"), documented())
-def test_a_documented_command(name, arguments, run, command, text_file, tmp_path, monkeypatch):
+def test_a_documented_command(
+    name, arguments, run, command, text_file, tmp_path, monkeypatch, request
+):
     monkeypatch.setattr("quant_kernels.benchmark.CYCLED_BYTES", 2**16)
     monkeypatch.setattr("sys.stdin", io.StringIO("the cat\n"))
     shutil.copytree(ROOT / "docs" / "examples", tmp_path, dirs_exist_ok=True)
@@ -45,6 +48,9 @@ def test_a_documented_command(name, arguments, run, command, text_file, tmp_path
     words, small = shlex.split(arguments), dict(SMALL.get(name, {}))
     if name != "run":
         run(model, out="sweep/one" if name == "report" else "my-run")
+    if "adapter=" in arguments:
+        peft = request.getfixturevalue("peft")
+        peft.get_peft_model(quant.load("my-run"), peft.LoraConfig()).save_pretrained("my-adapter")
     if "download.gguf" in arguments:
         shutil.copy(
             Path(run(model, target="gguf_q8_0")["checkpoint"], "model.gguf"), "download.gguf"

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Protocol, Self, runtime_checkable
 import torch
 from torch import Tensor, nn
 
-from quant_kernels.backends import Product, ReferenceProduct, choose_backend
+from quant_kernels.backends import Product, choose_backend
 from quant_kernels.codebook import UNIFORM
 from quant_kernels.packing import PackedWeight, pack
 from quant_kernels.trellis import TrellisWeight
@@ -51,7 +51,7 @@ class _KernelProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(x: Tensor, layer: "QuantizedLinear") -> Tensor:
-        return layer.prepare()(x)
+        return layer.prepare()(x).detach()  # a view could not be changed in place afterwards
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, "QuantizedLinear"], output: Tensor) -> None:
@@ -133,10 +133,7 @@ class QuantizedLinear(nn.Module):
             )
         product, rows = self.prepare(), x.reshape(-1, self.in_features)
         needs_gradient = rows.requires_grad and torch.is_grad_enabled()
-        if needs_gradient and not isinstance(product, ReferenceProduct):
-            y = _KernelProduct.apply(rows, self)
-        else:  # the reference is plain torch, which autograd follows by itself
-            y = product(rows)
+        y = _KernelProduct.apply(rows, self) if needs_gradient else product(rows)
         if self.bias is not None:
             y += self.bias
         return y.view(*x.shape[:-1], self.out_features)

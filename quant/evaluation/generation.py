@@ -18,6 +18,7 @@ from quant.formats import open_model
 from quant.formats.gguf.store import note_decoded
 from quant.memory import Budget, estimates, peak_resident_bytes, release, retry_on_oom
 from quant.model import LazyModel, ModelSpec
+from quant.model.adapters import with_adapter
 from quant.model.tokenizer import encode
 from quant.results import Sample
 from quant.utils.console import Fallbacks, progress
@@ -147,7 +148,7 @@ def open_for_generation(config: GenerateConfig, fallbacks: Fallbacks) -> LazyMod
     location = config.pinned(config.checkpoint)
     model = open_model(location, config.device, config.dtype, config.backend)
     note_decoded(model, fallbacks)
-    return model
+    return with_adapter(model, config.adapter, fallbacks)
 
 
 def load_decoder(

@@ -24,6 +24,8 @@ def obstacle(model: LazyModel) -> str | None:
     config = model.skeleton.config
     if not model.packed or model.runtime.backend.name == "reference":
         return "it takes a packed model on the cpu or triton back end"
+    if model.adapter:
+        return "it does not apply adapters"
     if model.quantizers:
         return "it does not round activations or the KV cache"
     if config.model_type not in FAMILIES or config.hidden_act != "silu":

@@ -29,6 +29,7 @@ from quant.memory import (
     return_freed_memory,
 )
 from quant.model import LazyModel
+from quant.model.adapters import with_adapter
 from quant.results import CheckpointEvaluation, Score
 from quant.utils.cache import cached, tensor_digest
 from quant.utils.checksums import note_changed_weights
@@ -66,6 +67,7 @@ def evaluate_checkpoint(config: EvaluateConfig) -> CheckpointEvaluation:
     for prompt in config.eval.prompts:
         encode_prompt(model, prompt, config.eval.chat)
     prepare_tasks(config.eval)
+    model = with_adapter(model, config.adapter, fallbacks)
     with return_freed_memory(bool(config.max_memory)), int16_products(model.runtime.int16_products):
         measured = {
             "eval": score_all(model, reference, test_sets, config, cache_folder(), fallbacks),
@@ -74,6 +76,8 @@ def evaluate_checkpoint(config: EvaluateConfig) -> CheckpointEvaluation:
             "fallbacks": fallbacks.records,
         }
     subject: dict[str, Any] = {"checkpoint": config.checkpoint, **_stored_size(model)}
+    if config.adapter:
+        subject["adapter"] = config.adapter
     if rounding := rounding_in_file(model, config.abits, config.kv_bits):
         subject["activations"] = rounding
     return CheckpointEvaluation.model_validate(measured | model.backend_record | subject)

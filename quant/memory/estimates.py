@@ -37,6 +37,8 @@ def ends_bytes(model: ModelSpec, end: str = "both") -> int:
 
 def model_bytes(source: LazyModel) -> int:
     """The entire model, each packed matrix in its kernel's layout, and room to lay one out."""
+    if source.adapter:  # it is in memory already
+        return 0
     weights = source.weights
     total = sum(weights.expected[name].nbytes for name in weights.expected.keys() - weights.aliases)
     if not source.packed:

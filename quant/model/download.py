@@ -9,7 +9,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils import httpx
 
 from quant.errors import Refusal, first_line, some
-from quant.model.kinds import gguf_models, no_config_refusal
+from quant.model.kinds import ADAPTER_CONFIG, ADAPTER_WEIGHTS, gguf_models, no_config_refusal
 from quant.model.store import shard_names
 from quant.model.weight_files import INDEX, main_weight_file
 from quant.utils.console import say
@@ -65,6 +65,13 @@ def download_model(repo: str, revision: str | None) -> Path:
             raise no_config_refusal(repo, hub.list_repo_files(repo, revision=revision)) from None
         _add_files(repo, folder)
     return folder
+
+
+def download_adapter(repo: str, revision: str | None) -> Path:
+    """A folder with the repository's PEFT adapter, if it has one."""
+    with _explaining_failures(repo, revision, "folder"):
+        files = [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
+        return Path(hub.snapshot_download(repo, revision=revision, allow_patterns=files))
 
 
 def download_files(repo: str, names: list[str], revision: str | None) -> list[Path]:

@@ -8,7 +8,7 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING, PreTrainedConfig, PreTrain
 
 from quant.errors import Refusal, some
 
-ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _ADAPTER_TENSOR = re.compile(r"\.(lora_(embedding_)?[AB]|ia3_l|base_layer)(\.|$)")
 _TASK_HEAD = re.compile(r"(^|\.)(score|classifier|classification_head|qa_outputs)\.")
 _GENERATES = re.compile(r"CausalLM|LMHead|ConditionalGeneration")
@@ -24,7 +24,8 @@ def adapter_refusal(name: object) -> WrongKind:
     return WrongKind(
         f"{name} is a PEFT adapter (such as LoRA), not a whole model. Merge it into its base model "
         "with `peft.AutoPeftModelForCausalLM.from_pretrained(ADAPTER).merge_and_unload()`, and "
-        "save that with its tokenizer, or pass it to `quant.quantize`."
+        "save that with its tokenizer, or pass it to `quant.quantize`. To evaluate or generate "
+        "without merging, name the base model, and this as `adapter=`."
     )
 
 

@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from copy import copy, deepcopy
 from functools import cached_property, partial
 from itertools import chain
+from pathlib import Path
 from typing import Any, Generic, Protocol, Self
 
 import torch
@@ -48,6 +49,8 @@ R = TypeVar("R", bound=PackedReader, default=PackedReader, covariant=True)
 
 class LazyModel(ModelSpec, Generic[R]):
     """A float model or a packed checkpoint. Nothing but its structure stays in memory."""
+
+    adapter: Path | None = None  # see `AdaptedModel`
 
     def __init__(self, spec: ModelSpec, weights: Weights, packed: R | None) -> None:
         vars(self).update(vars(spec))  # shares the skeleton, which is slow to build again
