@@ -194,7 +194,7 @@ def test_the_examples(peft, checkpoint, capsys):
 def test_a_mixture_of_experts(peft):
     source = tiny.save("mixtral", Path("moe"), num_local_experts=2, num_experts_per_tok=2)
     folder = packed(source, "run", groupsize=32)
-    for modules in (None, "all-linear"):
+    for modules in (["q_proj", "v_proj"], "all-linear"):
         model = adapted(peft, quant.load(folder, "cpu"), target_modules=modules)
         found = gradients(model)
         assert all(each.any() for each in found.values())
