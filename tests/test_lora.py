@@ -1,5 +1,6 @@
 """PEFT's LoRA on packed models, against the same adapter on a float copy."""
 
+import io
 import re
 import runpy
 import sys
@@ -15,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 import naive
 import quant
 import tiny
-from quant import Refusal, evaluate, generate
+from quant import Refusal, chat, evaluate, generate
 from quant_kernels import QuantizedLinear
 from quant_kernels.checks import distance
 from sources import ROOT
@@ -95,7 +96,9 @@ def test_training_holds_no_float_matrix(peft, checkpoint, backend):
     assert saved and not [shape for shape in held if {shape, shape[::-1]} & shapes]
 
 
-def test_a_saved_adapter_is_loaded_scored_and_generates(peft, checkpoint, llama, command, hub):
+def test_a_saved_adapter_is_loaded_scored_and_generates(
+    peft, checkpoint, llama, command, hub, monkeypatch
+):
     options = {"target_modules": "all-linear", "modules_to_save": ["model.norm", "lm_head"]}
     model = adapted(peft, quant.load(checkpoint, "cpu", backend="reference"), **options)
     for name, parameter in model.named_parameters():
@@ -127,6 +130,11 @@ def test_a_saved_adapter_is_loaded_scored_and_generates(peft, checkpoint, llama,
     with model.disable_adapter():
         plain = model.generate(prompt, max_new_tokens=6, do_sample=False)[0, prompt.shape[1] :]
     assert text["token_ids"] != plain.tolist()
+
+    monkeypatch.setattr("sys.stdin", io.StringIO(""))
+    asked = *common, "prompt=the cat", "max_new_tokens=6", "temperature=0"
+    [turn] = command(chat, *asked)[1]["turns"]
+    assert turn["token_ids"] == command(generate, *asked, "chat=true")[1]["token_ids"]
 
 
 def test_trainer_lowers_the_loss_in_bfloat16_with_checkpointing(peft, checkpoint):
