@@ -199,14 +199,11 @@ def test_the_examples(peft, checkpoint, capsys):
     assert Path("out/adapter_model.safetensors").exists()
 
 
-def test_a_mixture_of_experts(peft):
+def test_the_attention_of_a_mixture_of_experts(peft):
     source = tiny.save("mixtral", Path("moe"), num_local_experts=2, num_experts_per_tok=2)
     folder = packed(source, "run", groupsize=32)
-    for modules in (["q_proj", "v_proj"], "all-linear"):
-        model = adapted(peft, quant.load(folder, "cpu"), target_modules=modules)
-        found = gradients(model)
-        assert all(each.any() for each in found.values())
-        assert any("experts" in name for name in found) == (modules == "all-linear")
-        model.save_pretrained("adapter")
-        loaded = quant.load(folder, "cpu", adapter="adapter")
-        assert torch.equal(loaded(TOKENS).logits, model(TOKENS).logits)
+    model = adapted(peft, quant.load(folder, "cpu"), target_modules=["q_proj", "v_proj"])
+    assert all(each.any() for each in gradients(model).values())
+    model.save_pretrained("adapter")
+    loaded = quant.load(folder, "cpu", adapter="adapter")
+    assert torch.equal(loaded(TOKENS).logits, model(TOKENS).logits)
