@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import socket
 import subprocess
@@ -14,7 +13,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 import torch
-from gguf_families import GEMMA4_MOE, LANGUAGE_PARTS, TEXT_MODELS, gemma_tokenizer, save
+from gguf_families import GEMMA4_MOE, LANGUAGE_PARTS, MINISTRAL, TEXT_MODELS, gemma_tokenizer, save
 from test_gguf import ROPE
 from test_runtime_table import status
 from transformers import AutoTokenizer
@@ -149,12 +148,11 @@ def error_in(ollama, checkpoint):
     tokenizer = AutoTokenizer.from_pretrained(checkpoint)
     model = quant.load(checkpoint, "cpu", "float32", "reference")
     for prompt in (text for text in tiny.documents() if 100 < len(text) < 200):
-        tokens = tokenizer(prompt, return_tensors="pt")["input_ids"]
-        ours = model(tokens).logits[0, -1].detach().log_softmax(0).topk(20)
-        texts = [tokenizer.decode([n], skip_special_tokens=True) for n in ours.indices[:2]]
-        if all(re.fullmatch(r"[ -~]+", text) for text in texts):
+        reply = ollama.ask("generate", prompt=prompt, raw=True, logprobs=True, top_logprobs=20)
+        if "logprobs" in reply:
             break  # it reports nothing for a special token, or one that is part of a character
-    reply = ollama.ask("generate", prompt=prompt, raw=True, logprobs=True, top_logprobs=20)
+    tokens = tokenizer(prompt, return_tensors="pt")["input_ids"]
+    ours = model(tokens).logits[0, -1].detach().log_softmax(0).topk(20)
     assert reply["prompt_eval_count"] == tokens.numel()
     theirs = torch.tensor([each["logprob"] for each in reply["logprobs"][0]["top_logprobs"]])
     return float((ours.values - theirs).abs().max())
@@ -171,6 +169,11 @@ def test_ollama_predicts_what_we_do(ollama, run, family):
         folder = save(family.replace("_moe", "_text"), **changes)
         gemma_tokenizer().save_pretrained(folder)  # it assumes this kind
         (folder / "chat_template.jinja").write_text(turns(*GEMMA4, ""))
+    elif family.startswith("gemma3"):
+        folder = save(family, sliding_window=128)
+    elif family == "ministral3":  # as published, where YaRN's gain matters more
+        published = {"factor": 16.0, "original_max_position_embeddings": 16384, "rope_theta": 1e6}
+        folder = save(family, rope_parameters=MINISTRAL | published, max_position_embeddings=2**18)
     elif family in TEXT_MODELS | LANGUAGE_PARTS:
         folder = save(family)
     else:

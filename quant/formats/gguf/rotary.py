@@ -91,12 +91,13 @@ def describe(model: ModelSpec, fallbacks: Fallbacks) -> tuple[dict[str, Any], di
     if sliding := config.rope_parameters.get(SLIDING):
         if sliding["rope_type"] != "default" or not math.isclose(gain, 1, rel_tol=1e-6):
             raise refusal
-        keys["rope.freq_base_swa"] = float(sliding["rope_theta"])
+        base = float(sliding["rope_theta"])
+        keys |= {"rope.freq_base_swa": base, "rope.local.freq_base": base}  # the second is Ollama's
     if "sections" in abilities:  # text has the same position in all of them
         sections = model.skeleton.get_decoder().rotary_emb.mrope_section
         keys["rope.dimension_sections"] = [*sections, 0, 0, 0][:4]
     if beta := rope.get("llama_4_scaling_beta"):
-        keys["attention.temperature_scale"] = float(beta)
+        keys["attention.temperature_scale"] = keys["rope.scaling_beta"] = float(beta)  # likewise
         keys["rope.scaling.original_context_length"] = int(rope[_ORIGINAL])
     gain *= query_gain(model)
     if not math.isclose(gain, 1, rel_tol=1e-6):
@@ -151,6 +152,8 @@ def _scaling(
             keys["rope.scaling.yarn_truncate"] = False
         if "log_multiplier" in abilities and (multiplier := rope.get("mscale_all_dim")):
             keys["rope.scaling.yarn_log_multiplier"] = float(multiplier)
+            if math.isclose(own.gain, 1):  # Ollama leaves out YaRN's gain only if it finds both
+                keys["rope.scaling.mscale"] = keys["rope.scaling.mscale_all_dim"] = 1.0
             return keys, {}, own.gain * (1 + multiplier * step) / (1 + step)
         return keys, {}, own.gain / (1 + step)
     if kind in ("llama3", "yarn") and "divisors" in abilities:
