@@ -88,7 +88,8 @@ def _period(config: PreTrainedConfig) -> int:
 
 def _older_keys(config: PreTrainedConfig) -> dict[str, Any]:
     if not hasattr(config, "rope_parameters"):
-        return {"n_ctx": config.max_position_embeddings}
+        context = getattr(config, "max_position_embeddings", None)  # ALiBi sets none
+        return {"n_ctx": context} if context else {}
     rope, keys = dict(config.rope_parameters), {}
     if "rope_type" not in rope:  # each kind of attention has its own
         if not hasattr(config, "_sliding_window_pattern"):
