@@ -1,12 +1,12 @@
 """Hold a conversation with an instruct model.
 
   python -m quant.chat checkpoint=my-run
-  python -m quant.chat checkpoint=my-run system="Answer in one sentence." temperature=0.7
+  python -m quant.chat checkpoint=my-run system="Answer in one sentence." temperature=0
 
   checkpoint=      a packed checkpoint, a run's folder, a GGUF file, or a float model
   system=          a system message
   prompt=          a first message
-  temperature=     0, the default, is greedy decoding
+  temperature=     0.7 by default, with top_p=0.9; 0 is greedy decoding
   max_new_tokens=  in each reply; 2048 by default
   context=         tokens in the whole conversation; 16384, or the model's context if that is less
   json=            true prints every turn as one JSON object, at the end

@@ -20,7 +20,7 @@ def describe_run(results: RunResults) -> str:
         "",
         *_sample_lines(results),
         f"{results.config['model']}, method {results.method_name}, format {results.format_name}: "
-        f"{results.bits_per_weight:.2f} bits per weight ({results.plan.bit_widths})",
+        f"{results.bits_per_weight:.2f} bits per weight (matrices: {results.plan.bit_widths})",
         *(_quality_lines(results) or ["Quality was not measured."]),
         f"Quantized in {_duration(results.seconds['quantize'])}{resumed}; "
         f"peak memory {size(results.peak_memory_bytes)}; back end {results.backend}",

@@ -16,7 +16,7 @@ from quant.utils.console import Fallbacks, command
 from quant.utils.files import read_json
 
 _NAME = "README.md"
-_OWN_COMMAND = "quant generate checkpoint=. prompt=Hello"
+_CHAT, _GENERATE = "quant chat checkpoint=.", "quant generate checkpoint=. prompt=Hello"
 
 
 class Converted(Record):
@@ -50,7 +50,7 @@ def write_card(
         "## Quality",
         _quality(run.eval if run else {}),
         "## Running it",
-        *_running(results.runtimes, _OWN_COMMAND + " chat=true" * can_chat),
+        *_running(results.runtimes, _CHAT if can_chat else _GENERATE),
     ]
     data = ("\n\n".join(sections) + "\n").encode()
     if is_replaceable(folder, _NAME, data):

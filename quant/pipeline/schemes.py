@@ -119,7 +119,7 @@ def _fitted(
             replaced[f"{instead} in place of {format_.scheme_name(scheme)}"].append(name)
     if replaced:
         changes = "; ".join(f"{change}, as in {names[0]}" for change, names in replaced.items())
-        fallbacks.add("target", f"Rows that are no whole number of blocks get {changes}.")
+        fallbacks.add("target", f"Where a type's block size does not divide the inputs: {changes}.")
     return schemes
 
 

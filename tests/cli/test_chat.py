@@ -27,7 +27,12 @@ def talk(command, monkeypatch):
         monkeypatch.setattr("sys.stdin", typed := io.StringIO("\n".join(lines)))
         typed.isatty = lambda: is_terminal
         return command(
-            chat, f"checkpoint={checkpoint}", "max_new_tokens=5", "device=cpu", *settings
+            chat,
+            f"checkpoint={checkpoint}",
+            "max_new_tokens=5",
+            "device=cpu",
+            "temperature=0",
+            *settings,
         )
 
     return call

@@ -235,7 +235,7 @@ def test_a_chat_models_samples_are_replies_and_its_card_says_how_to_chat(run, co
     _, reply, _ = command(generate, f"checkpoint={results['checkpoint']}", *arguments)
     assert results["samples"][0]["token_ids"] == reply["token_ids"]
     card = Path(results["checkpoint"], "README.md").read_text(encoding="utf-8")
-    assert "chat=true" in card and text_file.name in card and str(text_file.parent) not in card
+    assert "quant chat" in card and text_file.name in card and str(text_file.parent) not in card
 
 
 def test_a_slow_back_end_is_announced_before_the_work(command, llama, monkeypatch):
