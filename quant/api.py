@@ -14,6 +14,7 @@ from accelerate.utils import extract_model_from_parallel
 from transformers import PreTrainedModel
 
 from quant.cli.overrides import compose
+from quant.cli.parts import split_parts
 from quant.config import DoctorConfig, RunConfig, at_revision
 from quant.data.named import CORPORA
 from quant.diagnosis.examine import examine
@@ -25,6 +26,7 @@ from quant.formats.reader import Reader
 from quant.layers import capture
 from quant.layers.capture import CapturedLayer
 from quant.layers.quantize import QuantizedLayer, quantize_layer
+from quant.methods import as_settings, with_parts
 from quant.model import LazyModel
 from quant.model.adapters import load_adapter, locate_adapter
 from quant.model.frozen import present_as_linear
@@ -32,9 +34,9 @@ from quant.model.kinds import check_no_adapter
 from quant.model.skeleton import skip_when_saving
 from quant.model.tokenizer import Tokenizer, load_tokenizer
 from quant.pipeline.run import execute
+from quant.solver import Method
 from quant.utils.console import Fallbacks
 from quant.utils.devices import dtype_name, within_cpu_quota
-from quant.utils.files import flatten
 from quant_eval.runs import Setting
 from quant_kernels import QuantizedLinear
 
@@ -122,7 +124,8 @@ def quantize(
     `model` is a Hub id, a folder, or a model in memory, which is left unchanged and takes its
     `tokenizer` along. `calibration` is a dataset's name, a file, token ids [windows, length], or
     texts, chats or rows. `settings` are the command's keys: `wbits=3`, `eval="none"`,
-    `eval={"windows": 4}`. Load the model with `quant.load(results["checkpoint"])`.
+    `eval={"windows": 4}`, and parts as for `quantize_layer`.
+    Load the model with `quant.load(results["checkpoint"])`.
     """
     with tempfile.TemporaryDirectory(prefix="quant-") as scratch:
         return execute(_run_config(model, calibration, tokenizer, settings, scratch)).as_dict()
@@ -142,10 +145,13 @@ def _run_config(
         settings["overrides"] = [f"{pattern}:{bits}" for pattern, bits in rules.items()]
     if isinstance(settings.get("dtype"), torch.dtype):
         settings["dtype"] = dtype_name(settings["dtype"])
-    settings = dict(flatten(settings))
+    settings, objects = split_parts(settings)
+    if isinstance(settings.get("method"), Method):
+        raise Refusal('A run takes a method by name, and its parts by slot: method="gptq", grid=….')
+    parts = {slot: as_settings(slot, part) for slot, part in objects.items()}
     if twice := given.keys() & settings.keys():
         raise Refusal(f"{', '.join(twice)} is given twice: as an argument and as a setting.")
-    return compose("run", RunConfig, given | settings)
+    return with_parts(compose("run", RunConfig, given | settings), parts)
 
 
 def capture_layer(

@@ -173,7 +173,7 @@ class RunConfig(ModelConfig):
     phases: dict[str, Part] = {}
     _released_method: dict[str, Any] | None = None  # see cli/first_release.py
 
-    def with_released_method(self, method: dict[str, Any]) -> Self:
+    def with_released_method(self, method: dict[str, Any] | None) -> Self:
         copy = self.model_copy()
         copy._released_method = method
         return copy

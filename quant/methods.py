@@ -1,6 +1,8 @@
 """From a run's config to objects: the solver's parts, and the user's own phases."""
 
+import json
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from inspect import signature
 from typing import Any, TypeVar
@@ -11,6 +13,7 @@ from hydra.utils import get_object, instantiate
 from quant.config import Part, RunConfig
 from quant.errors import Refusal, did_you_mean, first_line
 from quant.solver import Method, Nearest, ScalingSearch, SortedChannels
+from quant.solver.method import is_built_in
 
 T = TypeVar("T")
 _DUTIES = {  # each part, and the method that it must have
@@ -55,22 +58,48 @@ def configured_parts(config: RunConfig) -> dict[str, Part | None]:
     return own | config.target.parts
 
 
-def with_objects(config: RunConfig, objects: Mapping[str, object]) -> RunConfig:
-    """`config`, with each object's class in its slot, even in a slot that the format fills."""
-    method, parts = {}, dict(config.target.parts)
-    for slot, part in objects.items():
-        named = {"_target_": f"{type(part).__module__}.{type(part).__qualname__}"}
-        if slot in parts or slot == "transform":
-            parts[slot] = named
-        if slot != "transform":
-            method[slot] = named
-    target = config.target.model_copy(update={"parts": parts})
-    own = config.method.model_copy(update=method)
-    return config.model_copy(update={"method": own, "target": target})
+def with_parts(config: RunConfig, parts: Mapping[str, Part]) -> RunConfig:
+    """`config`, with those parts in their slots, even in a slot that the format fills."""
+    if not parts:
+        return config
+    brought = config.target.parts
+    brought = brought | {slot: parts[slot] for slot in parts.keys() & {*brought, "transform"}}
+    own = {slot: part for slot, part in parts.items() if slot != "transform"}
+    method = config.method.model_copy(update=own)
+    target = config.target.model_copy(update={"parts": brought})
+    changed = config.model_copy(update={"method": method, "target": target})
+    return changed.with_released_method(None)  # the first release had no such command
+
+
+def naming(part: object) -> Part:
+    """The settings that name a part's class, without its arguments."""
+    module = "quant.solver" if is_built_in(part) else type(part).__module__
+    return {"_target_": f"{module}.{type(part).__qualname__}"}
+
+
+def as_settings(slot: str, part: object) -> Part:
+    """The settings that build `part` again. A run records those, and resumes by them."""
+    kind, settings = type(_checked(slot, part, "be an object")), naming(part)
+    if getattr(sys.modules.get(kind.__module__), kind.__qualname__, None) is not kind:
+        raise Refusal(
+            f"A run finds method.{slot} by the name {settings['_target_']}, which does not lead to "
+            "its class. Define the class at the top level of a module or a notebook, and make the "
+            "object again after each new definition."
+        )
+    for name in signature(kind).parameters if kind.__init__ is not object.__init__ else ():
+        try:
+            settings[name] = json.loads(json.dumps(getattr(part, name)))
+        except (AttributeError, TypeError):
+            raise Refusal(
+                f"A run records the arguments of method.{slot}, and cannot record `{name}`. Keep "
+                "each as an attribute of that name, as a dataclass does, holding numbers, text or "
+                "lists."
+            ) from None
+    return settings
 
 
 def build_method(config: RunConfig, objects: Mapping[str, object] | None = None) -> Method:
-    """`objects` are parts that are built already, by slot; see `with_objects`."""
+    """`objects` are parts that are built already, by slot; see `with_parts`."""
     built, configured = objects or {}, configured_parts(config)
     parts = {
         slot: _checked(slot, built[slot], "be an object") if slot in built else _build(slot, each)

@@ -6,7 +6,8 @@ from typing import Any
 
 from quant import methods
 from quant.cli.overrides import compose
-from quant.config import MethodConfig, RunConfig
+from quant.cli.parts import SLOTS, split_parts
+from quant.config import RunConfig
 from quant.errors import Refusal, did_you_mean
 from quant.formats import Format, Shape
 from quant.formats.gguf.mixes import MIXES
@@ -15,13 +16,11 @@ from quant.pipeline.schemes import check_request, choose_group_size
 from quant.solver import CorrectedTarget, HalfQuadraticGrid, Method, Scheme
 from quant.solver.storage import Tiles
 from quant.utils.console import Fallbacks
-from quant.utils.files import flatten
 
 _KEYS = (
     *("wbits", "groupsize", "sym", "damp", "act_order", "static_groups"),
     *("method", "without", "target", "backend", "plugins"),
 )
-_SLOTS = [*(slot for slot in MethodConfig.model_fields if slot != "name"), "transform"]
 _NEED_A_MODEL = ("rotation", "weighting", "augmentation", "guidance", "tuning", "distillation")
 
 
@@ -35,16 +34,10 @@ class Request:
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "Request":
-        plain, objects, whole = {}, {}, None
-        for typed, value in flatten(settings):
-            key = _full_key(typed, value)
-            slot = key.rpartition(".")[2]
-            if key == "method" and isinstance(value, Method):
-                whole = value
-            elif key in (f"method.{slot}", f"target.parts.{slot}") and _is_part(slot, value):
-                objects[slot] = value
-            else:
-                plain[key] = value
+        plain, objects = split_parts(settings)
+        for key in plain:
+            _check_key(key.partition(".")[0])
+        whole = plain.pop("method") if isinstance(plain.get("method"), Method) else None
         if whole and (twice := [*objects, *filter(_is_of_method, plain)]):
             raise Refusal(
                 f"{twice[0]} is given beside a `Method`, which has its own. Set it there, with "
@@ -65,7 +58,8 @@ class Request:
         return replace(method, **cleared)
 
     def _configured_method(self, fallbacks: Fallbacks) -> Method:
-        config = methods.with_rounding(methods.with_objects(self.config, self.objects))
+        named = {slot: methods.naming(part) for slot, part in self.objects.items()}
+        config = methods.with_rounding(methods.with_parts(self.config, named))
         slots = [slot for slot in config.target.parts if slot not in self.objects]
         replaced = [f"method.{slot}" for slot in slots if getattr(config.method, slot, None)]
         if replaced and config.method.rounding:
@@ -99,30 +93,19 @@ class Request:
         return replace(scheme, activations=None)
 
 
-def _is_part(slot: str, value: Any) -> bool:
-    return slot in _SLOTS and not isinstance(value, str | int | float | list | dict | None)
-
-
 def _is_of_method(key: str) -> bool:
     return key.startswith(("method.", "without", "damp", "act_order", "static_groups"))
 
 
-def _full_key(key: str, value: Any) -> str:
-    """`method.rounding` for `rounding`. `target` is the format, unless it is a part or None."""
-    first = key.partition(".")[0]
-    if first == "target":
-        is_slot = key == first and (value is None or _is_part(key, value))
-        return f"method.{key}" if is_slot else key
-    if first in _SLOTS:
-        return f"target.parts.{key}" if first == "transform" else f"method.{key}"
-    if first in _KEYS:
-        return key
-    if first in RunConfig.model_fields:
+def _check_key(key: str) -> None:
+    if key in _KEYS:
+        return
+    if key in RunConfig.model_fields:
         raise Refusal(
-            f"{first} does not apply to a lone layer. Its settings are {', '.join(_KEYS)}, and the "
+            f"{key} does not apply to a lone layer. Its settings are {', '.join(_KEYS)}, and the "
             "method's parts."
         )
-    raise Refusal(f"There is no key {first}. {did_you_mean(first, [*_KEYS, *_SLOTS])}".strip())
+    raise Refusal(f"There is no key {key}. {did_you_mean(key, [*_KEYS, *SLOTS])}".strip())
 
 
 def _check_shape(format_: Format, scheme: Scheme, shape: Shape) -> None:

@@ -80,6 +80,19 @@ def test_parts_are_settings_or_objects():
     assert refined.error < packed.error
 
 
+def test_a_run_takes_an_object_as_it_takes_its_settings(run):
+    as_settings = {"method.grid._target_": "quant.solver.SearchGrid", "method.grid.steps": 3}
+    wanted = run(**as_settings, dry_run=True)
+    given = run(grid=solver.SearchGrid(steps=3), dry_run=True)
+    assert (given["config"], given["identity"]) == (wanted["config"], wanted["identity"])
+
+    class Local(solver.MinMaxGrid):
+        pass
+
+    with pytest.raises(Refusal, match="top level"):
+        run(grid=Local())
+
+
 def test_it_says_what_it_left_out_and_the_damping_that_it_needed():
     notes = quant.quantize_layer(WEIGHT, hessian=X.T @ X, method="tuned").notes
     for slot in ("weighting", "target", "guidance", "tuning", "distillation", "shrinkage"):
