@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers import PreTrainedModel
 
-from quant.errors import Refusal, first_line
+from quant.errors import Refusal
 from quant.model.download import download_adapter
 from quant.model.frozen import present_as_linear
 from quant.model.kinds import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -63,10 +63,10 @@ def load_adapter(model: PreTrainedModel, folder: Path) -> Any:
         with torch.random.fork_rng(devices=[]):  # PEFT initializes what it then overwrites
             return PeftModel.from_pretrained(model, str(folder), **options)
     except (ValueError, TypeError, RuntimeError, SafetensorError) as error:
+        reason = " ".join(str(error).split())[:300].rstrip(". ")  # torch gives it on a second line
         raise Refusal(
-            f"The adapter in {folder} cannot be loaded on this model "
-            f"({first_line(' '.join(str(error).split()))}). Check that its files are whole, and "
-            "name the checkpoint that it was trained on."
+            f"The adapter in {folder} cannot be loaded on this model ({reason}). Check that its "
+            "files are whole, and name the checkpoint that it was trained on."
         ) from error
 
 

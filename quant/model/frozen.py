@@ -48,11 +48,11 @@ class _FrozenLinear(nn.Module):
         return super()._apply(fn, recurse)
 
 
-class FrozenPackedLinear(_FrozenLinear, PackedLinear, nn.Linear):  # type: ignore[misc]
+class FrozenPackedLinear(_FrozenLinear, PackedLinear, nn.Linear):  # type: ignore[override]
     pass
 
 
-class FrozenTrellisLinear(_FrozenLinear, TrellisLinear, nn.Linear):  # type: ignore[misc]
+class FrozenTrellisLinear(_FrozenLinear, TrellisLinear, nn.Linear):  # type: ignore[override]
     pass
 
 
@@ -69,4 +69,4 @@ def present_as_linear(model: nn.Module, spec: ModelSpec) -> None:
         for layer in model.get_submodule(name).modules():
             if frozen := _FROZEN.get(type(layer)):
                 layer.__class__ = frozen
-                layer.compute_dtype = spec.runtime.dtype
+                vars(layer)["compute_dtype"] = spec.runtime.dtype
