@@ -48,11 +48,11 @@ class _FrozenLinear(nn.Module):
         return super()._apply(fn, recurse)
 
 
-class FrozenPackedLinear(_FrozenLinear, PackedLinear, nn.Linear):  # type: ignore[override]
+class FrozenPackedLinear(_FrozenLinear, PackedLinear, nn.Linear):  # type: ignore[misc, override]
     pass
 
 
-class FrozenTrellisLinear(_FrozenLinear, TrellisLinear, nn.Linear):  # type: ignore[override]
+class FrozenTrellisLinear(_FrozenLinear, TrellisLinear, nn.Linear):  # type: ignore[misc, override]
     pass
 
 
