@@ -81,6 +81,7 @@ def of_hessian(hessian: Tensor, tokens: int | None, width: int, device: torch.de
 def rows_of(inputs: Inputs, width: int) -> Iterator[Tensor]:
     """The inputs as runs of rows [tokens, `width`]."""
     is_batches = isinstance(inputs, Iterable) and not isinstance(inputs, Tensor | np.ndarray)
+    given: Any
     for given in inputs if is_batches else [inputs]:
         is_wrapped = isinstance(given, list | tuple) and len(given) == 1  # by a hook or DataLoader
         batch = _floats(given[0] if is_wrapped else given, "A batch of inputs")
