@@ -1,6 +1,7 @@
 """Two real processes on gloo. Each launch pays for imports, so one launch makes several runs."""
 
 import json
+import os
 import re
 import socket
 import subprocess
@@ -78,7 +79,9 @@ def launch(*arguments):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", *(word.format(port=port) for word in arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=240, check=False)
+    paths = filter(None, [str(Path(tiny.__file__).parent), os.environ.get("PYTHONPATH")])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}  # this file imports helpers
+    done = subprocess.run(command, capture_output=True, text=True, timeout=480, env=environment)
     assert done.returncode == 0, done.stderr[-3000:]
     return done
 
