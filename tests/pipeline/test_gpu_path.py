@@ -73,7 +73,7 @@ def test_a_run_is_as_good_as_on_the_cpu(run, request, model, method, backend):
     assert found["environment"]["device"] == "cuda:0"
     assert not [note for note in found["fallbacks"] if note["kind"] == "memory"]
     assert kl(found) == pytest.approx(kl(expected), rel=0.2)
-    assert not waits_in(gpu.counts, "gathering", "passes", "store", "replay", "walk")
+    assert not waits_in(gpu.counts, "hessians", "capture", "activations", "replay", "sequential")
 
 
 @needs_native

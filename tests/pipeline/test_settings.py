@@ -17,7 +17,8 @@ from quant.solver import Scheme, Statistics
 
 METHODS = ["rtn", "gptq", "plus", "tuned", "distilled"]
 SLOTS = [slot for slot in MethodConfig.model_fields if slot != "name"]
-EVERY_PART = compose("run", RunConfig, {"method": "tuned"}).method
+ROTATED = {"method.rotation._target_": "quant.solver.HadamardRotation"}
+EVERY_PART = compose("run", RunConfig, {"method": "tuned", **ROTATED}).method
 KNOBS = {"damp": 0.3, "act_order": False, "static_groups": False, "true_sequential": False}
 OTHER_VALUES = {
     "weighting": {"sink": 5.0, "samples": 2},
