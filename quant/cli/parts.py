@@ -31,9 +31,9 @@ def _is_object(value: Any) -> bool:
 
 
 def _full_key(key: str, value: Any) -> str:
-    """`method.rounding` for `rounding`. `target` is the format, unless it is an object or None."""
+    """`method.rounding` for `rounding`. `target` is the format, unless it is an object."""
     first = key.partition(".")[0]
-    is_format = first == "target" and not (key == first and (value is None or _is_object(value)))
+    is_format = first == "target" and not (key == first and _is_object(value))
     if is_format or first not in SLOTS:
         return key
     return f"target.parts.{key}" if first == "transform" else f"method.{key}"
