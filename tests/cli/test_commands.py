@@ -31,6 +31,7 @@ def small(llama, text_file):
     return [f"model={llama}", f"dataset.path={text_file}", "nsamples=8", "seqlen=32", "device=cpu"]
 
 
+@pytest.mark.slow
 def test_a_real_process_prints_one_json_object(small):
     arguments = [*small, "json=true", "eval.windows=2", "eval.max_new_tokens=4"]
     arguments.append("out=my run [1], final")

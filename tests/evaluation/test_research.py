@@ -48,6 +48,7 @@ def small(llama, text_file):
     return [f"{key}={value}" for key, value in settings.items()]
 
 
+@pytest.mark.slow
 def test_a_multirun_shares_its_work_and_is_reported(command, small, monkeypatch):
     prompt = "<script>alert(1)</script> $x^$ {{ 7*7 }}"
     arguments = "-m", *small, "method=gptq", "wbits=2,4", "seed=0,1", f"eval.prompts={prompt}"

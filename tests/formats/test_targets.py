@@ -26,6 +26,9 @@ WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
 WIDE |= {"initializer_range": 0.05}
 # The bits of an even grid with as much error, where levels are floats or activations are rounded.
 COARSER = {"fp8_dynamic": 5, "fp8_block": 5, "w8a8": 7, "mxfp4a16": 3.5, "nvfp4": 3.5}
+SLOW = {
+    name for name in TARGETS if re.search(r"exl3|_k_[sl]|q5_|mlc_q4f.._1|fp8_d|w8a8|iq4_nl", name)
+}
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +37,7 @@ def wide(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "target", [pytest.param(name, marks=[pytest.mark.slow] * (name == "exl3")) for name in TARGETS]
+    "target", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in TARGETS]
 )
 def test_the_file_holds_what_the_solver_chose(run, llama, wide, monkeypatch, target):
     model = llama if target in ("trellis", "exl3") else wide  # their search is slow

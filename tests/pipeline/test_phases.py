@@ -61,6 +61,7 @@ def test_an_outside_phase_changes_the_checkpoint_and_the_identity(run, command, 
     assert idle["out"] != revised["out"] and same_weights(idle, plain)
 
 
+@pytest.mark.slow
 def test_revisions_resume_and_are_redone_after_what_they_depend_on(run, unsaved, monkeypatch):
     whole = run(**DISTILLED, phases=NORMS, out="whole")
     journal = unsaved(**DISTILLED, phases=NORMS)
