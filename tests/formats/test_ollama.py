@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -147,12 +148,23 @@ def error_in(ollama, checkpoint):
     ollama.create(checkpoint)
     tokenizer = AutoTokenizer.from_pretrained(checkpoint)
     model = quant.load(checkpoint, "cpu", "float32", "reference")
-    for prompt in (text for text in tiny.documents() if 100 < len(text) < 200):
+
+    def predicted(prompt):
+        tokens = tokenizer(prompt, return_tensors="pt")["input_ids"]
+        return tokens, model(tokens).logits[0, -1].detach().log_softmax(0).topk(20)
+
+    def may_go_unreported(prompt):
+        """It reports nothing for a special token, or one that is part of a character."""
+        likeliest = predicted(prompt)[1].indices[:2]
+        texts = [tokenizer.decode([n], skip_special_tokens=True) for n in likeliest]
+        return not all(re.fullmatch(r"[ -~]+", text) for text in texts)
+
+    prompts = (text for text in tiny.documents() if 100 < len(text) < 200)
+    for prompt in sorted(prompts, key=may_go_unreported):
         reply = ollama.ask("generate", prompt=prompt, raw=True, logprobs=True, top_logprobs=20)
         if "logprobs" in reply:
-            break  # it reports nothing for a special token, or one that is part of a character
-    tokens = tokenizer(prompt, return_tensors="pt")["input_ids"]
-    ours = model(tokens).logits[0, -1].detach().log_softmax(0).topk(20)
+            break
+    tokens, ours = predicted(prompt)
     assert reply["prompt_eval_count"] == tokens.numel()
     theirs = torch.tensor([each["logprob"] for each in reply["logprobs"][0]["top_logprobs"]])
     return float((ours.values - theirs).abs().max())
