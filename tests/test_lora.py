@@ -199,11 +199,15 @@ def test_the_examples(peft, checkpoint, capsys):
     assert Path("out/adapter_model.safetensors").exists()
 
 
-def test_the_attention_of_a_mixture_of_experts(peft):
-    source = tiny.save("mixtral", Path("moe"), num_local_experts=2, num_experts_per_tok=2)
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "v_proj"]])
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_a_mixture_of_experts(peft, family, targets):
+    source = tiny.save(family, Path("moe"))
     folder = packed(source, "run", groupsize=32)
-    model = adapted(peft, quant.load(folder, "cpu"), target_modules=["q_proj", "v_proj"])
-    assert all(each.any() for each in gradients(model).values())
+    model = adapted(peft, quant.load(folder, "cpu"), target_modules=targets)
+    trained = [name for name, each in gradients(model).items() if each is not None and each.any()]
+    assert any(".experts." in name for name in trained) == (targets == "all-linear")
     model.save_pretrained("adapter")
     loaded = quant.load(folder, "cpu", adapter="adapter")
+    assert loaded.config.model_type == family
     assert torch.equal(loaded(TOKENS).logits, model(TOKENS).logits)

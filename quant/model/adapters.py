@@ -1,7 +1,8 @@
 """A saved LoRA adapter on a model: for `quant.load`, and for the commands' `adapter=`."""
 
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from copy import copy, deepcopy
 from functools import partial
 from itertools import chain
@@ -15,6 +16,7 @@ from transformers import PreTrainedModel
 
 from quant.errors import Refusal
 from quant.model.download import download_adapter
+from quant.model.experts import find_experts
 from quant.model.frozen import present_as_linear
 from quant.model.kinds import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from quant.model.lazy import LazyModel, R
@@ -54,13 +56,26 @@ def locate_adapter(name: str, model: LazyModel[Any], fallbacks: Fallbacks) -> Pa
     return folder
 
 
+@contextmanager
+def _experts_as_saved(model: PreTrainedModel) -> Iterator[None]:
+    """PEFT would convert a MoE's adapter for fused experts, by the model's type. Ours are split."""
+    model_type = model.config.model_type
+    if find_experts(model):
+        model.config.model_type = ""
+    try:
+        yield
+    finally:
+        model.config.model_type = model_type
+
+
 def load_adapter(model: PreTrainedModel, folder: Path) -> Any:
     """`model` within a `peft.PeftModel`. Every tensor of the adapter must find its place."""
     from peft import PeftModel
 
     options = {"torch_device": "cpu", "strict_adapter_check": "error"}
     try:
-        with torch.random.fork_rng(devices=[]):  # PEFT initializes what it then overwrites
+        # PEFT initializes what it then overwrites.
+        with torch.random.fork_rng(devices=[]), _experts_as_saved(model):
             return PeftModel.from_pretrained(model, str(folder), **options)
     except (ValueError, TypeError, RuntimeError, SafetensorError) as error:
         reason = " ".join(str(error).split())[:300].rstrip(". ")  # torch gives it on a second line
