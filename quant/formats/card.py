@@ -5,10 +5,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import yaml
 from tabulate import tabulate
 
 from quant.formats.base import Format
 from quant.formats.side_files import CARD_MARK
+from quant.formats.source_card import card_text, front_matter
 from quant.results import Record, RunResults, Runtimes, Score
 from quant.summary import describe_calibration, runtime_names
 from quant.utils.checksums import is_replaceable, write_output
@@ -42,7 +44,7 @@ def write_card(
     settings = {"Format": format.name, "Bits per weight": f"{results.bits_per_weight:.2f}"}
     settings |= {"Weights": format.weight_type} if format.weight_type else {}
     sections = [
-        f"---\n{CARD_MARK}{base_model}---",
+        f"---\n{CARD_MARK}{base_model}{_licence(folder)}---",
         f"# {_escaped(title)}, quantized",
         *_remarks(folder, format),
         _table(["Setting", "Value"], (settings | (_solver_settings(run) if run else {})).items()),
@@ -61,6 +63,13 @@ def write_card(
             f"{folder / _NAME} was edited, or is from an earlier release, so it is left as it is. "
             "Delete it and run again for a new one.",
         )
+
+
+def _licence(folder: Path) -> str:
+    """The source card's lines on its licence, which binds a derived model too."""
+    fields = front_matter(card_text(folder / "README.source.md"))
+    stated = {key: value for key, value in fields.items() if key.startswith("license")}
+    return yaml.safe_dump(stated) if stated else ""
 
 
 def _remarks(folder: Path, format: Format) -> list[str]:

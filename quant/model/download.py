@@ -15,7 +15,8 @@ from quant.model.weight_files import INDEX, main_weight_file
 from quant.utils.console import say
 
 HUB_ERRORS = (OSError, httpx.HTTPError, errors.EntryNotFoundError, errors.HFValidationError)
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*", "NOTICE*"]
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_SMALL_FILES += ["LICENSE*", "NOTICE*", "USE_POLICY*", "README.md", "README.source.md"]
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

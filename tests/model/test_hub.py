@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from huggingface_hub import constants, hf_hub_download, snapshot_download
+from huggingface_hub import ModelCard, constants, hf_hub_download, snapshot_download
 
 import quant
 import tiny
@@ -104,6 +104,16 @@ def test_a_model_at_a_revision(hub, run, llama, gpt2):
     assert open_model("someone/tiny@v1", "cpu").folder.name == OLD
     with pytest.raises(Refusal, match=r"someone/tiny at v9.*no such revision"):
         quant.load("someone/tiny", revision="v9")
+
+
+def test_a_checkpoint_declares_the_licence_of_its_source(hub, run, llama):
+    card = b"---\r\nlicense: other\r\nlicense_name: 'a: b'\r\ntags: [float]\r\n---\r\n# Tiny\r\n"
+    hub.add("model", "someone/kept", files_of(llama) | {"README.md": card, "USE_POLICY.md": b"no"})
+    folder = Path(run("someone/kept", method="rtn")["checkpoint"])
+    declared = ModelCard.load(folder / "README.md").data
+    assert (declared.license, declared.license_name, declared.tags) == ("other", "a: b", None)
+    assert (folder / "README.source.md").read_bytes() == card
+    assert (folder / "USE_POLICY.md").read_bytes() == b"no"
 
 
 def test_a_revision_is_not_ignored(run):

@@ -2,16 +2,14 @@
 
 import math
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from quant.formats.gguf.container import package
 from quant.formats.gguf.tensors import expert_number
 from quant.formats.gguf.vocabulary import strips_as_phi3
 from quant.formats.side_files import CARD_MARK
+from quant.formats.source_card import card_text, front_matter, source_fields
 from quant.model import ModelSpec
 
 # By the generation config's key: GGUF's under `general.sampling`, Ollama's, and the type
@@ -38,7 +36,7 @@ def describe(model: ModelSpec, text_source: ModelSpec) -> dict[str, Any]:
         owner = hub_id.partition("/")[0]
         base = {"name": name, "organization": owner, "repo_url": f"https://huggingface.co/{hub_id}"}
         keys |= {"base_model.count": 1} | {f"base_model.0.{k}": v for k, v in base.items()}
-    card = _front_matter(_text(folder / "README.source.md") or _text(folder / "README.md"))
+    card = source_fields(folder)
     for field, key in (_CARD_TEXTS | _CARD_LISTS).items():
         if texts := _texts(card.get(field)):
             keys[key] = texts if field in _CARD_LISTS else ", ".join(texts)
@@ -61,9 +59,9 @@ def _identity(folder: Path) -> tuple[str, str | None]:
     folder = folder.resolve()
     if cached := re.fullmatch(r"models--(.+?)--(.+)", folder.parent.parent.name):
         return cached[2], f"{cached[1]}/{cached[2]}"
-    if CARD_MARK not in (card := _text(folder / "README.md")):
+    if CARD_MARK not in (card := card_text(folder / "README.md")):
         return folder.name, None
-    if re.fullmatch(_HUB_ID, base := str(_front_matter(card).get("base_model"))):
+    if re.fullmatch(_HUB_ID, base := str(front_matter(card).get("base_model"))):
         return base.partition("/")[2], base
     title = re.search(r"^# (.+), quantized$", card, re.MULTILINE)
     return title[1] if title else folder.name, None
@@ -88,19 +86,6 @@ def _size_label(model: ModelSpec) -> str:
     count = max(numbers.values(), default=-1) + 1
     total, in_experts = sum(sizes.values()), sum(sizes[name] for name in numbers)
     return package().size_label(total, total - in_experts, in_experts // max(count, 1), count)
-
-
-def _text(card: Path) -> str:
-    return card.read_text(encoding="utf-8-sig", errors="replace") if card.is_file() else ""
-
-
-def _front_matter(card: str) -> dict[str, Any]:
-    """Empty if the card has none that can be read, since it only describes the model."""
-    found = re.match(r"---\n(.*?\n)---", card, re.DOTALL)
-    with suppress(yaml.YAMLError):
-        fields = yaml.load(found[1], yaml.BaseLoader) if found else None  # Norwegian's `no` is text
-        return fields if isinstance(fields, dict) else {}
-    return {}
 
 
 def _texts(field: Any) -> list[str]:
