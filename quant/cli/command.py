@@ -94,11 +94,19 @@ class Command(Generic[S, R]):
 
     def _job(self, settings: S) -> bool:
         """Do one job and print its results. Returns whether it has passed."""
-        from quant.utils.devices import within_cpu_quota
+        from quant.utils.devices import is_oom, within_cpu_quota
 
         assert isinstance(settings, CommonConfig)
         with redirect_stdout(sys.stderr if settings.as_json else sys.stdout), within_cpu_quota():
-            results = self.work(settings)
+            try:
+                results = self.work(settings)
+            except (MemoryError, RuntimeError) as error:
+                if not is_oom(error):
+                    raise
+                raise Refusal(
+                    f"quant {self.name} ran out of memory ({first_line(error)}). Free some, or on "
+                    "a GPU use device=cpu."
+                ) from error
         if is_rank_zero():
             plain = results.as_dict() if isinstance(results, Record) else results
             text = to_json(plain).rstrip() if settings.as_json else self.describe(results)

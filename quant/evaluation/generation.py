@@ -59,9 +59,16 @@ def _runnable(
     release()
     budget, weights = Budget.measure(config, model.runtime), estimates.model_bytes(model)
     is_native = native and not native_decoder.obstacle(model)
-    if is_native and budget.hold(weights + native_decoder.kv_cache_bytes(model, length), 1):
+    cache = native_decoder.kv_cache_bytes(model, length) if is_native else 0
+    if is_native and budget.has_room_for_weights(weights + cache):
         return native_decoder.NativeModel(model, head_bits), True
-    if budget.hold(weights, 1):  # transformers' KV cache grows only as far as the text does
+    if budget.has_room_for_weights(weights):  # transformers' KV cache grows only with the text
+        if is_native:
+            fallbacks.add(
+                "memory",
+                f"A KV cache of {length:,} tokens does not fit, so transformers generates, which is "
+                "slower. A lower max_new_tokens, or context in a chat, needs less.",
+            )
         return model.whole(), True
     fallbacks.add("memory", "The model does not fit in memory, so it generates slowly, from disk.")
 

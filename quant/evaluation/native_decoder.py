@@ -116,8 +116,8 @@ class NativeModel:
         group_size = next((size for size in _HEAD_GROUPS if head.shape[1] % size == 0), 32)
         scheme = Scheme(bits, group_size, symmetric=False)
         strips = (head[rows].float() for rows in row_spans(head))
-        parts = [round_to_nearest(strip, MinMaxGrid(), scheme) for strip in strips]
-        return prepare(Quantized.join(parts).pack(bits).for_kernels())
+        parts = [round_to_nearest(strip, MinMaxGrid(), scheme).pack(bits) for strip in strips]
+        return prepare(PackedWeight.join(parts).for_kernels())
 
     def stepper(self, length: int) -> CachedStep:
         """Start a text of up to `length` tokens.

@@ -37,7 +37,8 @@ def task_scores(
         if each is None:
             continue
         release()
-        if not Budget.measure(config, each.runtime).hold(estimates.model_bytes(each), 1):
+        budget = Budget.measure(config, each.runtime)
+        if not budget.has_room_for_weights(estimates.model_bytes(each)):
             note = f"Tasks need a whole model in memory, so {each.folder} has no task scores."
             fallbacks.add("tasks", note)
             continue

@@ -3,7 +3,7 @@
 import math
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -102,6 +102,10 @@ class Budget:
         count = min(wanted, int(max(spare, 0) / max(each, 1))) * self.runtime.keeps_activations
         self.reserve(count * each, "Keeping activations")
         return count
+
+    def has_room_for_weights(self, count: int) -> bool:
+        """Whether a whole model fits on its device. `allowance` bounds only activations."""
+        return bool(replace(self, allowance=math.inf).hold(count, 1))
 
 
 def _gpu_room(config: CommonConfig, device: torch.device) -> int:

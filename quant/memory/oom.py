@@ -10,7 +10,7 @@ import torch
 from quant.errors import Refusal, first_line
 from quant.memory.allocator import release
 from quant.utils.console import Fallbacks
-from quant.utils.devices import Runtime
+from quant.utils.devices import Runtime, is_oom
 from quant.utils.distributed import ProcessGroup
 from quant_kernels import choose_backend
 
@@ -47,7 +47,7 @@ def retry_on_oom(
         try:
             return work(runtime)
         except (MemoryError, RuntimeError) as error:
-            if not _is_oom(error):
+            if not is_oom(error):
                 raise
             cause = first_line(error)
         gc.collect()  # outside the handler, whose traceback holds the tensors
@@ -59,10 +59,3 @@ def retry_on_oom(
             )
         runtime, change = option
         fallbacks.add("memory", f"{step} ran out of memory, and went on with {change}.")
-
-
-def _is_oom(error: BaseException) -> bool:
-    """torch has no class for the host's allocator, nor for those of cuBLAS and oneDNN."""
-    signs = "DefaultCPUAllocator", "ALLOC_FAILED", "out of memory", "bad_alloc"
-    known = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    return known or any(sign in str(error) for sign in signs)

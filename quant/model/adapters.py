@@ -21,7 +21,7 @@ from quant.model.frozen import present_as_linear
 from quant.model.kinds import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from quant.model.lazy import LazyModel, R
 from quant.utils.console import Fallbacks
-from quant.utils.devices import Runtime
+from quant.utils.devices import Runtime, is_oom
 from quant.utils.files import read_json
 
 
@@ -78,6 +78,8 @@ def load_adapter(model: PreTrainedModel, folder: Path) -> Any:
         with torch.random.fork_rng(devices=[]), _experts_as_saved(model):
             return PeftModel.from_pretrained(model, str(folder), **options)
     except (ValueError, TypeError, RuntimeError, SafetensorError) as error:
+        if is_oom(error):
+            raise
         reason = " ".join(str(error).split())[:300].rstrip(". ")  # torch gives it on a second line
         raise Refusal(
             f"The adapter in {folder} cannot be loaded on this model ({reason}). Check that its "

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from quant.errors import Refusal, first_line
 from quant.model.spec import ModelSpec
+from quant.utils.devices import is_oom
 
 _WINDOWS, _LENGTH = 7, 5  # no model has that many residual streams
 _CANNOT_RUN = (ValueError, TypeError, LookupError, AttributeError, RuntimeError, AssertionError)
@@ -120,6 +121,8 @@ def refusing_failures(spec: ModelSpec) -> Iterator[None]:
     try:
         yield
     except _CANNOT_RUN as error:
+        if is_oom(error):
+            raise
         failure = f"{type(error).__name__}: {first_line(error)}"
         kind = type(spec.skeleton).__name__
         raise cannot_quantize(f"{kind} fails when run one block at a time ({failure})") from error

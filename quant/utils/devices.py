@@ -64,6 +64,13 @@ def choose_runtime(device: str, dtype: str, backend: str, stored: torch.dtype) -
     return Runtime(place, kind, kernels, converts, int16_products=is_stand_in)
 
 
+def is_oom(error: BaseException) -> bool:
+    """torch has no class for the host's allocator, nor for those of cuBLAS and oneDNN."""
+    signs = "DefaultCPUAllocator", "ALLOC_FAILED", "out of memory", "bad_alloc"
+    known = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return known or any(sign in str(error) for sign in signs)
+
+
 def idle_gpu_note(device: str) -> str | None:
     """What to tell a user whose `device=auto` gives the CPU although there is a GPU."""
     if device == "auto" and not torch.cuda.is_available() and (reason := unusable_gpu()):

@@ -188,6 +188,22 @@ def test_generation_ends_at_the_context_and_streams_from_disk(command, gpt2, mon
     assert [note["kind"] for note in streamed["fallbacks"]] == ["length", "memory"]
 
 
+def test_a_large_model_generates_from_memory_if_it_fits(command, llama, monkeypatch):
+    monkeypatch.setattr("quant.memory.budget._host_limit", lambda: 2**38)
+    monkeypatch.setattr("quant.memory.estimates.model_bytes", lambda *_: 2**34)
+    arguments = f"checkpoint={llama}", "prompt=x", "max_new_tokens=2", "json=true"
+    assert command(generate, *arguments)[1]["fallbacks"] == []
+
+
+def test_an_oom_is_an_error_without_a_traceback(command, llama, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    monkeypatch.setattr("quant.evaluation.generation._runnable", fail)
+    code, _, err = command(generate, f"checkpoint={llama}", "prompt=x")
+    assert code == 1 and "ran out of memory" in err and "device=cpu" in err
+
+
 HELP_FOR_ALL = """
 import importlib, sys
 from quant.__main__ import COMMANDS
