@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from quant_kernels.backends import Product, choose_backend
 from quant_kernels.codebook import UNIFORM
+from quant_kernels.dense import has_tensor_cores
 from quant_kernels.packing import PackedWeight, pack
 from quant_kernels.trellis import TrellisWeight
 
@@ -63,7 +64,9 @@ class _KernelProduct(torch.autograd.Function):
         total = gradient.new_zeros(len(gradient), ctx.layer.in_features, dtype=torch.float32)
         start = 0
         for rows in ctx.layer.dequantized_runs():
-            total = total + gradient[:, start : start + len(rows)].float() @ rows
+            part = gradient[:, start : start + len(rows)]
+            dtype = part.dtype if has_tensor_cores(part) else torch.float32
+            total = total + part.to(dtype) @ rows.to(dtype)
             start += len(rows)
         return total.to(gradient.dtype), None
 
@@ -143,8 +146,10 @@ class QuantizedLinear(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         probe = torch.empty(0, dtype=torch.int, device=self._device())
-        if fn(probe) is not probe:  # a move, and not only a cast of floats
+        if (moved := fn(probe)) is not probe:  # a move, and not only a cast of floats
             self._restore()
+            if moved.device.type != probe.device.type and self.backend != "reference":
+                self.backend = "auto"  # the others each belong to one kind of device
         # Scales pass as integers, which a cast leaves alone: bfloat16 would change the weights.
         held = self._buffers
         kinds = {name: getattr(self, name).dtype for name in held.keys() & self.stored}
@@ -155,6 +160,13 @@ class QuantizedLinear(nn.Module):
         for name, kind in kinds.items():
             held[name] = getattr(self, name).view(kind)
         return self
+
+    def _replicate_for_data_parallel(self) -> Self:
+        """Each replica would use the first GPU's weights, which the prepared product holds."""
+        raise RuntimeError(
+            "Packed layers do not work in DataParallel, which Trainer uses if it sees several "
+            "GPUs. Set CUDA_VISIBLE_DEVICES to one of them, or start one process for each."
+        )
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         nn.Module._save_to_state_dict(copy(self), *args, **kwargs)  # a copy is in the stored layout
@@ -188,7 +200,8 @@ class PackedLinear(QuantizedLinear):
         return PackedWeight(*tensors, self.bits, codebook=self.codebook)
 
     def dequantized_runs(self) -> Iterator[Tensor]:
-        return (rows.dequantize() for rows in self.packed.row_runs())
+        runs = self.packed.row_runs(8 if self._device().type == "cuda" else 1)  # fewer launches
+        return (rows.dequantize() for rows in runs)
 
     def _replaceable(self) -> list[str]:
         is_exact = {

@@ -116,9 +116,9 @@ class PackedWeight:
         """How many rows to unpack at once: few enough for memory, with whole words of zeros."""
         return 32 * max(1, 2**17 // inputs)
 
-    def row_runs(self) -> Iterator["PackedWeight"]:
-        """The matrix, `run_length` rows at a time."""
-        length = self.run_length(self.inputs)
+    def row_runs(self, times: int = 1) -> Iterator["PackedWeight"]:
+        """The matrix, `times` × `run_length` rows at a time."""
+        length = times * self.run_length(self.inputs)
         words = length if self.qzeros.is_floating_point() else word_count(length, self.bits)
         for number, zeros in enumerate(self.qzeros.split(words, 1)):
             rows = slice(number * length, (number + 1) * length)

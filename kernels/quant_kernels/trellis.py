@@ -153,7 +153,8 @@ class TrellisWeight:
     def dequantized_runs(self) -> Iterator[Tensor]:
         """The rows of W in float32 [rows, inputs], few enough at a time to take little memory."""
         size = hadamard_size(len(self.svh))
-        length = HADAMARD * max(1, 2**13 // len(self.suh))
+        weights = 2**24 if self.suh.is_cuda else 2**20  # on a GPU, launches cost more than memory
+        length = HADAMARD * max(1, weights // HADAMARD // len(self.suh))
         for start in range(0, self.outputs, length):
             rows = slice(start, start + length)
             rotated = hadamard(hadamard(self.values(rows), -2, size))

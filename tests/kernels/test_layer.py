@@ -11,7 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 import quant
-from places import FAST_PLACES
+from fake_cuda import fake_cuda
+from places import FAST_PLACES, needs_native
 from quant_kernels import WIDTHS, PackedEmbedding, PackedLinear
 from quant_kernels.checks import distance, random_weight
 from quant_kernels.columns import laid_out_bytes
@@ -92,3 +93,14 @@ def test_a_loaded_model_is_counted_once_and_saved_as_it_was(run, tmp_path):
     model.save_pretrained(tmp_path / "saved")
     saved = load_file(tmp_path / "saved" / "model.safetensors")
     torch.testing.assert_close(saved, dict(stored.state_dict()), rtol=0, atol=0)
+
+
+@needs_native
+def test_a_layer_that_changes_its_device_changes_its_back_end():
+    weight, matrix = random_weight(24, 64, 32, 4, False)
+    x = torch.randn(2, 64)
+    with fake_cuda():
+        layer = PackedLinear(weight, backend="cpu").to("cuda")
+        assert distance(layer(x.to("cuda")).cpu(), x.double() @ matrix.T) < 0.02
+        with pytest.raises(RuntimeError, match="CUDA_VISIBLE_DEVICES"):
+            layer._replicate_for_data_parallel()
