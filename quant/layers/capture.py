@@ -61,6 +61,7 @@ class _Tap:
         if bias is not None:
             layer.bias = nn.Parameter(bias.to("cpu", copy=True), requires_grad=False)
         inputs = None if self._kept is None else torch.cat(self._kept)
+        self._kept = None  # or every layer's inputs would be held twice
         hessian = statistics.hessian().cpu()
         return CapturedLayer(self._name, layer, statistics.tokens, hessian, inputs)
 
@@ -141,7 +142,8 @@ def _windows(config: RunConfig, source: LazyModel, budget: Budget) -> Tensor:
 
 def _reserve(source: LazyModel, names: list[str], kept_tokens: int, budget: Budget) -> None:
     """Refuse results that would not fit in host memory. Experts' inputs are not foreseen."""
-    itemsize, total = source.runtime.dtype.itemsize, 0
+    itemsize = source.runtime.dtype.itemsize
+    total = kept_tokens * itemsize * max(source.shapes[n][1] for n in names)  # to join the batches
     experts = tuple(f"{name}." for name in find_experts(source.skeleton))
     for name in names:
         outputs, inputs = source.shapes[name]

@@ -1,8 +1,9 @@
 """Quantizing one linear layer, with the solver and the kernels that a whole run uses."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -59,6 +60,14 @@ class QuantizedLayer(nn.Module):
         if self.factors is not None and x.shape[-1] == self.in_features:  # else `linear` raises
             x = (x / self.factors).to(x.dtype)
         return self.linear(x)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A cast leaves the factors as they are: rounding them would change the weight."""
+        factors = self.factors
+        super()._apply(fn, recurse)
+        if factors is not None and self.factors is not None:
+            self.factors = factors.to(self.factors.device)
+        return self
 
     def dequantize(self) -> Tensor:
         """Q in float32 [out_features, in_features]: the weight that this layer stands for."""

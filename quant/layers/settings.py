@@ -100,6 +100,8 @@ def _is_of_method(key: str) -> bool:
 def _check_key(key: str) -> None:
     if key in _KEYS:
         return
+    if key == "device":
+        raise Refusal("A lone layer is solved on its own device. Move it there, with `layer.to`.")
     if key in RunConfig.model_fields:
         raise Refusal(
             f"{key} does not apply to a lone layer. Its settings are {', '.join(_KEYS)}, and the "

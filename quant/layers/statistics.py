@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from quant.errors import Refusal
 from quant.solver import Statistics
+from quant_kernels import QuantizedLinear
 from quant_kernels.dense import is_finite
 
 Inputs = Tensor | Iterable[Tensor]  # [..., in_features], or batches of them
@@ -20,6 +21,8 @@ def weight_and_bias(layer: nn.Module | Tensor) -> tuple[Tensor, Tensor | None]:
     """W [out_features, in_features], which may share the layer's memory, and a copy of the bias."""
     weight: Any = layer
     bias = None
+    if isinstance(layer, QuantizedLinear):
+        raise Refusal("The layer is already quantized. Pass its float original.")
     if isinstance(layer, nn.Linear | Conv1D):
         weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
         bias = None if layer.bias is None else layer.bias.detach().clone()

@@ -176,3 +176,11 @@ def test_an_expert_gets_the_tokens_that_are_routed_to_it(tmp_path):
 def test_a_bad_capture_is_refused(name, settings, message, llama, text_file):
     with pytest.raises(Refusal, match=message):
         quant.capture_layer(llama, name, text_file, **settings)
+
+
+def test_a_packed_layer_survives_a_cast_and_is_not_quantized_again():
+    packed = quant.quantize_layer(WEIGHT, X, method="plus", **SMALL)
+    weight = packed.dequantize()
+    assert packed.factors is not None and torch.equal(packed.bfloat16().dequantize(), weight)
+    with pytest.raises(Refusal, match="already quantized"):
+        quant.quantize_layer(packed.linear, X)
