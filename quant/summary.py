@@ -23,7 +23,7 @@ def describe_run(results: RunResults) -> str:
         f"{results.bits_per_weight:.2f} bits per weight (matrices: {results.plan.bit_widths})",
         *(_quality_lines(results) or ["Quality was not measured."]),
         f"Quantized in {_duration(results.seconds['quantize'])}{resumed}; "
-        f"peak memory {size(results.peak_memory_bytes)}; back end {results.backend}",
+        f"peak host memory {size(results.peak_memory_bytes)}; back end {results.backend}",
         f"Results: {Path(results.out, 'results.json')}{notes}",
         f"Checkpoint: {results.checkpoint}, {size(results.checkpoint_bytes)} in all"
         f"{describe_runtimes(results.runtimes)}",
@@ -34,13 +34,16 @@ def describe_run(results: RunResults) -> str:
 def _next_lines(results: RunResults) -> list[str]:
     """The commands with which to try the checkpoint."""
     runtimes, folder = results.runtimes, results.checkpoint
+    same = {"checkpoint": results.out}
+    if plugins := results.config.get("plugins"):
+        same["plugins"] = f"[{','.join(plugins)}]"
     if runtimes and runtimes.can_chat:
-        commands = [command("chat", checkpoint=results.out)]
+        commands = [command("chat", **same)]
     else:
-        commands = [command("generate", checkpoint=results.out, prompt="Once upon a time")]
+        commands = [command("generate", **same, prompt="Once upon a time")]
     if not (results.eval or results.tasks):
         source = at_revision(results.config["model"], results.config.get("revision"))
-        commands.append(command("evaluate", checkpoint=results.out, reference=source))
+        commands.append(command("evaluate", **same, reference=source))
     lines = ["Next:", *(f"  {each.strip('`')}" for each in commands)]
     if runtimes and any(each.command for each in runtimes.verdicts):
         lines.append(f"{Path(folder, 'README.md')} has the command for each other runtime.")

@@ -197,6 +197,9 @@ def test_the_examples(peft, checkpoint, capsys):
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", capsys.readouterr().out)]
     assert len(losses) == 4 and losses[-1] < losses[0]
     assert Path("out/adapter_model.safetensors").exists()
+    with pytest.raises(SystemExit):
+        main([checkpoint, "none", "--data=rows.jsonl", "--seqlen=100000"])
+    assert "fill only 0 steps" in capsys.readouterr().err and not Path("none").exists()
 
 
 @pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "v_proj"]])

@@ -40,7 +40,12 @@ def main(arguments: list[str] | None = None) -> None:
     rows = load_dataset("json", data_files=args.data, split="train", streaming=True)
     rows = rows.map(lambda row: tokenizer(row["text"], truncation=True, max_length=args.seqlen))
     rows = rows.filter(lambda row: len(row["input_ids"]) == args.seqlen)
-    batches = rows.take(args.steps * args.batch).iter(args.batch)
+    batches = list(rows.take(args.steps * args.batch).iter(args.batch))
+    if len(batches) < args.steps:
+        parser.error(
+            f"The texts of at least {args.seqlen} tokens fill only {len(batches)} steps. "
+            "Lower --seqlen or --steps."
+        )
 
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=args.lr, weight_decay=0)

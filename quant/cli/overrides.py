@@ -31,7 +31,7 @@ CONFIGS = "pkg://quant_conf"
 TEXT_KEYS = {
     *("model", "checkpoint", "reference", "out", "repair", "runs", "baseline", "prompt"),
     *("dataset.column", "dataset.path", "dataset.split", "dataset.subset", "eval.column"),
-    *("wandb.entity", "wandb.group", "wandb.project", "system"),
+    *("wandb.entity", "wandb.group", "wandb.project", "system", "adapter"),
 }
 TEXT_LIST_KEYS = {"eval.datasets", "eval.prompts", "eval.tasks", "overrides", "skip", "plugins"}
 _PROSE_KEYS = ("prompt", "system")
