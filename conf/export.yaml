@@ -6,4 +6,4 @@ defaults:
 checkpoint: ???       # a packed checkpoint, or a run's folder
 revision: null        # a branch, a tag or a commit, if that is on the Hub
 out: ???              # the new checkpoint's folder
-max_shard_size: 4GiB
+max_shard_size: auto  # 4GiB, or 45GiB for GGUF

@@ -12,7 +12,7 @@ model: HuggingFaceTB/SmolLM2-135M   # a Hub id or a folder
 revision: null        # a branch, a tag or a commit, if that is on the Hub
 out: null             # null is outputs/<model>-<hash of the run's identity>
 dry_run: false
-max_shard_size: 4GiB
+max_shard_size: auto  # 4GiB, or 45GiB for GGUF
 dequantize: false     # true takes a GPTQ, FP8 or MXFP4 model as the source
 
 wbits: ${quant.either:${target.bits},4}   # 2, 3, 4 or 8; some formats have 5, 6 and 7

@@ -30,7 +30,9 @@ ActivationBits = Annotated[
     Literal[2, 3, 4, 5, 6, 7, 8, 16, "fp8"] | None,
     Field(description="2 to 8, fp8, 16 for no rounding, or null"),
 ]
-ShardSize = Annotated[ByteSize, Field(ge=1000, description="a size such as 2GiB")]
+ShardSize = Annotated[
+    Annotated[ByteSize, Field(ge=1000)] | Auto, Field(description="a size such as 2GiB, or auto")
+]
 Part = dict[str, Any]  # a `_target_` and its arguments
 
 

@@ -6,7 +6,7 @@
   checkpoint=      a packed checkpoint, or a run's folder
   target=          gptq, vllm, compressed_tensors, exl2, gguf_q4_0 ..., mlc_q4f16_1 ...
   out=             the new checkpoint's folder
-  max_shard_size=  4GiB by default
+  max_shard_size=  by default 4GiB, or 45GiB for GGUF
 
 `--cfg job` lists every key; docs/formats.md explains the formats.
 """

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from quant.model import LazyModel
 from quant.model.lazy import Matrix
-from quant.solver import MinMaxGrid, Quantized, Scheme, round_to_nearest
+from quant.solver import MinMaxGrid, Scheme, round_to_nearest
 from quant.solver.strips import row_spans
 from quant_kernels import PackedWeight, TrellisWeight, dense
 from quant_kernels.decoder import HEAD_DIMS, BlockWeights, CachedStep, Decoder, Step

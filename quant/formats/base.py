@@ -28,7 +28,7 @@ from quant.utils.console import Fallbacks
 from quant.utils.files import atomic_write
 from quant_kernels import PackedWeight
 
-DEFAULT_SHARD_BYTES = 2**32  # the commands' `max_shard_size`
+DEFAULT_SHARD_BYTES = 2**32
 AS_BLOCKS = 0  # in `default_outer_bits`: whichever bit-width `wbits` gives the blocks
 
 Shape = tuple[int, int]  # outputs and inputs
@@ -132,6 +132,10 @@ class Format:
     reorders: ClassVar[bool] = False  # whether it can store act-order groups
     holds_tokenizer: ClassVar[bool] = False  # whether its own files repeat the tokenizer's
     is_tensor_parallel: ClassVar[bool] = False  # whether `shards` may be more than 1
+    default_shard_bytes: ClassVar[int] = DEFAULT_SHARD_BYTES
+
+    def shard_bytes(self, max_shard_size: int | str) -> int:
+        return self.default_shard_bytes if max_shard_size == "auto" else int(max_shard_size)
 
     # Defaults, grids and constraints
 

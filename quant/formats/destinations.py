@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from quant.errors import Refusal
-from quant.formats.base import DEFAULT_SHARD_BYTES, Contents, Format
+from quant.formats.base import Contents, Format
 from quant.formats.converter import Converter, Lossy, contents_of
 from quant.formats.reader import Reader
 from quant.formats.runtimes import EXLLAMA_3, VLLM, Verdict, verdicts
@@ -96,7 +96,7 @@ def _conversions(model: LazyModel, reader: Reader, found: list[Verdict]) -> Iter
         except (Lossy, Refusal):
             continue
         settings = {"target": name}
-        is_large = 2 * folder_bytes(folder) > DEFAULT_SHARD_BYTES or name == own
+        is_large = 2 * folder_bytes(folder) > converter.format.default_shard_bytes or name == own
         if converter.format.method == "gguf" and is_large:
             settings["max_shard_size"] = _ONE_FILE
         out = folder.with_name(f"{folder.name}-{name}") if folder.name else Path("..", name)

@@ -80,7 +80,8 @@ def export_checkpoint(config: ExportConfig) -> dict[str, Any]:
     note_changed_weights(source.folder, fallbacks)
     with _spool_beside(out.resolve()) as spool:
         schemes = _convert_all(converter, spool, instead, fallbacks)
-        contents = contents_of(source, source.packed, schemes, config.max_shard_size, spool.get)
+        shard_bytes = format.shard_bytes(config.max_shard_size)
+        contents = contents_of(source, source.packed, schemes, shard_bytes, spool.get)
         check_destination(format, contents, fallbacks)
         format.write(out, contents)
     exported = open_model(str(out), "cpu")

@@ -98,7 +98,8 @@ def test_a_format_cannot_take_anothers_name_or_lack_one(base, names, message):
 def test_a_formats_defaults_are_those_of_its_yaml_file(target):
     config = compose("export", ExportConfig, {"checkpoint": ".", "out": ".", "target": target})
     assert TARGETS[target](target).defaults() == config.target
-    assert config.max_shard_size == DEFAULT_SHARD_BYTES
+    shard_bytes = TARGETS[target](target).shard_bytes(config.max_shard_size)
+    assert shard_bytes > 5e9 if "gguf" in target else shard_bytes == DEFAULT_SHARD_BYTES  # Ollama's
 
 
 @pytest.mark.parametrize("target", ["compressed_tensors", "gguf_q8_0"])

@@ -45,6 +45,7 @@ class Gguf(GgufGrids):
     method = "gguf"
     suffixes = tuple(TYPES)
     holds_tokenizer = True
+    default_shard_bytes = 45 * 2**30  # Ollama reads no split model, and the Hub takes 50 GB a file
 
     def check_model(self, model: ModelSpec, fallbacks: Fallbacks) -> None:
         container.package()

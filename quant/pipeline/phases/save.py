@@ -68,7 +68,7 @@ def save_checkpoint(run: Run) -> None:
         tensor_groups,
         reordered=bool(method.order and not method.static_groups and grouped),
         details={"method": run.plan.identity["method"], "calibration": run.calibration.record},
-        max_shard_size=run.plan.config.max_shard_size,
+        max_shard_size=run.schemes.format.shard_bytes(run.plan.config.max_shard_size),
         quantizers=_quantizers(run),
     )
     run.schemes.format.write(run.journal.checkpoint, contents)
