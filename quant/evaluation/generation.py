@@ -66,8 +66,8 @@ def _runnable(
         if is_native:
             fallbacks.add(
                 "memory",
-                f"A KV cache of {length:,} tokens does not fit, so transformers generates, which is "
-                "slower. A lower max_new_tokens, or context in a chat, needs less.",
+                f"A KV cache of {length:,} tokens does not fit, so transformers generates, "
+                "which is slower. A lower max_new_tokens, or context in a chat, needs less.",
             )
         return model.whole(), True
     fallbacks.add("memory", "The model does not fit in memory, so it generates slowly, from disk.")

@@ -15,6 +15,7 @@ from quant.formats.dequantized import FromFloat8, FromMxfp4, FromPacked
 from quant.formats.gguf import Gguf
 from quant.formats.gguf.finding import find_files
 from quant.formats.gguf.lone import lone_folder
+from quant.formats.gguf.store import GgufStore
 from quant.formats.gptq import Gptq
 from quant.formats.reader import Reader, lazy_model, packed_keys
 from quant.formats.registry import READERS, TARGETS, register_format
@@ -91,6 +92,9 @@ def open_model(
     if format and not (quantization or any(key.endswith(format.suffixes[0]) for key in keys)):
         format = None  # the settings are stale, and the weights are floats
     runtime = choose_runtime(device, dtype, backend, _main_dtype(store, keys))
+    if isinstance(store, GgufStore) and store.is_quantized and runtime.device.type == "cuda":
+        # Its float tensors do not tell the model's dtype: the norms are always float32.
+        runtime = choose_runtime(device, dtype, backend, torch.bfloat16)
     spec = ModelSpec(folder, config, runtime, store.stored)
     return lazy_model(spec, format.fitted(store, spec) if format else store, format, settings)
 

@@ -10,12 +10,13 @@ from typing import IO, Any
 import torch
 
 from quant.config import ExportConfig
-from quant.errors import Refusal, first_line
+from quant.errors import Refusal, first_line, some
 from quant.formats import TARGETS, format_of, open_model
 from quant.formats.base import InvalidCheckpoint, is_fixed_folder
 from quant.formats.card import Converted, write_card
 from quant.formats.converter import Converter, Lossy, contents_of
 from quant.formats.destinations import check_destination, destinations
+from quant.formats.gguf.store import GgufStore
 from quant.formats.rounding_summary import after_export, rounding_in_file
 from quant.model.lazy import Matrix
 from quant.results import RunResults
@@ -65,6 +66,10 @@ def _spool_beside(out: Path) -> Iterator[_Spool]:
 def export_checkpoint(config: ExportConfig) -> dict[str, Any]:
     """Read and convert each matrix once, and write only if all fit the format exactly."""
     source = open_model(config.pinned(config.checkpoint), "cpu")
+    if isinstance(store := source.weights.store, GgufStore) and store.decoded:
+        kinds = some(sorted({kind.upper() for kind in store.decoded.values()}))
+        instead = _run_command({"model": "ORIGINAL"}, config.target.name)
+        raise Refusal(f"No target holds the {kinds} tensors of {config.checkpoint}. Use {instead}.")
     if source.packed is None:
         instead = _run_command({"model": config.checkpoint}, config.target.name)
         raise Refusal(f"{config.checkpoint} is a float model. Use {instead}.")

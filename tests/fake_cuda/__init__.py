@@ -29,7 +29,7 @@ from fake_cuda.interface import cuda_functions, triton_patches
 from fake_cuda.operators import Operators
 from fake_cuda.streams import Race
 from fake_cuda.tensors import Generator, Tensors, record_stream
-from quant_kernels import trellis
+from quant_kernels import table, trellis
 
 __all__ = ["Counts", "Race", "fake_cuda"]
 
@@ -60,7 +60,8 @@ def fake_cuda(capacity=80 * 2**30, capability=(9, 0), count=1, arithmetic=True):
             Operators(gpu),
         ):
             stack.enter_context(each)
-        for cached in (trellis.state_values, trellis._sylvester):  # they hold this GPU's tensors
+        tables = table.levels_on, table.bounds_on, table.search_arrays
+        for cached in (trellis.state_values, trellis._sylvester, *tables):  # of this GPU's tensors
             stack.callback(cached.cache_clear)
         yield gpu
     if gpu.late_races:

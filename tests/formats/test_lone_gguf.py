@@ -15,7 +15,8 @@ from transformers import AutoModelForCausalLM
 
 import quant
 import tiny
-from quant import doctor, evaluate, generate
+from fake_cuda import fake_cuda
+from quant import doctor, evaluate, export, generate
 from quant.formats import open_model
 from quant.formats.tokenizer_checks import PROBE
 from quant_kernels import QuantizedLinear
@@ -132,12 +133,14 @@ def test_the_converters_other_layouts_hold_the_same_model(run):
 
 @pytest.mark.slow
 @needs_llama_cpp
-def test_experts_in_mxfp4_are_read_as_llama_cpp_decodes_them(run):
+def test_experts_in_mxfp4_are_read_as_llama_cpp_decodes_them(run, command):
     file = alone(run(save("gpt_oss"), target="gguf_q8_0", **QUICKLY)["checkpoint"])
     tool("quantize", "--allow-requantize", file, "theirs.gguf", "mxfp4_moe", 1)
     tool("quantize", "--allow-requantize", "theirs.gguf", "decoded.gguf", "f32", 1)
     assert set(open_model("theirs.gguf").weights.store.decoded.values()) == {"mxfp4"}
     torch.testing.assert_close(logits("theirs.gguf"), logits("decoded.gguf"), rtol=0, atol=1e-4)
+    code, _, err = command(export, "checkpoint=theirs.gguf", "target=gguf_q8_0", "out=copy")
+    assert code == 1 and "No target holds the MXFP4" in err
 
 
 @pytest.mark.slow
@@ -320,3 +323,9 @@ def test_a_float_file_is_a_source_and_a_quantized_one_only_if_asked(run, file):
     Path(file).unlink(), Path("f16.gguf").unlink()
     for checkpoint in made:
         torch.testing.assert_close(logits(checkpoint), wanted, rtol=0, atol=0.03)
+
+
+def test_a_quantized_file_computes_in_bfloat16_on_a_gpu(file):
+    assert open_model(str(file), "cpu").runtime.dtype == torch.float32
+    with fake_cuda():
+        assert open_model(str(file), "cuda", backend="reference").runtime.dtype == torch.bfloat16

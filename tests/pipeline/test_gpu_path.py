@@ -76,6 +76,25 @@ def test_a_run_is_as_good_as_on_the_cpu(run, request, model, method, backend):
     assert not waits_in(gpu.counts, "hessians", "capture", "activations", "replay", "sequential")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "settings"),
+    [
+        ("narrow", {"target": "w8a8", "method": "smoothquant", "kv_bits": "fp8"}),
+        ("narrow", {"target": "mlx", "method": "hqq", "groupsize": 32}),
+        ("narrow", {"target": "gguf_iq4_nl", "method": "quarot"}),
+        ("moe", {"target": "nvfp4", "method": "awq"}),
+    ],
+)
+def test_a_baseline_is_as_good_as_on_the_cpu(run, request, model, settings):
+    folder = request.getfixturevalue(model)
+    settings = {"groupsize": "auto", "backend": "reference", **scored_on_tokens(), **settings}
+    expected = run(folder, out="cpu", **settings)
+    with fake_cuda():
+        found = run(folder, device="cuda", **settings)
+    assert kl(found) == pytest.approx(kl(expected), rel=0.3)
+
+
 @needs_native
 @pytest.mark.slow
 @pytest.mark.parametrize(

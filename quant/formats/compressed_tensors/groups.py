@@ -17,6 +17,9 @@ def group_of(groups: Mapping[str, Any], name: str) -> Any:
 
     As in the package, its name goes first, then the patterns in sorted order, and then its class.
     """
+    for group in reversed(list(groups.values())):  # a large MoE names thousands of modules
+        if name in group["targets"]:
+            return group
     by_target = {target: group for group in groups.values() for target in group["targets"]}
     patterns = [
         target
@@ -25,7 +28,7 @@ def group_of(groups: Mapping[str, Any], name: str) -> Any:
     ]
     # The name only hints at the class: NeoX's `embed_out` is a Linear, and `wte` an Embedding.
     classes = ["Embedding", "Linear"] if "embed" in name else ["Linear", "Embedding"]
-    for target in (name, *patterns, *classes):
+    for target in (*patterns, *classes):
         if target in by_target:
             return by_target[target]
     raise KeyError(name)

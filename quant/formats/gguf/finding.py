@@ -23,10 +23,7 @@ def find_files(name: str) -> list[Path] | None:
     if path.is_file():
         if not _is_gguf(path) or (_OWN.fullmatch(path.name) and _is_checkpoint(path.parent)):
             return None
-        files = [path.with_name(part) for part in _parts(path.name)]
-        if missing := [file.name for file in files if not file.is_file()]:
-            raise Refusal(f"{path} is a part of a model, and {some(missing)} must lie beside it.")
-        return files
+        return _all_parts(path)
     if path.exists() or not name.partition("@")[0].endswith(".gguf"):
         return None
     if "@" in name and Path(name.partition("@")[0]).expanduser().exists():
@@ -40,7 +37,17 @@ def find_files(name: str) -> list[Path] | None:
 
 def own_files(folder: Path) -> list[Path]:
     """The weights of a checkpoint of ours, but no other model that was put beside them."""
-    return sorted(file for file in folder.iterdir() if _OWN.fullmatch(file.name))
+    files = sorted(file for file in folder.iterdir() if _OWN.fullmatch(file.name))
+    for file in files[:1]:
+        _all_parts(file)
+    return files
+
+
+def _all_parts(path: Path) -> list[Path]:
+    files = [path.with_name(part) for part in _parts(path.name)]
+    if missing := [file.name for file in files if not file.is_file()]:
+        raise Refusal(f"{path} is a part of a model, and {some(missing)} must lie beside it.")
+    return files
 
 
 def _parts(name: str) -> list[str]:

@@ -36,12 +36,20 @@ _SAME_RULE = {  # llama.cpp's further names for a rule
     "gpt-4o": ("llama4", "kanana2"),
     "deepseek-v3": ("hunyuan-dense",),
 }
-_UNSTRIPPED_IN_PHI3 = {"<unk>", "<s>", "<|endoftext|>"}  # its others swallow the space after them
+UNSTRIPPED_IN_PHI3 = {"<unk>", "<s>", "<|endoftext|>"}  # its others swallow the space after them
 _STARTS_WITH_BOS = ("llama-bpe", "tekken")  # unless the file says otherwise
 # llama.cpp also stops at tokens with these texts, so files need not list them.
-_STOPS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>", "<EOT>"}
-_STOPS |= {"<end_of_turn>", "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<turn|>"}
-_STOPS |= {"<|tool_response>", "<｜end▁of▁sentence｜>"}
+KNOWN_STOPS = {
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<|return|>",
+    "<|call|>",
+    "<EOT>",
+}
+KNOWN_STOPS |= {"<end_of_turn>", "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<turn|>"}
+KNOWN_STOPS |= {"<|tool_response>", "<｜end▁of▁sentence｜>"}
 
 
 def tokenizer_files(metadata: Mapping[str, Any], name: object) -> dict[str, bytes]:
@@ -62,7 +70,7 @@ def tokenizer_files(metadata: Mapping[str, Any], name: object) -> dict[str, byte
                 text,
                 normalized=False,
                 special=kind != kinds.USER_DEFINED,
-                rstrip=is_phi3 and text not in _UNSTRIPPED_IN_PHI3,
+                rstrip=is_phi3 and text not in UNSTRIPPED_IN_PHI3,
             )
             for text, kind in zip(tokens, types, strict=True)
             if kind in (kinds.CONTROL, kinds.USER_DEFINED, kinds.UNKNOWN)
@@ -162,7 +170,9 @@ def _sentencepiece(
 
 def _stops(keys: Keys, tokens: list[str], types: list[int]) -> list[int]:
     control = package().TokenType.CONTROL
-    known = {text: n for n, text in enumerate(tokens) if text in _STOPS and types[n] == control}
+    known = {
+        text: n for n, text in enumerate(tokens) if text in KNOWN_STOPS and types[n] == control
+    }
     if "<|return|>" in known:  # in GPT-OSS's chats it ends the thoughts, which the answer follows
         known.pop("<|end|>", None)
     stated = (keys.get(f"{role}_token_id", -1) for role in ("eos", "eot", "eom"))

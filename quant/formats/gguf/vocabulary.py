@@ -9,18 +9,14 @@ from quant.formats.chat_form import SYSTEM, TURNS, around_messages, chat_stops
 from quant.formats.gguf.container import package
 from quant.formats.gguf.families import family_of
 from quant.formats.gguf.merging import Document, byte_level_keys, gemma4_keys, sentencepiece_keys
+from quant.formats.gguf.tokenizer import KNOWN_STOPS, UNSTRIPPED_IN_PHI3
 from quant.formats.tokenizer_checks import PROBE
 from quant.model import ModelSpec
 from quant.model.tokenizer import Tokenizer, tokens_around
 from quant.utils.console import Fallbacks
 
 _STOP_KEYS = ("eos", "eot", "eom")
-_KNOWN_STOPS = (  # at which llama.cpp stops anyway
-    *("<|im_end|>", "<|eot_id|>", "<|endoftext|>", "<|end_of_text|>", "</s>", "<end_of_turn>"),
-    *("<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
-)
 _CONTEXT_FLAGS = ("lstrip", "rstrip", "single_word")
-_UNSTRIPPED_IN_PHI3 = {"<unk>", "<s>", "<|endoftext|>"}
 # Gemma 4's marks of thoughts and tool calls, which llama.cpp's parser must see in the output
 _PRINTED = re.compile(
     r'<\|(channel|tool_call|tool_response)>|<(channel|tool_call|tool_response)\|>|<\|"\|>'
@@ -56,8 +52,8 @@ def strips_as_phi3(tokenizer: Tokenizer) -> bool:
     """Whether its added tokens swallow the space after them just as llama.cpp has Phi-3's do."""
     added = tokenizer.added_tokens_decoder.values()
     texts = {token.content for token in added}
-    return {"</s>", *_UNSTRIPPED_IN_PHI3} <= texts and all(
-        token.rstrip == (token.content not in _UNSTRIPPED_IN_PHI3)
+    return {"</s>", *UNSTRIPPED_IN_PHI3} <= texts and all(
+        token.rstrip == (token.content not in UNSTRIPPED_IN_PHI3)
         and not (token.lstrip or token.single_word)
         for token in added
     )
@@ -150,9 +146,9 @@ def _stops(
         fallbacks.add("target", "The model has no stop token, so llama.cpp will take one for it.")
     if extra := [tokens[stop] for stop in trailing if stop not in own]:
         fallbacks.add("target", f"llama.cpp also stops at {extra[0]!r}, which ends every text.")
-    stops[1:] = sorted(stops[1:], key=lambda stop: tokens[stop] in _KNOWN_STOPS)
+    stops[1:] = sorted(stops[1:], key=lambda stop: tokens[stop] in KNOWN_STOPS)
     left_over = (tokens[stop] for stop in stops[len(_STOP_KEYS) :])
-    if lost := [text for text in left_over if text not in _KNOWN_STOPS]:
+    if lost := [text for text in left_over if text not in KNOWN_STOPS]:
         note = f"GGUF holds three stop tokens, so llama.cpp will not stop at {some(lost)}."
         fallbacks.add("target", note)
     return dict(zip(_STOP_KEYS, stops, strict=False))
