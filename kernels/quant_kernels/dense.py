@@ -19,14 +19,15 @@ _OUTPUTS = 3072  # at a time, so that their packed weights stay in cache
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, through our own GEMM for float32 on x86, where torch's can be far slower."""
     rows = math.prod(x.shape[:-1])
+    # Given a slice, such as each text's last token, torch would copy the weight for each text.
+    flat = x.reshape(rows, x.shape[-1])
     operands = (x, weight) if bias is None else (x, weight, bias)
     if rows < _LEAST_ROWS or not native.beats_torch(*operands):
-        return F.linear(x, weight, bias)
+        return F.linear(flat, weight, bias).view(*x.shape[:-1], len(weight))
     size = 4 * rows * len(weight)
     y = Arena().take(size).view(x.dtype) if size >= _FRESH_BYTES else x.new_empty(size // 4)
     y = y.view(rows, len(weight))
     y[:] = 0 if bias is None else bias
-    flat = x.reshape(rows, x.shape[-1])
     for out, own in zip(y.split(_OUTPUTS, 1), weight.split(_OUTPUTS), strict=True):
         add_product(out, flat, own.T, int16=allows_int16())
     return y.view(*x.shape[:-1], len(weight))

@@ -168,3 +168,11 @@ def test_a_run_rounds_its_products_only_where_float32_stands_in(
     run(folder, dtype=dtype)
     assert (True in seen) == rounds and seen
     assert not allows_int16()
+
+
+def test_the_last_tokens_of_a_batch_do_not_each_get_a_copy_of_the_weight():
+    x, weight = torch.randn(64, 3, 32).bfloat16()[:, -1:], torch.randn(2048, 32).bfloat16()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        y = dense.linear(x, weight)
+    assert max(event.cpu_memory_usage for event in profile.events()) < 16 * weight.nbytes
+    torch.testing.assert_close(y.float(), x.float() @ weight.float().T, rtol=0.01, atol=0.01)
