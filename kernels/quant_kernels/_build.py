@@ -7,6 +7,8 @@ from setuptools import Extension
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError
 
+OPTIMIZATION = "-O3"
+
 
 class BuildNative(build_ext):
     """Builds with OpenMP where the compiler has it. Without it, the kernels bring a thread pool."""
@@ -16,7 +18,7 @@ class BuildNative(build_ext):
         if self.compiler.compiler_type == "msvc":
             flags = ["/O2"]
         else:
-            flags = ["-O3", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"]
+            flags = [OPTIMIZATION, "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"]
             flags.append("-fopenmp-simd")  # vectorizes sums, and needs no runtime
             ext.libraries = ["m", "pthread"]
         # Only on Linux does the extension share torch's OpenMP runtime; two runtimes abort.

@@ -58,6 +58,7 @@ def test_the_kernels_link_for_windows():
 _BUILD_AS_ON_MACOS = """
 import setuptools, quant_kernels._build as build, types
 build.sys = types.SimpleNamespace(platform="darwin")
+build.OPTIMIZATION = "-O0"  # which compiles several times as fast
 setuptools.setup()
 """
 _COUNT_NEW_THREADS = """
@@ -91,7 +92,7 @@ def test_a_build_without_openmp_has_threads_that_change_nothing(tmp_path):
     [
         (ARM_GCC, "-O3 -static", ["qemu-aarch64"], ["neon"]),
         (ARM_GCC, "-O3 -static -march=armv8.2-a+dotprod", ["qemu-aarch64"], ["neon"]),
-        ("gcc", "-O1 -fsanitize=address", [], native.supported() or ["portable"]),
+        ("gcc", "-O0 -fsanitize=address", [], native.supported() or ["portable"]),
     ],
     ids=["neon", "neon-dotprod", "sanitized"],
 )

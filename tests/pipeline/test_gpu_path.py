@@ -39,6 +39,13 @@ def narrow(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def least(tmp_path_factory):
+    """Triton's interpreter is slower still."""
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    return tiny.save("llama", tmp_path_factory.mktemp("least"), **sizes)
+
+
+@pytest.fixture(scope="module")
 def moe(tmp_path_factory):
     sizes = {"hidden_size": 32, "head_dim": 8, "num_hidden_layers": 1}
     return tiny.save("qwen3_moe", tmp_path_factory.mktemp("moe"), **sizes | EXPERTS)
@@ -57,7 +64,7 @@ def kl(results):
     ("model", "method", "backend"),
     [
         ("narrow", "gptq", "reference"),
-        pytest.param("narrow", "gptq", "triton", marks=pytest.mark.slow),
+        pytest.param("least", "gptq", "triton", marks=pytest.mark.slow),
         pytest.param("narrow", "plus", "reference", marks=pytest.mark.slow),
         pytest.param("narrow", "tuned", "reference", marks=pytest.mark.slow),
         pytest.param("moe", "gptq", "reference", marks=pytest.mark.slow),
