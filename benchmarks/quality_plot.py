@@ -21,7 +21,7 @@ def rows() -> list[tuple[str, str, list[tuple[float, float]]]]:
     assert table is not None
     found = []
     for line in table[0].splitlines()[2:]:
-        kind, label, extra, *scores = (cell.strip(" †‡") for cell in line.strip("|").split("|"))
+        kind, label, extra, *scores, _ = (cell.strip() for cell in line[1:-1].split("|"))
         pairs = zip(NOMINAL, scores, strict=True)
         points = [
             (bits + float(extra), float(score)) for bits, score in pairs if score[:1].isdigit()
