@@ -205,7 +205,7 @@ def test_the_examples(peft, checkpoint, capsys):
 @pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "v_proj"]])
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
 def test_a_mixture_of_experts(peft, family, targets):
-    source = tiny.save(family, Path("moe"))
+    source = tiny.save(family, Path("moe"), num_local_experts=3, num_experts_per_tok=2)
     folder = packed(source, "run", groupsize=32)
     model = adapted(peft, quant.load(folder, "cpu"), target_modules=targets)
     trained = [name for name, each in gradients(model).items() if each is not None and each.any()]
