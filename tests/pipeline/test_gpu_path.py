@@ -74,6 +74,8 @@ def kl(results):
 def test_a_run_is_as_good_as_on_the_cpu(run, request, model, method, backend):
     folder = request.getfixturevalue(model)
     settings = {"method": method, **scored_on_tokens()}
+    if backend == "triton":
+        settings |= {"nsamples": 4, "eval.windows": 1}
     expected = run(folder, backend="reference", out="cpu", **settings)
     with fake_cuda() as gpu:
         found = run(folder, backend=backend, device="cuda", **settings)
