@@ -208,7 +208,9 @@ def test_a_mixture_of_experts(peft, family, targets):
     source = tiny.save(family, Path("moe"), num_local_experts=3, num_experts_per_tok=2)
     folder = packed(source, "run", groupsize=32)
     model = adapted(peft, quant.load(folder, "cpu"), target_modules=targets)
-    trained = [name for name, each in gradients(model).items() if each is not None and each.any()]
+    found = gradients(model)
+    assert all(each.any() for name, each in found.items() if ".self_attn." in name)
+    trained = [name for name, each in found.items() if each is not None and each.any()]
     assert any(".experts." in name for name in trained) == (targets == "all-linear")
     model.save_pretrained("adapter")
     loaded = quant.load(folder, "cpu", adapter="adapter")
