@@ -34,16 +34,16 @@ def describe_run(results: RunResults) -> str:
 def _next_lines(results: RunResults) -> list[str]:
     """The commands with which to try the checkpoint."""
     runtimes, folder = results.runtimes, results.checkpoint
-    same = {"checkpoint": results.out}
+    to_load = {"checkpoint": results.out}
     if plugins := results.config.get("plugins"):
-        same["plugins"] = f"[{','.join(plugins)}]"
+        to_load["plugins"] = f"[{','.join(plugins)}]"
     if runtimes and runtimes.can_chat:
-        commands = [command("chat", **same)]
+        commands = [command("chat", **to_load)]
     else:
-        commands = [command("generate", **same, prompt="Once upon a time")]
+        commands = [command("generate", **to_load, prompt="Once upon a time")]
     if not (results.eval or results.tasks):
         source = at_revision(results.config["model"], results.config.get("revision"))
-        commands.append(command("evaluate", **same, reference=source))
+        commands.append(command("evaluate", **to_load, reference=source))
     lines = ["Next:", *(f"  {each.strip('`')}" for each in commands)]
     if runtimes and any(each.command for each in runtimes.verdicts):
         lines.append(f"{Path(folder, 'README.md')} has the command for each other runtime.")

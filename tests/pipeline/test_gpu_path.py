@@ -39,10 +39,10 @@ def narrow(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def least(tmp_path_factory):
+def one_block(tmp_path_factory):
     """Triton's interpreter is slower still."""
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
-    return tiny.save("llama", tmp_path_factory.mktemp("least"), **sizes)
+    return tiny.save("llama", tmp_path_factory.mktemp("one_block"), **sizes)
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +64,7 @@ def kl(results):
     ("model", "method", "backend"),
     [
         ("narrow", "gptq", "reference"),
-        pytest.param("least", "gptq", "triton", marks=pytest.mark.slow),
+        pytest.param("one_block", "gptq", "triton", marks=pytest.mark.slow),
         pytest.param("narrow", "plus", "reference", marks=pytest.mark.slow),
         pytest.param("narrow", "tuned", "reference", marks=pytest.mark.slow),
         pytest.param("moe", "gptq", "reference", marks=pytest.mark.slow),

@@ -38,8 +38,8 @@ def find_files(name: str) -> list[Path] | None:
 def own_files(folder: Path) -> list[Path]:
     """The weights of a checkpoint of ours, but no other model that was put beside them."""
     files = sorted(file for file in folder.iterdir() if _OWN.fullmatch(file.name))
-    for file in files[:1]:
-        _all_parts(file)
+    if files:
+        _all_parts(files[0])  # which refuses if one is missing
     return files
 
 

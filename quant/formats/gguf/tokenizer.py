@@ -40,16 +40,10 @@ UNSTRIPPED_IN_PHI3 = {"<unk>", "<s>", "<|endoftext|>"}  # its others swallow the
 _STARTS_WITH_BOS = ("llama-bpe", "tekken")  # unless the file says otherwise
 # llama.cpp also stops at tokens with these texts, so files need not list them.
 KNOWN_STOPS = {
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|im_end|>",
-    "<|end|>",
-    "<|return|>",
-    "<|call|>",
-    "<EOT>",
+    *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>", "<EOT>"),
+    *("<end_of_turn>", "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<turn|>"),
+    *("<|tool_response>", "<｜end▁of▁sentence｜>"),
 }
-KNOWN_STOPS |= {"<end_of_turn>", "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<turn|>"}
-KNOWN_STOPS |= {"<|tool_response>", "<｜end▁of▁sentence｜>"}
 
 
 def tokenizer_files(metadata: Mapping[str, Any], name: object) -> dict[str, bytes]:
